@@ -18,7 +18,7 @@ seeds = st.integers(0, 2**31)
 
 def assert_same_bytes(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    assert torch.equal(actual.contiguous().view(torch.uint8), expected.contiguous().view(torch.uint8))
+    assert torch.equal(actual.flatten().contiguous().view(torch.uint8), expected.flatten().view(torch.uint8))
 
 
 def random_bytes(seed, shape, below=256):
