@@ -18,7 +18,7 @@ seeds = st.integers(0, 2**31)
 
 def assert_same_bytes(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    assert torch.equal(actual.flatten().contiguous().view(torch.uint8), expected.flatten().view(torch.uint8))
+    assert torch.equal(*(tensor.flatten().contiguous().view(torch.uint8) for tensor in (actual, expected)))
 
 
 def random_bytes(seed, shape, below=256):
@@ -48,6 +48,8 @@ def test_int4_layout_equals_the_recorded_one():
 def test_tiles_invert(seed, leading, tiles_out, tiles_in):
     packed = random_bytes(seed, (*leading, 64 * tiles_out, 8 * tiles_in))
     assert_same_bytes(layouts.marlin_untile(layouts.marlin_tile(packed)), packed)
+    codes = random_bytes(seed, (*leading, 64 * tiles_out, 16 * tiles_in))
+    assert_same_bytes(layouts.marlin_untile_8bit(layouts.marlin_tile_8bit(codes)), codes)
 
 
 @seeded

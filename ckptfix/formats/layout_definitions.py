@@ -20,6 +20,7 @@ MARLIN_SMALLEST_SCALE = 2.0**-6
 _TILE_SIZES = {"quarter": 4, "block": 2, "column": 8, "half": 2, "pair": 4, "odd": 2}
 _TILE_PLAIN = "n quarter block column k half pair odd"
 _TILE_MARLIN = "k n column pair quarter odd block half"
+_TILE_MARLIN_8BIT = "k n column pair quarter block odd half"
 
 # A swizzle tile is 128 rows by 4 scales: row = 32 band + lane.
 _SWIZZLE_PLAIN = "rows band lane groups group"
@@ -58,6 +59,22 @@ def marlin_untile(tiles: torch.Tensor) -> torch.Tensor:
     sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
     codes = _reorder(unpack_nibbles(tiles.contiguous().view(torch.uint8)), 2, _TILE_MARLIN, _TILE_PLAIN, sizes)
     return pack_nibbles(codes).unflatten(-1, (outputs, inputs // 2))
+
+
+def marlin_tile_8bit(codes: torch.Tensor) -> torch.Tensor:
+    """8-bit codes U8 [..., N, K] to Marlin's I32 [..., K/16, 4N]."""
+    outputs, inputs = codes.shape[-2:]
+    sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
+    tiles = _reorder(codes, 2, _TILE_PLAIN, _TILE_MARLIN_8BIT, sizes)
+    return tiles.view(torch.int32).unflatten(-1, (inputs // 16, 4 * outputs))
+
+
+def marlin_untile_8bit(tiles: torch.Tensor) -> torch.Tensor:
+    """The inverse of `marlin_tile_8bit`."""
+    outputs, inputs = tiles.shape[-1] // 4, tiles.shape[-2] * 16
+    sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
+    codes = _reorder(tiles.contiguous().view(torch.uint8), 2, _TILE_MARLIN_8BIT, _TILE_PLAIN, sizes)
+    return codes.unflatten(-1, (outputs, inputs))
 
 
 def marlin_permute_bias(bias: torch.Tensor) -> torch.Tensor:
