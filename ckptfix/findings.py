@@ -1,0 +1,102 @@
+"""What ckptfix has to say about a checkpoint, and the error that carries it when work cannot go on."""
+
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from ckptfix.codes import CODES, Severity
+
+_RANK = {"error": 0, "warning": 1, "info": 2}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault or remark. `where` holds names as stored: tensors, files or config keys."""
+
+    code: str
+    severity: Severity
+    where: tuple[str, ...]
+    message: str
+    fix: str
+    evidence: str | None = None
+    """For a claim about the engine: `measured`, `source` or `reported`."""
+
+
+def finding(
+    code: str,
+    where: str | Iterable[str] = (),
+    detail: str | None = None,
+    *,
+    severity: Severity | None = None,
+    fix: str | None = None,
+    evidence: str | None = None,
+) -> Finding:
+    """A finding in the catalogue's words; `detail` stands in for its general summary."""
+    entry = CODES[code]
+    names = (where,) if isinstance(where, str) else tuple(where)
+    message = f"{detail or entry.summary} {entry.effect}".strip()
+    return Finding(code, severity or entry.severity, names, message, fix or entry.fix, evidence)
+
+
+def fold(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Merge the findings that differ only in `where`, and put the errors first."""
+    names: dict[Finding, dict[str, None]] = {}
+    for item in findings:
+        names.setdefault(replace(item, where=()), {}).update(dict.fromkeys(item.where))
+    merged = (replace(item, where=tuple(where)) for item, where in names.items())
+    return tuple(sorted(merged, key=lambda item: _RANK[item.severity]))
+
+
+def errors(findings: Iterable[Finding]) -> list[Finding]:
+    return [item for item in findings if item.severity == "error"]
+
+
+class CkptfixError(Exception):
+    """Work stopped. `findings` say why, and `exit_code` is what the command line exits with."""
+
+    exit_code = 4
+
+    def __init__(self, *findings: Finding) -> None:
+        self.findings = fold(findings)
+        super().__init__(*self.findings)
+
+    def __str__(self) -> str:
+        return "\n".join(f"{item.code}: {' '.join(item.where[:3])}: {item.message} {item.fix}" for item in self.findings)
+
+
+class Refusal(CkptfixError):
+    """The checkpoint cannot be read, or the conversion cannot be made."""
+
+    exit_code = 1
+
+
+class UsageError(CkptfixError, ValueError):
+    exit_code = 2
+
+
+class EnvironmentFailure(CkptfixError):
+    """The disk, the network or a permission failed."""
+
+    exit_code = 3
+
+
+def usage_error(option: str, detail: str, fix: str | None = None) -> UsageError:
+    return UsageError(finding("usage", option, detail, fix=fix))
+
+
+def missing_extra(extra: str, purpose: str) -> EnvironmentFailure:
+    detail = f"{purpose} needs packages that are not installed."
+    fix = f"In a clone of ckptfix, run: pip install '.[{extra}]'"
+    return EnvironmentFailure(finding("extra-missing", f"ckptfix[{extra}]", detail, fix=fix))
+
+
+@contextmanager
+def environment_failures(place: object) -> Iterator[None]:
+    """Turn an operating system error into a failure that names the file, or else `place`."""
+    try:
+        yield
+    except OSError as error:
+        code = "disk-full" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "io-failed"
+        where = str(error.filename or place)
+        raise EnvironmentFailure(finding(code, where, f"{error.strerror or error}.")) from error

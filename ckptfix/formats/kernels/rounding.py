@@ -1,0 +1,103 @@
+"""Kernels that quantize. They take float32 [in, out], so that every loop runs along the long axis."""
+
+from typing import Any
+
+import numpy as np
+
+from ckptfix.formats.kernels.compiler import kernel, part
+from ckptfix.formats.kernels.vectors import bits_of_float, float_from_bits
+
+GROUP = 32
+i32, f32 = np.int32, np.float32
+# Where the largest weight of a group may land on the int8 grid; the rest then round luckily for one of them.
+_INT8_LANDINGS = (127.0, 126.0, 125.0, 123.5, 120.0)
+_SMALLEST_SCALE = 2.0**-120
+
+
+@part
+def _power_of_two_above(value: Any) -> Any:
+    return float_from_bits(i32(i32(bits_of_float(value) + 0x7FFFFF) & 0x7F800000))
+
+
+@part
+def _nearest_fp4(magnitude: Any) -> Any:
+    halves = np.rint(magnitude * f32(2)) * f32(0.5)
+    evens = min(np.rint(magnitude * f32(0.5)) * f32(2), f32(6))
+    return halves if magnitude < 2 else (np.rint(magnitude) if magnitude < 4 else evens)
+
+
+@part
+def _nearest_int8(value: Any) -> Any:
+    return min(max(np.rint(value), f32(-128)), f32(127))
+
+
+@part
+def _propose(largest: np.ndarray, attempt: int, fp4: bool, scales: np.ndarray) -> None:
+    """The first attempt is the power of two that clips nothing, which is exact for weights that were MXFP4."""
+    if attempt == 0 or fp4:
+        reach, shrink = f32(6) if fp4 else f32(127), f32(0.5) if attempt else f32(1)
+        for i in range(scales.size):
+            scales[i] = _power_of_two_above(max(largest[i] / reach, f32(_SMALLEST_SCALE))) * shrink
+    else:
+        reach = f32(_INT8_LANDINGS[attempt - 1])
+        for i in range(scales.size):
+            bits = bits_of_float(max(largest[i] / reach, f32(_SMALLEST_SCALE)))
+            scales[i] = float_from_bits(i32(i32(bits + 0x8000) & 0x7FFF0000))
+
+
+@part
+def _add_errors(line: np.ndarray, scales: np.ndarray, inverses: np.ndarray, fp4: bool, errors: np.ndarray) -> None:
+    if fp4:
+        for i in range(line.size):
+            miss = abs(line[i]) - _nearest_fp4(abs(line[i]) * inverses[i]) * scales[i]
+            errors[i] += miss * miss
+    else:
+        for i in range(line.size):
+            miss = line[i] - _nearest_int8(line[i] * inverses[i]) * scales[i]
+            errors[i] += miss * miss
+
+
+@kernel
+def search_scales(values: np.ndarray, fp4: bool, best: np.ndarray, scratch: np.ndarray) -> None:
+    """For each group, the candidate scale with the least squared error. Every candidate is exact in bf16."""
+    largest, scales, inverses, errors, least = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
+    for group in range(best.shape[0]):
+        columns, chosen = range(group * GROUP, min((group + 1) * GROUP, values.shape[0])), best[group]
+        for i in range(chosen.size):
+            largest[i], least[i], chosen[i] = 0, np.inf, 1
+        for column in columns:
+            line = values[column]
+            for i in range(line.size):
+                largest[i] = max(largest[i], abs(line[i]))
+        for attempt in range(2 if fp4 else 1 + len(_INT8_LANDINGS)):
+            _propose(largest, attempt, fp4, scales)
+            for i in range(scales.size):
+                inverses[i], errors[i] = f32(1) / scales[i], 0
+            for column in columns:
+                _add_errors(values[column], scales, inverses, fp4, errors)
+            for i in range(scales.size):
+                if errors[i] < least[i] and largest[i] > 0:
+                    least[i], chosen[i] = errors[i], scales[i]
+
+
+@part
+def _fp4_code(value: Any) -> Any:
+    magnitude = _nearest_fp4(abs(value))
+    code = i32(magnitude * f32(2)) if magnitude < 1 else i32(i32(bits_of_float(magnitude) >> 22) - 252)
+    return i32(code | i32((bits_of_float(value) >> 28) & 8))
+
+
+@kernel
+def round_to_fp4(values: np.ndarray, scales: np.ndarray, codes: np.ndarray) -> None:
+    for pair in range(codes.shape[0]):
+        even, odd, scale, out = values[2 * pair], values[2 * pair + 1], scales[2 * pair // GROUP], codes[pair]
+        for i in range(out.size):
+            out[i] = _fp4_code(even[i] / scale[i]) | _fp4_code(odd[i] / scale[i]) << 4
+
+
+@kernel
+def round_to_int8(values: np.ndarray, scales: np.ndarray, codes: np.ndarray) -> None:
+    for column in range(codes.shape[0]):
+        line, scale, out = values[column], scales[column // GROUP], codes[column]
+        for i in range(out.size):
+            out[i] = i32(_nearest_int8(line[i] / scale[i])) + 128

@@ -1,0 +1,96 @@
+"""The layouts that Marlin and CUTLASS want, and their inverses. `layout_definitions` says the same in plain torch."""
+
+import math
+
+import numpy as np
+
+from ckptfix.formats.floats import E4M3_MAX, E4M3_NAN, look_up
+from ckptfix.formats.memory import contiguous
+from ckptfix.formats.schemes import round_up
+
+MARLIN_SMALLEST_SCALE = 2.0**-6
+MARLIN_GLOBAL_FACTOR = np.float32(2.0**119)
+"""The kernel reads FP4 codes as bf16 without moving their exponent, and makes up for it in the global scale."""
+
+_SCALE_ORDER = np.arange(64).reshape(8, 8).T.ravel()
+_FP8_SCALE_ORDER = _SCALE_ORDER.reshape(-1, 4)[:, [0, 2, 1, 3]].ravel()
+_BIAS_ORDER = np.arange(32).reshape(4, 4, 2).transpose(1, 0, 2).ravel()
+# Marlin's scales have five exponent bits and no sign, which adds this much to the byte of a normal E4M3 value.
+_EXPONENT_SHIFT = 120
+_BYTES = np.arange(256)
+_TO_MARLIN = np.where((_BYTES >= 8) & (_BYTES < E4M3_NAN), _BYTES + _EXPONENT_SHIFT, 0).astype(np.uint8)
+_FROM_MARLIN = np.full(256, E4M3_NAN, np.uint8)
+_FROM_MARLIN[_TO_MARLIN[8:E4M3_NAN]] = _BYTES[8:E4M3_NAN]
+_FROM_MARLIN[0] = 0
+
+
+def _reorder(values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    return contiguous(values).reshape(-1, order.size).take(order, axis=1).reshape(values.shape)
+
+
+def to_marlin_tiles(codes: np.ndarray) -> np.ndarray:
+    """U8 [out, in/2] to I32 [in/16, 2 * out]."""
+    from ckptfix.formats.kernels.shuffles import marlin_tiles
+
+    tiles = np.empty((codes.shape[1] // 8, 2 * codes.shape[0]), np.int32)
+    marlin_tiles(np.require(contiguous(codes.T), requirements="W"), tiles, False)
+    return tiles
+
+
+def from_marlin_tiles(tiles: np.ndarray) -> np.ndarray:
+    from ckptfix.formats.kernels.shuffles import marlin_tiles
+
+    lines = np.empty((tiles.shape[0] * 8, tiles.shape[1] // 2), np.uint8)
+    marlin_tiles(lines, np.require(tiles, requirements="CWA"), True)
+    return lines.T
+
+
+def marlin_rescale(largest_scale: float) -> float:
+    """The power of two that lifts a layer's block scales as far from Marlin's floor as E4M3 allows."""
+    return 2.0 ** math.floor(math.log2(E4M3_MAX / largest_scale)) if 0 < largest_scale <= E4M3_MAX else 1.0
+
+
+def _float_scale_order(groups: int) -> np.ndarray:
+    # With one group the kernel scales its outputs, and reads the scales as it reads a bias.
+    return _SCALE_ORDER if groups > 1 else _BIAS_ORDER
+
+
+def to_marlin_scales(scales: np.ndarray) -> np.ndarray:
+    """[out, groups] to [groups, out]: E4M3 bytes, already rescaled, or 16-bit floats."""
+    if scales.itemsize > 1:
+        return _reorder(scales.T, _float_scale_order(scales.shape[1]))
+    return _reorder(look_up(_TO_MARLIN, scales.T), _FP8_SCALE_ORDER)
+
+
+def from_marlin_scales(scales: np.ndarray) -> np.ndarray:
+    if scales.itemsize > 1:
+        return _reorder(scales, np.argsort(_float_scale_order(scales.shape[0]))).T
+    return _reorder(look_up(_FROM_MARLIN, scales), np.argsort(_FP8_SCALE_ORDER)).T
+
+
+def to_marlin_bias(bias: np.ndarray) -> np.ndarray:
+    return _reorder(bias, _BIAS_ORDER)
+
+
+def from_marlin_bias(bias: np.ndarray) -> np.ndarray:
+    return _reorder(bias, np.argsort(_BIAS_ORDER))
+
+
+def swizzled_shape(rows: int, groups: int) -> tuple[int, int]:
+    return round_up(rows, 128), round_up(groups, 4)
+
+
+def swizzle(scales: np.ndarray) -> np.ndarray:
+    """E4M3 bytes [out, groups] to CUTLASS's tiles of 128 rows by 4 groups, padded with zeros."""
+    rows, groups = swizzled_shape(*scales.shape)
+    padded = np.zeros((rows, groups), np.uint8)
+    padded[: scales.shape[0], : scales.shape[1]] = contiguous(scales)
+    quads = padded.view(np.uint32).reshape(rows // 128, 4, 32, groups // 4)
+    return contiguous(quads.transpose(0, 3, 2, 1)).view(np.uint8).reshape(rows, groups)
+
+
+def unswizzle(tiles: np.ndarray) -> np.ndarray:
+    """The inverse of `swizzle`, with the padding left on."""
+    rows, groups = tiles.shape
+    quads = contiguous(tiles).view(np.uint32).reshape(rows // 128, groups // 4, 32, 4)
+    return contiguous(quads.transpose(0, 3, 2, 1)).view(np.uint8).reshape(rows, groups)

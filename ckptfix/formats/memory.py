@@ -1,0 +1,71 @@
+"""Rearrange arrays in memory. Arrays keep the order they were stored in until something needs the other."""
+
+import numpy as np
+
+from ckptfix.formats.floats import is_column_major
+
+# Below this many items numpy is quicker than loading a kernel.
+_SMALL = 1 << 17
+
+
+def address_of(values: np.ndarray) -> int:
+    return int(values.__array_interface__["data"][0])
+
+
+def contiguous(values: np.ndarray) -> np.ndarray:
+    """The same values in row-major order; a copy only if they are not."""
+    size = values.itemsize
+    if values.size < _SMALL or size > 4 or not is_column_major(values) or values.strides[0] != size:
+        return np.asarray(values, order="C")
+    from ckptfix.formats.kernels.shuffles import transpose
+
+    result = np.empty(values.shape, values.dtype)
+    rows, columns = (length - length % (16 // size) for length in values.shape)
+    transpose(address_of(values), values.strides[1], address_of(result), result.strides[0], columns, rows, size)
+    result[rows:] = values[rows:]
+    result[:, columns:] = values[:, columns:]
+    return result
+
+
+def empty_like(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return np.empty(shape, values.dtype, order="F" if is_column_major(values) else "C")
+
+
+def bytes_to_words(codes: np.ndarray) -> np.ndarray:
+    """U8 [out, 4n] to I32 [out, n]."""
+    if not is_column_major(codes):
+        return contiguous(codes).view(np.int32)
+    from ckptfix.formats.kernels.shuffles import join_byte_lines
+
+    words = np.empty((codes.shape[1] // 4, codes.shape[0]), np.int32)
+    join_byte_lines(contiguous(codes.T), words)
+    return words.T
+
+
+def words_to_bytes(words: np.ndarray) -> np.ndarray:
+    """I32 [out, n] to U8 [out, 4n]."""
+    if not is_column_major(words):
+        return contiguous(words).view(np.uint8)
+    from ckptfix.formats.kernels.shuffles import split_word_lines
+
+    lines = np.empty((words.shape[1] * 4, words.shape[0]), np.uint8)
+    split_word_lines(contiguous(words.T), lines)
+    return lines.T
+
+
+def unpack(words: np.ndarray, bits: int) -> np.ndarray:
+    """Words [out, n] to one byte for each code."""
+    packed = contiguous(words).view(np.uint8)
+    if bits == 8:
+        return packed
+    wide = packed.astype("<u2")
+    return ((wide | (wide << 4)) & 0x0F0F).view(np.uint8)
+
+
+def pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """One byte for each code to I32 words [out, n]."""
+    codes = contiguous(codes)
+    if bits == 4:
+        pairs = codes.view("<u2")
+        codes = (pairs | (pairs >> 4)).astype(np.uint8)
+    return codes.view(np.int32)

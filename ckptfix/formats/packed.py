@@ -1,0 +1,112 @@
+"""A matrix in memory, still packed, and the two things done with one: decoding it and comparing it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ckptfix.formats.floats import CONTAINERS, E8M0_VALUES, is_column_major, look_up
+from ckptfix.formats.memory import address_of, contiguous
+from ckptfix.formats.schemes import Dense, Format, Fp8, Integer, ceil_div
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Logically [out, in], in either memory order."""
+
+    format: Format
+    codes: np.ndarray
+    scales: np.ndarray | None = None
+    """Float32 [out, groups], with any global scale multiplied in."""
+    zeros: np.ndarray | None = None
+    group_of_column: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1] * self.format.codes_per_word
+
+
+class Sums(NamedTuple):
+    """With miss = ours - theirs: the sums of theirs², miss² and miss x theirs, as float64 [3, n]."""
+
+    by_row: np.ndarray
+    by_column: np.ndarray
+
+
+def _kind(scheme: Format) -> int:
+    from ckptfix.formats.kernels import lines
+
+    if isinstance(scheme, Dense):
+        return {"F32": lines.F32, "BF16": lines.BF16, "F16": lines.F16, "F8_E4M3": lines.E4M3}[scheme.dtype]
+    if isinstance(scheme, Integer):
+        return lines.INT4 if scheme.bits == 4 else lines.INT8
+    return lines.E4M3 if isinstance(scheme, Fp8) else lines.FP4
+
+
+def _check_bounds(matrix: Packed, group_size: int) -> None:
+    """The kernels trust these shapes, so a slip must stop here and not read foreign memory."""
+    rows, columns = matrix.shape
+    groups = ceil_div(columns, group_size)
+    order = matrix.group_of_column
+    if order is not None and matrix.scales is not None:
+        groups = matrix.scales.shape[1]
+        if order.shape != (columns,) or order.min() < 0 or order.max() >= groups:
+            raise ValueError("group indices out of range")
+    if any(part is not None and part.shape != (rows, groups) for part in (matrix.scales, matrix.zeros)):
+        raise ValueError(f"scales or zero points do not fit {matrix.format} {matrix.shape}")
+
+
+def _lines(matrix: Packed, by_column: bool) -> tuple[Any, list[np.ndarray | None]]:
+    """The matrix as the kernels see it, and the arrays that must outlive the call."""
+    from ckptfix.formats.kernels.lines import Lines
+
+    def in_line_order(part: np.ndarray | None) -> np.ndarray | None:
+        return None if part is None else contiguous(part.T if by_column else part).astype(np.float32, copy=False)
+
+    scheme = matrix.format
+    group_size = scheme.group_size or matrix.shape[1]
+    _check_bounds(matrix, group_size)
+    codes = matrix.codes.T if by_column else matrix.codes
+    if codes.strides[1] != codes.itemsize:
+        codes = contiguous(codes)
+    order = None if matrix.group_of_column is None else np.ascontiguousarray(matrix.group_of_column, np.int32)
+    parts = [codes, in_line_order(matrix.scales), in_line_order(matrix.zeros), order]
+    codes_at, scales_at, zeros_at, order_at = (0 if part is None else address_of(part) for part in parts)
+    midpoint = scheme.midpoint if isinstance(scheme, Integer) else 0
+    groups = 0 if matrix.scales is None else matrix.scales.shape[1]
+    layout = (codes_at, codes.strides[0], scales_at, zeros_at, midpoint, group_size, groups, order_at)
+    return Lines(_kind(scheme), int(by_column), *layout), parts
+
+
+def decode(matrix: Packed, dtype: str = "F32", by_column: bool | None = None) -> np.ndarray:
+    """The values as F32 or BF16, in the memory order of the codes unless `by_column` says otherwise."""
+    from ckptfix.formats.kernels.lines import decode_bfloat16, decode_float32
+
+    by_column = is_column_major(matrix.codes) if by_column is None else by_column
+    lines, _alive = _lines(matrix, by_column)
+    out = np.empty(matrix.shape[::-1] if by_column else matrix.shape, CONTAINERS[dtype])
+    if dtype == "BF16":
+        decode_bfloat16(lines, out, np.empty(out.shape[1], np.float32))
+    else:
+        decode_float32(lines, out)
+    return out.T if by_column else out
+
+
+def widen_scales(stored: np.ndarray, dtype: str) -> np.ndarray:
+    """Block scales as float32."""
+    return look_up(E8M0_VALUES, stored) if dtype == "F8_E8M0" else decode(Packed(Dense(dtype), stored))
+
+
+def sum_differences(ours: Packed, theirs: Packed) -> Sums:
+    """Float32 sums never run over more than one row or column; a flat one would be wrong at real sizes."""
+    from ckptfix.formats.kernels import lines
+
+    if ours.shape != theirs.shape:
+        raise ValueError(f"cannot compare {ours.shape} with {theirs.shape}")
+    # Where the memory orders differ, the side with fewer bytes is the one transposed.
+    by_column = is_column_major(max(theirs.codes, ours.codes, key=lambda codes: codes.nbytes))
+    count, length = ours.shape[::-1] if by_column else ours.shape
+    (first, _alive), (second, _also_alive) = _lines(ours, by_column), _lines(theirs, by_column)
+    along, across = np.empty((3, count), np.float64), np.zeros((3, length), np.float32)
+    lines.sum_differences(first, second, along, across, np.empty((2, length), np.float32))
+    return Sums(across.astype(np.float64), along) if by_column else Sums(along, across.astype(np.float64))

@@ -1,0 +1,12 @@
+"""How long work tells its caller where it stands. The base class says nothing; the command line overrides it."""
+
+
+class Progress:
+    def start(self, activity: str, total_bytes: int) -> None:
+        """A new stage begins."""
+
+    def advance(self, count: int) -> None:
+        """So many more bytes are done. Any thread may call this."""
+
+    def note(self, message: str) -> None:
+        """Something worth a line in the log."""

@@ -1,0 +1,68 @@
+"""JSON as checkpoints really have it: with a byte-order mark, CRLF or a bare Infinity."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ckptfix.findings import Refusal, finding
+from ckptfix.storage import limits
+
+Document = dict[str, Any]
+LFS_POINTER = b"version https://git-lfs"
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def _nesting(data: bytes) -> int:
+    structure = re.sub(rb"\\.", b"", data).translate(None, _NOT_STRUCTURE)
+    marks = np.frombuffer(structure.replace(b'""', b""), np.uint8)
+    outside = ~np.logical_xor.accumulate(marks == ord('"'))
+    opens, closes = np.isin(marks, tuple(b"[{")) & outside, np.isin(marks, tuple(b"]}")) & outside
+    return int(np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32).max(initial=0))
+
+
+def parse_bounded(text: str, name: str, **hooks: Callable[..., Any]) -> Any:
+    """`json.loads`, after ruling out what would exhaust memory or the stack. Raises ValueError if it is not JSON."""
+    limits.enforce(text.count(","), limits.JSON_VALUES, "JSON values", name)
+    limits.enforce(text.count("{") + text.count("["), limits.JSON_CONTAINERS, "JSON objects and lists", name)
+    limits.enforce(text.count("\\") + text.count('"') // 4, limits.JSON_VALUES, "JSON strings and escapes", name)
+    limits.enforce(text.count("}") + text.count("]"), limits.JSON_CONTAINERS, "JSON objects and lists", name)
+    limits.enforce(_nesting(text.encode()), limits.JSON_DEPTH, "levels of nesting", name)
+    return json.loads(text, **hooks)  # type: ignore[arg-type]
+
+
+def parse_document(data: bytes, name: str) -> Document:
+    if data.startswith(LFS_POINTER):
+        raise Refusal(finding("lfs-pointer", name))
+    try:
+        document = parse_bounded(data.decode(json.detect_encoding(data)), name)
+    except ValueError as error:
+        raise Refusal(finding("json-invalid", name, f"The file is not valid JSON: {error}.")) from error
+    if not isinstance(document, dict):
+        raise Refusal(finding("json-invalid", name))
+    return document
+
+
+def encode_document(document: Document) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()
+
+
+def section(document: Any, *keys: str) -> Document:
+    """The object under these keys, or an empty one if anything on the way is something else."""
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
+
+
+def texts(value: Any) -> list[str]:
+    """A list of strings, where a config may have one string, null, or other things mixed in."""
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
+
+
+def whole_number(value: Any) -> int | None:
+    """The value as an int if it is one, also where a tool wrote it as 16.0."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if type(value) is int else None

@@ -1,0 +1,130 @@
+"""The safetensors header: eight bytes of length, then JSON that gives each tensor's dtype, shape and byte range.
+
+Whatever the safetensors library rejects is rejected here too, with the file's name and the cause.
+"""
+
+import json
+import math
+import struct
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from ckptfix.findings import Refusal, finding
+from ckptfix.formats.floats import CONTAINERS
+from ckptfix.storage import limits
+from ckptfix.storage.arrays import Array, Shard, Stored
+from ckptfix.storage.documents import LFS_POINTER, parse_bounded
+
+_METADATA = "__metadata__"
+_FIELDS = ("dtype", "shape", "data_offsets")
+
+
+def _invalid(shard: Shard, detail: str, *names: str) -> Refusal:
+    return Refusal(finding("shard-invalid", (shard.name, *names), f"The file is not valid safetensors: {detail}."))
+
+
+def _truncated(shard: Shard, size: int, needed: int) -> Refusal:
+    return Refusal(finding("shard-truncated", shard.name, f"The shard has {size:,} bytes and needs {needed:,}."))
+
+
+def _header_length(shard: Shard, size: int, start: bytes) -> int:
+    if size == 0:
+        raise Refusal(finding("shard-truncated", shard.name, "The shard is empty."))
+    if start.startswith(LFS_POINTER):
+        raise Refusal(finding("lfs-pointer", shard.name))
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n")[:5].lower() in (b"<!doc", b"<html", b"<?xml", b"<head"):
+        raise _invalid(shard, "it is an HTML page, as a failed download saves")
+    if size < 8:
+        raise _truncated(shard, size, 8)
+    (length,) = struct.unpack_from("<Q", start)
+    if start[8:9] != b"{" and size > 8:
+        raise _invalid(shard, "it does not start with a header")
+    limits.enforce(length, limits.HEADER_BYTES, "bytes of header", shard.name)
+    if 8 + length > size:
+        raise _truncated(shard, size, 8 + length)
+    return int(length)
+
+
+def _not_an_index(text: str) -> NoReturn:
+    raise ValueError(f"{text} where a whole number belongs")
+
+
+def _index(text: str) -> int:
+    return int(text) if text[0] != "-" and len(text) < 19 else _not_an_index(text[:20])
+
+
+def _tensor(shard: Shard, data_start: int, name: str, pairs: Any) -> Stored:
+    fields = dict(pairs) if isinstance(pairs, tuple) else {}
+    if len(fields) != len(_FIELDS) or len(pairs) != len(_FIELDS) or any(field not in fields for field in _FIELDS):
+        raise _invalid(shard, "a tensor's entry is not its dtype, shape and offsets", name)
+    dtype, shape, offsets = (fields[field] for field in _FIELDS)
+    if not isinstance(dtype, str) or dtype not in CONTAINERS:
+        raise _invalid(shard, f"ckptfix does not read the dtype {str(dtype)[:20]}", name)
+    if not all(isinstance(numbers, list) and all(type(n) is int for n in numbers) for numbers in (shape, offsets)):
+        raise _invalid(shard, "a tensor's shape or offsets are not whole numbers", name)
+    if len(offsets) != 2 or len(shape) > 16 or math.prod(filter(None, shape)) >= 1 << 56:
+        raise _invalid(shard, "a tensor's shape or offsets are out of range", name)
+    tensor = Stored(name, shard, data_start + offsets[0], sys.intern(dtype), tuple(shape))
+    if offsets[1] - offsets[0] != tensor.nbytes:
+        raise _invalid(shard, "a tensor's byte range does not fit its shape", name)
+    return tensor
+
+
+def _check_metadata(shard: Shard, entries: list[Any]) -> None:
+    for entry in entries:
+        pairs = () if entry is None else entry
+        if len(entries) > 1 or not isinstance(pairs, tuple) or not all(isinstance(text, str) for _, text in pairs):
+            raise _invalid(shard, "its metadata is not one object of strings")
+        _check_text(shard, [text for pair in pairs for text in pair])
+
+
+def _check_text(shard: Shard, strings: list[str]) -> None:
+    try:
+        "".join(strings).encode()
+    except UnicodeEncodeError as error:
+        raise _invalid(shard, "a name in its header is not Unicode") from error
+
+
+def _check_coverage(shard: Shard, tensors: list[Stored], data_start: int, size: int) -> None:
+    end = data_start
+    # A name listed twice over the same bytes is left for the caller to report.
+    for offset, nbytes, name in sorted({(tensor.offset, tensor.nbytes, tensor.name) for tensor in tensors}):
+        if offset != end:
+            raise _invalid(shard, "its tensors overlap or leave a gap", name)
+        end += nbytes
+    if end > size:
+        raise _truncated(shard, size, end)
+    if end < size:
+        raise _invalid(shard, f"{size - end:,} bytes follow its last tensor")
+
+
+def read_header(shard: Shard, size: int, read: Callable[[int, int], bytes]) -> list[Stored]:
+    """Every tensor listed, repeats included. `read(offset, count)` gives bytes of the file."""
+    length = _header_length(shard, size, read(0, min(size, 64)) if size else b"")
+    try:
+        # Objects stay tuples of pairs, so that a repeated name is seen.
+        hooks = {"parse_int": _index, "parse_float": _not_an_index, "parse_constant": _not_an_index}
+        entries = parse_bounded(read(8, length).decode() if length else "", shard.name, object_pairs_hook=tuple, **hooks)
+    except ValueError as error:
+        raise _invalid(shard, f"its header is not valid JSON ({error})") from error
+    _check_text(shard, [name for name, _ in entries])
+    _check_metadata(shard, [entry for name, entry in entries if name == _METADATA])
+    tensors = [_tensor(shard, 8 + length, name, entry) for name, entry in entries if name != _METADATA]
+    _check_coverage(shard, tensors, 8 + length, size)
+    return tensors
+
+
+def encode_entries(tensors: Iterable[tuple[str, Array]]) -> bytes:
+    """The JSON part of a header, for tensors laid end to end."""
+    entries, offset = [f'"{_METADATA}":{{"format":"pt"}}'], 0
+    for name, array in tensors:
+        end, shape = offset + array.nbytes, ",".join(map(str, array.shape))
+        entries.append(f'{json.dumps(name)}:{{"dtype":"{array.dtype}","shape":[{shape}],"data_offsets":[{offset},{end}]}}')
+        offset = end
+    return ("{" + ",".join(entries) + "}").encode()
+
+
+def frame_header(entries: bytes, total_size: int) -> bytes:
+    """The whole header, padded with spaces so that the data starts at `total_size`."""
+    return struct.pack("<Q", total_size - 8) + entries.ljust(total_size - 8)

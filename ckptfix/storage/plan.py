@@ -1,0 +1,127 @@
+"""Every output file, with each tensor's name, shape and offset, fixed before any weight is read."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckptfix.formats.floats import CONTAINERS
+from ckptfix.formats.schemes import round_up
+from ckptfix.storage import limits
+from ckptfix.storage.arrays import Array, Shard, Stored, constant
+from ckptfix.storage.checkpoint import INDEX, ORDER_FILE, Checkpoint
+from ckptfix.storage.documents import encode_document
+from ckptfix.storage.header import encode_entries, frame_header
+from ckptfix.storage.sources import Source
+
+PIECE_BYTES = 1 << 24
+BLOCK_BYTES = 4096
+# Keeps a header far below the size that safetensors accepts, however large the shards may be.
+_MOST_TENSORS_IN_A_SHARD = 100_000
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    name: str
+    size: int
+    parts: tuple[Array, ...]
+    """Their bytes, end to end, are the file."""
+
+    @classmethod
+    def of(cls, name: str, *parts: Array | bytes) -> PlannedFile:
+        arrays = tuple(constant(np.frombuffer(p, np.uint8), "U8") if isinstance(p, bytes) else p for p in parts)
+        return cls(name, sum(array.nbytes for array in arrays), arrays)
+
+    def pieces(self) -> Iterator[tuple[int, Array]]:
+        """Offsets and arrays small enough to hold in memory."""
+        offset = 0
+        for part in self.parts:
+            for piece in _aligned_pieces(part) if isinstance(part, Stored) else part.pieces(PIECE_BYTES):
+                yield offset, piece
+                offset += piece.nbytes
+
+
+def _aligned_pieces(run: Stored) -> Iterator[Array]:
+    """Cut a byte range on block boundaries, since only whole blocks can be reflinked."""
+    start, end = run.offset, run.offset + run.nbytes
+    first, last = round_up(start, BLOCK_BYTES), end - end % BLOCK_BYTES
+    inner = [*range(first, last, PIECE_BYTES), last] if run.nbytes > 16 * BLOCK_BYTES else []
+    cuts = sorted({start, *inner, end})
+    for left, right in zip(cuts, cuts[1:], strict=False):
+        yield Stored(run.name, run.shard, left, "U8", (right - left,))
+
+
+def _merge_runs(arrays: list[Array]) -> list[Array]:
+    """Neighbours that are also neighbours in the source become one byte range."""
+    merged: list[Array] = []
+    for array in arrays:
+        last = merged[-1] if merged else None
+        if isinstance(array, Stored) and isinstance(last, Stored) and array.follows(last):
+            merged[-1] = Stored(last.name, last.shard, last.offset, "U8", (last.nbytes + array.nbytes,))
+        else:
+            merged.append(array)
+    return merged
+
+
+def _header_size(entries: bytes, parts: list[Array]) -> int:
+    """Padded so that the longest unchanged run keeps its place within a block, and so can be reflinked."""
+    size, offset, longest, shift = round_up(8 + len(entries), 8), 0, PIECE_BYTES // 16, 0
+    for part in parts:
+        if isinstance(part, Stored) and part.nbytes > longest and (part.offset - offset) % 8 == 0:
+            longest, shift = part.nbytes, (part.offset - offset - size) % BLOCK_BYTES
+        offset += part.nbytes
+    return size + shift
+
+
+def _source_order(item: tuple[str, Array]) -> tuple[str, int]:
+    array = item[1]
+    while array.inputs:
+        array = array.inputs[0]
+    return (array.shard.name, array.offset) if isinstance(array, Stored) else ("", 0)
+
+
+def _plan_shard(name: str, tensors: list[tuple[str, Array]]) -> PlannedFile:
+    # Wider types first keep every tensor aligned to its own type, with no gaps.
+    tensors = sorted(tensors, key=lambda item: -CONTAINERS[item[1].dtype].itemsize)
+    entries, parts = encode_entries(tensors), _merge_runs([array for _, array in tensors])
+    return PlannedFile.of(name, frame_header(entries, _header_size(entries, parts)), *parts)
+
+
+def _split_into_shards(tensors: dict[str, Array], most_bytes: int) -> list[list[tuple[str, Array]]]:
+    shards: list[list[tuple[str, Array]]] = [[]]
+    size = 0
+    for name, array in sorted(tensors.items(), key=_source_order):
+        if shards[-1] and (size + array.nbytes > most_bytes or len(shards[-1]) == _MOST_TENSORS_IN_A_SHARD):
+            shards.append([])
+            size = 0
+        shards[-1].append((name, array))
+        size += array.nbytes
+    return shards
+
+
+def plan_checkpoint(checkpoint: Checkpoint, max_shard_size: int) -> list[PlannedFile]:
+    shards = _split_into_shards(checkpoint.tensors, max_shard_size)
+    numbered = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
+    names = numbered if len(shards) > 1 else ["model.safetensors"]
+    placed = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor, _ in shard}
+    total = sum(array.nbytes for array in checkpoint.tensors.values())
+    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(placed.items()))}
+    files = [_plan_shard(name, shard) for name, shard in zip(names, shards, strict=True)]
+    if checkpoint.orders:
+        files.append(_plan_shard(ORDER_FILE, list(checkpoint.orders.items())))
+    documents = {INDEX: index, **checkpoint.documents}
+    return files + [PlannedFile.of(name, encode_document(document)) for name, document in documents.items()]
+
+
+def plan_copy(source: Source, file: str) -> PlannedFile:
+    """A side file as it is, less the byte-order mark that Python's and Rust's JSON readers choke on."""
+    path, size = source.path(file), source.sizes[file]
+    if path is not None and file.endswith(".json") and size <= limits.JSON_BYTES:
+        start = source.read(file, 0, 3)
+        if start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            encoding = "utf-8-sig" if start == codecs.BOM_UTF8 else "utf-16"
+            return PlannedFile.of(file, path.read_bytes().decode(encoding, "replace").encode())
+    return PlannedFile.of(file, Stored(file, Shard(file, path), 0, "U8", (size,)))

@@ -1,0 +1,94 @@
+"""Where a checkpoint's files are: a local folder, or a Hub repository of which only parts are fetched."""
+
+import os
+import re
+import stat
+from pathlib import Path
+from typing import Protocol
+
+import xxhash
+
+from ckptfix.findings import usage_error
+
+PathLike = str | os.PathLike[str]
+TEMPLATE_FOLDER = "additional_chat_templates"
+# Weights in other containers would only bloat the output, and a pickle is never opened.
+FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".onnx", ".h5", ".msgpack", ".bin.index.json")
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?", re.ASCII)
+
+
+class Source(Protocol):
+    name: str
+    sizes: dict[str, int]
+    """The size of each file that belongs to the checkpoint."""
+    dangling: list[str]
+
+    def path(self, file: str) -> Path | None:
+        """None where the file is not on this machine."""
+
+    def read(self, file: str, offset: int, count: int) -> bytes: ...
+
+    def stamp(self) -> str:
+        """Text that changes whenever any file does."""
+
+
+def belongs(file: str) -> bool:
+    """Whether a path inside a model's folder is part of the checkpoint, as `original/` and `._*` are not."""
+    folder, _, name = file.rpartition("/")
+    return folder in ("", TEMPLATE_FOLDER) and name[:1] not in (".", "") and not name.endswith(FOREIGN_WEIGHTS)
+
+
+class Folder:
+    def __init__(self, root: Path, name: str | None = None, commit: str | None = None) -> None:
+        self.root, self.name, self.commit = root, name or str(root), commit
+        self.sizes: dict[str, int] = {}
+        self.dangling: list[str] = []
+        for file in self._files():
+            try:
+                status = (root / file).stat()
+            except FileNotFoundError:
+                self.dangling.append(file)
+                continue
+            if stat.S_ISREG(status.st_mode):
+                self.sizes[file] = status.st_size
+
+    def _files(self) -> list[str]:
+        files = [entry.name for entry in self.root.iterdir()]
+        if (self.root / TEMPLATE_FOLDER).is_dir():
+            files += [f"{TEMPLATE_FOLDER}/{entry.name}" for entry in (self.root / TEMPLATE_FOLDER).iterdir()]
+        return sorted(filter(belongs, files))
+
+    def path(self, file: str) -> Path:
+        return self.root / file
+
+    def read(self, file: str, offset: int, count: int) -> bytes:
+        with self.path(file).open("rb") as stream:
+            stream.seek(offset)
+            return stream.read(count)
+
+    def stamp(self) -> str:
+        if self.commit:
+            return self.commit
+        # The change time catches an edit that restored the size and the modification time.
+        statuses = [(file, self.path(file).stat()) for file in self._files() if self.path(file).is_file()]
+        facts = [(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for file, status in statuses]
+        return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+
+def locate(place: PathLike, role: str = "CKPT") -> Source:
+    """A folder, a file in that folder, or a Hub id. Nothing is downloaded yet."""
+    text = os.fspath(place)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
+    if text and os.path.lexists(path):
+        return Folder(path if path.is_dir() else path.parent)
+    hub_id = _HUB_ID.fullmatch(text) if isinstance(place, str) else None
+    if hub_id is None:
+        raise usage_error(text, f"{role} is not a folder, a file in one, or a Hub id (org/name).", "Check the path.")
+    from ckptfix.storage.hub import HubRepository
+
+    return HubRepository(hub_id[1], hub_id[2]).or_cached()
+
+
+def download(source: Source) -> Folder:
+    """The same checkpoint, whole, on this machine."""
+    return source if isinstance(source, Folder) else source.download()  # type: ignore[attr-defined]

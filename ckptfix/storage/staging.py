@@ -1,0 +1,211 @@
+"""Make DST appear whole or not at all: a locked work folder that survives a kill, and the commit.
+
+The work folder is beside DST, and the commit is one rename. Where DST cannot be renamed, as when it is a mounted
+volume, the work folder is inside it and the files are moved one by one, config.json last, so nothing loads it early.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import json
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptfix.findings import EnvironmentFailure, finding
+from ckptfix.storage.checkpoint import CONFIG, MANIFEST
+from ckptfix.storage.plan import PlannedFile
+from ckptfix.storage.writer import Advance, sync_folder, write_file
+from ckptfix.workers import Team
+
+_WORK = ".ckptfix-partial"
+_VOLUME_LITTER = {_WORK, "lost+found", ".snapshot", ".DS_Store"}
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def occupants(destination: Path) -> set[str]:
+    return {entry.name for entry in destination.iterdir()} - _VOLUME_LITTER if destination.exists() else set()
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and not rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
+
+
+def _is_mount_point(folder: Path) -> bool:
+    # A bind mount from the same device looks like a plain folder to `ismount`.
+    escaped = str(folder).replace("\\", r"\134").replace(" ", r"\040").replace("\t", r"\011")
+    with suppress(OSError):
+        if f" {escaped} " in Path("/proc/self/mounts").read_text(errors="surrogateescape"):
+            return True
+    return os.path.ismount(folder)
+
+
+def _write_whole(path: Path, text: str) -> None:
+    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+    with temporary.open("w") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())
+    temporary.replace(path)
+    sync_folder(path.parent)
+
+
+@dataclass(frozen=True)
+class Staging:
+    destination: Path
+    root: Path
+
+    @classmethod
+    def of(cls, destination: Path) -> Staging:
+        beside = destination.parent / f".{destination.name[:200]}{_WORK}"
+        if not destination.exists() or (beside / "journal").exists():
+            return cls(destination, beside)
+        fixed = _is_mount_point(destination) or not os.access(destination.parent, os.W_OK)
+        # An empty folder may be someone's working directory or volume, so it is filled rather than replaced.
+        in_place = fixed or not occupants(destination) or any((destination / n).exists() for n in (_WORK, "lost+found"))
+        return cls(destination, destination / _WORK if in_place else beside)
+
+    @property
+    def files(self) -> Path:
+        return self.root / "files"
+
+    def _job(self, identity: str) -> Path:
+        return self.root / f"job-{identity}"
+
+    def begin(self, identity: str) -> None:
+        """Keep the finished shards of the same job, and nothing else."""
+        if not self._job(identity).exists():
+            self.clear()
+        shutil.rmtree(self.root / "unfinished", ignore_errors=True)
+        for folder in (self.files, self._job(identity), self.root / "unfinished"):
+            folder.mkdir(exist_ok=True)
+        sync_folder(self.root)
+
+    def finished_hash(self, identity: str, file: PlannedFile) -> str | None:
+        receipt, path = self._job(identity) / file.name.replace("/", "%"), self.files / file.name
+        intact = receipt.exists() and path.exists() and path.stat().st_size == file.size
+        return receipt.read_text() if intact and path.stat().st_mtime_ns <= receipt.stat().st_mtime_ns else None
+
+    def write(self, identity: str, file: PlannedFile, team: Team, advance: Advance) -> str:
+        """A file gets its real name, and then its receipt, only once it is whole and synced."""
+        temporary, path = self.root / "unfinished" / secrets.token_hex(8), self.files / file.name
+        digest = write_file(file, temporary, team, advance)
+        path.parent.mkdir(exist_ok=True)
+        temporary.replace(path)
+        sync_folder(path.parent)
+        _write_whole(self._job(identity) / file.name.replace("/", "%"), digest)
+        return digest
+
+    def require_space(self, needed: int) -> None:
+        free = shutil.disk_usage(self.root).free
+        if needed > free:
+            detail = f"The output needs {needed:,} more bytes, and {free:,} are free."
+            raise EnvironmentFailure(finding("disk-full", str(self.destination), detail))
+
+    def commit(self, old_files: list[str]) -> None:
+        """Put the staged files in place of `old_files`, which are those of an earlier conversion."""
+        sync_folder(self.files)
+        # A receipt must not outlive its file: after an exchange, the old output lies under the same names.
+        for job in self.root.glob("job-*"):
+            job.rename(self.root / "spent")
+        sync_folder(self.root)
+        if self.root.parent != self.destination:
+            only_ours = occupants(self.destination) <= {name.split("/")[0] for name in old_files}
+            if not self.destination.exists():
+                self.files.rename(self.destination)
+                return sync_folder(self.destination.parent)
+            if only_ours and _exchange(self.files, self.destination):
+                return sync_folder(self.destination.parent)
+        new_files = [str(path.relative_to(self.files)) for path in self.files.rglob("*") if path.is_file()]
+        _write_whole(self.root / "journal", json.dumps(sorted(set(old_files) - set(new_files))))
+        return self.finish_commit()
+
+    def finish_commit(self) -> None:
+        """Carry out a file-by-file commit, from wherever a kill may have left it."""
+        journal = self.root / "journal"
+        if not journal.exists():
+            return
+        self.destination.mkdir(exist_ok=True)
+        if (self.files / CONFIG).exists():
+            for name in (CONFIG, MANIFEST) if (self.files / MANIFEST).exists() else (CONFIG,):
+                (self.destination / name).unlink(missing_ok=True)
+            sync_folder(self.destination)
+            for name in json.loads(journal.read_text()):
+                if (path := self.destination / name).parent.resolve().is_relative_to(self.destination):
+                    path.unlink(missing_ok=True)
+        staged = [path for path in self.files.rglob("*") if path.is_file()]
+        for path in sorted(staged, key=lambda path: (path.name == CONFIG, path.name == MANIFEST)):
+            target = self.destination / path.relative_to(self.files)
+            target.parent.mkdir(exist_ok=True)
+            if path.name == CONFIG:
+                sync_folder(self.destination)
+            path.replace(target)
+        sync_folder(self.destination)
+        journal.unlink()
+
+    def clear(self) -> None:
+        # Receipts go first, so that a kill in the middle leaves none for a file that is gone or foreign.
+        for entry in sorted(self.root.iterdir(), key=lambda entry: not entry.name.startswith("job-")):
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            elif entry.name != "lock":
+                entry.unlink()
+
+    def _tidy(self) -> None:
+        """Leave nothing behind, unless a rerun could use it."""
+        shutil.rmtree(self.root / "unfinished", ignore_errors=True)
+        if not (self.root / "journal").exists() and not any(self.root.glob("job-*/*.safetensors")):
+            self.clear()
+            (self.root / "lock").unlink()
+            self.root.rmdir()
+
+
+def _acquire(descriptor: int, on_wait: Callable[[], None]) -> None:
+    """The kernel drops the lock when its holder dies. Polling keeps signals prompt on network file systems."""
+    waited = False
+    while True:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if not waited:
+                on_wait()
+            waited = True
+            time.sleep(0.1)
+
+
+@contextmanager
+def locked_staging(destination: Path, on_wait: Callable[[], None]) -> Iterator[Staging]:
+    """The work folder for DST, once no other process is using it."""
+    while True:
+        staging = Staging.of(destination)
+        lock = staging.root / "lock"
+        try:
+            staging.root.mkdir(parents=True, exist_ok=True)
+            stream = lock.open("a")
+        except (FileNotFoundError, FileExistsError):
+            if not staging.root.parent.is_dir() or staging.root.is_file() or staging.root.is_symlink():
+                raise
+            continue  # The last holder was removing the folder.
+        with stream:
+            _acquire(stream.fileno(), on_wait)
+            try:
+                # The last holder may have removed this lock file, or changed where the work folder belongs.
+                if not os.path.samestat(os.fstat(stream.fileno()), lock.stat()):
+                    continue
+            except FileNotFoundError:
+                continue
+            try:
+                if Staging.of(destination) == staging:
+                    staging.finish_commit()
+                    yield staging
+                    return
+            finally:
+                with suppress(OSError):
+                    staging._tidy()

@@ -1,0 +1,108 @@
+"""Stream planned files to disk. Workers compute and write pieces; one thread hashes them in order."""
+
+import ctypes
+import errno
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from ckptfix.formats.memory import contiguous
+from ckptfix.storage.arrays import Array, Stored
+from ckptfix.storage.plan import BLOCK_BYTES, PlannedFile
+from ckptfix.workers import Team
+
+Advance = Callable[[int], None]
+_BATCH_BYTES = 1 << 22
+_NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EBADF)
+_SYNC_FILE_RANGE_WRITE = 2
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+
+
+def _start_writeback(descriptor: int, offset: int, count: int) -> None:
+    """Let the disk work while the next pieces are made, rather than all at once in the final sync."""
+    if _sync_file_range is not None:
+        _sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(count), _SYNC_FILE_RANGE_WRITE)
+
+
+def _copy_in_kernel(piece: Stored, descriptor: int, offset: int) -> int:
+    """Copy as much as the kernel will, which shares the blocks where the file system can."""
+    aligned = piece.offset % BLOCK_BYTES == offset % BLOCK_BYTES == 0
+    if not aligned or piece.shard.path is None or not hasattr(os, "copy_file_range"):
+        return 0
+    with piece.shard.path.open("rb", buffering=0) as source:
+        try:
+            return os.copy_file_range(source.fileno(), descriptor, piece.nbytes, piece.offset, offset)
+        except OSError as error:
+            if error.errno not in _NO_KERNEL_COPY:
+                raise
+            return 0
+
+
+def _produce(descriptor: int | None, batch: list[tuple[int, Array]]) -> list[np.ndarray]:
+    produced = []
+    for offset, piece in batch:
+        data = contiguous(piece.read()).reshape(-1).view(np.uint8)
+        if descriptor is not None:
+            done = _copy_in_kernel(piece, descriptor, offset) if isinstance(piece, Stored) else 0
+            while done < data.size:
+                done += os.pwrite(descriptor, data[done:].data, offset + done)
+        produced.append(data)
+    if descriptor is not None:
+        _start_writeback(descriptor, batch[0][0], sum(data.size for data in produced))
+    return produced
+
+
+def _batches(file: PlannedFile) -> Iterator[list[tuple[int, Array]]]:
+    batch: list[tuple[int, Array]] = []
+    for offset, piece in file.pieces():
+        batch.append((offset, piece))
+        if offset + piece.nbytes - batch[0][0] >= _BATCH_BYTES or len(batch) == 256:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def hash_planned(file: PlannedFile, team: Team, advance: Advance, descriptor: int | None = None) -> str:
+    """The hash of the file's bytes, which are also written if there is a descriptor."""
+    digest = xxhash.xxh3_128()
+    with closing(team.stream(partial(_produce, descriptor), _batches(file))) as results:
+        for produced in results:
+            for data in produced:
+                digest.update(data.data)
+            advance(sum(data.size for data in produced))
+    return digest.hexdigest()
+
+
+def write_file(file: PlannedFile, path: Path, team: Team, advance: Advance) -> str:
+    """Write and sync a new file, and return its hash."""
+    with path.open("xb", buffering=0) as stream:
+        digest = hash_planned(file, team, advance, stream.fileno())
+        os.fsync(stream.fileno())
+    return digest
+
+
+def hash_file(path: Path, advance: Advance = lambda count: None) -> str:
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 18))
+    with path.open("rb", buffering=0) as stream:
+        while count := stream.readinto(buffer):
+            digest.update(buffer[:count])
+            advance(count)
+    return digest.hexdigest()
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
