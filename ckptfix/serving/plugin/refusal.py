@@ -1,0 +1,13 @@
+"""The one error that the plugin raises."""
+
+from collections.abc import Iterable
+
+
+class Refusal(ValueError):
+    """The checkpoint cannot be served rightly here. The message names the cause and the way forward."""
+
+
+def some_names(names: Iterable[str], shown: int = 8) -> str:
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - shown} more" if len(ordered) > shown else ""
+    return ", ".join(ordered[:shown]) + rest
