@@ -25,14 +25,12 @@ class Group:
     device_communicator: None = None
 
     @property
-    def device_group(self) -> "Group":
-        return self
-
-    def size(self) -> int:
-        return self.world_size
-
     def rank(self) -> int:
         return self.rank_in_group
+
+    @property
+    def device_group(self) -> types.SimpleNamespace:
+        return types.SimpleNamespace(size=lambda: self.world_size, rank=lambda: self.rank_in_group)
 
 
 class _Inert:
@@ -100,7 +98,7 @@ def _claim_optional_kernels() -> None:
     """Answer as a full install does, so that the same kernels are on offer."""
     flashinfer = importlib.import_module("vllm.utils.flashinfer")
     for name in dir(flashinfer):
-        if name.startswith("has_flashinfer_") and "moe" in name:
+        if name == "has_flashinfer" or (name.startswith("has_flashinfer_") and "moe" in name):
             setattr(flashinfer, name, lambda *args: True)
     operations = importlib.import_module("vllm._custom_ops")
     operations.cutlass_scaled_mm_supports_fp8 = lambda sm: sm >= 89
