@@ -19,6 +19,8 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+ENGINE_DEFAULTS = {"skip_tokenizer_init": True, "enforce_eager": True, "optimization_level": 0, "max_model_len": 64}
+
 
 @dataclass
 class LoadedRank:
@@ -61,7 +63,7 @@ def build_model(
         data_parallel_size=dp,
         enable_expert_parallel=ep,
         distributed_executor_backend="mp",
-        **{"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64, **engine_arguments},
+        **(ENGINE_DEFAULTS | engine_arguments),
     ).create_engine_config()
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         return initialize_model(config), config
