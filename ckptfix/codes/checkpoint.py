@@ -22,7 +22,7 @@ VALUES: tuple[Code, ...] = (
     Code('scale-not-shared', 'error', 'Matrices that the engine fuses have different global scales.', 'The engine applies one of them to all and serves wrong numbers.', CONVERT, 'automatic'),
     Code('scale-flushed', 'warning', 'Some block scales are too small for Marlin, which sets them to zero.', 'Those blocks of weights are lost.', 'To keep them, run: ckptfix convert SRC DST --to humming (gpt-oss) or --to bf16'),
     Code('input-scale-missing', 'error', 'Some experts have no input scale, as when calibration never reached them.', 'A kernel that quantizes activations reads uninitialized memory.', "Run ckptfix convert with --weight-only, or with --allow-lossy to take the layer's largest.", 'lossy'),
-    Code('input-scale-copied', 'warning', "The down projection's input scale is a copy of the gate and up projection's, not calibrated.", 'A kernel that quantizes activations clips them.', 'Run: ckptfix convert SRC DST --weight-only', 'automatic'),
+    Code('input-scale-copied', 'warning', "The down projection's input scale is a copy of the gate and up projection's, not calibrated.", 'A kernel that quantizes activations clips them.', 'Run: ckptfix convert SRC DST --weight-only'),
     Code('zero-point-convention', 'error', 'The GPTQ zero points follow the other convention than the config names.', 'Every weight would be off by one step.', CONVERT, 'automatic'),
     Code('act-order', 'warning', 'The columns were quantized out of order (g_idx).', 'vLLM refuses such a checkpoint from 0.30, and ignores the order in 0.35.', CONVERT, 'automatic'),
     Code('value-not-finite', 'error', 'A tensor holds NaN or infinity.', 'It turns the output into NaN.', EXPORT_AGAIN),

@@ -87,3 +87,9 @@ def largest_magnitude(stored: np.ndarray, dtype: str) -> float:
     if bits >= _FIRST_NON_FINITE[dtype]:
         return float("inf")
     return float(to_float32(np.array([bits], f"u{size}").view(stored.dtype), dtype)[0])
+
+
+def is_usable_scale(value: float) -> bool:
+    """Whether a global or input scale is positive and finite, and so is its float32 reciprocal."""
+    largest = float(np.finfo(np.float32).max)
+    return 1 / largest < value <= largest

@@ -25,6 +25,10 @@ class Packed:
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.codes.shape[1] * self.format.codes_per_word
 
+    def rows(self, cut: slice) -> "Packed":
+        scales, zeros = (None if part is None else part[cut] for part in (self.scales, self.zeros))
+        return Packed(self.format, self.codes[cut], scales, zeros, self.group_of_column)
+
 
 class Sums(NamedTuple):
     """With miss = ours - theirs: the sums of theirs², miss² and miss x theirs, as float64 [3, n]."""

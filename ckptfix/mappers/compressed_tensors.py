@@ -1,0 +1,165 @@
+"""compressed-tensors: NVFP4, MXFP4 and packed integers, each matrix [out, in].
+
+llm-compressor stores gpt-oss's experts as gate, up and down. vLLM takes integer ones as w13 and w2 for each expert.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ckptfix.formats.memory import pack, unpack
+from ckptfix.formats.schemes import Integer, Mxfp4, Nvfp4, ceil_div
+from ckptfix.mappers import compressed_tensors_config, dense
+from ckptfix.mappers.dialect import Dialect
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused, stacked
+from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
+from ckptfix.mappers.writing import assemble
+from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
+from ckptfix.storage.arrays import Array, Computed, constant
+from ckptfix.storage.checkpoint import Checkpoint
+from ckptfix.storage.numeric import elementwise
+
+
+def _reciprocal(value: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.float32(1) / value
+
+
+def _multiplier(reader: Reader, name: str) -> Array:
+    """This dialect divides by its global scales, where the model view multiplies."""
+    return elementwise(reader.scalars(name), "F32", _reciprocal)
+
+
+def _read_fp4(reader: Reader, prefix: str, rows: int, columns: int) -> Matrix:
+    weight, scale = f"{prefix}weight_packed", f"{prefix}weight_scale"
+    codes = reader.take(weight, (rows, reader.packed_length(weight, columns, 2)), ("U8",))
+    if f"{prefix}weight_global_scale" not in reader and reader.peek(scale).dtype != "F8_E4M3":
+        groups = reader.packed_length(scale, columns, Mxfp4.group_size)
+        return Matrix(Mxfp4(), codes, reader.e8m0_scales(scale, (rows, groups)))
+    size = reader.group_size(scale, -1, columns, (16, 32))
+    scales, inputs = reader.e4m3_scales(scale, (rows, columns // size)), f"{prefix}input_global_scale"
+    global_scale = _multiplier(reader, f"{prefix}weight_global_scale")
+    return Matrix(Nvfp4(size), codes, scales, None, global_scale, _multiplier(reader, inputs) if inputs in reader else None)
+
+
+def _with_zero_points(matrix: Matrix, packed: Array) -> Matrix:
+    """`packed` is [groups, out / codes_per_word]."""
+    scheme, rows = matrix.format, matrix.shape[0]
+    assert isinstance(scheme, Integer)
+    zeros = Computed("U8", (rows, packed.shape[0]), lambda words: unpack(words, scheme.bits)[:, :rows].T, packed)
+    return replace(matrix, format=replace(scheme, symmetric=False), zeros=zeros)
+
+
+def _column_groups(reader: Reader, name: str, columns: int, size: int) -> Array | None:
+    if name not in reader:
+        return None
+    order = reader.take(name, (columns,), ("I32", "I64"))
+    if not reader.has_data:
+        return order
+    indices = order.read()
+    if (indices == -1).all() or np.array_equal(indices, np.arange(columns) // size):
+        return None
+    if indices.min() < 0 or indices.max() >= columns // size:
+        raise wrong_shape(order, f"indices of groups from 0 to {columns // size - 1}")
+    return order
+
+
+def _read_integers(reader: Reader, prefix: str, rows: int, columns: int) -> Matrix:
+    words = reader.peek(f"{prefix}weight_packed")
+    bits = words.shape[-1] * 32 / columns if words.shape else 0
+    if bits in (1, 2, 3, 5, 6, 7):
+        raise unsupported(words.origin, f"The weights are {bits:.0f}-bit integers; only 4 and 8 bits are read.")
+    width = 8 if bits == 8 else 4
+    codes = reader.take(f"{prefix}weight_packed", (rows, columns * width // 32), ("I32",))
+    if columns * width % 32:
+        raise wrong_shape(codes, f"{columns} inputs, which do not fill whole words")
+    size = reader.group_size(f"{prefix}weight_scale", -1, columns)
+    scales = reader.take(f"{prefix}weight_scale", (rows, columns // size))
+    order = _column_groups(reader, f"{prefix}weight_g_idx", columns, size)
+    matrix = Matrix(Integer(width, size), codes, scales, group_of_column=order)
+    reader.unclaimed.pop(f"{prefix}weight_shape", None)  # It repeats the config, and no engine reads it.
+    if f"{prefix}weight_zero_point" not in reader:
+        return matrix
+    shape = (ceil_div(rows * width, 32), columns // size)
+    return _with_zero_points(matrix, reader.take(f"{prefix}weight_zero_point", shape, ("I32",)).T)
+
+
+def read_matrix(reader: Reader, slot: Slot) -> Matrix:
+    if dense.is_stored(reader, slot, "weight_packed"):
+        if f"{slot.name}.weight_scale" in reader:
+            detail = "The weights are compressed-tensors FP8 or unpacked integers, which are not read."
+            raise unsupported(f"{slot.name}.weight", detail)
+        return dense.read_matrix(reader, slot)
+    read = _read_fp4 if reader.peek(f"{slot.name}.weight_packed").dtype == "U8" else _read_integers
+    return replace(read(reader, f"{slot.name}.", *slot.shape), bias=reader.bias(slot))
+
+
+def _read_projection(reader: Reader, projection: Projection) -> Experts:
+    block, parameter, rows = projection.block.name, projection.parameter, projection.rows
+    matrices = []
+    for expert in range(projection.count):
+        prefix = f"{block}.{expert}.{parameter}_"
+        matrix = _read_integers(reader, prefix, rows, projection.columns)
+        matrices.append(replace(matrix, bias=reader.take(f"{prefix}bias", (rows,))))
+    name, scheme = f"{block}.{parameter}_weight_zero_point", matrices[0].format
+    if name in reader:
+        shape = (projection.count, projection.columns // scheme.group_size, ceil_div(rows, scheme.codes_per_word))
+        if any(matrix.format != scheme for matrix in matrices):
+            raise wrong_shape(reader.peek(name), "one format for all the experts")
+        zeros = reader.take(name, shape, ("I32",))
+        matrices = [_with_zero_points(matrix, zeros[expert]) for expert, matrix in enumerate(matrices)]
+    return Experts(matrices)
+
+
+def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
+    fused = any(f"{block.name}.{expert}.w2_weight_packed" in reader for expert in range(block.count))
+    if fused and reader.architecture.is_gpt_oss:
+        return read_fused(reader, block, _read_projection)
+    return dense.read_block(reader, block)
+
+
+def _packed_zeros(matrix: Matrix) -> Array | None:
+    """[groups, out / codes_per_word]"""
+    scheme, zeros = matrix.format, matrix.zeros
+    if zeros is None or not isinstance(scheme, Integer):
+        return None
+    words = ceil_div(zeros.shape[0], scheme.codes_per_word)
+    spare = ((0, 0), (0, words * scheme.codes_per_word - zeros.shape[0]))
+    return Computed("I32", (zeros.shape[1], words), lambda values: pack(np.pad(values.T, spare), scheme.bits), zeros)
+
+
+def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
+    zeros = _packed_zeros(matrix)
+    parts = present(
+        weight_packed=matrix.codes,
+        weight_scale=matrix.scales,
+        weight_zero_point=zeros and zeros.T,
+        weight_shape=constant(np.array(matrix.shape, np.int64), "I64"),
+        bias=matrix.bias,
+    )
+    return prefixed(f"{name}.", parts)
+
+
+def _write_block(model: Model, block: Block) -> dict[str, Array]:
+    tensors = {}
+    for projection in projections(model, block):
+        experts = fused_experts(model, projection)
+        for index, expert in enumerate(experts):
+            # No weight_shape: vLLM would send it through a three-dimensional slice and fail.
+            parts = present(weight_packed=expert.codes, weight_scale=expert.scales, bias=expert.bias)
+            tensors |= prefixed(f"{block.name}.{index}.{projection.parameter}_", parts)
+        if experts[0].zeros is not None:
+            name = f"{block.name}.{projection.parameter}_weight_zero_point"
+            tensors[name] = stacked([_packed_zeros(expert) for expert in experts])
+    return tensors
+
+
+def write(model: Model) -> Checkpoint:
+    """Integer matrices only."""
+    config = compressed_tensors_config.write_config(model)
+    return assemble(model, config, write_matrix, _write_block if model.architecture.is_gpt_oss else None)
+
+
+DIALECT = Dialect("compressed-tensors", read_matrix, _read_block, compressed_tensors_config.declarations)

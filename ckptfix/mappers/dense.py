@@ -1,0 +1,75 @@
+"""Unquantized weights, as transformers saves them. gpt-oss's experts are [E, in, out]."""
+
+from ckptfix.findings import finding
+from ckptfix.mappers.dialect import Declaration, Dialect
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused, stacked
+from ckptfix.mappers.reader import Reader
+from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
+from ckptfix.storage.arrays import Array
+from ckptfix.storage.checkpoint import Checkpoint
+
+
+def read_matrix(reader: Reader, slot: Slot) -> Matrix:
+    return Matrix.dense(reader.take(f"{slot.name}.weight", slot.shape), reader.bias(slot))
+
+
+def is_stored(reader: Reader, slot: Slot, codes_suffix: str) -> bool:
+    """Whether a dialect with its own name for the codes has left this matrix dense."""
+    usually_dense = slot.kind in ("router", "lm_head") or slot.is_draft
+    return f"{slot.name}.{codes_suffix}" not in reader and (usually_dense or f"{slot.name}.weight" in reader)
+
+
+def read_biases(reader: Reader, projection: Projection) -> Array:
+    return reader.take(f"{projection.name}_bias", (projection.count, projection.rows))
+
+
+def read_projection(reader: Reader, projection: Projection) -> Experts:
+    weights = reader.take(projection.name, (projection.count, projection.columns, projection.rows))
+    biases = read_biases(reader, projection)
+    return Experts([Matrix.dense(weights[expert].T, biases[expert]) for expert in range(projection.count)])
+
+
+def is_split(reader: Reader, block: Block) -> bool:
+    """Whether the block is stored as a gate, an up and a down matrix for each expert."""
+    suffixes = ("bias", "weight", "qweight", "weight_packed")
+    return any(f"{name}.{suffix}" in reader for name in block.matrices("down_proj") for suffix in suffixes)
+
+
+def _read_stacked_ungated(reader: Reader, block: Block) -> dict[str, Matrix]:
+    """Nemotron's experts as transformers holds them in memory, which vLLM's loader does not know."""
+    matrices = {}
+    for role in block.roles:
+        shape = reader.architecture.matrices[block.matrix(0, role)].shape
+        weights = reader.take(f"{block.name}.{role}", (block.count, *shape))
+        reader.findings.append(finding("tensor-misnamed", weights.origin))
+        matrices |= {block.matrix(expert, role): Matrix.dense(weights[expert]) for expert in range(block.count)}
+    return matrices
+
+
+def read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
+    if not reader.architecture.is_gpt_oss:
+        return _read_stacked_ungated(reader, block) if f"{block.name}.up_proj" in reader else None
+    return None if is_split(reader, block) else read_fused(reader, block, read_projection)
+
+
+def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
+    return prefixed(f"{name}.", present(weight=matrix.codes, bias=matrix.bias))
+
+
+def write_block(model: Model, block: Block) -> dict[str, Array]:
+    """For gpt-oss."""
+    tensors = {}
+    for projection in projections(model, block):
+        experts = fused_experts(model, projection)
+        tensors[projection.name] = stacked([expert.codes.T for expert in experts])
+        tensors[f"{projection.name}_bias"] = stacked([expert.bias for expert in experts])
+    return tensors
+
+
+def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
+    return []
+
+
+DIALECT = Dialect("dense", read_matrix, read_block, _declarations)

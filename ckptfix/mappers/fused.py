@@ -1,0 +1,108 @@
+"""gpt-oss experts as most dialects store them: gate and up in one matrix, and the experts along a first axis."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ckptfix.mappers.reader import Reader
+from ckptfix.models.architecture import Block
+from ckptfix.models.matrix import GateUp, Matrix, fuse, split
+from ckptfix.models.model import Model
+from ckptfix.storage.arrays import Array, stack
+from ckptfix.storage.numeric import cast
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One of the two matrix products of a block."""
+
+    block: Block
+    gated: bool
+    rows: int
+    columns: int
+
+    @property
+    def count(self) -> int:
+        return self.block.count
+
+    @property
+    def name(self) -> str:
+        """As transformers has it."""
+        return f"{self.block.name}.{'gate_up_proj' if self.gated else 'down_proj'}"
+
+    @property
+    def parameter(self) -> str:
+        """As vLLM has it."""
+        return "w13" if self.gated else "w2"
+
+    @property
+    def scalar_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return ((self.count,), (self.count, 1), (self.count, 1, 1), *[(self.count, 2)] * self.gated)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A projection as read: a matrix for each expert, and scalars that may differ for gate and up."""
+
+    matrices: Sequence[Matrix]
+    global_scale: Array | None = None
+    input_scale: Array | None = None
+
+
+def projections(model: Model | Reader, block: Block) -> Iterator[Projection]:
+    inner, hidden = model.architecture.matrices[block.matrix(0, "up_proj")].shape
+    yield Projection(block, True, 2 * inner, hidden)
+    yield Projection(block, False, hidden, inner)
+
+
+def _scalar_of(scalars: Array, expert: int, half: int) -> Array:
+    if not scalars.shape:
+        return scalars
+    return scalars[expert][half] if scalars.shape[1:] == (2,) else scalars[expert].reshaped(())
+
+
+def read_fused(
+    reader: Reader, block: Block, read: Callable[[Reader, Projection], Experts], order: GateUp = "interleaved"
+) -> dict[str, Matrix]:
+    matrices = {}
+    for projection in projections(reader, block):
+        experts = read(reader, projection)
+        scalars = {name: array for name in ("global_scale", "input_scale") if (array := getattr(experts, name))}
+        roles = ("gate_proj", "up_proj") if projection.gated else ("down_proj",)
+        for expert, whole in enumerate(experts.matrices):
+            halves = split(whole, reader.gate_up or order) if projection.gated else (whole,)
+            for half, (role, matrix) in enumerate(zip(roles, halves, strict=True)):
+                own = {name: _scalar_of(array, expert, half) for name, array in scalars.items()}
+                matrices[block.matrix(expert, role)] = replace(matrix, **own)  # type: ignore[arg-type]
+    return matrices
+
+
+def fused_experts(model: Model, projection: Projection, order: GateUp = "interleaved") -> list[Matrix]:
+    block = projection.block
+    if not projection.gated:
+        return [model.matrices[name] for name in block.matrices("down_proj")]
+    pairs = zip(block.matrices("gate_proj"), block.matrices("up_proj"), strict=True)
+    return [fuse(model.matrices[gate], model.matrices[up], order) for gate, up in pairs]
+
+
+def expert_scalars(model: Model, projection: Projection, part: str) -> list[list[Array]]:
+    """`global_scale` or `input_scale` of each expert's gate and up, or of its down projection."""
+    roles = ("gate_proj", "up_proj") if projection.gated else ("down_proj",)
+    names = [[projection.block.matrix(expert, role) for role in roles] for expert in range(projection.count)]
+    return [[getattr(model.matrices[name], part) for name in expert] for expert in names]
+
+
+def stacked(parts: Sequence[Array | None]) -> Array:
+    """One tensor of every expert's part; floats of mixed widths are widened, which is exact."""
+    present = [part for part in parts if part is not None]
+    if len(present) != len(parts):
+        raise RuntimeError("an expert lacks a part that its layout stores")
+    mixed = len({part.dtype for part in present}) > 1
+    return stack([cast(part, "F32") for part in present] if mixed else present)
+
+
+def present(**parts: Array | None) -> dict[str, Array]:
+    return {suffix: part for suffix, part in parts.items() if part is not None}
+
+
+def prefixed(prefix: str, parts: dict[str, Array]) -> dict[str, Array]:
+    return {prefix + suffix: part for suffix, part in parts.items()}

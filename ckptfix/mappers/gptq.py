@@ -1,0 +1,183 @@
+"""GPTQ as OneComp, GPTQModel and auto-round write it: 32-bit words [in/8, out], zero points, scales and g_idx."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ckptfix.findings import Refusal, finding
+from ckptfix.formats.memory import unpack
+from ckptfix.formats.schemes import Integer, ceil_div
+from ckptfix.mappers import dense
+from ckptfix.mappers.dialect import Declaration, Dialect, Label
+from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
+from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.matrix import Matrix
+from ckptfix.storage.arrays import Array, Computed
+from ckptfix.storage.checkpoint import CONFIG, Checkpoint
+from ckptfix.storage.documents import Document, section, texts, whole_number
+
+METHODS = ("gptq", "mixed_gptq", "gptq_marlin", "auto-round", "auto_round")
+SIDE_FILES = ("quantize_config.json", "quantization_config.json")
+_PER_MODULE_KEYS = ("dynamic", "extra_config", "quantization_bits", "mlp_groupsize", "mlp_wbits")
+# Trained weights average far less than a step from zero, so a mean of a whole step shows a shifted zero point.
+_SHIFTED_MEAN = 0.6
+_BAND = 256
+
+
+def stores_halves(config: Document) -> bool:
+    """GPTQModel's gpt-oss `gate_proj` and `up_proj` are the two halves of the interleaved matrix."""
+    return any("gptqmodel" in entry.lower() for entry in texts(section(config, "meta").get("quantizer")))
+
+
+def _stores_true_zeros(config: Document) -> bool:
+    # auto-round's own packing stores them as they are, and its auto_gptq packing does not.
+    return config.get("checkpoint_format", config.get("format")) == "gptq_v2" or config.get("packing_format") in (
+        "auto_round",
+        "auto_round:gptqmodel",
+    )
+
+
+def _module_settings(config: Document, slot: Slot) -> Document:
+    """OneComp's settings for one module, over the top-level ones."""
+    layers, index = config.get("quantization_bits"), slot.layer.rpartition(".")[2]
+    if not isinstance(layers, list) or not index or slot.is_draft or int(index) >= len(layers):
+        return config
+    own = section(layers[int(index)], slot.name.removeprefix(f"{slot.layer}."))
+    return {**config, **own, **section(own, "params")} if own else config
+
+
+def _bits(reader: Reader, name: str, rows: int, columns: int) -> int:
+    words = reader.peek(name)
+    if len(words.shape) == 2 and words.shape[0] == columns and words.shape[1] * 8 == rows:
+        raise unsupported(words.origin, "The weights are packed along the outputs, as AWQ does; AWQ is not read.")
+    bits = words.shape[0] * 32 / columns if words.shape else 0
+    if bits in (2, 3, 5, 6):
+        raise unsupported(words.origin, f"The weights are {bits:.0f}-bit GPTQ; only 4 and 8 bits are read.")
+    if bits not in (4, 8):
+        raise wrong_shape(words, f"I32 [{columns // 8}, {rows}] for 4 bits, or twice as many rows for 8")
+    return int(bits)
+
+
+def _group_size(reader: Reader, slot: Slot, scales: Array, order: np.ndarray | None) -> int:
+    """The last group may be short, so the count of groups alone does not give their size."""
+    columns, groups = slot.shape[1], scales.shape[0] if len(scales.shape) == 2 else 0
+    if order is not None and (order.min() < 0 or order.max() >= groups):
+        raise wrong_shape(scales, f"a row for each of the groups {order.min()} to {order.max()} that g_idx names")
+    declared = whole_number(_module_settings(reader.quantization_config, slot).get("group_size"))
+    candidates = [
+        columns if groups == 1 else 0,
+        0 if order is None else int(np.bincount(order).max()),
+        declared or 0,
+        *(1 << power for power in range(3, 13)),
+        columns // groups if groups else 0,
+    ]
+    for size in candidates:
+        if size > 0 and ceil_div(columns, size) == groups:
+            return size
+    raise wrong_shape(scales, f"a row of scales for each group among {columns} inputs")
+
+
+def _zero_offset(declared: int, scheme: Integer, matrix: Matrix, stored: np.ndarray) -> int:
+    """What to add to the stored zero points: 1 for v1 and 0 for v2, as the values show, whatever the label says."""
+    level, other = int(stored.flat[0]), 1 - declared
+    if (stored == level).all():
+        return other if level + other == scheme.midpoint else declared
+    # Every group of a band of rows is enough, since the two readings are a whole step apart.
+    codes, zeros = unpack(matrix.codes[:_BAND].read(), scheme.bits), stored[:_BAND]
+    group = matrix.group_of_column.read() if matrix.group_of_column else np.arange(codes.shape[1]) // scheme.group_size
+    zero_mean = zeros.mean(axis=0) @ np.bincount(group, minlength=zeros.shape[1]) / group.size
+    drift, noise = codes.mean() - zero_mean - declared, 5 * codes[:16].std() / np.sqrt(codes.size)
+    return other if abs(drift) > _SHIFTED_MEAN + noise and abs(drift + declared - other) < 0.3 + noise else declared
+
+
+def _with_zero_points(reader: Reader, slot: Slot, matrix: Matrix, packed: Array) -> Matrix:
+    scheme, rows = matrix.format, slot.shape[0]
+    assert isinstance(scheme, Integer)
+    offset = 0 if _stores_true_zeros(reader.quantization_config) else 1
+    symmetric = _module_settings(reader.quantization_config, slot).get("sym", True) is not False
+
+    def zero_points(words: np.ndarray, offset: int) -> np.ndarray:
+        return ((unpack(words, scheme.bits)[:, :rows] + np.uint8(offset)) & np.uint8(2 * scheme.midpoint - 1)).T
+
+    if reader.has_data:
+        stored = zero_points(packed.read(), 0)
+        labelled, offset = offset, _zero_offset(offset, scheme, matrix, stored)
+        if offset != labelled:
+            detail = f"The zero points are stored as GPTQ v{2 - offset}, and the config says v{2 - labelled}."
+            reader.findings.append(finding("zero-point-convention", ("checkpoint_format", packed.origin), detail))
+        symmetric = bool((stored == scheme.midpoint - offset).all())
+    if symmetric:
+        return matrix
+    zeros = Computed("U8", (rows, packed.shape[0]), lambda words: zero_points(words, offset), packed)
+    return replace(matrix, format=replace(scheme, symmetric=False), zeros=zeros)
+
+
+def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
+    if dense.is_stored(reader, slot, "qweight"):
+        return dense.read_matrix(reader, slot)
+    name, (rows, columns) = slot.name, slot.shape
+    bits = _bits(reader, f"{name}.qweight", rows, columns)
+    words = reader.take(f"{name}.qweight", (columns * bits // 32, rows), ("I32",))
+    order = reader.take(f"{name}.g_idx", (columns,), ("I32", "I64")) if f"{name}.g_idx" in reader else None
+    act_order = reader.quantization_config.get("desc_act") is True
+    if order is None and act_order and not reader.quantization_config.get("static_groups"):
+        raise Refusal(finding("tensor-missing", f"{name}.g_idx"))
+    indices = order.read() if order and reader.has_data else None
+    size = _group_size(reader, slot, reader.peek(f"{name}.scales"), indices)
+    if indices is not None:
+        act_order = not np.array_equal(indices, np.arange(columns) // size)
+    groups = ceil_div(columns, size)
+    scales = reader.take(f"{name}.scales", (groups, rows))
+    zeros = reader.take(f"{name}.qzeros", (groups, ceil_div(rows * bits, 32)), ("I32",))
+    matrix = Matrix(Integer(bits, size), words.T, scales.T, group_of_column=order if act_order else None)
+    return _with_zero_points(reader, slot, replace(matrix, bias=_bias(reader, slot)), zeros)
+
+
+def _bias(reader: Reader, slot: Slot) -> Array | None:
+    name = f"{slot.name}.bias"
+    if not slot.has_bias and name in reader and not (reader.has_data and reader.peek(name).read().any()):
+        # Some GPTQ packers give every linear a bias, all zero where the model has none.
+        reader.findings.append(finding("tensor-leftover", reader.unclaimed.pop(name).origin, severity="warning"))
+    return reader.bias(slot)
+
+
+def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
+    matrices = dense.read_block(reader, block)
+    if matrices is not None and reader.architecture.is_gpt_oss:
+        detail = "The experts, which are most of the model, are dense under a GPTQ label."
+        where = matrices[block.matrix(0, "gate_proj")].codes.origin
+        reader.findings.append(finding("label-mismatch", where, detail, severity="warning"))
+    return matrices
+
+
+def _declaration(file: str, config: Document) -> Declaration:
+    # GPTQModel's and auto-round's overrides are regular expressions, which the engine does not need to be right.
+    overridden = any(config.get(key) for key in _PER_MODULE_KEYS if key != "quantization_bits")
+
+    def label(slot: Slot) -> Label | None:
+        settings = _module_settings(config, slot)
+        if overridden:
+            return None
+        size = whole_number(settings.get("group_size"))
+        size = slot.shape[1] if size is not None and not 0 < size < slot.shape[1] else size
+        symmetric = True if settings.get("sym") is True else None
+        return Label(f"int{str(settings.get('bits', 4))[:4]}", size, None, symmetric, may_be_dense=True)
+
+    return Declaration(file, label)
+
+
+def settings_by_file(checkpoint: Checkpoint) -> Iterator[tuple[str, Document]]:
+    own = section(checkpoint.config, "quantization_config")
+    if own.get("quant_method") in METHODS:
+        yield CONFIG, own
+    for file in SIDE_FILES:
+        if "bits" in checkpoint.documents.get(file, {}):
+            yield file, checkpoint.documents[file]
+
+
+def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
+    return [_declaration(file, config) for file, config in settings_by_file(checkpoint)]
+
+
+DIALECT = Dialect("gptq", _read_matrix, _read_block, _declarations)

@@ -1,0 +1,67 @@
+"""Bring tensor names to one spelling, and sort out the tensors that no matrix claims."""
+
+import re
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, finding
+from ckptfix.models.architecture import Architecture, Family
+from ckptfix.storage.arrays import Array
+
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|module)\.")
+_LEFTOVER = re.compile(r"\$|_amax$|_double_scale$|_quantizer[s]?\.(?!.*pre_quant)|\.inv_freq$|\._extra_state$")
+_ENGINE_EXPERT = re.compile(r"(?<=\.experts\.)(w13|w2)_(weight$|weight_scale|input_scale|bias)")
+_LAYER = re.compile(r"(?:model|backbone)\.layers\.\d+(?=\.)")
+_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.")
+_EXPERT_COUNTS = {"gpt_oss": "num_local_experts", "nemotron_h": "n_routed_experts"}
+
+
+def modelopt_spelling(name: str) -> str:
+    """Undo a renaming of ModelOpt's expert keys to vLLM's parameter names."""
+    projections = {"w13": "gate_up_proj", "w2": "down_proj"}
+    return _ENGINE_EXPERT.sub(lambda match: projections[match[1]] + f"_{match[2]}" * (match[2] != "weight"), name)
+
+
+def tidy_names(
+    tensors: dict[str, Array], family: Family, keep_engine_names: bool
+) -> tuple[dict[str, Array], list[Finding]]:
+    """The tensors under their usual names, less the quantizer's leftovers."""
+    tidy: dict[str, Array] = {}
+    stored_as: dict[str, str] = {}
+    found: dict[str, list[str]] = {"tensor-leftover": [], "tensor-misnamed": [], "tensor-ambiguous": []}
+    for stored, array in tensors.items():
+        if _LEFTOVER.search(stored):
+            found["tensor-leftover"].append(stored)
+            continue
+        name = family.respell(_WRAPPERS.sub("", stored) if "mod" in stored else stored)
+        if not keep_engine_names and ".w" in name:
+            name = modelopt_spelling(name)
+        if name != stored:
+            found["tensor-misnamed"].append(stored)
+        if name in tidy:
+            found["tensor-ambiguous"] += [stored_as.get(name, name), stored]
+        tidy[name], stored_as[name] = array, stored
+    return tidy, [finding(code, names) for code, names in found.items() if names]
+
+
+def explain_unclaimed(unclaimed: dict[str, Array], architecture: Architecture) -> Iterator[Finding]:
+    layers = {slot.layer for slot in architecture.tensors.values()}
+    blocks = {block.name: block.count for block in architecture.blocks}
+    for name, array in unclaimed.items():
+        layer, expert, (module, _, suffix) = _LAYER.match(name), _EXPERT.match(name), name.rpartition(".")
+        if layer and layer[0] not in layers:
+            detail = "The tensors hold more layers than the config says."
+            yield finding("count-mismatch", ("num_hidden_layers", array.origin), detail)
+        elif expert and int(expert[2]) >= blocks.get(expert[1], 1 << 30):
+            detail = "The tensors hold more experts than the config says."
+            yield finding("count-mismatch", (expert_count_key(architecture), array.origin), detail)
+        elif module in architecture.matrices or module in blocks or "pre_quant" in name:
+            # Beside a weight, an unknown tensor most likely changes its value, so dropping it is never offered.
+            scheme = " (AWQ)" if "pre_quant" in name else ""
+            detail = f"ckptfix does not know what {suffix[:40]}{scheme} does to the weights beside it."
+            yield finding("format-unsupported", array.origin, detail)
+        else:
+            yield finding("tensor-unexpected", array.origin)
+
+
+def expert_count_key(architecture: Architecture) -> str:
+    return _EXPERT_COUNTS[architecture.family.name]

@@ -1,0 +1,61 @@
+"""OpenAI's gpt-oss layout: MXFP4 experts as [E, out, in/32, 16] blocks, and everything else dense."""
+
+from ckptfix.formats.schemes import Mxfp4
+from ckptfix.mappers import dense
+from ckptfix.mappers.dialect import Declaration, Dialect, Label
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, projections, read_fused, stacked
+from ckptfix.mappers.reader import Reader
+from ckptfix.mappers.writing import assemble
+from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
+from ckptfix.storage.arrays import Array
+from ckptfix.storage.checkpoint import CONFIG, Checkpoint
+from ckptfix.storage.documents import section
+from ckptfix.storage.numeric import relabelled
+
+_BLOCK_BYTES = 16
+_DENSE_MODULES = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+
+
+def _read_projection(reader: Reader, projection: Projection) -> Experts:
+    name, count, rows = projection.name, projection.count, projection.rows
+    if name in reader:
+        return dense.read_projection(reader, projection)
+    groups = reader.packed_length(f"{name}_blocks", projection.columns, Mxfp4.group_size)
+    blocks = reader.take(f"{name}_blocks", (count, rows, groups, _BLOCK_BYTES), ("U8",))
+    codes = blocks.reshaped((count, rows, groups * _BLOCK_BYTES))
+    scales, biases = reader.e8m0_scales(f"{name}_scales", (count, rows, groups)), dense.read_biases(reader, projection)
+    return Experts([Matrix(Mxfp4(), codes[expert], scales[expert], bias=biases[expert]) for expert in range(count)])
+
+
+def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
+    return read_fused(reader, block, _read_projection) if reader.architecture.is_gpt_oss else None
+
+
+def _label(slot: Slot) -> Label:
+    return Label("mxfp4" if slot.kind == "experts" else "dense")
+
+
+def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
+    declared = section(checkpoint.config, "quantization_config").get("quant_method") in ("mxfp4", "gpt_oss_mxfp4")
+    return [Declaration(CONFIG, _label)] if declared else []
+
+
+def _write_block(model: Model, block: Block) -> dict[str, Array]:
+    tensors = {}
+    for projection in projections(model, block):
+        experts = fused_experts(model, projection)
+        blocks = (projection.rows, projection.columns // Mxfp4.group_size, _BLOCK_BYTES)
+        tensors[f"{projection.name}_blocks"] = stacked([expert.codes.reshaped(blocks) for expert in experts])
+        tensors[f"{projection.name}_scales"] = stacked([e.scales and relabelled(e.scales, "U8") for e in experts])
+        tensors[f"{projection.name}_bias"] = stacked([expert.bias for expert in experts])
+    return tensors
+
+
+def write(model: Model) -> Checkpoint:
+    config = {"modules_to_not_convert": _DENSE_MODULES, "quant_method": "mxfp4"}
+    return assemble(model, config, write_block=_write_block)
+
+
+DIALECT = Dialect("mxfp4", dense.read_matrix, _read_block, _declarations)

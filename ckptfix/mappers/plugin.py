@@ -1,0 +1,86 @@
+"""What the plugin's three layouts share: the `ckptfix` quantization config, and the linears beside the experts."""
+
+from collections.abc import Callable
+
+from ckptfix.formats.schemes import Integer
+from ckptfix.mappers import compressed_tensors, modelopt
+from ckptfix.mappers.dialect import Declaration, Label
+from ckptfix.mappers.fused import Projection, expert_scalars, stacked
+from ckptfix.mappers.reader import Reader, unsupported
+from ckptfix.mappers.writing import BlockWriter, assemble, quantized_modules
+from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.gpt_oss import SWIGLU_ALPHA, SWIGLU_LIMIT
+from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp, Matrix
+from ckptfix.models.model import Model
+from ckptfix.storage.arrays import Array
+from ckptfix.storage.checkpoint import CONFIG, Checkpoint
+from ckptfix.storage.documents import Document, section, whole_number
+
+METHOD = "ckptfix"
+LAYOUT_VERSION = 1
+
+
+def stored_order(config: Document) -> GateUp:
+    if config.get("gate_up") not in GATE_UP_ORDERS:
+        raise unsupported((CONFIG, "gate_up"), "The config does not say which rows are gate and which are up.")
+    order: GateUp = config["gate_up"]
+    return order
+
+
+def read_matrix(reader: Reader, slot: Slot) -> Matrix:
+    packed = f"{slot.name}.weight_packed" in reader
+    return compressed_tensors.read_matrix(reader, slot) if packed else modelopt.read_matrix(reader, slot)
+
+
+def read_ungated(reader: Reader, block: Block, read: Callable[[Reader, Slot], Matrix]) -> dict[str, Matrix] | None:
+    """Nemotron's experts, which are stored one by one. A block that the config does not list is dense."""
+    if block.name not in section(reader.quantization_config, "modules"):
+        return None
+    return {name: read(reader, reader.architecture.matrices[name]) for name in block.matrices()}
+
+
+def declarations(checkpoint: Checkpoint) -> list[Declaration]:
+    config = section(checkpoint.config, "quantization_config")
+
+    def label(slot: Slot) -> Label:
+        entry = section(config, "modules", slot.module)
+        if not entry:
+            return Label("dense")
+        return Label(str(entry.get("format"))[:20], whole_number(entry.get("group_size")), bool(entry.get("input_scale")))
+
+    return [Declaration(CONFIG, label, "modules", kv_fp8=config.get("kv_cache") == "fp8")]
+
+
+def broadcast_scalars(model: Model, projection: Projection, part: str) -> Array | None:
+    """[E, 2] for gate and up, and [E] for down."""
+    experts = expert_scalars(model, projection, part)
+    if experts[0][0] is None:
+        return None
+    return stacked([stacked(scalars) if projection.gated else scalars[0] for scalars in experts])
+
+
+def _write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
+    dialect = compressed_tensors if isinstance(matrix.format, Integer) else modelopt
+    return dialect.write_matrix(name, matrix)  # type: ignore[no-any-return]
+
+
+def _module_entry(matrix: Matrix) -> Document:
+    groups = {"group_size": matrix.format.group_size} if matrix.format.group_size else {}
+    return {"format": matrix.format.name, **groups, "input_scale": matrix.input_scale is not None}
+
+
+def write(model: Model, layout: str, order: GateUp, ranks: int, write_block: BlockWriter) -> Checkpoint:
+    config = {
+        "quant_method": METHOD,
+        "layout_version": LAYOUT_VERSION,
+        "layout": layout,
+        "gate_up": order,
+        "activation_dtype": "bfloat16",
+        "tp": ranks,
+        "kv_cache": "fp8" if model.kv_scales else None,
+        "modules": {module: _module_entry(matrix) for module, matrix in quantized_modules(model).items()},
+    }
+    if model.architecture.is_gpt_oss:
+        alpha, limit = model.config.get("swiglu_alpha", SWIGLU_ALPHA), model.config.get("swiglu_limit", SWIGLU_LIMIT)
+        config["swiglu"] = {"alpha": alpha, "beta": 1.0, "limit": limit}
+    return assemble(model, config, _write_matrix, write_block)

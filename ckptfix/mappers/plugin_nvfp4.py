@@ -1,0 +1,46 @@
+"""The `nvfp4` layout: ModelOpt's gpt-oss bytes under the names of vLLM's parameters, with a scale for each expert."""
+
+from functools import partial
+
+from ckptfix.mappers import modelopt, plugin
+from ckptfix.mappers.dialect import Dialect
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused, stacked
+from ckptfix.mappers.reader import Reader
+from ckptfix.models.architecture import Block
+from ckptfix.models.matrix import GateUp, Matrix
+from ckptfix.models.model import Model
+from ckptfix.storage.arrays import Array
+from ckptfix.storage.checkpoint import Checkpoint
+
+
+def _read_projection(reader: Reader, projection: Projection) -> Experts:
+    prefix = f"{projection.block.name}.{projection.parameter}_"
+    return modelopt.read_nvfp4_experts(reader, projection, f"{prefix}weight", prefix)
+
+
+def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
+    if not reader.architecture.is_gpt_oss:
+        return None
+    return read_fused(reader, block, _read_projection, plugin.stored_order(reader.quantization_config))
+
+
+def _write_block(order: GateUp, model: Model, block: Block) -> dict[str, Array]:
+    tensors = {}
+    for projection in projections(model, block):
+        experts = fused_experts(model, projection, order)
+        parts = present(
+            weight=stacked([expert.codes.T for expert in experts]),
+            weight_scale=stacked([expert.scales and expert.scales.T for expert in experts]),
+            weight_scale_2=plugin.broadcast_scalars(model, projection, "global_scale"),
+            input_scale=plugin.broadcast_scalars(model, projection, "input_scale"),
+            bias=stacked([expert.bias for expert in experts]),
+        )
+        tensors |= prefixed(f"{block.name}.{projection.parameter}_", parts)
+    return tensors
+
+
+def write(model: Model, order: GateUp, ranks: int) -> Checkpoint:
+    return plugin.write(model, "nvfp4", order, ranks, partial(_write_block, order))
+
+
+DIALECT = Dialect("nvfp4", plugin.read_matrix, _read_block, plugin.declarations)

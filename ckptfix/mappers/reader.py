@@ -1,0 +1,124 @@
+"""Hand out a checkpoint's tensors to a dialect, checking each against the config, and keep track of the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ckptfix.findings import Finding, Refusal, finding
+from ckptfix.formats.floats import FLOATS, from_float32, to_float32
+from ckptfix.mappers.names import expert_count_key
+from ckptfix.models.architecture import Architecture, Slot
+from ckptfix.models.matrix import GateUp
+from ckptfix.storage.arrays import Array, Shape
+from ckptfix.storage.documents import Document
+from ckptfix.storage.numeric import elementwise, relabelled
+from ckptfix.storage.plan import PIECE_BYTES
+
+# No weight has a scale of 2^32, nor one of 2^-95, so this tells an exponent from a value.
+_SMALLEST_EXPONENT_BYTE = 32
+
+
+def wrong_shape(array: Array, wanted: str) -> Refusal:
+    detail = f"The tensor is {array.dtype} {list(array.shape)}, where the config and its format imply {wanted}."
+    return Refusal(finding("tensor-shape", array.origin, detail))
+
+
+def unsupported(where: str | Sequence[str], detail: str) -> Refusal:
+    return Refusal(finding("format-unsupported", where, detail))
+
+
+@dataclass
+class Reader:
+    architecture: Architecture
+    unclaimed: dict[str, Array]
+    quantization_config: Document
+    has_data: bool
+    gate_up: GateUp | None
+    """The order that the user gave, which overrides the dialect's."""
+    findings: list[Finding] = field(default_factory=list)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.unclaimed
+
+    def peek(self, name: str) -> Array:
+        if name not in self.unclaimed:
+            raise Refusal(finding("tensor-missing", name))
+        return self.unclaimed[name]
+
+    def take(self, name: str, shape: Shape, dtypes: Sequence[str] = FLOATS) -> Array:
+        array = self.peek(name)
+        if array.shape != shape or array.dtype not in dtypes:
+            if ".experts." in name and len(shape) > 2 and array.shape[1:] == shape[1:] and array.dtype in dtypes:
+                detail = f"The tensors hold {array.shape[0]} experts, and the config says {shape[0]}."
+                raise Refusal(finding("count-mismatch", (expert_count_key(self.architecture), array.origin), detail))
+            raise wrong_shape(array, f"{'/'.join(dtypes)} {list(shape)}")
+        return self.unclaimed.pop(name)
+
+    def bias(self, slot: Slot) -> Array | None:
+        return self.take(f"{slot.name}.bias", slot.shape[:1]) if slot.has_bias else None
+
+    def packed_length(self, name: str, length: int, per_word: int) -> int:
+        if length % per_word:
+            raise wrong_shape(self.peek(name), f"a length of {length}, which does not pack in {per_word}s")
+        return length // per_word
+
+    def group_size(self, name: str, axis: int, length: int, allowed: Sequence[int] = ()) -> int:
+        """From the number of scales along `axis`, for a matrix with `length` inputs."""
+        array = self.peek(name)
+        groups = array.shape[axis] if len(array.shape) >= 2 else 0
+        if groups and length % groups == 0 and (not allowed or length // groups in allowed):
+            return length // groups
+        sizes = f" of {' or '.join(map(str, allowed))}" if allowed else ""
+        raise wrong_shape(array, f"one scale for each group{sizes} among {length} inputs")
+
+    def scalars(self, name: str, *shapes: Shape) -> Array:
+        """Float32 of one of these shapes, or a scalar, which may be stored as [] or [1]."""
+        array = self.peek(name)
+        single = set(array.shape) <= {1} and array.shape not in shapes
+        if not single and array.shape not in shapes:
+            raise wrong_shape(array, " or ".join(["a scalar", *(str(list(shape)) for shape in shapes)]))
+        array = self.take(name, array.shape, (*FLOATS, "F64"))
+        array = array.reshaped(()) if single else array
+        return array if array.dtype == "F32" else self._reencode(array, "F32")
+
+    def optional_scalars(self, name: str, *shapes: Shape) -> Array | None:
+        return self.scalars(name, *shapes) if name in self else None
+
+    def e4m3_scales(self, name: str, shape: Shape) -> Array:
+        array = self.take(name, shape, ("F8_E4M3", "U8", *FLOATS))
+        if array.dtype in FLOATS:
+            return self._reencode(array, "F8_E4M3")
+        if array.dtype == "U8":
+            self.findings.append(finding("scale-encoding", array.origin, "FP8 scales are stored as U8."))
+        return relabelled(array, "F8_E4M3")
+
+    def e8m0_scales(self, name: str, shape: Shape) -> Array:
+        array = self.take(name, shape, ("U8", "F8_E8M0", *FLOATS))
+        if array.dtype == "F8_E8M0":  # vLLM's parameter is U8, and copying into it would cast the values.
+            self.findings.append(finding("scale-encoding", array.origin, "Exponents are stored as F8_E8M0, not U8."))
+        if array.dtype not in FLOATS:
+            return relabelled(array, "F8_E8M0")
+        return self._reencode(array, "F8_E8M0")
+
+    def _reencode(self, array: Array, dtype: str) -> Array:
+        """The same values in their format's dtype, if that is exact."""
+
+        def holds(test: Callable[[np.ndarray], bool]) -> bool:
+            pieces = array.pieces(PIECE_BYTES // 4) if self.has_data else ()
+            return all(test(to_float32(piece.read(), array.dtype)) for piece in pieces)
+
+        def encode(values: np.ndarray) -> np.ndarray:
+            return values.astype(np.uint8) if exponents else from_float32(values, dtype)
+
+        # Floats in place of E8M0 are either the powers of two, or the exponent bytes after a cast.
+        exponents = dtype == "F8_E8M0" and holds(_are_exponents)
+        if not exponents and not holds(lambda values: np.array_equal(to_float32(encode(values), dtype), values, equal_nan=True)):
+            raise wrong_shape(array, f"{dtype}, which cannot hold its values")
+        self.findings.append(finding("scale-encoding", array.origin, f"{dtype} scales are stored as {array.dtype}."))
+        return elementwise(array, dtype, lambda stored: encode(to_float32(stored, array.dtype)))
+
+
+def _are_exponents(values: np.ndarray) -> bool:
+    whole = np.array_equal(values, np.clip(np.rint(values), 0, 255))
+    return whole and bool(values.max(initial=0) >= _SMALLEST_EXPONENT_BYTE)

@@ -1,0 +1,162 @@
+"""Read any checkpoint into the model view, accounting for every tensor."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from ckptfix.findings import Finding, Refusal, finding, fold
+from ckptfix.formats.schemes import NOISE, ceil_div
+from ckptfix.mappers import gptq, names
+from ckptfix.mappers.detection import PLUGIN_DIALECTS, detect, quantization_config
+from ckptfix.mappers.dialect import Declaration, Dialect
+from ckptfix.mappers.reader import Reader
+from ckptfix.models import family_of, nemotron_h
+from ckptfix.models.architecture import Architecture, Block
+from ckptfix.models.matrix import GateUp, Matrix, can_fuse, fuse, split
+from ckptfix.models.model import RECORD, Model
+from ckptfix.storage.arrays import Array
+from ckptfix.storage.checkpoint import CONFIG, ORDER_FILE, Checkpoint
+from ckptfix.storage.documents import Document, section, texts
+
+_DRAFT_LAYER = re.compile(r"mtp\.layers\.(\d{1,4})\.")
+_SPLIT_READINGS = {
+    "gate-first": "gate_proj and up_proj are read as the true gate and up, as OneComp and auto-round write them.",
+    "interleaved": "gate_proj and up_proj are read as the halves of one interleaved matrix, as GPTQModel writes them.",
+    "up-first": "gate_proj is read as up, and up_proj as gate.",
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    checkpoint: Checkpoint
+    model: Model
+    """As stored: any padding and reordering are still in it."""
+    declarations: list[Declaration]
+    findings: tuple[Finding, ...]
+    gate_up: GateUp
+    """The order in which the gate and up rows were taken to be stored."""
+
+
+def _with_true_draft_count(config: Document, tensors: dict[str, Array], findings: list[Finding]) -> Document:
+    layers = {int(match[1]) for name in tensors if (match := _DRAFT_LAYER.match(name))}
+    stored = ceil_div(max(layers) + 1, len(nemotron_h.mixers(config, draft=True))) if layers else 0
+    declared = config.get(nemotron_h.MTP_COUNT) or 0
+    if stored == declared:
+        return config
+    detail = f"{nemotron_h.MTP_COUNT} is {str(declared)[:20]}, and the tensors hold {stored}."
+    findings.append(finding("mtp-count-mismatch", (CONFIG, nemotron_h.MTP_COUNT), detail))
+    return {**config, nemotron_h.MTP_COUNT: stored}
+
+
+def _reinterpret(gate: Matrix, up: Matrix, order: GateUp, has_data: bool) -> tuple[Matrix, Matrix]:
+    """Take the stored gate_proj and up_proj as one matrix, end to end, whose rows are in this order."""
+    if order != "interleaved":
+        return (gate, up) if order == "gate-first" else (up, gate)
+    alike = can_fuse(gate, up) if has_data else gate.format == up.format
+    if not alike or gate.global_scale is not None:  # Rows of two formats cannot share a packed matrix.
+        gate, up = (
+            replace(half.reformatted(Matrix.dense(half.decoded()).format, half.decoded()), decoded_from=half.format)
+            for half in (gate, up)
+        )
+    return split(fuse(gate, up, "gate-first"), order)
+
+
+class _Walk:
+    """Reads every slot, and goes on past a failure so that all of them are reported together."""
+
+    def __init__(self, reader: Reader, dialect: Dialect) -> None:
+        self.reader, self.dialect = reader, dialect
+        self.matrices: dict[str, Matrix] = {}
+        self.failures: list[Finding] = []
+        halves = dialect is gptq.DIALECT and gptq.stores_halves(reader.quantization_config)
+        self.split_order: GateUp = reader.gate_up or ("interleaved" if halves else "gate-first")
+        self.met_split_experts = False
+
+    @contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            self.failures += refusal.findings
+
+    def read_matrices(self, chosen: list[str]) -> None:
+        for name in chosen:
+            try:
+                self.matrices[name] = self.dialect.read_matrix(self.reader, self.reader.architecture.matrices[name])
+            except Refusal as refusal:
+                self.failures += refusal.findings
+
+    def read_block(self, block: Block) -> None:
+        if (fused := self.dialect.read_block(self.reader, block)) is not None:
+            self.matrices |= fused
+            return
+        self.read_matrices(block.matrices())
+        if "gate_proj" in block.roles and not self.failures:
+            self.met_split_experts = True
+            for gate, up in zip(block.matrices("gate_proj"), block.matrices("up_proj"), strict=True):
+                pair = _reinterpret(self.matrices[gate], self.matrices[up], self.split_order, self.reader.has_data)
+                self.matrices[gate], self.matrices[up] = pair
+
+    def read_all(self) -> dict[str, Array]:
+        architecture, tensors = self.reader.architecture, {}
+        tied = architecture.flag("tie_word_embeddings", False) and "lm_head.weight" not in self.reader
+        singles = [name for name, slot in architecture.matrices.items() if slot.expert is None]
+        self.read_matrices([name for name in singles if not (tied and name == "lm_head")])
+        for block in architecture.blocks:
+            with self.recording_failure():
+                self.read_block(block)
+        for name, slot in architecture.tensors.items():
+            with self.recording_failure():
+                tensors[name] = self.reader.take(name, slot.shape)
+        return tensors
+
+
+def _take_kv_scales(reader: Reader) -> dict[str, Array]:
+    prefixes = reader.architecture.attentions
+    wanted = [f"{prefix}.{part}_proj.{part}_scale" for prefix in prefixes for part in "kv"]
+    return {name: reader.scalars(name) for name in wanted if name in reader}
+
+
+def _orders(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, Array]:
+    if not section(architecture.config, RECORD).get("reordered"):
+        return {}
+    if not checkpoint.orders:
+        raise Refusal(finding("shard-missing", ORDER_FILE, "The file that says how to undo act-order is absent."))
+    return checkpoint.orders
+
+
+def _with_lineages(matrices: dict[str, Matrix], architecture: Architecture) -> dict[str, Matrix]:
+    recorded = section(architecture.config, RECORD, "quantized_as")
+    lineages = {kind: tuple(name for name in texts(formats)[:8] if name in NOISE) for kind, formats in recorded.items()}
+    return {
+        name: replace(matrices[name], lineage=lineages[slot.kind]) if slot.kind in lineages else matrices[name]
+        for name, slot in architecture.matrices.items()
+        if name in matrices
+    }
+
+
+def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading:
+    """Raises Refusal, with everything found so far, where some matrix or tensor cannot be read."""
+    family, settings = family_of(checkpoint.config), quantization_config(checkpoint)
+    dialect, findings = detect(checkpoint, settings), list(checkpoint.findings)
+    engine_names = dialect.name in (*PLUGIN_DIALECTS, "compressed-tensors", "humming")
+    tensors, misnamed = names.tidy_names(checkpoint.tensors, family, engine_names)
+    config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
+    if family is nemotron_h.FAMILY:
+        config = _with_true_draft_count(config, tensors, findings)
+    architecture = family.architecture(config)
+    reader = Reader(architecture, tensors, settings, checkpoint.has_data, gate_up, findings + misnamed)
+    walk = _Walk(reader, dialect)
+    others = walk.read_all()
+    with walk.recording_failure():
+        kv_scales, orders = _take_kv_scales(reader), _orders(checkpoint, architecture)
+    unclaimed = list(names.explain_unclaimed(reader.unclaimed, architecture))
+    if walk.failures:  # What a failed matrix left unclaimed is no news, but a wrong count explains the failure.
+        raise Refusal(*(item for item in unclaimed if item.code == "count-mismatch"), *walk.failures, *reader.findings)
+    order = walk.split_order if walk.met_split_experts else gate_up or settings.get("gate_up", "interleaved")
+    if walk.met_split_experts and (dialect is gptq.DIALECT or gate_up):
+        reader.findings.append(finding("gate-up-reading", "meta.quantizer", _SPLIT_READINGS[order]))
+    matrices = _with_lineages(walk.matrices, architecture)
+    model = Model(architecture, matrices, others, kv_scales, orders, dialect.name, settings, checkpoint.has_data)
+    return Reading(checkpoint, model, dialect.declarations(checkpoint), fold(reader.findings + unclaimed), order)

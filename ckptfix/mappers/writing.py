@@ -1,0 +1,55 @@
+"""What every dialect's writer shares: the walk over the model, and config.json."""
+
+from collections.abc import Callable
+
+from ckptfix.mappers import dense
+from ckptfix.models.architecture import Block
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import RECORD, Model
+from ckptfix.storage.arrays import Array
+from ckptfix.storage.checkpoint import CONFIG, Checkpoint
+from ckptfix.storage.documents import Document
+
+MatrixWriter = Callable[[str, Matrix], dict[str, Array]]
+BlockWriter = Callable[[Model, Block], dict[str, Array]]
+
+
+def quantized_modules(model: Model) -> dict[str, Matrix]:
+    """Each quantized module with its first matrix; by now, all of a module's matrices share one format."""
+    firsts = {module: model.matrices[names[0]] for module, names in model.modules().items()}
+    return {module: matrix for module, matrix in firsts.items() if not matrix.is_dense}
+
+
+def _config(model: Model, quantization_config: Document | None) -> Document:
+    config = {key: value for key, value in model.config.items() if key != RECORD}
+    config["dtype"] = "bfloat16"
+    if "torch_dtype" in config:
+        config["torch_dtype"] = "bfloat16"
+    lineages: dict[str, list[str]] = {}
+    for slot in model.slots():
+        if len(lineage := model.matrices[slot.name].lineage) > len(lineages.get(slot.kind, ())):
+            lineages[slot.kind] = list(lineage)
+    record = {**model.record, "quantized_as": lineages, "reordered": bool(model.orders)}
+    if record := {key: value for key, value in record.items() if value}:
+        config[RECORD] = record
+    return config if quantization_config is None else {**config, "quantization_config": quantization_config}
+
+
+def assemble(
+    model: Model,
+    quantization_config: Document | None = None,
+    write_matrix: MatrixWriter = dense.write_matrix,
+    write_block: BlockWriter | None = None,
+) -> Checkpoint:
+    """Quantized matrices go to `write_matrix`, and blocks of quantized experts to `write_block` if there is one."""
+    tensors = {**model.tensors, **model.kv_scales}
+    blocks = {block.name: block for block in model.architecture.blocks}
+    for module, names in model.modules().items():
+        is_dense = model.matrices[names[0]].is_dense
+        block_writer = (dense.write_block if model.architecture.is_gpt_oss else None) if is_dense else write_block
+        if module in blocks and block_writer:
+            tensors |= block_writer(model, blocks[module])
+        else:
+            for name in names:
+                tensors |= (dense.write_matrix if is_dense else write_matrix)(name, model.matrices[name])
+    return Checkpoint(tensors, {CONFIG: _config(model, quantization_config)}, dict(model.orders))

@@ -1,0 +1,145 @@
+"""One weight matrix, logically [out, in], with its format and the lazy arrays that hold it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from ckptfix.formats.packed import Packed, decode, widen_scales
+from ckptfix.formats.schemes import Dense, Format
+from ckptfix.storage.arrays import Array, Computed, join_rows
+from ckptfix.storage.numeric import cast, floats
+
+GateUp = Literal["interleaved", "gate-first", "up-first"]
+GATE_UP_ORDERS: tuple[GateUp, ...] = ("interleaved", "gate-first", "up-first")
+_ROW_PARTS = ("codes", "scales", "zeros", "bias")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Matrix:
+    format: Format
+    codes: Array
+    """[out, in / codes_per_word]; for a dense matrix, the values."""
+    scales: Array | None = None
+    """[out, groups]"""
+    zeros: Array | None = None
+    """U8 [out, groups]"""
+    global_scale: Array | None = None
+    """A float32 multiplier: a scalar, or [out] where two matrices were fused."""
+    input_scale: Array | None = None
+    group_of_column: Array | None = None
+    """[in], only where the columns are not grouped in order."""
+    bias: Array | None = None
+    lineage: tuple[str, ...] = ()
+    """The formats that these values went through before this one, each of which added its noise."""
+    decoded_from: Format | None = None
+    """The format on disk, where it is one that can only be decoded on reading."""
+
+    @classmethod
+    def dense(cls, values: Array, bias: Array | None = None) -> Matrix:
+        return cls(Dense(values.dtype), values, bias=bias)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1] * self.format.codes_per_word
+
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.format, Dense)
+
+    @property
+    def stored_format(self) -> Format:
+        return self.decoded_from or self.format
+
+    def map_rows(self, function: Callable[[Array], Array]) -> Matrix:
+        """Apply one rearrangement to everything that has a row for each output: codes, scales, zeros and bias."""
+        names = (*_ROW_PARTS, "global_scale") if self.global_scale and self.global_scale.shape else _ROW_PARTS
+        changes = {name: function(part) for name in names if (part := getattr(self, name)) is not None}
+        return replace(self, **changes)  # type: ignore[arg-type]
+
+    def rows(self, cut: slice) -> Matrix:
+        return self.map_rows(lambda part: part[cut])
+
+    def load(self) -> Packed:
+        scales = None if self.scales is None else widen_scales(self.scales.read(), self.scales.dtype)
+        if self.global_scale is not None:
+            factor = np.broadcast_to(floats(self.global_scale).reshape(-1, 1), (self.shape[0], 1))
+            with np.errstate(all="ignore"):
+                scales = factor if scales is None else np.multiply(scales, factor, out=scales)
+        zeros, order = (None if part is None else part.read() for part in (self.zeros, self.group_of_column))
+        return Packed(self.format, self.codes.read(), scales, zeros, order)
+
+    def decoded(self, dtype: str = "F32", by_column: bool | None = None) -> Array:
+        """The values as F32 or BF16. `by_column` asks for a memory order, to spare the caller a transposition."""
+        return self.codes if self.format == Dense(dtype) else _Decoded(self, dtype, by_column)
+
+    def reformatted(self, scheme: Format, codes: Array, scales: Array | None = None) -> Matrix:
+        """Other codes for the same weights, with a note of the format that they leave behind."""
+        lineage = self.lineage if self.is_dense else (*self.lineage, self.format.name)
+        return Matrix(scheme, codes, scales, bias=self.bias, lineage=lineage)
+
+
+class _Decoded(Array):
+    __slots__ = ("by_column", "matrix")
+
+    def __init__(self, matrix: Matrix, dtype: str, by_column: bool | None) -> None:
+        self.matrix, self.dtype, self.shape, self.by_column = matrix, dtype, matrix.shape, by_column
+
+    @property
+    def inputs(self) -> Sequence[Array]:
+        return (self.matrix.codes,)
+
+    @property
+    def reads_by_row(self) -> bool:
+        return self.matrix.codes.reads_by_row
+
+    def read(self) -> np.ndarray:
+        return decode(self.matrix.load(), self.dtype, self.by_column)
+
+    def _rows(self, start: int, stop: int) -> Array:
+        return _Decoded(self.matrix.rows(slice(start, stop)), self.dtype, self.by_column)
+
+
+def gate_up_rows(rows: int, order: GateUp) -> tuple[slice, slice]:
+    """Which of a fused matrix's rows are the gate's, and which the up projection's."""
+    first, second = slice(0, rows // 2), slice(rows // 2, rows)
+    alternating = (slice(0, None, 2), slice(1, None, 2))
+    return {"interleaved": alternating, "gate-first": (first, second), "up-first": (second, first)}[order]
+
+
+def split(fused: Matrix, order: GateUp = "interleaved") -> tuple[Matrix, Matrix]:
+    def half(cut: slice) -> Matrix:
+        matrix = fused.rows(cut)
+        scale = matrix.global_scale
+        return replace(matrix, global_scale=scale[0]) if scale and scale.shape else matrix
+
+    gate, up = gate_up_rows(fused.shape[0], order)
+    return half(gate), half(up)
+
+
+def can_fuse(gate: Matrix, up: Matrix) -> bool:
+    first, second = gate.group_of_column, up.group_of_column
+    if gate.format != up.format or (first is None) != (second is None):
+        return False
+    return first is None or second is None or first is second or np.array_equal(first.read(), second.read())
+
+
+def fuse(gate: Matrix, up: Matrix, order: GateUp = "interleaved") -> Matrix:
+    """One matrix of both, which must pass `can_fuse`. If they were cut from one in this order, it is that one."""
+    first, second = (up, gate) if order == "up-first" else (gate, up)
+
+    def join(upper: Array, lower: Array) -> Array:
+        if upper.dtype != lower.dtype:
+            upper, lower = cast(upper, "F32"), cast(lower, "F32")
+        return join_rows(upper, lower, order == "interleaved")
+
+    def by_row(scale: Array) -> Array:
+        return Computed("F32", gate.shape[:1], lambda value: np.full(gate.shape[0], value), scale)
+
+    parts = {name: join(part, getattr(second, name)) for name in _ROW_PARTS if (part := getattr(first, name))}
+    if first.global_scale and second.global_scale and first.global_scale is not second.global_scale:
+        parts["global_scale"] = join(by_row(first.global_scale), by_row(second.global_scale))
+    return replace(first, **parts)  # type: ignore[arg-type]
