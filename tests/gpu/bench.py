@@ -1,0 +1,201 @@
+"""Converts each case, starts its engine in a process of its own, and compares the result with the reference.
+
+CKPTFIX_CORPUS is the corpus (default ../shared/corpus), CKPTFIX_GPU_JOBS the number of engines at a time, and
+CKPTFIX_GPU_RESULTS a folder that gets each engine's log and a line of figures as soon as its case ends.
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+import ckptfix
+from tests.gpu.cases import FULL_SIZE
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+CORPUS = Path(os.environ.get("CKPTFIX_CORPUS", ROOT.parent / "shared" / "corpus")).resolve()
+TOKENIZER = CORPUS / "gptoss-square-onecomp140-g64"
+VOCABULARY = 512
+TIME_LIMIT_S = 1800
+
+
+@dataclass
+class Outcome:
+    checkpoint: Path
+    log: str
+    served: bool
+    figures: dict
+    distributions: np.ndarray | None = None
+
+
+def release(version):
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def cosines(first, second):
+    """By position. Centring makes log-probabilities and logits comparable."""
+    first, second = (rows.astype(np.float64) - rows.mean(axis=-1, keepdims=True) for rows in (first, second))
+    return (first * second).sum(axis=-1) / (np.linalg.norm(first, axis=-1) * np.linalg.norm(second, axis=-1))
+
+
+class Bench:
+    def __init__(self, folder, vllm, gpu):
+        self.folder, self.vllm, self.gpu = folder, vllm, gpu
+        self.results = Path(os.environ.get("CKPTFIX_GPU_RESULTS", folder / "results")).resolve()
+        self.results.mkdir(parents=True, exist_ok=True)
+        self._pool = ThreadPoolExecutor(int(os.environ.get("CKPTFIX_GPU_JOBS", min(12, os.cpu_count()))))
+        self._futures, self._locks, self._processes = {}, defaultdict(threading.Lock), set()
+
+    def reason_to_skip(self, case):
+        if release(self.vllm) < release(case.oldest_vllm):
+            return f"needs vLLM {case.oldest_vllm}"
+        needed = [] if case.source.startswith(FULL_SIZE) else [CORPUS / case.source, CORPUS / f"{case.source}.expected"]
+        needed += [TOKENIZER] if case.mode == "server" else []
+        return next((f"{path} is absent" for path in needed if not path.exists()), None)
+
+    def start(self, cases):
+        for case in cases:
+            if case.name not in self._futures and not self.reason_to_skip(case):
+                self._futures[case.name] = self._pool.submit(self._run, case)
+
+    def outcome(self, case):
+        if reason := self.reason_to_skip(case):
+            pytest.skip(reason)
+        self.start([case])
+        return self._futures[case.name].result()
+
+    def wait_until_idle(self):
+        wait(self._futures.values())
+
+    def close(self):
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for process in list(self._processes):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    def _call(self, arguments, log, environment=None, cwd=None):
+        """Run Python in a process group of its own, so that a server's workers end with it. Say whether it passed."""
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                cwd=cwd or self.folder,
+                env=os.environ | (environment or {}),
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self._processes.add(process)
+        try:
+            return process.wait(TIME_LIMIT_S) == 0
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return False
+        finally:
+            self._processes.discard(process)
+
+    def _source(self, name):
+        if not name.startswith(FULL_SIZE):
+            return CORPUS / name
+        source, log = self.folder / name, self.results / f"{self.vllm}-{name}.log"
+        with self._locks[source]:
+            if not source.exists():
+                sizes = ["--layers", 1, "--vocab", VOCABULARY]
+                command = ["-m", "benchmarks.checkpoints", "gpt-oss", name.removeprefix(FULL_SIZE), source, *sizes]
+                assert self._call(command, log, cwd=ROOT), log.read_text()
+        return source
+
+    def _convert(self, source, to, **options):
+        """Cases that differ only in how they are served share one output."""
+        name = "-".join([source.name, to, *(f"{key}={value}" for key, value in sorted(options.items()))])
+        with self._locks[name]:
+            report = ckptfix.convert(source, self.folder / name, to=to, vllm=self.vllm, gpu=self.gpu, **options)
+        assert report.ok, report.findings
+        return self.folder / name, report
+
+    def _prompts(self, case):
+        if case.source.startswith(FULL_SIZE):
+            return np.random.default_rng(0).integers(3, VOCABULARY, (2, 48)).tolist()
+        with safe_open(CORPUS / f"{case.source}.expected" / "expected.safetensors", "np") as expected:
+            return expected.get_tensor("input_ids").tolist()
+
+    def _reference(self, case, source, output, fidelity):
+        """The producer's own logits where the weights were kept; otherwise those of the decoded weights."""
+        if fidelity != "lossy" and not case.source.startswith(FULL_SIZE):
+            with safe_open(CORPUS / f"{case.source}.expected" / "expected.safetensors", "np") as expected:
+                names = expected.keys()
+                return expected.get_tensor("logits_exported" if "logits_exported" in names else "logits")
+        dense, _ = self._convert(output if fidelity == "lossy" else source, "bf16", no_plugin=True)
+        logits, prompts, log = (Path(f"{dense}{suffix}") for suffix in (".npy", ".json", ".log"))
+        with self._locks[logits]:
+            if not logits.exists():
+                prompts.write_text(json.dumps(self._prompts(case)))
+                assert self._call([HERE / "run_reference.py", dense, prompts, logits], log), log.read_text()
+        return np.load(logits)
+
+    def _run(self, case):
+        figures = {"case": case.name, "vllm": self.vllm}
+        try:
+            return self._serve(case, figures)
+        except Exception as error:
+            figures["error"] = repr(error)[-1000:]
+            raise
+        finally:
+            with self._locks["figures"], (self.results / f"{self.vllm}.jsonl").open("a") as lines:
+                lines.write(json.dumps(figures) + "\n")
+
+    def _serve(self, case, figures):
+        source = self._source(case.source)
+        output, report = self._convert(source, case.to, **{"no_plugin": not case.plugin, **case.convert})
+        assert report.serve[:2] == ["vllm", "serve"]
+        flags = [*report.serve[3:], *case.flags, *(["--tokenizer", str(TOKENIZER)] if case.mode == "server" else [])]
+        job = {"checkpoint": str(output), "flags": flags, "mode": case.mode, "prompts": self._prompts(case)}
+        job |= {"vocabulary": VOCABULARY, "turns": str(self.folder / "turns")}
+        work = self.folder / "jobs" / case.name
+        work.mkdir(parents=True)
+        (work / "job.json").write_text(json.dumps(job))
+
+        environment = {"VLLM_PLUGINS": "ckptfix" if case.plugin else "", "VLLM_LOGGING_LEVEL": "INFO"}
+        environment |= {} if case.mode == "server" else {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        log, start = self.results / f"{self.vllm}-{case.name}.log", time.perf_counter()
+        self._call([HERE / "run_engine.py", work / "job.json"], log, environment | case.environment)
+        served = (work / "facts.json").exists()
+        figures |= {"served": served, "fidelity": report.fidelity, "wall_s": round(time.perf_counter() - start)}
+        if not served:
+            return Outcome(output, log.read_text(), served, figures)
+
+        figures |= json.loads((work / "facts.json").read_text())
+        if loading := re.search(r"Model loading took ([\d.]+) GiB.*?([\d.]+) seconds", log.read_text()):
+            figures |= {"weights_gib": float(loading[1]), "load_s": float(loading[2])}
+        arrays = np.load(work / "distributions.npz")
+        by_position = cosines(arrays["prefill"], self._reference(case, source, output, report.fidelity)[:, :-1])
+        figures |= {"median": np.median(by_position), "mean": by_position.mean()}
+        if "decoded" in arrays:
+            figures["decode_median"] = np.median(cosines(arrays["decoded"], arrays["decoded_as_prefill"]))
+        return Outcome(output, log.read_text(), served, figures, arrays["prefill"])
+
+
+def find_deployment():
+    """The installed vLLM and the GPU, or a skip."""
+    torch = pytest.importorskip("torch")
+    try:
+        vllm = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        pytest.skip("needs vLLM")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if "ckptfix" not in metadata.entry_points(group="vllm.general_plugins").names:
+        pytest.fail("Install ckptfix beside vLLM, which finds the plugin through its entry point.")
+    return vllm, "sm{}{}".format(*torch.cuda.get_device_capability())

@@ -1,0 +1,111 @@
+"""What the GPU suite converts and serves. One line here is one start of the engine."""
+
+from dataclasses import dataclass, field
+
+FULL_SIZE = "full-size-"
+"""A source named `full-size-FORMAT` is one random layer of gpt-oss-20b's size. The others are corpus folders."""
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    source: str
+    to: str
+    plugin: bool = False
+    convert: dict = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
+    """For the engine, after those of the `serve` command that `convert` printed."""
+    environment: dict = field(default_factory=dict)
+    mode: str = "eager"
+    """`eager`; `graphs` (compiled, with CUDA graphs); `server` (through `vllm serve`); `timed` (`graphs`, timed)."""
+    oldest_vllm: str = "0.25"
+    median: float = 0.9999
+    mean: float = 0.99
+
+    @property
+    def name(self):
+        return "-".join([self.to, self.label, *([] if self.mode == "eager" else [self.mode])])
+
+
+GPT_OSS = "gptoss-square-modelopt049-nvfp4"
+NEMOTRON = "nemotron-modelopt049-nvfp4"
+MXFP4 = "gptoss-square-mxfp4-openai"
+GPT_OSS_NVFP4 = {
+    "full-size": f"{FULL_SIZE}nvfp4",
+    "mixed": "gptoss-square-modelopt049-mixed",
+    "modelopt049": GPT_OSS,
+    "modelopt042": "gptoss-square-modelopt042-nvfp4",
+    "weight-only": "gptoss-square-modelopt049-w4a16",
+    "experts-only": "gptoss-square-modelopt049-nvfp4-experts",
+}
+GPTQ = {
+    "onecomp-g64": "gptoss-square-onecomp140-g64",
+    "onecomp-g128": "gptoss-square-onecomp140-g128",
+    "onecomp-asym": "gptoss-square-onecomp140-g64-asym",
+    "gptqmodel-g64": "gptoss-square-gptqmodel-g64",
+    "gptqmodel-asym": "gptoss-square-gptqmodel-g64-asym-v2",
+    "autoround-g64": "gptoss-square-autoround-g64",
+}
+PLUGIN_TARGETS = ("nvfp4", "marlin", "cutlass")
+ON_MARLIN = ("--moe-backend", "marlin")
+FALLBACK = {"CKPTFIX_ROUTING_WEIGHTS": "outside"}
+
+
+def with_plugin(label, source, to, **options):
+    return Case(label, source, to, plugin=True, **options)
+
+
+def stock(label, source, to, **options):
+    return Case(label, source, to, **{"oldest_vllm": "0.31", **options})
+
+
+# An FP8 cache rounds every key and value, which the reference does not.
+FP8_KV = with_plugin("fp8-kv", "gptoss-square-modelopt049-nvfp4-fp8kv", "nvfp4", median=0.998, mean=0.98)
+MXFP4_WITH_PLUGIN = with_plugin("plugin-loaded", MXFP4, "mxfp4")
+MXFP4_WITHOUT_PLUGIN = Case("plugin-absent", MXFP4, "mxfp4")
+NEEDS_PLUGIN = Case("plugin-absent", GPT_OSS, "nvfp4", convert={"no_plugin": False})
+
+# The cases that compile the most come first, as they run side by side.
+SERVED = [
+    stock("full-size", GPT_OSS_NVFP4["full-size"], "humming", mode="graphs"),
+    stock("modelopt049", GPT_OSS, "humming"),
+    stock("nemotron", "nemotron-llmcompressor015-w4a16-g16", "int4"),
+    stock("onecomp-g64", GPTQ["onecomp-g64"], "humming"),
+    stock("modelopt049", GPT_OSS, "int8"),
+    stock("onecomp-g64", GPTQ["onecomp-g64"], "int4"),
+    Case("nemotron", NEMOTRON, "nvfp4"),
+    MXFP4_WITHOUT_PLUGIN,
+    *(with_plugin("nemotron", NEMOTRON, to) for to in ("marlin", "cutlass")),
+    *(with_plugin("full-size", GPT_OSS_NVFP4["full-size"], to, mode="graphs") for to in PLUGIN_TARGETS),
+    with_plugin("mixed", GPT_OSS_NVFP4["mixed"], "nvfp4", mode="graphs"),
+    with_plugin("modelopt049", GPT_OSS, "nvfp4", mode="server"),
+    with_plugin("fallback", GPT_OSS, "nvfp4", environment=FALLBACK, mode="graphs"),
+    with_plugin("onecomp-g64", GPTQ["onecomp-g64"], "marlin", mode="graphs"),
+    FP8_KV,
+    *(
+        with_plugin(label, source, to)
+        for label, source in GPT_OSS_NVFP4.items()
+        for to in PLUGIN_TARGETS
+        if label != "full-size"
+    ),
+    *(with_plugin(order, GPT_OSS, "nvfp4", convert={"gate_up": order}) for order in ("gate-first", "up-first")),
+    with_plugin("nemotron-mixed", "nemotron-modelopt049-mixed", "marlin"),
+    with_plugin("llmcompressor", "gptoss-square-llmcompressor015-nvfp4", "nvfp4"),
+    with_plugin("gptqmodel-g64", GPTQ["gptqmodel-g64"], "marlin"),
+    *(stock(f"{label}-on-marlin", source, "int4", flags=ON_MARLIN) for label, source in GPTQ.items()),
+    *(stock(label, source, "int4") for label, source in GPTQ.items() if label != "onecomp-g64"),
+    *(
+        stock(label, GPT_OSS_NVFP4[label], "humming")
+        for label in ("modelopt042", "weight-only", "experts-only", "mixed")
+    ),
+    Case("modelopt049", GPT_OSS, "mxfp4"),
+    Case("pad-hidden-256", MXFP4, "mxfp4", convert={"pad_hidden": 256}),
+    MXFP4_WITH_PLUGIN,
+]
+
+TIMED = [
+    with_plugin("full-size", GPT_OSS_NVFP4["full-size"], "nvfp4", mode="timed"),
+    with_plugin("full-size", GPT_OSS_NVFP4["full-size"], "marlin", mode="timed"),
+    stock("full-size", GPT_OSS_NVFP4["full-size"], "humming", mode="timed"),
+    Case("full-size", GPT_OSS_NVFP4["full-size"], "bf16", mode="timed"),
+]

@@ -1,0 +1,89 @@
+"""Converted checkpoints, served by the real engine, give the distributions of their own quantized weights."""
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+from tests.gpu import cases
+from tests.gpu.bench import Bench, find_deployment
+
+pytestmark = pytest.mark.gpu
+
+
+def for_each(table):
+    return pytest.mark.parametrize("case", table, ids=lambda case: case.name)
+
+
+def selected(request, *, timed):
+    chosen = (item.callspec.params.get("case") for item in request.session.items if hasattr(item, "callspec"))
+    return [case for case in chosen if isinstance(case, cases.Case) and (case.mode == "timed") == timed]
+
+
+@pytest.fixture(scope="module")
+def bench(request, tmp_path_factory):
+    """Starts every selected case at once; each test then waits for its own."""
+    bench = Bench(tmp_path_factory.mktemp("gpu"), *find_deployment())
+    bench.start(selected(request, timed=False))
+    yield bench
+    bench.close()
+
+
+@pytest.fixture(scope="module")
+def quiet_bench(request, bench):
+    bench.wait_until_idle()
+    bench.start(selected(request, timed=True))
+    return bench
+
+
+def assert_right(case, outcome):
+    assert outcome.served, outcome.log[-4000:]
+    assert outcome.figures["median"] >= case.median
+    assert outcome.figures["mean"] >= case.mean
+    if case.mode in ("graphs", "timed"):
+        assert outcome.figures["decode_median"] >= 0.9995
+
+
+@for_each(cases.SERVED)
+def test_distributions(bench, case):
+    outcome = bench.outcome(case)
+    assert_right(case, outcome)
+    if case.plugin and case.to in cases.PLUGIN_TARGETS:
+        # The fallback is right too, so only this shows that the self-check passed the fast path.
+        where = case.environment.get("CKPTFIX_ROUTING_WEIGHTS", "inside")
+        assert f"on Marlin, routing weights {where} the kernel" in outcome.log
+    else:
+        assert "ckptfix: " not in outcome.log
+
+
+@for_each([cases.FP8_KV])
+def test_kv_scales_reach_attention(bench, case):
+    outcome = bench.outcome(case)
+    assert outcome.served, outcome.log[-4000:]
+    with safe_open(next(outcome.checkpoint.glob("*.safetensors")), "pt") as shard:
+        stored = [
+            [shard.get_tensor(f"model.layers.{layer}.self_attn.{part}_proj.{part}_scale").item() for part in "kv"]
+            for layer in range(2)
+        ]
+    np.testing.assert_allclose(outcome.figures["kv_scales"], stored, rtol=2**-8)
+
+
+@for_each([cases.NEEDS_PLUGIN])
+def test_vllm_without_the_plugin_refuses_by_name(bench, case):
+    outcome = bench.outcome(case)
+    assert not outcome.served
+    assert "Unknown quantization method: ckptfix" in outcome.log
+
+
+@for_each([cases.MXFP4_WITH_PLUGIN])
+def test_the_plugin_changes_nothing_for_other_checkpoints(bench, case):
+    loaded, absent = bench.outcome(case), bench.outcome(cases.MXFP4_WITHOUT_PLUGIN)
+    assert loaded.served and absent.served
+    np.testing.assert_array_equal(loaded.distributions, absent.distributions)
+
+
+@for_each(cases.TIMED)
+def test_load_time_and_decode_throughput(quiet_bench, case):
+    """The figures go to the results folder. They count only if the answers are right."""
+    outcome = quiet_bench.outcome(case)
+    assert_right(case, outcome)
+    assert {"load_s", "tokens_per_s_batch_1", "tokens_per_s_batch_64"} <= outcome.figures.keys()
