@@ -1,0 +1,102 @@
+"""Reduce a model to the few kinds of module that vLLM treats differently, so that 6,000 experts are judged once."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckptfix.formats.schemes import Format
+from ckptfix.models.architecture import Block
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
+from ckptfix.storage.documents import section, whole_number
+
+_KEY_OF_ONE_PROJECTION = re.compile(r"\.experts\.\d+\.down_proj\.")
+_FUSED_ROLES = ("q_proj", "k_proj", "v_proj")
+
+
+class Traits(NamedTuple):
+    """All that the rules may know of a module."""
+
+    kind: str
+    role: str
+    format: Format
+    rows: int
+    """For experts, the intermediate size."""
+    columns: int
+    """For experts, the width of their input: the hidden or latent size."""
+    per_channel: bool
+    has_input_scale: bool
+    act_order: bool
+    uniform: bool
+    """Whether the matrices that vLLM joins into this module have one group size and symmetry."""
+    stored_apart: bool
+    """Whether each expert's gate, up and down have keys of their own."""
+
+
+@dataclass(frozen=True)
+class Part:
+    traits: Traits
+    modules: dict[str, list[Matrix]]
+    """Each module with these traits, and its matrices; for experts, those of the first expert."""
+
+    def keys(self, *pieces: str) -> list[str]:
+        """The stored names of these pieces of each matrix, such as `scales` or `bias`."""
+        matrices = (matrix for matrices in self.modules.values() for matrix in matrices)
+        arrays = (getattr(matrix, piece) for matrix in matrices for piece in pieces)
+        return list(dict.fromkeys(array.origin for array in arrays if array and array.origin)) or list(self.modules)
+
+
+def _declares_channels(model: Model) -> bool:
+    """Shapes cannot tell one scale for each row from a group that happens to be as long as the row."""
+    config = model.quantization_config
+    strategies = [section(group, "weights").get("strategy") for group in section(config, "config_groups").values()]
+    return "channel" in strategies or whole_number(config.get("group_size")) == -1
+
+
+def _traits(kind: str, role: str, joined: list[Matrix], channels: bool, stored_apart: bool = False) -> Traits:
+    first, formats = joined[0], {matrix.stored_format for matrix in joined}
+    per_channel = channels and all(matrix.format.group_size >= matrix.shape[1] for matrix in joined)
+    return Traits(
+        kind,
+        role,
+        first.stored_format,
+        *first.shape,
+        per_channel,
+        has_input_scale=any(matrix.input_scale for matrix in joined),
+        act_order=any(matrix.group_of_column for matrix in joined),
+        # Formats of different names are a fault of the files, and reported there.
+        uniform=per_channel or first.is_dense or len(formats) == len({scheme.name for scheme in formats}),
+        stored_apart=stored_apart,
+    )
+
+
+def _block(model: Model, block: Block, channels: bool) -> tuple[Traits, list[Matrix]]:
+    joined = [model.matrices[name] for name in block.matrices()]
+    first_expert = joined[: len(block.roles)]
+    apart = bool(_KEY_OF_ONE_PROJECTION.search(first_expert[-1].codes.origin))
+    return _traits("experts", "experts", joined, channels, apart), first_expert
+
+
+def _modules(model: Model) -> Iterator[tuple[str, Traits, list[Matrix]]]:
+    """MTP layers are left out: only speculative decoding loads them."""
+    channels = _declares_channels(model)
+    for block in model.architecture.blocks:
+        if not block.name.startswith("mtp."):
+            yield block.name, *_block(model, block, channels)
+    for name, slot in model.architecture.matrices.items():
+        if slot.expert is not None or slot.is_draft or name not in model.matrices or slot.role in _FUSED_ROLES[1:]:
+            continue
+        if slot.role == _FUSED_ROLES[0]:
+            joined = [model.matrices[name.removesuffix(slot.role) + role] for role in _FUSED_ROLES]
+            yield name, _traits(slot.kind, "qkv_proj", joined, channels), joined
+        else:
+            yield name, _traits(slot.kind, slot.role, [model.matrices[name]], channels), [model.matrices[name]]
+
+
+def parts_of(model: Model) -> list[Part]:
+    """Routed experts come first."""
+    grouped: dict[Traits, dict[str, list[Matrix]]] = {}
+    for name, traits, matrices in _modules(model):
+        grouped.setdefault(traits, {})[name] = matrices
+    return [Part(traits, modules) for traits, modules in grouped.items()]
