@@ -11,7 +11,16 @@ from ckptfix.formats.memory import pack, unpack
 from ckptfix.formats.schemes import Integer, Mxfp4, Nvfp4, ceil_div
 from ckptfix.mappers import compressed_tensors_config, dense
 from ckptfix.mappers.dialect import Dialect
-from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused, stacked
+from ckptfix.mappers.fused import (
+    Experts,
+    Projection,
+    fused_experts,
+    prefixed,
+    present,
+    projections,
+    read_fused,
+    stacked,
+)
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
 from ckptfix.mappers.writing import assemble
 from ckptfix.models.architecture import Block, Slot
@@ -41,7 +50,9 @@ def _read_fp4(reader: Reader, prefix: str, rows: int, columns: int) -> Matrix:
     size = reader.group_size(scale, -1, columns, (16, 32))
     scales, inputs = reader.e4m3_scales(scale, (rows, columns // size)), f"{prefix}input_global_scale"
     global_scale = _multiplier(reader, f"{prefix}weight_global_scale")
-    return Matrix(Nvfp4(size), codes, scales, None, global_scale, _multiplier(reader, inputs) if inputs in reader else None)
+    return Matrix(
+        Nvfp4(size), codes, scales, None, global_scale, _multiplier(reader, inputs) if inputs in reader else None
+    )
 
 
 def _with_zero_points(matrix: Matrix, packed: Array) -> Matrix:

@@ -2,7 +2,16 @@
 
 from ckptfix.findings import finding
 from ckptfix.mappers.dialect import Declaration, Dialect
-from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused, stacked
+from ckptfix.mappers.fused import (
+    Experts,
+    Projection,
+    fused_experts,
+    prefixed,
+    present,
+    projections,
+    read_fused,
+    stacked,
+)
 from ckptfix.mappers.reader import Reader
 from ckptfix.models.architecture import Block, Slot
 from ckptfix.models.matrix import Matrix

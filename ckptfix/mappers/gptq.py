@@ -148,6 +148,8 @@ def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
         detail = "The experts, which are most of the model, are dense under a GPTQ label."
         where = matrices[block.matrix(0, "gate_proj")].codes.origin
         reader.findings.append(finding("label-mismatch", where, detail, severity="warning"))
+        # OneComp saves experts so when it has quantized them and then dequantized them again.
+        return {name: replace(matrix, lineage=("int4",)) for name, matrix in matrices.items()}
     return matrices
 
 

@@ -46,7 +46,9 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
         entry = section(config, "modules", slot.module)
         if not entry:
             return Label("dense")
-        return Label(str(entry.get("format"))[:20], whole_number(entry.get("group_size")), bool(entry.get("input_scale")))
+        return Label(
+            str(entry.get("format"))[:20], whole_number(entry.get("group_size")), bool(entry.get("input_scale"))
+        )
 
     return [Declaration(CONFIG, label, "modules", kv_fp8=config.get("kv_cache") == "fp8")]
 

@@ -9,7 +9,16 @@ from ckptfix.formats import layouts
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.mappers import plugin
 from ckptfix.mappers.dialect import Dialect
-from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused, stacked
+from ckptfix.mappers.fused import (
+    Experts,
+    Projection,
+    fused_experts,
+    prefixed,
+    present,
+    projections,
+    read_fused,
+    stacked,
+)
 from ckptfix.mappers.reader import Reader
 from ckptfix.models.architecture import Block, Slot
 from ckptfix.models.matrix import Matrix

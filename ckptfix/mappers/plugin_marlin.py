@@ -6,7 +6,16 @@ from ckptfix.formats import layouts
 from ckptfix.formats.schemes import Integer, Nvfp4
 from ckptfix.mappers import plugin
 from ckptfix.mappers.dialect import Dialect
-from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused, stacked
+from ckptfix.mappers.fused import (
+    Experts,
+    Projection,
+    fused_experts,
+    prefixed,
+    present,
+    projections,
+    read_fused,
+    stacked,
+)
 from ckptfix.mappers.humming import as_bytes, as_words
 from ckptfix.mappers.reader import Reader
 from ckptfix.models.architecture import Block, Slot
@@ -57,7 +66,10 @@ def _read_projection(reader: Reader, projection: Projection) -> Experts:
 def _read_expert(reader: Reader, slot: Slot) -> Matrix:
     prefix = f"{slot.name}."
     tiles, scales = _take_tiles(reader, prefix, (), *slot.shape)
-    global_scale, input_scale = _take_global_scale(reader, prefix, scales), reader.optional_scalars(f"{prefix}input_scale")
+    global_scale, input_scale = (
+        _take_global_scale(reader, prefix, scales),
+        reader.optional_scalars(f"{prefix}input_scale"),
+    )
     return replace(_untiled(tiles, scales), global_scale=global_scale, input_scale=input_scale)
 
 

@@ -4,7 +4,16 @@ from functools import partial
 
 from ckptfix.mappers import modelopt, plugin
 from ckptfix.mappers.dialect import Dialect
-from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused, stacked
+from ckptfix.mappers.fused import (
+    Experts,
+    Projection,
+    fused_experts,
+    prefixed,
+    present,
+    projections,
+    read_fused,
+    stacked,
+)
 from ckptfix.mappers.reader import Reader
 from ckptfix.models.architecture import Block
 from ckptfix.models.matrix import GateUp, Matrix

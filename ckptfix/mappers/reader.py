@@ -113,7 +113,9 @@ class Reader:
 
         # Floats in place of E8M0 are either the powers of two, or the exponent bytes after a cast.
         exponents = dtype == "F8_E8M0" and holds(_are_exponents)
-        if not exponents and not holds(lambda values: np.array_equal(to_float32(encode(values), dtype), values, equal_nan=True)):
+        if not exponents and not holds(
+            lambda values: np.array_equal(to_float32(encode(values), dtype), values, equal_nan=True)
+        ):
             raise wrong_shape(array, f"{dtype}, which cannot hold its values")
         self.findings.append(finding("scale-encoding", array.origin, f"{dtype} scales are stored as {array.dtype}."))
         return elementwise(array, dtype, lambda stored: encode(to_float32(stored, array.dtype)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from ckptfix.models.architecture import Architecture, Slot
 from ckptfix.models.matrix import Matrix, can_fuse, fuse, split
 from ckptfix.storage.arrays import Array
-from ckptfix.storage.documents import Document, section
+from ckptfix.storage.documents import Document, section, whole_number
 
 RECORD = "ckptfix"
 """The key of config.json under which `convert` notes what a reader must undo or allow for."""
@@ -36,6 +36,18 @@ class Model:
     @property
     def record(self) -> Document:
         return section(self.config, RECORD)
+
+    @property
+    def original_config(self) -> Document:
+        """The config before any padding. The epsilon is worked back from the stored one, so that an edit shows."""
+        family, recorded = self.architecture.family, section(self.record, "original")
+        sizes = {key: recorded[key] for key in family.size_keys.values() if key in recorded}
+        original = {**self.config, **sizes, RECORD: {"quantized_as": self.record.get("quantized_as")}}
+        hidden = whole_number(original["hidden_size"]) or self.architecture.sizes["hidden"]
+        for key in family.epsilon_keys:
+            if key in recorded and isinstance(stored := self.config.get(key), float):
+                original[key] = float(f"{stored * self.architecture.sizes['hidden'] / hidden:.12g}")
+        return original
 
     def slots(self, *kinds: str) -> list[Slot]:
         """The places of the matrices of these kinds, or of all."""

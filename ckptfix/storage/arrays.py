@@ -76,6 +76,10 @@ class Array:
     def reshaped(self, shape: Shape) -> Array:
         return self if shape == self.shape else Computed(self.dtype, shape, lambda values: values.reshape(shape), self)
 
+    def sources(self) -> list[Array]:
+        """The arrays that this one is only a selection or arrangement of. They are the quickest to scan."""
+        return [self]
+
     def pieces(self, most_bytes: int) -> Iterator[Array]:
         """Arrays whose bytes, end to end, are this one's; each within `most_bytes` where that costs nothing."""
         if self.nbytes <= most_bytes or not self.reads_by_row:
@@ -170,6 +174,13 @@ class Computed(Array):
         return Computed(self.dtype, (stop - start, *self.shape[1:]), self.function, *cut, rowwise=True)
 
 
+class Joined(Computed):
+    __slots__ = ()
+
+    def sources(self) -> list[Array]:
+        return [source for array in self.inputs for source in array.sources()]
+
+
 class View(Array):
     """Evenly spaced indices along each axis of `base`, and then perhaps a transposition."""
 
@@ -190,6 +201,9 @@ class View(Array):
     @property
     def T(self) -> Array:
         return _view(self.base, self.kept, not self.transposed)
+
+    def sources(self) -> list[Array]:
+        return self.base.sources()
 
     def read(self) -> np.ndarray:
         base, cuts = self.base, [slice(kept.start, kept.stop, kept.step) for kept in self.kept]
@@ -300,7 +314,7 @@ def join_rows(first: Array, second: Array, interleave: bool) -> Array:
         values[places[0]], values[places[1]] = upper, lower
         return values
 
-    return Computed(first.dtype, shape, join, first, second)
+    return Joined(first.dtype, shape, join, first, second)
 
 
 def _rejoined(first: View, second: View, interleave: bool) -> Array | None:

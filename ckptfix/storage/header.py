@@ -105,7 +105,9 @@ def read_header(shard: Shard, size: int, read: Callable[[int, int], bytes]) -> l
     try:
         # Objects stay tuples of pairs, so that a repeated name is seen.
         hooks = {"parse_int": _index, "parse_float": _not_an_index, "parse_constant": _not_an_index}
-        entries = parse_bounded(read(8, length).decode() if length else "", shard.name, object_pairs_hook=tuple, **hooks)
+        entries = parse_bounded(
+            read(8, length).decode() if length else "", shard.name, object_pairs_hook=tuple, **hooks
+        )
     except ValueError as error:
         raise _invalid(shard, f"its header is not valid JSON ({error})") from error
     _check_text(shard, [name for name, _ in entries])
@@ -120,7 +122,9 @@ def encode_entries(tensors: Iterable[tuple[str, Array]]) -> bytes:
     entries, offset = [f'"{_METADATA}":{{"format":"pt"}}'], 0
     for name, array in tensors:
         end, shape = offset + array.nbytes, ",".join(map(str, array.shape))
-        entries.append(f'{json.dumps(name)}:{{"dtype":"{array.dtype}","shape":[{shape}],"data_offsets":[{offset},{end}]}}')
+        entries.append(
+            f'{json.dumps(name)}:{{"dtype":"{array.dtype}","shape":[{shape}],"data_offsets":[{offset},{end}]}}'
+        )
         offset = end
     return ("{" + ",".join(entries) + "}").encode()
 

@@ -116,6 +116,15 @@ def plan_checkpoint(checkpoint: Checkpoint, max_shard_size: int) -> list[Planned
     return files + [PlannedFile.of(name, encode_document(document)) for name, document in documents.items()]
 
 
+def headers_of(checkpoint: Checkpoint) -> Checkpoint:
+    """A planned checkpoint as its headers will show it, so that it can be read and judged before it is written."""
+    nowhere = Shard("the planned output", None)
+    tensors: dict[str, Array] = {
+        name: Stored(name, nowhere, 0, array.dtype, array.shape) for name, array in checkpoint.tensors.items()
+    }
+    return Checkpoint(tensors, checkpoint.documents, checkpoint.orders)
+
+
 def plan_copy(source: Source, file: str) -> PlannedFile:
     """A side file as it is, less the byte-order mark that Python's and Rust's JSON readers choke on."""
     path, size = source.path(file), source.sizes[file]

@@ -1,0 +1,1 @@
+"""Benchmarks, and the synthetic checkpoints that they run on."""

@@ -1,0 +1,58 @@
+"""The checks that need no reference and no engine, which `verify` reports and `convert` acts on."""
+
+from dataclasses import dataclass
+
+from ckptfix.engines.verdict import Verdict
+from ckptfix.findings import Finding, finding
+from ckptfix.mappers.reading import Reading
+from ckptfix.models.model import Model
+from ckptfix.operations.context import Context
+from ckptfix.transforms.block_scales import for_marlin
+from ckptfix.transforms.padding import unpadded
+from ckptfix.validators import scale_sets
+from ckptfix.validators.labels import check_labels
+from ckptfix.validators.side_files import check_stop_tokens
+from ckptfix.validators.values import Faults, check_padding, scan_values
+
+
+@dataclass(frozen=True)
+class FileChecks:
+    structure: list[Finding]
+    """From the headers and configs."""
+    values: Faults
+    """In the weights and their own scales."""
+    side_scales: list[Finding]
+    """In input scales, KV scales and shared global scales, which only some targets keep."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self.structure, *(item for items in self.values.values() for item in items), *self.side_scales]
+
+
+def check_files(reading: Reading, context: Context) -> FileChecks:
+    model = reading.model
+    structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents)]
+    structure += scale_sets.check_act_order(model)
+    side_scales = [item for _, item in scale_sets.check_input_scales(model)]
+    original = unpadded(model)
+    if not model.has_data:
+        return FileChecks(structure, {}, side_scales)
+    if original is not model:
+        structure += check_padding(model, original)
+    side_scales += [item for _, item in scale_sets.unshared_global_scales(model)]
+    side_scales += scale_sets.check_kv_scales(model)
+    return FileChecks(structure, scan_values(model, context.team, context.progress), side_scales)
+
+
+def describe_flush(lost: dict[str, int]) -> str:
+    return f"{sum(lost.values()):,} block scales are too small for Marlin, which sets them to zero."
+
+
+def check_against_kernel(model: Model, verdict: Verdict, context: Context) -> list[Finding]:
+    """The faults in values that only some kernels meet."""
+    if not model.has_data:
+        return []
+    findings = list(scale_sets.check_calibration(model, verdict.quantizes_activations))
+    if verdict.kernel == "marlin" and model.dialect != "marlin" and (lost := for_marlin(model, context.team)[1]):
+        findings.append(finding("scale-flushed", lost, describe_flush(lost)))
+    return findings

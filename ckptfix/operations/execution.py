@@ -1,0 +1,109 @@
+"""Carry a planned conversion out: write what is not yet written, and check the files before they are committed."""
+
+from pathlib import Path
+
+from safetensors import safe_open
+
+from ckptfix.findings import EnvironmentFailure, Refusal, errors, finding
+from ckptfix.operations.context import Context
+from ckptfix.operations.loading import load
+from ckptfix.operations.planning import Conversion
+from ckptfix.reports import Comparison
+from ckptfix.reports.comparison import summarize
+from ckptfix.storage.manifest import FileRecord, Manifest
+from ckptfix.storage.plan import PlannedFile
+from ckptfix.storage.sources import Folder
+from ckptfix.storage.staging import Staging
+from ckptfix.storage.writer import hash_planned
+from ckptfix.transforms.restore import restored
+from ckptfix.validators.difference import measure_all
+from ckptfix.validators.reference import compare
+
+# Room for the manifest, the receipts and the file system's own records.
+_SPARE_BYTES = 1 << 20
+
+
+def _share(files: list[PlannedFile], rank: int, ranks: int) -> list[PlannedFile]:
+    """This rank's files: each, from the largest down, goes to the rank that has least so far."""
+    loads, own = [0] * ranks, set()
+    for file in sorted(files, key=lambda file: -file.size):
+        taker = loads.index(min(loads))
+        loads[taker] += file.size
+        own |= {file.name} if taker == rank else set()
+    return [file for file in files if file.name in own]
+
+
+def write_files(files: list[PlannedFile], staging: Staging, identity: str, context: Context) -> dict[str, FileRecord]:
+    team, progress = context.team, context.progress
+    if len(set(team.gather(lambda: tuple((file.name, file.size) for file in files)))) > 1:
+        raise EnvironmentFailure(finding("rank-failed", (), "The ranks planned different outputs from the same paths."))
+
+    def resume() -> dict[str, str]:
+        staging.begin(identity)
+        finished = {file.name: digest for file in files if (digest := staging.finished_hash(identity, file))}
+        staging.require_space(sum(file.size for file in files if file.name not in finished) + _SPARE_BYTES)
+        return finished
+
+    digests = team.lead(resume)
+    if digests:
+        progress.note(f"Resuming: {len(digests)} of {len(files)} files are already written.")
+    own = _share([file for file in files if file.name not in digests], team.rank, team.size)
+    progress.start("Writing", sum(file.size for file in own))
+    for written in team.gather(
+        lambda: {file.name: staging.write(identity, file, team, progress.advance) for file in own}
+    ):
+        digests |= written
+    return {file.name: FileRecord(file.size, digests[file.name]) for file in sorted(files, key=lambda file: file.name)}
+
+
+def would_write(files: list[PlannedFile], manifest: Manifest, context: Context) -> bool:
+    """Whether the plan gives the very bytes that the manifest lists, as a source that was only copied again does."""
+    if {file.name: file.size for file in files} != {name: record.size for name, record in manifest.files.items()}:
+        return False
+    team, progress = context.team, context.progress
+    own = _share(files, team.rank, team.size)
+    progress.start("Checking DST against the source", sum(file.size for file in own))
+    return all(
+        team.gather(
+            lambda: all(hash_planned(f, team, progress.advance) == manifest.files[f.name].xxh3_128 for f in own)
+        )
+    )
+
+
+def _reopen(folder: Path, conversion: Conversion) -> None:
+    """With the parser that vLLM uses."""
+    names = set()
+    for file in conversion.files:
+        if file.name.endswith(".safetensors"):
+            with safe_open(folder / file.name, framework="numpy") as shard:
+                names.update(shard.keys())
+    if names != conversion.candidate.checkpoint.tensors.keys():
+        raise RuntimeError("the written shards do not hold the planned tensors")
+
+
+def check_written(folder: Path, conversion: Conversion, context: Context) -> tuple[float | None, Comparison | None]:
+    """The error that lossy steps added, and the comparison with the reference. Raises Refusal if that fails."""
+    context.team.lead(lambda: _reopen(folder, conversion))
+    lossy = conversion.candidate.draft.fidelity == "lossy"
+    if not lossy and conversion.reference is None:
+        return None, None
+    written, added_error, comparison = restored(load(Folder(folder)).model), None, None
+    if lossy:
+        differences = measure_all(written, conversion.baseline, context.team, context.progress)
+        if broken := [item.stored_name for item in differences if item.relative_error > 1]:
+            raise Refusal(finding("weights-differ", broken, "The written weights are far from the source's."))
+        added_error = max(
+            (d.relative_error for d in differences if not _is_rounded(d.slot.name, conversion)), default=0.0
+        )
+    if conversion.reference is not None:
+        result = compare(written, conversion.reference, context.team, context.progress)
+        if errors(result.findings):
+            raise Refusal(*result.findings)
+        comparison = summarize(result.differences)
+    return added_error, comparison
+
+
+def _is_rounded(name: str, conversion: Conversion) -> bool:
+    """Only quantized matrices go through lossy steps; what the others gain is rounding, and reported as that."""
+    matrix = conversion.candidate.draft.model.matrices.get(name)
+    return matrix is None or matrix.is_dense

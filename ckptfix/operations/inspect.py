@@ -1,0 +1,118 @@
+"""`ckptfix.inspect`: what a checkpoint holds, from its headers alone."""
+
+import math
+from dataclasses import replace
+
+from ckptfix.engines.deployment import resolve_deployment
+from ckptfix.engines.verdict import working_tp_degrees
+from ckptfix.findings import Refusal, errors
+from ckptfix.formats.schemes import describe
+from ckptfix.mappers.modelopt_config import SIDE_FILE
+from ckptfix.mappers.reading import Reading
+from ckptfix.models.architecture import Architecture
+from ckptfix.models.model import Model
+from ckptfix.operations.context import working
+from ckptfix.operations.loading import gate_up_option, load
+from ckptfix.reports import InspectReport, ModuleSummary
+from ckptfix.storage.arrays import Array, Stored
+from ckptfix.storage.checkpoint import MANIFEST
+from ckptfix.storage.documents import section, texts
+from ckptfix.storage.sources import PathLike, locate
+from ckptfix.transforms.padding import unpadded
+
+
+def _producer(reading: Reading) -> str | None:
+    settings, source = reading.model.quantization_config, reading.checkpoint.source
+    named = section(settings, "producer") or section(reading.checkpoint.documents, SIDE_FILE, "producer")
+    method = settings.get("quant_method")
+    clues = (
+        ("ckptfix", method == "ckptfix" or (source is not None and MANIFEST in source.sizes)),
+        (f"{named.get('name')} {named.get('version')}", bool(named)),
+        (" ".join(texts(section(settings, "meta").get("quantizer"))).replace(":", " "), "meta" in settings),
+        (f"auto-round {settings.get('autoround_version')}", "autoround_version" in settings),
+        ("OneComp", method == "mixed_gptq"),
+        (f"compressed-tensors {settings.get('version', '')}".strip(), method == "compressed-tensors"),
+    )
+    return next((name[:80] for name, fits in clues if fits and name), None)
+
+
+def _stored_tensors(array: Array | None) -> set[str]:
+    if array is None or isinstance(array, Stored):
+        return {array.name} if array else set()
+    return {name for part in array.inputs for name in _stored_tensors(part)}
+
+
+def _modules(reading: Reading) -> tuple[ModuleSummary, ...]:
+    model, stored = reading.model, reading.checkpoint.tensors
+    groups: dict[tuple[str, str], tuple[list[int], set[str]]] = {}
+
+    def count(kind: str, scheme: str, parameters: int, *arrays: Array | None) -> None:
+        sizes, names = groups.setdefault((kind, scheme), ([], set()))
+        sizes.append(parameters)
+        names.update(*map(_stored_tensors, arrays))
+
+    for slot in model.slots():
+        m = model.matrices[slot.name]
+        scheme = describe(m.stored_format) + " W4A4" * (m.format.name == "nvfp4" and m.input_scale is not None)
+        parts = (m.codes, m.scales, m.zeros, m.global_scale, m.input_scale, m.group_of_column, m.bias)
+        count(
+            "mtp" if slot.is_draft else slot.kind,
+            scheme + " act-order" * bool(m.group_of_column),
+            math.prod(m.shape),
+            *parts,
+        )
+    for name, array in model.tensors.items():
+        count(model.architecture.tensors[name].kind, array.dtype.lower(), math.prod(array.shape), array)
+    summaries = (
+        ModuleSummary(kind, scheme, len(sizes), sum(sizes), sum(stored[name].nbytes for name in names))
+        for (kind, scheme), (sizes, names) in groups.items()
+    )
+    return tuple(sorted(summaries, key=lambda summary: -summary.bytes))
+
+
+def _sizes(architecture: Architecture) -> dict[str, int]:
+    return {architecture.family.size_keys[axis]: size for axis, size in architecture.sizes.items()}
+
+
+def _layer_count(model: Model) -> int:
+    return len({slot.layer for slot in model.architecture.tensors.values() if slot.layer and not slot.is_draft})
+
+
+def _describe(name: str, reading: Reading) -> InspectReport:
+    model, architecture, modules = reading.model, reading.model.architecture, _modules(reading)
+    deployment = replace(resolve_deployment({}), dp=1, moe_backend=None, no_plugin=False)
+    return InspectReport(
+        ok=not errors(reading.findings),
+        findings=reading.findings,
+        not_checked=("whether it serves: run ckptfix verify",),
+        checkpoint=name,
+        family=architecture.family.name,
+        dialect=model.dialect,
+        producer=_producer(reading),
+        layers=_layer_count(model),
+        experts=max((block.count for block in architecture.blocks), default=0),
+        sizes=_sizes(architecture),
+        original_sizes=_sizes(unpadded(model).architecture),
+        gate_up=reading.gate_up if architecture.is_gpt_oss else None,
+        kv_scales=bool(model.kv_scales),
+        tensors=len(reading.checkpoint.tensors),
+        parameters=sum(module.parameters for module in modules),
+        bytes=sum(array.nbytes for array in reading.checkpoint.tensors.values()),
+        modules=modules,
+        tp=tuple(working_tp_degrees(model, replace(deployment, ep=False))),
+        tp_with_ep=tuple(working_tp_degrees(model, replace(deployment, ep=True))),
+    )
+
+
+def inspect(ckpt: PathLike, *, source_gate_up: str | None = None) -> InspectReport:
+    """Describe the checkpoint `ckpt`. A Hub checkpoint is not downloaded.
+
+    An unreadable checkpoint is a report whose `ok` is false. Wrong usage and a failing environment raise CkptfixError.
+    """
+    order = gate_up_option(source_gate_up, "--source-gate-up")
+    with working(ckpt):
+        source = locate(ckpt)
+        try:
+            return _describe(source.name, load(source, order, headers_only=True))
+        except Refusal as refusal:
+            return InspectReport(ok=False, findings=refusal.findings, checkpoint=source.name)

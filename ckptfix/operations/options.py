@@ -1,0 +1,37 @@
+"""The options of `convert` that decide which bytes are written."""
+
+import re
+from dataclasses import dataclass
+
+from ckptfix.findings import usage_error
+from ckptfix.models.matrix import GateUp
+
+_LARGEST_PAD = 1 << 16
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?) ?(?:([kmgt])(i?))?b?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Options:
+    to: str
+    gate_up: GateUp | None
+    source_gate_up: GateUp | None
+    pad_hidden: int | None
+    pad_intermediate: int | None
+    weight_only: bool
+    allow_lossy: bool
+    max_shard_size: int
+    reference: str | None
+
+    def __post_init__(self) -> None:
+        for option, value in (("--pad-hidden", self.pad_hidden), ("--pad-intermediate", self.pad_intermediate)):
+            if value is not None and (type(value) is not int or not 1 <= value <= _LARGEST_PAD):
+                raise usage_error(option, f"{option} must be a whole number from 1 to {_LARGEST_PAD}.")
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes, from a number with an optional unit: 5GB is 5 x 10^9, and 5GiB is 5 x 2^30."""
+    match = _SIZE.fullmatch(str(size).strip().lower())
+    power = "_kmgt".index(match[2] or "_") if match else 0
+    if not match or (count := int(float(match[1]) * (1024 if match[3] else 1000) ** power)) < 1:
+        raise usage_error("--max-shard-size", f"--max-shard-size is {str(size)[:40]!r}; write it like 5GB or 500MiB.")
+    return count

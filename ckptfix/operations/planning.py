@@ -1,0 +1,161 @@
+"""From a source to the files that `convert` will write: read, check, repair, choose a target, and lay it out."""
+
+from dataclasses import dataclass, replace
+
+from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.verdict import PLUGIN_LAYOUTS, judge
+from ckptfix.findings import Finding, Refusal, errors, finding
+from ckptfix.mappers.reading import Reading, read_model
+from ckptfix.models.gpt_oss import TOOL_CALL_TOKEN
+from ckptfix.models.model import Model
+from ckptfix.operations.checks import FileChecks, check_against_kernel, check_files
+from ckptfix.operations.choice import Candidate, choose
+from ckptfix.operations.context import Context
+from ckptfix.operations.draft import Draft
+from ckptfix.operations.loading import load, load_reference, order_that_fits
+from ckptfix.operations.options import Options
+from ckptfix.operations.repair import repair_source
+from ckptfix.reports import Step
+from ckptfix.storage.arrays import Array, Stored
+from ckptfix.storage.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, MANIFEST, ORDER_FILE, QUANTIZATION_FILES
+from ckptfix.storage.documents import Document
+from ckptfix.storage.manifest import read_manifest
+from ckptfix.storage.plan import PlannedFile, plan_checkpoint, plan_copy
+from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source, download
+from ckptfix.transforms.restore import restored
+from ckptfix.validators import side_files
+from ckptfix.validators.hashes import check_hashes
+from ckptfix.validators.reference import check_architecture, check_settings
+
+_REWRITTEN = (CONFIG, INDEX, MANIFEST, ORDER_FILE, *QUANTIZATION_FILES)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    candidate: Candidate
+    files: list[PlannedFile]
+    baseline: Model
+    """The repaired source, against which a lossy step's error is measured."""
+    reference: Model | None
+    findings: list[Finding]
+    changed: bool
+
+
+def _settled(reading: Reading, reference: Model | None, options: Options) -> Reading:
+    """Only a note in the config tells GPTQ's two readings of gate and up apart, so a reference overrules it."""
+    if reference is None or options.source_gate_up or reading.model.dialect != "gptq":
+        return reading
+    order = order_that_fits(reading, reference)
+    return reading if order in (None, reading.gate_up) else read_model(reading.checkpoint, order)
+
+
+def _generation_config(documents: dict[str, Document]) -> Document | None:
+    """The file with gpt-oss's missing stop token added, or None where it can be copied."""
+    if not list(side_files.check_stop_tokens(documents)):
+        return None
+    return {
+        **documents.get(GENERATION_CONFIG, {}),
+        "eos_token_id": [*side_files.stop_tokens(documents), TOOL_CALL_TOKEN],
+    }
+
+
+def _gather_side_files(draft: Draft, source: Source, reference: Source | None) -> dict[str, Source]:
+    def is_side_file(file: str) -> bool:
+        return file not in _REWRITTEN and not file.endswith((".safetensors", ".safetensors.index.json"))
+
+    files = {file: owner for file, owner in side_files.usable_files(source).items() if is_side_file(file)}
+    wanted = (*side_files.TOKENIZER_FILES, *side_files.code_files(draft.model.config), GENERATION_CONFIG)
+    offered = side_files.usable_files(reference) if reference else {}
+    # Custom code may import its neighbours.
+    needs_code = any(file not in files for file in side_files.code_files(draft.model.config))
+    taken = {
+        file: owner
+        for file, owner in offered.items()
+        if file not in files
+        and (file in wanted or file.startswith(f"{TEMPLATE_FOLDER}/") or (needs_code and file.endswith(".py")))
+    }
+    if taken:
+        draft.steps.append(Step("side-files", f"Took {', '.join(taken)} from the reference"))
+    files |= taken
+    draft.notes += side_files.check_side_files(draft.model.config, files, list(filter(is_side_file, source.sizes)))
+    return files
+
+
+def _is_a_copy(reading: Reading, candidate: Candidate) -> bool:
+    before, after = reading.checkpoint.tensors, candidate.checkpoint.tensors
+
+    def is_copied(name: str) -> bool:
+        old, new = before[name], after[name]
+        if isinstance(old, Stored) and isinstance(new, Stored):
+            return (old.shard, old.offset, old.nbytes, old.dtype) == (new.shard, new.offset, new.nbytes, new.dtype)
+        return name.endswith(".weight_shape") and old.shape == new.shape
+
+    return before.keys() == after.keys() and all(map(is_copied, after))
+
+
+def _has_changed(reading: Reading, checks: FileChecks, candidate: Candidate, deployment: Deployment) -> bool:
+    if errors(checks.findings) or errors(judge(reading.model, deployment).findings):
+        return True
+    same_layout = reading.model.dialect == candidate.stored.dialect
+    # An output converted again is unpadded and padded on the way, and comes out as it went in.
+    return not (same_layout and (_is_a_copy(reading, candidate) or _has_same_form(reading, candidate)))
+
+
+def _has_same_form(reading: Reading, candidate: Candidate) -> bool:
+    def form(tensors: dict[str, Array]) -> dict[str, tuple[str, tuple[int, ...]]]:
+        return {name: (array.dtype, array.shape) for name, array in tensors.items()}
+
+    same_config = reading.checkpoint.config == candidate.checkpoint.config
+    return (
+        same_config
+        and not candidate.draft.options.source_gate_up
+        and form(reading.checkpoint.tensors) == form(candidate.checkpoint.tensors)
+    )
+
+
+def plan_conversion(
+    source: Source,
+    reference_source: Source | None,
+    options: Options,
+    deployment: Deployment,
+    context: Context,
+    dry_run: bool,
+) -> Conversion:
+    """A dry run of a Hub checkpoint reads headers alone. Raises Refusal."""
+    remote = dry_run and not isinstance(source, Folder)
+    if not dry_run:
+        source, reference_source = download(source), reference_source and download(reference_source)
+    reference = reference_source and load_reference(
+        reference_source, headers_only=dry_run and not isinstance(reference_source, Folder)
+    )
+    reading = _settled(load(source, options.source_gate_up, headers_only=remote), reference, options)
+    checks = check_files(reading, context)
+    if (manifest := read_manifest(source)) and (
+        damage := errors(check_hashes(source, manifest, remote, context.team, context.progress))
+    ):
+        raise Refusal(*damage)
+    base = Draft(reading.model, options, deployment, context)
+    base.apply(restored(reading.model), "restore", "Undid the padding or reordering of an earlier conversion")
+    if reference and (mismatch := check_architecture(base.model, reference)):
+        raise Refusal(mismatch)
+    if reference and (settings := list(check_settings(base.model, reference))):
+        raise Refusal(*settings)
+    repair_source(base, checks, reference if reference and reference.has_data else None)
+    candidate = choose(base)
+    draft, documents = candidate.draft, candidate.checkpoint.documents
+    copied = _gather_side_files(draft, source, reference_source)
+    if generation := _generation_config(reading.checkpoint.documents):
+        documents[GENERATION_CONFIG] = generation
+    files = plan_checkpoint(candidate.checkpoint, options.max_shard_size)
+    files += [plan_copy(owner, file) for file, owner in sorted(copied.items()) if file not in documents]
+    as_written = replace(draft.model, dialect=candidate.stored.dialect)
+    findings = [
+        *draft.notes,
+        *candidate.verdict.findings,
+        *check_against_kernel(as_written, candidate.verdict, context),
+    ]
+    if candidate.stored.dialect in PLUGIN_LAYOUTS:
+        findings.append(finding("plugin-needed", "quant_method"))
+    return Conversion(
+        candidate, files, base.model, reference, findings, _has_changed(reading, checks, candidate, deployment)
+    )

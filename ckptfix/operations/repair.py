@@ -1,0 +1,119 @@
+"""Decide which faults of the source are repaired, and refuse the rest."""
+
+from ckptfix.codes import CODES
+from ckptfix.findings import Finding, Refusal, errors, finding
+from ckptfix.formats.schemes import Nvfp4
+from ckptfix.models.model import Model
+from ckptfix.operations.checks import FileChecks
+from ckptfix.operations.draft import Draft
+from ckptfix.progress import Progress
+from ckptfix.reports import Step
+from ckptfix.storage.numeric import scalar
+from ckptfix.transforms import repairs
+from ckptfix.transforms.block_scales import with_shared_global_scale
+from ckptfix.validators import scale_sets
+from ckptfix.validators.difference import measure
+from ckptfix.validators.values import Faults, scan_values
+
+_VALUE_REPAIRS = (
+    ("scale-not-finite", repairs.with_clamped_scales, "Clamped NaN block scales to the largest value", True),
+    ("scale-negative", repairs.with_signs_in_codes, "Moved the signs of negative block scales into the codes", False),
+    ("scale-inverted", repairs.with_inverted_global_scale, "Inverted global scales", False),
+)
+# Above this, an inverted global scale can imply weights of an ordinary size, and only a reference shows it.
+_AMBIGUOUS_SCALE = 0.05
+
+
+def _inverted_by_reference(model: Model, reference: Model) -> Faults:
+    faults = {}
+    for name, matrix in model.matrices.items():
+        scale, other = matrix.global_scale, reference.matrices.get(name)
+        if scale and other and other.shape == matrix.shape and _AMBIGUOUS_SCALE < (value := scalar(scale)) < 1e18:
+            slope = measure(model.architecture.matrices[name], matrix.rows(slice(32)), other.rows(slice(32))).slope
+            if abs(slope - 1) > 0.1 and abs(slope / value**2 - 1) < 0.05:
+                faults[name] = [
+                    finding("scale-inverted", scale.origin, "The reference shows an inverted global scale.")
+                ]
+    return faults
+
+
+def _repair_values(draft: Draft, faults: Faults) -> None:
+    for code, repair, description, guessed in _VALUE_REPAIRS:
+        found = {name: [item for item in items if item.code == code] for name, items in faults.items()}
+        names = [name for name, items in found.items() if items and name in draft.model.matrices]
+        if draft.apply(draft.model.mapped(repair, names), code, description, "lossy" if guessed else "exact"):
+            draft.repaired([item for name in names for item in found[name]], guessed)
+    matrices = [name for name in faults if name in draft.model.matrices]
+    left = {name: items for name, items in faults.items() if name not in draft.model.matrices}
+    if matrices:
+        left |= scan_values(draft.model, draft.context.team, Progress(), only=matrices)
+    if left:
+        raise Refusal(*(item for items in left.values() for item in items))
+
+
+def repair_source(draft: Draft, checks: FileChecks, reference: Model | None) -> None:
+    """What every target needs. Faults in names, labels and the index go away by themselves, as all are written anew."""
+    faults = [item for item in checks.structure if item.severity != "info" and item.code != "act-order"]
+    if fatal := [item for item in errors(faults) if CODES[item.code].repair == "none"]:
+        raise Refusal(*fatal, *errors(checks.findings))
+    draft.notes += [item for item in checks.structure if item.severity == "info" or item.code == "shard-ignored"]
+    for code in dict.fromkeys(item.code for item in faults if CODES[item.code].repair != "none"):
+        guessed = CODES[code].repair == "lossy"
+        draft.steps.append(Step(code, f"Repaired: {CODES[code].summary}".rstrip("."), "lossy" if guessed else "exact"))
+        draft.repaired([item for item in faults if item.code == code], guessed)
+    inverted = _inverted_by_reference(draft.model, reference) if reference and draft.model.has_data else {}
+    _repair_values(draft, inverted | checks.values)
+
+
+def _share_global_scales(draft: Draft) -> None:
+    changes, found = {True: {}, False: {}}, {True: [], False: []}  # type: ignore[var-annotated]
+    for names, fault in scale_sets.unshared_global_scales(draft.model) if draft.model.has_data else ():
+        matrices, exact = with_shared_global_scale([draft.model.matrices[name] for name in names])
+        changes[exact].update(zip(names, matrices, strict=True))
+        found[exact].append(fault)
+    for exact in (True, False):
+        description = "Gave fused matrices one global scale" + ("" if exact else ", rounding their block scales")
+        draft.apply(
+            draft.model.with_matrices(changes[exact]), "scale-not-shared", description, "exact" if exact else "lossy"
+        )
+        draft.repaired(found[exact], guessed=not exact)
+
+
+def _drop(draft: Draft, model: Model, what: str) -> None:
+    before = [*draft.model.kv_scales.values(), *(matrix.input_scale for matrix in draft.model.matrices.values())]
+    after = {*model.kv_scales.values(), *(matrix.input_scale for matrix in model.matrices.values())}
+    if draft.apply(model, "drop", f"Left out {what}"):
+        draft.notes.append(
+            finding("tensors-dropped", [array.origin for array in before if array and array not in after])
+        )
+
+
+def drop_side_scales(draft: Draft) -> None:
+    """For the targets that quantize neither activations nor the KV cache."""
+    _drop(draft, repairs.without_input_scales(draft.model, draft.model.matrices), "the input scales")
+    _drop(draft, repairs.without_kv_scales(draft.model), "the KV cache scales")
+
+
+def _guess(draft: Draft, model: Model, faults: list[Finding], description: str) -> None:
+    if faults and draft.apply(model, faults[0].code, description, "lossy"):
+        draft.repaired(faults, guessed=True)
+
+
+def repair_side_scales(draft: Draft) -> None:
+    """For the targets that keep ModelOpt's scales as they are."""
+    _share_global_scales(draft)
+    if draft.options.weight_only:
+        _drop(draft, repairs.weight_only(draft.model), "the input scales, and labelled the result W4A16")
+    faults = list(scale_sets.check_input_scales(draft.model))
+    guessed = repairs.with_largest_input_scales(draft.model, [name for name, _ in faults])
+    _guess(draft, guessed, [item for _, item in faults], "Took the layer's largest input scale for absent or bad ones")
+    model, architecture = draft.model, draft.model.architecture
+    for names in [*architecture.fused_sets(), *(block.matrices() for block in architecture.blocks)]:
+        matrices = [model.matrices[name] for name in names]
+        if all(isinstance(m.format, Nvfp4) for m in matrices) and len({m.input_scale is None for m in matrices}) > 1:
+            model = repairs.without_input_scales(model, names)
+    _drop(draft, model, "the input scales of modules that have only some")
+    if any(name not in draft.model.kv_scales for name in architecture.kv_scale_names()):
+        _drop(draft, repairs.without_kv_scales(draft.model), "an incomplete set of KV cache scales")
+    kv_faults = list(scale_sets.check_kv_scales(draft.model)) if draft.model.has_data else []
+    _guess(draft, repairs.without_kv_scales(draft.model), kv_faults, "Left out the KV cache scales, as some are bad")

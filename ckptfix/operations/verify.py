@@ -1,0 +1,160 @@
+"""`ckptfix.verify`: say whether a checkpoint will serve correctly on a deployment, and why not."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ckptfix.codes import CODES
+from ckptfix.engines.deployment import resolve_deployment
+from ckptfix.engines.verdict import judge, serve_command
+from ckptfix.findings import Finding, Refusal, errors, fold, usage_error
+from ckptfix.mappers.reading import Reading
+from ckptfix.models.matrix import GateUp
+from ckptfix.models.model import Model
+from ckptfix.operations.checks import check_against_kernel, check_files
+from ckptfix.operations.context import Context, working
+from ckptfix.operations.loading import gate_up_option, load, load_reference, order_that_fits
+from ckptfix.reports import VerifyReport
+from ckptfix.reports.comparison import summarize
+from ckptfix.storage.documents import section
+from ckptfix.storage.manifest import Manifest, read_manifest
+from ckptfix.storage.sources import Folder, PathLike, Source, download, locate
+from ckptfix.transforms.restore import restored
+from ckptfix.validators.hashes import check_hashes
+from ckptfix.validators.reference import compare
+from ckptfix.validators.side_files import check_side_files, usable_files
+
+_GATE_UP_CODES = ("gate-up-swapped", "gate-up-misordered")
+
+
+@dataclass(frozen=True)
+class _Request:
+    source: Source
+    reference: Source | None
+    gate_up: GateUp | None
+    quick: bool
+    min_cosine: float | None
+
+
+def _with_gate_up_remedy(findings: list[Finding], reading: Reading, reference: Model) -> list[Finding]:
+    if not any(item.code in _GATE_UP_CODES for item in findings):
+        return findings
+    order = order_that_fits(reading, reference)
+    fix = f"Run: ckptfix convert SRC DST --source-gate-up {order}"
+    fix = (
+        fix if order and order != reading.gate_up else "Export again; no --source-gate-up gives the reference's order."
+    )
+    return [replace(item, fix=fix) if item.code in _GATE_UP_CODES else item for item in findings]
+
+
+def _against_reference(report: VerifyReport, request: _Request, reading: Reading, context: Context) -> VerifyReport:
+    if request.reference is None:
+        return _extended(report, not_checked=["the weights themselves: pass --reference to compare them"])
+    model, reference = restored(reading.model), load_reference(request.reference, headers_only=request.quick)
+    result = compare(model, reference, context.team, context.progress, request.min_cosine)
+    report = replace(report, comparison=summarize(result.differences))
+    return _extended(report, _with_gate_up_remedy(result.findings, reading, reference), result.not_checked)
+
+
+def _extended(report: VerifyReport, findings: Iterable[Finding] = (), not_checked: Iterable[str] = ()) -> VerifyReport:
+    return replace(report, findings=(*report.findings, *findings), not_checked=(*report.not_checked, *not_checked))
+
+
+def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, context: Context) -> VerifyReport:
+    source, deployment = request.source if request.quick else download(request.source), report.deployment
+    if manifest:
+        report = _extended(report, check_hashes(source, manifest, request.quick, context.team, context.progress))
+    try:
+        reading = load(source, request.gate_up, headers_only=request.quick)
+        model, verdict = reading.model, judge(reading.model, deployment)
+        findings = [*check_files(reading, context).findings, *verdict.findings]
+        findings += check_against_kernel(model, verdict, context)
+        findings += check_side_files(model.config, usable_files(source), source.sizes)
+        serve = serve_command(source.name, model, verdict.avoiding or deployment)
+        report = _extended(replace(report, kernel=verdict.kernel, serve=serve), findings)
+        if request.quick:
+            report = _extended(
+                report, not_checked=["scales, values and hashes: --quick reads headers and configs only"]
+            )
+        if deployment.vllm is None:
+            report = _extended(report, not_checked=["any engine: --vllm none judges the files alone"])
+        return _against_reference(report, request, reading, context)
+    except Refusal as refusal:
+        return _extended(report, refusal.findings, ["everything past the faults above, which stop the reading"])
+
+
+def _check_options(min_cosine: float | None, ignore: tuple[str, ...], has_reference: bool) -> None:
+    if min_cosine is not None and not (isinstance(min_cosine, int | float) and 0 <= min_cosine <= 1):
+        raise usage_error("--min-cosine", "--min-cosine must be a number from 0 to 1.")
+    if min_cosine is not None and not has_reference:
+        raise usage_error("--min-cosine", "--min-cosine needs --reference.")
+    if unknown := [code for code in ignore if code not in CODES]:
+        raise usage_error("--ignore", f"{unknown[0][:60]!r} is not a finding code.", "Run: ckptfix explain")
+
+
+def _concluded(report: VerifyReport, ignore: tuple[str, ...], strict: bool) -> VerifyReport:
+    findings = fold(item for item in report.findings if item.code not in ignore)
+    ignored = sorted({item.code for item in report.findings} & set(ignore))
+    failing = [item for item in findings if item.severity != "info"] if strict else errors(findings)
+    # Ignoring a fault that stopped the reading must not pass a checkpoint that was never checked.
+    if not report.serve:
+        findings, failing = fold(report.findings), list(report.findings)
+    not_checked = (*report.not_checked, *(f"{code}: found, and ignored as asked" for code in ignored))
+    return replace(report, ok=not failing, findings=findings, not_checked=not_checked)
+
+
+def verify(
+    ckpt: PathLike,
+    *,
+    reference: PathLike | None = None,
+    vllm: str | None = None,
+    gpu: str | None = None,
+    tp: int | None = None,
+    dp: int | None = None,
+    ep: bool | None = None,
+    moe_backend: str | None = None,
+    no_plugin: bool | None = None,
+    source_gate_up: str | None = None,
+    quick: bool = False,
+    min_cosine: float | None = None,
+    strict: bool = False,
+    ignore: Iterable[str] = (),
+    workers: int | None = None,
+    report: PathLike | None = None,
+) -> VerifyReport:
+    """Check the checkpoint `ckpt`, with the options of `ckptfix verify`.
+
+    A faulty checkpoint is a report whose `ok` is false. Wrong usage and a failing environment raise CkptfixError.
+    """
+    flags = {"vllm": vllm, "gpu": gpu, "tp": tp, "dp": dp, "ep": ep, "moe_backend": moe_backend, "no_plugin": no_plugin}
+    ignored = tuple(code for entry in ([ignore] if isinstance(ignore, str) else ignore) for code in entry.split(","))
+    _check_options(min_cosine, ignored, reference is not None)
+    with working(ckpt, workers) as context:
+        source, other = locate(ckpt), None if reference is None else locate(reference, "REF")
+        if report is not None:
+            _check_report_path(Path(report), source, other)
+        request = _Request(source, other, gate_up_option(source_gate_up, "--source-gate-up"), quick, min_cosine)
+        try:
+            manifest, unreadable = read_manifest(source), ()
+        except Refusal as refusal:
+            manifest, unreadable = None, refusal.findings  # type: ignore[assignment]
+        deployment = resolve_deployment(flags, section(manifest and manifest.result, "deployment"))
+        result = VerifyReport(ok=False, findings=unreadable, checkpoint=source.name, deployment=deployment)
+        result = _concluded(_check(result, request, manifest, context), ignored, strict)
+        if report is not None:
+            from ckptfix.reports.page import write_page
+
+            context.team.lead(lambda: write_page(result, Path(report)))
+        return result
+
+
+def _check_report_path(path: Path, *sources: Source | None) -> None:
+    files = {
+        s.path(file).resolve()
+        for s in sources
+        if isinstance(s, Folder)
+        for file in s.sizes
+        if not file.endswith(".html")
+    }
+    if path.is_dir() or path.resolve() in files:
+        raise usage_error("--report", "--report names a folder, or a file of the checkpoint.", "Name a new .html file.")

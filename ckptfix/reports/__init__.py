@@ -1,0 +1,151 @@
+"""The typed reports that the Python functions return and the command line prints."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Literal
+
+from ckptfix.engines.deployment import Deployment
+from ckptfix.findings import Finding
+
+SCHEMA = 1
+Fidelity = Literal["exact", "rounding", "lossy"]
+FIDELITIES: tuple[Fidelity, ...] = ("exact", "rounding", "lossy")
+
+
+def plain(value: Any) -> Any:
+    """Strict JSON's types: no NaN, no tuples and no dataclasses."""
+    if is_dataclass(value):
+        shown = (item.name for item in fields(value) if item.metadata.get("json", True))
+        return {name: plain(getattr(value, name)) for name in shown}
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    schema: int = SCHEMA
+    ok: bool
+    findings: tuple[Finding, ...] = ()
+    not_checked: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that --json prints."""
+        document: dict[str, Any] = plain(self)
+        return document
+
+
+@dataclass(frozen=True)
+class MatrixComparison:
+    name: str
+    layer: str
+    expert: int | None
+    cosine: float
+    norm_ratio: float
+    relative_error: float
+    limit: float
+    """The largest relative error that the formats on both sides explain."""
+    ok: bool
+    worst_rows: tuple[tuple[int, float], ...]
+    """Pairs of a row and its relative error."""
+
+
+@dataclass(frozen=True)
+class LayerComparison:
+    layer: str
+    matrices: int
+    failed: int
+    worst: MatrixComparison
+
+
+@dataclass(frozen=True)
+class Comparison:
+    matrices: int
+    other_tensors: int
+    min_cosine: float
+    max_relative_error: float
+    worst: str
+    layers: tuple[LayerComparison, ...]
+    """The worst first."""
+    details: tuple[MatrixComparison, ...] = field(default=(), repr=False, metadata={"json": False})
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    description: str
+    fidelity: Fidelity = "exact"
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    name: str
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertReport(Report):
+    source: str
+    destination: str
+    deployment: Deployment
+    target: str | None = None
+    fidelity: Fidelity | None = None
+    added_error: float | None = None
+    """The largest relative error that a lossy step added to any matrix, measured on the written files."""
+    changed: bool = False
+    current: bool = False
+    """DST already held this conversion, and nothing was written."""
+    dry_run: bool = False
+    serve: list[str] = field(default_factory=list)
+    steps: tuple[Step, ...] = ()
+    files: tuple[OutputFile, ...] = ()
+    output_bytes: int = 0
+    comparison: Comparison | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport(Report):
+    checkpoint: str
+    deployment: Deployment
+    kernel: str | None = None
+    serve: list[str] = field(default_factory=list)
+    comparison: Comparison | None = None
+    forward: Any = None
+
+
+@dataclass(frozen=True)
+class ModuleSummary:
+    kind: str
+    format: str
+    matrices: int
+    parameters: int
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectReport(Report):
+    checkpoint: str
+    family: str | None = None
+    dialect: str | None = None
+    producer: str | None = None
+    layers: int = 0
+    experts: int = 0
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    original_sizes: Mapping[str, int] = field(default_factory=dict)
+    gate_up: str | None = None
+    kv_scales: bool = False
+    tensors: int = 0
+    parameters: int = 0
+    bytes: int = 0
+    modules: tuple[ModuleSummary, ...] = ()
+    tp: tuple[int, ...] = ()
+    """The TP degrees that the stored sizes allow."""
+    tp_with_ep: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeReport(Report):
+    pass

@@ -1,0 +1,137 @@
+"""Pad the hidden and intermediate sizes with zeros, and take the padding off again.
+
+A padded output row is zero, so it adds nothing. A padded input column only ever meets those zeros, so any finite
+weight will do there. The norms over the hidden axis see more zeros, and their weights and epsilon make up for it.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ckptfix.findings import Refusal, finding
+from ckptfix.formats.floats import E8M0_ONE, FLOATS, from_float32, to_float32
+from ckptfix.formats.schemes import Dense, Integer, ceil_div
+from ckptfix.models.architecture import Architecture, Axis, Slot
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import RECORD, Model
+from ckptfix.storage.arrays import Array, Computed, Shape, pad
+from ckptfix.storage.documents import Document
+from ckptfix.storage.numeric import elementwise
+
+_DEFAULT_EPSILON = 1e-5
+_MIDPOINT_WORDS = {4: 0x88888888 - (1 << 32), 8: 0x80808080 - (1 << 32)}
+
+
+def _fit(array: Array, shape: Shape, fill: int = 0) -> Array:
+    return pad(array[tuple(map(slice, shape))], shape, fill)
+
+
+def _resized(matrix: Matrix, rows: int, columns: int) -> Matrix:
+    scheme = matrix.format
+    groups = (rows, ceil_div(columns, scheme.group_size or 1))
+    word, zero = (_MIDPOINT_WORDS[scheme.bits], scheme.midpoint) if isinstance(scheme, Integer) else (0, 0)
+    return replace(
+        matrix,
+        codes=_fit(matrix.codes, (rows, columns // scheme.codes_per_word), word),
+        scales=matrix.scales and _fit(matrix.scales, groups, E8M0_ONE * (matrix.scales.dtype == "F8_E8M0")),
+        zeros=matrix.zeros and _fit(matrix.zeros, groups, zero),
+        group_of_column=matrix.group_of_column and _fit(matrix.group_of_column, (columns,)),
+        bias=matrix.bias and _fit(matrix.bias, (rows,)),
+    )
+
+
+def _resize_halves(width: int, values: np.ndarray) -> np.ndarray:
+    halves = values.reshape(len(values), 2, -1)[:, :, :width]
+    return np.pad(halves, ((0, 0), (0, 0), (0, width - halves.shape[2]))).reshape(len(values), -1)
+
+
+def _resized_to(matrix: Matrix, slot: Slot) -> Matrix:
+    rows, columns = slot.shape
+    if (rows, columns) == matrix.shape:
+        return matrix
+    if slot.sizes[1].axis == "hidden twice":
+        values = matrix.codes if matrix.is_dense else matrix.decoded()
+        resize = partial(_resize_halves, columns // 2)
+        values = Computed(values.dtype, (values.shape[0], columns), resize, values, rowwise=True)
+        matrix = matrix.reformatted(Dense(values.dtype), values)
+    return _resized(matrix, rows, columns)
+
+
+def _reshape(model: Model, architecture: Architecture, tensors: Mapping[str, Array]) -> Model:
+    matrices = {name: _resized_to(matrix, architecture.matrices[name]) for name, matrix in model.matrices.items()}
+    resized = {name: _fit(array, architecture.tensors[name].shape) for name, array in tensors.items()}
+    return replace(model, architecture=architecture, matrices=matrices, tensors=resized)
+
+
+def _norms(model: Model) -> dict[str, Array]:
+    return {name: model.tensors[name] for name, slot in model.architecture.tensors.items() if slot.kind == "norm"}
+
+
+def _compensate(factor: float, dtype: str, stored: np.ndarray) -> np.ndarray:
+    return (to_float32(stored, dtype).astype(np.float64) * factor).astype(np.float32)
+
+
+def _decompensate(factor: float, stored_dtype: str, dtype: str, stored: np.ndarray) -> np.ndarray:
+    compensated = to_float32(stored, stored_dtype)
+    values = (compensated.astype(np.float64) / factor).astype(np.float32)
+    # Float32 norms are usually widened 16-bit ones. Where such a value gives the stored one, it was the original.
+    for narrow in ("F16", "BF16"):
+        guess = from_float32(values, narrow)
+        values = np.where(_compensate(factor, narrow, guess) == compensated, to_float32(guess, narrow), values)
+    return from_float32(values, dtype)
+
+
+def _hidden_settings(model: Model, ratio: float) -> Document:
+    """What must change with the hidden size: the epsilon, and a head size that the config left to be derived."""
+    config, architecture = model.config, model.architecture
+    main, *aliases = architecture.family.epsilon_keys
+    epsilons = {main: config.get(main, _DEFAULT_EPSILON), **{key: config[key] for key in aliases if key in config}}
+    settings: Document = {key: value * ratio for key, value in epsilons.items() if isinstance(value, int | float)}
+    if architecture.attentions and config.get("head_dim") is None:
+        queries = architecture.matrices[f"{architecture.attentions[0]}.q_proj"].shape[0]
+        settings["head_dim"] = queries // architecture.number("num_attention_heads")
+    return settings
+
+
+def padded(model: Model, sizes: Mapping[Axis, int]) -> Model:
+    """Grow each of these axes of an unpadded model to the size given."""
+    before = model.architecture
+    changes: Document = {
+        before.family.size_keys[axis]: size for axis, size in sizes.items() if size > before.sizes[axis]
+    }
+    if not changes:
+        return model
+    tensors, record = dict(model.tensors), dict(model.record)
+    if "hidden_size" in changes:
+        ratio, norms = before.sizes["hidden"] / sizes["hidden"], _norms(model)
+        changes |= _hidden_settings(model, ratio)
+        for name, norm in norms.items():
+            tensors[name] = elementwise(norm, "F32", partial(_compensate, math.sqrt(ratio), norm.dtype))
+        dtypes = {norm.dtype for norm in norms.values()}
+        record["norm_dtype"] = dtypes.pop() if len(dtypes) == 1 else "F32"
+    record["original"] = {key: model.config.get(key) for key in changes}
+    return _reshape(model, before.family.architecture({**model.config, **changes, RECORD: record}), tensors)
+
+
+def unpadded(model: Model) -> Model:
+    if not model.record.get("original"):
+        return model
+    stored = model.architecture
+    original = stored.family.architecture(model.original_config)
+    fits = all(
+        columns % matrix.format.codes_per_word == 0 and rows <= matrix.shape[0] and columns <= matrix.shape[1]
+        for name, matrix in model.matrices.items()
+        for rows, columns in [original.matrices[name].shape]
+    )
+    dtype = model.record.get("norm_dtype", "F32")
+    if not fits or dtype not in FLOATS:
+        detail = "The original sizes that ckptfix recorded do not fit the tensors."
+        raise Refusal(finding("config-invalid", ("config.json", RECORD), detail))
+    tensors = dict(model.tensors)
+    if (ratio := original.sizes["hidden"] / stored.sizes["hidden"]) != 1:
+        for name, norm in _norms(model).items():
+            tensors[name] = elementwise(norm, dtype, partial(_decompensate, math.sqrt(ratio), norm.dtype, dtype))
+    return _reshape(model, original, tensors)

@@ -1,0 +1,84 @@
+"""Repairs of bad scale values. Each is for a fault that a validator has found."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ckptfix.formats.floats import E4M3_MAX_BYTE, E4M3_NAN, is_usable_scale
+from ckptfix.formats.schemes import Nvfp4
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
+from ckptfix.storage.arrays import Computed, constant
+from ckptfix.storage.numeric import elementwise, scalar, with_value
+
+_SIGN = 0x80
+_CODE_SIGNS = np.uint8(0x88)
+
+
+def _is_nan(scales: np.ndarray) -> np.ndarray:
+    return np.asarray((scales & E4M3_NAN) == E4M3_NAN)
+
+
+def with_clamped_scales(matrix: Matrix) -> Matrix:
+    """A NaN block scale is what a cast to E4M3 makes of too large a value, so the largest one takes its place."""
+    if not isinstance(matrix.format, Nvfp4) or matrix.scales is None:
+        return matrix
+    clamp = np.uint8(E4M3_MAX_BYTE)
+    return replace(matrix, scales=elementwise(matrix.scales, "F8_E4M3", lambda s: np.where(_is_nan(s), clamp, s)))
+
+
+def with_signs_in_codes(matrix: Matrix) -> Matrix:
+    if matrix.scales is None:
+        return matrix
+    width = matrix.format.group_size // 2
+
+    def flip(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        return np.asarray(codes ^ (((scales >= _SIGN) & ~_is_nan(scales)) * _CODE_SIGNS).repeat(width, axis=1))
+
+    codes = Computed("U8", matrix.codes.shape, flip, matrix.codes, matrix.scales, rowwise=True)
+    return replace(matrix, codes=codes, scales=elementwise(matrix.scales, "F8_E4M3", lambda s: s & np.uint8(_SIGN - 1)))
+
+
+def with_inverted_global_scale(matrix: Matrix) -> Matrix:
+    scale = matrix.global_scale
+    return replace(matrix, global_scale=scale and with_value(scale, 1 / scalar(scale)))
+
+
+def without_input_scales(model: Model, names: Iterable[str]) -> Model:
+    chosen = [name for name in names if model.matrices[name].input_scale]
+    return model.mapped(lambda matrix: replace(matrix, input_scale=None), chosen)
+
+
+def weight_only(model: Model) -> Model:
+    """FP8 keeps its input scales: the engine has no FP8 method without them."""
+    return without_input_scales(model, (name for name, m in model.matrices.items() if isinstance(m.format, Nvfp4)))
+
+
+def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
+    """Give each faulty matrix the largest sound input scale of its kind in its layer, or none where none is sound."""
+    slots, peers = model.architecture.matrices, {}
+    for block in model.architecture.blocks:
+        peers |= {
+            (block.name, True): block.matrices("down_proj"),
+            (block.name, False): block.matrices(*block.roles[:-1]),
+        }
+    for prefix in model.architecture.attentions:
+        trio = [f"{prefix}.{part}_proj" for part in "qkv"]
+        peers |= {(name, False): trio for name in trio}
+    groups: dict[tuple[str, bool], list[str]] = {}
+    for name in faulty:
+        groups.setdefault((slots[name].module, slots[name].role == "down_proj"), []).append(name)
+    changes = {}
+    for key, names in groups.items():
+        stored = [scale for peer in peers.get(key, ()) if (scale := model.matrices[peer].input_scale)]
+        largest = max(
+            filter(is_usable_scale, map(scalar, stored) if model.has_data else [1.0] * len(stored)), default=0
+        )
+        scale = constant(np.array(largest, np.float32), "F32") if largest else None
+        changes |= {name: replace(model.matrices[name], input_scale=scale) for name in names}
+    return model.with_matrices(changes)
+
+
+def without_kv_scales(model: Model) -> Model:
+    return replace(model, kv_scales={}) if model.kv_scales else model

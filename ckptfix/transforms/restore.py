@@ -1,0 +1,9 @@
+"""Undo what `convert` did for an engine's sake, so that every output reads as the model it was made from."""
+
+from ckptfix.models.model import Model
+from ckptfix.transforms.act_order import in_original_order
+from ckptfix.transforms.padding import unpadded
+
+
+def restored(model: Model) -> Model:
+    return in_original_order(unpadded(model))

@@ -1,0 +1,17 @@
+"""Numbers as people read them."""
+
+
+def _scaled(count: float, units: tuple[str, ...]) -> str:
+    for unit in units[:-1]:
+        if count < 999.5:
+            return f"{count:.3g}{unit}"
+        count /= 1000
+    return f"{count:,.3g}{units[-1]}"
+
+
+def format_bytes(count: float) -> str:
+    return _scaled(count, (" B", " kB", " MB", " GB", " TB"))
+
+
+def format_count(count: float) -> str:
+    return _scaled(count, ("", "k", "M", "B", "T"))

@@ -1,0 +1,34 @@
+"""Check a converted checkpoint's files against its manifest."""
+
+from collections.abc import Iterable
+
+from ckptfix.findings import Finding, finding
+from ckptfix.progress import Progress
+from ckptfix.storage.checkpoint import CONFIG, ORDER_FILE
+from ckptfix.storage.manifest import Manifest
+from ckptfix.storage.sources import Source
+from ckptfix.storage.writer import hash_file
+from ckptfix.workers import Team
+
+
+def holds_weights(file: str) -> bool:
+    return file.endswith(".safetensors") or file == ORDER_FILE
+
+
+def changed_files(
+    source: Source, manifest: Manifest, to_hash: Iterable[str], team: Team, progress: Progress
+) -> list[str]:
+    """The files that are absent or have another size, and those among `to_hash` whose bytes differ."""
+    changed = [file for file, record in manifest.files.items() if source.sizes.get(file) != record.size]
+    paths = {file: path for file in to_hash if file not in changed and (path := source.path(file))}
+    progress.start("Checking hashes", sum(source.sizes[file] for file in paths))
+    digests = team.map(lambda path: hash_file(path, progress.advance), list(paths.values()))
+    return changed + [
+        file for file, digest in zip(paths, digests, strict=True) if digest != manifest.files[file].xxh3_128
+    ]
+
+
+def check_hashes(source: Source, manifest: Manifest, quick: bool, team: Team, progress: Progress) -> list[Finding]:
+    to_hash = [file for file in manifest.files if file == CONFIG or not quick]
+    changed = changed_files(source, manifest, to_hash, team, progress)
+    return [finding("hash-mismatch" if holds_weights(file) else "side-file-changed", file) for file in changed]

@@ -1,0 +1,64 @@
+"""Scales that must agree with, or exist beside, other scales: input scales, fused matrices and the KV cache."""
+
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, finding
+from ckptfix.formats.floats import is_usable_scale
+from ckptfix.formats.schemes import Nvfp4
+from ckptfix.models.model import Model
+from ckptfix.storage.numeric import scalar
+from ckptfix.validators.values import check_scalar
+
+_INPUT_SCALE_FIX = "Run ckptfix convert with --weight-only, or with --allow-lossy to take the layer's largest."
+
+
+def _input_scale_name(model: Model, name: str, sibling: str) -> str:
+    """What the absent tensor would be called, going by one that is there."""
+    stored = model.matrices[sibling].input_scale
+    suffix = stored.origin.rpartition(".")[2] if stored else "input_scale"
+    codes = model.matrices[name].codes.origin
+    return f"{codes.rpartition('.')[0]}.{suffix}" if suffix.startswith("input") else f"{codes}_input_scale"
+
+
+def check_input_scales(model: Model) -> Iterator[tuple[str, Finding]]:
+    for block in model.architecture.blocks:
+        names = [name for name in block.matrices() if model.matrices[name].global_scale]
+        if calibrated := [name for name in names if model.matrices[name].input_scale]:
+            for name in names:
+                if model.matrices[name].input_scale is None:
+                    yield name, finding("input-scale-missing", _input_scale_name(model, name, calibrated[0]))
+    for name, matrix in model.matrices.items() if model.has_data else ():
+        if matrix.input_scale:
+            yield from ((name, item) for item in check_scalar(matrix.input_scale, "An input scale", _INPUT_SCALE_FIX))
+
+
+def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
+    """The two projections see different activations, so equal input scales in every expert mean a copy."""
+    for block in model.architecture.blocks:
+        ups, downs = ([model.matrices[name].input_scale for name in block.matrices(role)] for role in block.roles[-2:])
+        pairs = zip(ups, downs, strict=True)
+        if all(up and down and scalar(up) == scalar(down) and is_usable_scale(scalar(up)) for up, down in pairs):
+            where = [down.origin for down in downs if down]
+            yield finding("input-scale-copied", where, severity="error" if quantizes_activations else "warning")
+
+
+def unshared_global_scales(model: Model) -> Iterator[tuple[list[str], Finding]]:
+    """FP8 is left out: the engine requantizes fused FP8 matrices to one scale as it loads them."""
+    for names in model.architecture.fused_sets():
+        scales = [m.global_scale for m in map(model.matrices.get, names) if m and isinstance(m.format, Nvfp4)]
+        stored = [scale for scale in scales if scale]
+        if len(stored) == len(names) and len(set(stored)) > 1:
+            values = set(map(scalar, stored))
+            if len(values) > 1 and all(map(is_usable_scale, values)):
+                yield names, finding("scale-not-shared", [scale.origin for scale in stored])
+
+
+def check_kv_scales(model: Model) -> Iterator[Finding]:
+    fix = "To drop the KV scales, run: ckptfix convert SRC DST --allow-lossy"
+    for scale in model.kv_scales.values():
+        yield from check_scalar(scale, "A KV scale", fix)
+
+
+def check_act_order(model: Model) -> Iterator[Finding]:
+    if names := [matrix.group_of_column.origin for matrix in model.matrices.values() if matrix.group_of_column]:
+        yield finding("act-order", names)

@@ -1,0 +1,74 @@
+"""The files beside the weights that a server needs: tokenizer, chat template, custom code and stop tokens."""
+
+from collections.abc import Collection, Iterator
+
+from ckptfix.findings import Finding, Refusal, finding
+from ckptfix.models.gpt_oss import END_OF_TURN_TOKEN, TOOL_CALL_TOKEN
+from ckptfix.storage.checkpoint import CONFIG, GENERATION_CONFIG, read_document
+from ckptfix.storage.documents import LFS_POINTER, Document, section, texts
+from ckptfix.storage.sources import Source
+
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TEMPLATES = ("chat_template.jinja", "chat_template.json")
+TOKENIZER_FILES = (
+    *TOKENIZERS,
+    *TEMPLATES,
+    TOKENIZER_CONFIG,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+)
+_POINTER_BYTES = 200
+
+
+def code_files(config: Document) -> list[str]:
+    """The Python files that `auto_map` names. They are copied, never run."""
+    references = [reference for value in section(config, "auto_map").values() for reference in texts(value)]
+    return sorted({reference.rpartition(".")[0] + ".py" for reference in references if "--" not in reference})
+
+
+def usable_files(source: Source) -> dict[str, Source]:
+    """The files that hold their contents, and not a Git LFS pointer to them."""
+
+    def is_pointer(file: str, size: int) -> bool:
+        return (
+            size < _POINTER_BYTES
+            and source.path(file) is not None
+            and source.read(file, 0, size).startswith(LFS_POINTER)
+        )
+
+    return {file: source for file, size in source.sizes.items() if not is_pointer(file, size)}
+
+
+def _has_template(files: dict[str, Source]) -> bool:
+    if any(name in files for name in TEMPLATES):
+        return True
+    try:
+        return TOKENIZER_CONFIG in files and bool(
+            read_document(files[TOKENIZER_CONFIG], TOKENIZER_CONFIG).get("chat_template")
+        )
+    except Refusal:
+        return False
+
+
+def check_side_files(config: Document, files: dict[str, Source], listed: Collection[str] = ()) -> Iterator[Finding]:
+    """`files` are the usable ones, each with the checkpoint that it is in; `listed` also has the pointers."""
+    absent = [] if any(name in files for name in TOKENIZERS) else [TOKENIZERS[0]]
+    absent += [] if _has_template(files) else [TEMPLATES[0]]
+    absent += [name for name in code_files(config) if name not in files]
+    if absent:
+        yield finding("side-file-missing", absent)
+    if pointers := [name for name in listed if name not in files and not name.endswith(".safetensors")]:
+        yield finding("lfs-pointer", pointers, severity="warning")
+
+
+def stop_tokens(documents: dict[str, Document]) -> list[object]:
+    tokens = documents.get(GENERATION_CONFIG, {}).get("eos_token_id", documents[CONFIG].get("eos_token_id"))
+    return tokens if isinstance(tokens, list) else [tokens]
+
+
+def check_stop_tokens(documents: dict[str, Document]) -> Iterator[Finding]:
+    tokens = stop_tokens(documents)
+    if END_OF_TURN_TOKEN in tokens and TOOL_CALL_TOKEN not in tokens:
+        yield finding("stop-token-missing", (GENERATION_CONFIG, "eos_token_id"))
