@@ -19,6 +19,8 @@ from ckptfix.serving.plugin import register
 from ckptfix.serving.plugin.description import ModuleFormat
 from ckptfix.serving.plugin.guard import decode
 from ckptfix.serving.plugin.repack import Quantized
+from tests.engine import pretend_gpu
+from tests.engine.cpu_loader import build_model
 from tests.plugin import model_of_marlin
 
 
@@ -109,7 +111,6 @@ def install_kernels():
 
 def run_rank(checkpoint, **place):
     """Each quantized linear's matrix, each block's output, and the KV scales, by name in vLLM."""
-    from cpu_loader import build_model
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -138,9 +139,6 @@ def main():
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--ep", action="store_true")
     options = parser.parse_args()
-    sys.path.insert(0, str(Path(__file__).parents[1] / "engine"))
-    import pretend_gpu
-
     pretend_gpu.install()
     register()
     install_kernels()
