@@ -125,7 +125,10 @@ def _present_gpu() -> str | None:
 
 def _resolve(name: str, flags: Mapping[str, Any], recorded: Mapping[str, Any]) -> tuple[Any, str]:
     variable, option, parse = f"CKPTFIX_{name.upper()}", f"--{name.replace('_', '-')}", _PARSERS[name]
-    for label, value, origin in ((option, flags.get(name), "flag"), (variable, os.environ.get(variable), "environment")):
+    for label, value, origin in (
+        (option, flags.get(name), "flag"),
+        (variable, os.environ.get(variable), "environment"),
+    ):
         if value is not None and value != "":
             try:
                 return parse(value), origin

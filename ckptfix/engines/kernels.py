@@ -36,6 +36,11 @@ def _without_dp(case: Case) -> bool:
     return case.deployment.dp == 1
 
 
+def _trtllm_takes_fp8(case: Case) -> bool:
+    splits_sequences = case.exchanges_tokens and case.deployment.tp > 1
+    return _ungated(case) and not (splits_sequences and case.release >= 26)
+
+
 def _marlin_takes_integers(case: Case) -> bool:
     multiple = case.group if case.release >= 25 else max(64, case.group)
     sizes = case.traits.columns % 128 == 0 and case.share_is_multiple_of(multiple)
@@ -44,10 +49,13 @@ def _marlin_takes_integers(case: Case) -> bool:
 
 
 def _humming_takes_integers(case: Case) -> bool:
-    return not case.asymmetric and (case.release >= 29 or (case.format == "int4" and case.group != 32))
+    return not case.asymmetric and (case.release >= 29 or (case.format, case.group) != ("int4", 32))
 
 
 def _triton_takes_integers(case: Case) -> bool:
+    only_a_fallback = case.release < 27 or case.dialect == "gptq"
+    if only_a_fallback and _marlin_takes_integers(case):
+        return False
     return not case.asymmetric or (case.format == "int4" and case.release >= 29)
 
 
@@ -85,7 +93,7 @@ OFFERS: dict[str, tuple[Offer, ...]] = {
     ),
     "weight-only nvfp4": _WEIGHT_ONLY,
     "fp8": (
-        Offer("flashinfer_trtllm", (100,), takes=_ungated),
+        Offer("flashinfer_trtllm", (100,), takes=_trtllm_takes_fp8),
         Offer("flashinfer_cutlass", _FROM_HOPPER),
         Offer("triton", _FROM_ADA),
         *_WEIGHT_ONLY,

@@ -39,6 +39,13 @@ def _mamba_groups(case: Case) -> int:
     return groups if groups % case.ranks else 0
 
 
+def _cannot_share_mamba_group(case: Case) -> bool:
+    """The loader that repeats the group knows only `weight`; from 0.32 also ModelOpt's scales, but not scalar ones."""
+    if _mamba_groups(case) != 1 or not case.quantized:
+        return False
+    return case.dialect != "modelopt" or (case.traits.has_input_scale if case.release >= 32 else case.format != "fp8")
+
+
 def _stacked_experts_do_not_split(case: Case) -> bool:
     stacked = case.gpt_oss and case.experts and (case.dialect == "mxfp4" or not case.quantized or case.asymmetric)
     return stacked and case.deployment.ep and not case.by_plugin and _number(case, "num_local_experts") % case.gpus != 0
@@ -99,9 +106,15 @@ PARALLEL = (
     ),
     Rule(
         "parallel-impossible",
-        lambda c: _mamba_groups(c) == 1 and c.quantized,
-        "vLLM can share one Mamba group among ranks only where in_proj is dense.",
+        _cannot_share_mamba_group,
+        "{vllm} cannot share one Mamba group among ranks where in_proj is {c.format}.",
         where=config_key("n_groups"),
+    ),
+    Rule(
+        "parallel-impossible",
+        lambda c: c.experts and c.deployment.ep and c.model.architecture.blocks[0].count < c.gpus,
+        "There are fewer experts than the {c.gpus} ranks.",
+        where=config_key("--ep"),
     ),
     Rule(
         "parallel-impossible",

@@ -45,7 +45,7 @@ def _plan(base: Draft, target: str) -> Candidate:
     if own_faults := errors([*reading.findings, *check_labels(reading)]):
         raise RuntimeError(f"the planned {target} output is unsound: {own_faults[0]}")
     verdict = judge(reading.model, draft.deployment)
-    if errors(verdict.findings) and verdict.avoiding:
+    if verdict.avoiding:
         draft.deployment = verdict.avoiding
         verdict = judge(reading.model, draft.deployment)
     faults = errors(verdict.findings)
