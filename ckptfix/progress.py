@@ -10,3 +10,6 @@ class Progress:
 
     def note(self, message: str) -> None:
         """Something worth a line in the log."""
+
+    def finish(self) -> None:
+        """The current stage is over."""

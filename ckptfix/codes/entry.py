@@ -22,3 +22,4 @@ class Code:
 CONVERT = "Run: ckptfix convert SRC DST"
 CONVERT_LOSSY = "Export the model again, or accept a guess: ckptfix convert SRC DST --allow-lossy"
 EXPORT_AGAIN = "Download or export the checkpoint again."
+REPAIRS = {"none": "", "automatic": "Repairs it.", "lossy": "Repairs it with --allow-lossy, where a repair exists."}

@@ -59,7 +59,7 @@ OPERATION: tuple[Code, ...] = (
         "info",
         "The output is served through the ckptfix plugin.",
         "",
-        "Install ckptfix beside vLLM, or convert with --no-plugin.",
+        "Install it where vLLM runs (pip install path/to/ckptfix), or convert with --no-plugin to do without.",
     ),
     Code(
         "destination-stale",

@@ -84,6 +84,7 @@ def _manifest(job: Job, conversion: Conversion, report: ConvertReport, files: di
     result = {
         name: plain(getattr(report, name)) for name in ("target", "fidelity", "added_error", "changed", "findings")
     }
+    result["guessed"] = [name for name in ("vllm", "gpu") if report.deployment.origins[name] == "assumed"]
     result |= {"deployment": report.deployment.settings(), "serve_flags": report.serve[3:] if report.serve else None}
     sizes = {architecture.family.size_keys[axis]: size for axis, size in architecture.sizes.items()}
     return Manifest(

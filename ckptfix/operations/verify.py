@@ -1,5 +1,6 @@
 """`ckptfix.verify`: say whether a checkpoint will serve correctly on a deployment, and why not."""
 
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from ckptfix.operations.context import Context, working
 from ckptfix.operations.loading import gate_up_option, load, load_reference, order_that_fits
 from ckptfix.reports import VerifyReport
 from ckptfix.reports.comparison import summarize
-from ckptfix.storage.documents import section
+from ckptfix.storage.documents import Document, section, texts
 from ckptfix.storage.manifest import Manifest, read_manifest
 from ckptfix.storage.sources import Folder, PathLike, Source, download, locate
 from ckptfix.transforms.restore import restored
@@ -25,6 +26,7 @@ from ckptfix.validators.reference import compare
 from ckptfix.validators.side_files import check_side_files, usable_files
 
 _GATE_UP_CODES = ("gate-up-swapped", "gate-up-misordered")
+_REMEDIES_FOR_THE_ORIGINAL = ("hash-mismatch", "side-file-changed", "padding-not-zero")
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,13 @@ def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, c
         return _extended(report, refusal.findings, ["everything past the faults above, which stop the reading"])
 
 
+def _converted_for(manifest: Manifest | None) -> Document:
+    """What `convert` only guessed is left open, so that the real GPU and vLLM are judged where they are present."""
+    result = manifest.result if manifest else {}
+    settings, guessed = section(result, "deployment"), texts(result.get("guessed"))
+    return {name: value for name, value in settings.items() if name not in guessed or value is None}
+
+
 def _check_options(min_cosine: float | None, ignore: tuple[str, ...], has_reference: bool) -> None:
     if min_cosine is not None and not (isinstance(min_cosine, int | float) and 0 <= min_cosine <= 1):
         raise usage_error("--min-cosine", "--min-cosine must be a number from 0 to 1.")
@@ -90,6 +99,23 @@ def _check_options(min_cosine: float | None, ignore: tuple[str, ...], has_refere
         raise usage_error("--min-cosine", "--min-cosine needs --reference.")
     if unknown := [code for code in ignore if code not in CODES]:
         raise usage_error("--ignore", f"{unknown[0][:60]!r} is not a finding code.", "Run: ckptfix explain")
+
+
+def _runnable(item: Finding, report: VerifyReport) -> Finding:
+    """The remedy with this checkpoint and the deployment flags given, so that it can be pasted."""
+    if item.code in _REMEDIES_FOR_THE_ORIGINAL:
+        return item
+    given = {
+        name: value for name, value in report.deployment.settings().items() if report.deployment.origins[name] == "flag"
+    }
+    flags = "".join(
+        f" {option}" + ("" if value is True else f" {value}")
+        for name, value in given.items()
+        if value and (option := f"--{name.replace('_', '-')}") not in item.fix
+    )
+    return replace(
+        item, fix=item.fix.replace("convert SRC DST", f"convert {shlex.quote(report.checkpoint)} DST{flags}")
+    )
 
 
 def _concluded(report: VerifyReport, ignore: tuple[str, ...], strict: bool) -> VerifyReport:
@@ -100,6 +126,7 @@ def _concluded(report: VerifyReport, ignore: tuple[str, ...], strict: bool) -> V
     if not report.serve:
         findings, failing = fold(report.findings), list(report.findings)
     not_checked = (*report.not_checked, *(f"{code}: found, and ignored as asked" for code in ignored))
+    findings = tuple(_runnable(item, report) for item in findings)
     return replace(report, ok=not failing, findings=findings, not_checked=not_checked)
 
 
@@ -138,7 +165,7 @@ def verify(
             manifest, unreadable = read_manifest(source), ()
         except Refusal as refusal:
             manifest, unreadable = None, refusal.findings  # type: ignore[assignment]
-        deployment = resolve_deployment(flags, section(manifest and manifest.result, "deployment"))
+        deployment = resolve_deployment(flags, _converted_for(manifest))
         result = VerifyReport(ok=False, findings=unreadable, checkpoint=source.name, deployment=deployment)
         result = _concluded(_check(result, request, manifest, context), ignored, strict)
         if report is not None:

@@ -1,0 +1,108 @@
+"""The program: its commands, and one place where every failure becomes a message and an exit code."""
+
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from types import FrameType
+from typing import Annotated, NoReturn
+
+import typer
+
+from ckptfix import __version__
+from ckptfix.cli import convert, explain, inspect, verify
+from ckptfix.cli.output import emit_failure
+from ckptfix.cli.progress import progress_display
+from ckptfix.findings import CkptfixError, Finding, finding
+from ckptfix.operations.context import HOST, Host
+from ckptfix.workers import Team, launched_rank
+
+app = typer.Typer(
+    name="ckptfix",
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="""\b
+Examples:
+  ckptfix verify ./export --gpu h100     # will it serve, and why not?
+  ckptfix convert ./export ./served      # write one that does
+
+\b
+Exit codes:
+  0 fine   1 faulty checkpoint, or conversion refused   2 wrong usage
+  3 disk, network or permissions failed   4 a bug in ckptfix""",
+)
+for module in (convert, verify, inspect, explain):
+    app.command(module.__name__.rpartition(".")[2], epilog=module.EXAMPLES)(module.command)
+
+# Typer takes this class from click or from its own copy of click, by version, and exports only a subclass.
+_UsageError: type[Exception] = next(kind for kind in typer.BadParameter.__mro__ if kind.__name__ == "UsageError")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"ckptfix {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Convert and verify quantized gpt-oss and Nemotron checkpoints, so that vLLM serves them correctly."""
+
+
+class _Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    signal.signal(number, signal.SIG_DFL)  # A second signal does not wait for the tidying.
+    raise _Interrupted(number)
+
+
+def _make_team(workers: int | None) -> Team:
+    if launched_rank() is None:
+        return Team(workers)
+    from ckptfix.distributed import Ranks
+
+    return Ranks(workers)
+
+
+def _dispatch(arguments: list[str]) -> tuple[int, tuple[Finding, ...]]:
+    """The exit code, and what to report if the command could not."""
+    try:
+        with progress_display() as progress:
+            HOST.set(Host(_make_team, progress))
+            return app(arguments, prog_name="ckptfix", standalone_mode=False) or 0, ()
+    except _UsageError as error:
+        path = getattr(getattr(error, "ctx", None), "command_path", "ckptfix")
+        return 2, (finding("usage", (), error.format_message(), fix=f"Run: {path} --help"),)  # type: ignore[attr-defined]
+    except CkptfixError as error:
+        return error.exit_code, error.findings
+    except _Interrupted as interruption:
+        return 128 + interruption.signal, (finding("interrupted", (), f"Stopped by {interruption.signal.name}."),)
+    except MemoryError:
+        return 3, (finding("io-failed", (), "There is not enough memory.", fix="Lower --workers, or allow more."),)
+    except Exception as error:
+        if os.environ.get("CKPTFIX_DEBUG") or launched_rank():
+            traceback.print_exc()
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        detail = f"ckptfix met a bug of its own: {type(error).__name__} in {place.name}: {str(error)[:300]}"
+        return 4, (finding("internal-error", (), detail),)
+
+
+def run() -> NoReturn:
+    arguments = sys.argv[1:]
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    code, findings = _dispatch(arguments or ["--help"])
+    if findings:
+        with suppress(BrokenPipeError):
+            emit_failure(findings, as_json="--json" in arguments)
+    completing = "_CKPTFIX_COMPLETE" in os.environ
+    sys.exit(code if arguments or completing else 2)

@@ -1,0 +1,57 @@
+"""ckptfix inspect"""
+
+from typing import Annotated
+
+from ckptfix.cli import options
+from ckptfix.cli.output import Screen, emit
+from ckptfix.operations.inspect import inspect
+from ckptfix.reports import InspectReport
+from ckptfix.reports.words import counted
+from ckptfix.units import format_bytes, format_count
+
+EXAMPLES = """\b
+Examples:
+  ckptfix inspect ./export
+  ckptfix inspect openai/gpt-oss-20b --json"""
+
+
+def _facts(report: InspectReport) -> dict[str, str]:
+    original = report.original_sizes
+    sizes = (
+        f"{key} {size}" + f" (padded from {original[key]})" * (size != original[key])
+        for key, size in report.sizes.items()
+    )
+    degrees = [", ".join(map(str, tp)) or "none" for tp in (report.tp, report.tp_with_ep)]
+    return {
+        "Model": f"{report.family}, {counted(report.layers, 'layer')}, {counted(report.experts, 'expert')}",
+        "Producer": report.producer or "not recorded",
+        "Layout": f"{report.dialect}"
+        + f", gate and up {report.gate_up}" * bool(report.gate_up)
+        + ", FP8 KV scales" * report.kv_scales,
+        "Sizes": ", ".join(sizes),
+        "Stored": f"{format_bytes(report.bytes)} in {counted(report.tensors, 'tensor')}, {format_count(report.parameters)} parameters",
+        "TP degrees": f"{degrees[0]}; with EP: {degrees[1]}",
+    }
+
+
+def _show(screen: Screen, report: InspectReport) -> None:
+    screen.paragraph(report.checkpoint, "Checkpoint  ")
+    if report.family:
+        for name, text in _facts(report).items():
+            screen.paragraph(text, f"{name:12}")
+        screen.line()
+        rows = (
+            (m.kind, m.format, f"{m.matrices:,}", format_count(m.parameters), format_bytes(m.bytes))
+            for m in report.modules
+        )
+        screen.table(("modules", "format", "count", "parameters", "size"), rows, names=2)
+    screen.findings(report.findings)
+
+
+def command(
+    ckpt: Annotated[str, options.place("CKPT")],
+    source_gate_up: options.SourceGateUp = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show a checkpoint's producer, formats and sizes."""
+    emit(inspect(ckpt, source_gate_up=source_gate_up), as_json, _show)

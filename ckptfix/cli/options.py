@@ -1,0 +1,52 @@
+"""The options that several commands share. The functions behind the commands check their values."""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+import typer
+
+from ckptfix.engines.deployment import GPUS
+from ckptfix.models.matrix import GATE_UP_ORDERS
+
+
+def offering(words: Iterable[str]) -> Callable[[str], list[str]]:
+    """Shell completion from a list of words."""
+
+    def complete(incomplete: str) -> list[str]:
+        return [word for word in words if word.startswith(incomplete)]
+
+    return complete
+
+
+def option(name: str, metavar: str | None, text: str, words: Iterable[str] | None = None) -> Any:
+    completion = None if words is None else offering(list(words))
+    return typer.Option(name, metavar=metavar, help=text, show_default=False, autocompletion=completion)
+
+
+def place(metavar: str, text: str = "A folder, a file in it, or a Hub id (org/name[@revision]).") -> Any:
+    return typer.Argument(metavar=metavar, help=text, show_default=False)
+
+
+Vllm = Annotated[
+    str | None,
+    option(
+        "--vllm", "VERSION", "The vLLM release, or none to judge the files alone. Default: the installed or newest."
+    ),
+]
+Gpu = Annotated[
+    str | None,
+    option(
+        "--gpu", "NAME", "Such as a100, h100, b200 or sm90. Default: the one present, or h100.", sum(GPUS.values(), ())
+    ),
+]
+Tp = Annotated[int | None, option("--tp", "N", "Tensor parallel size. Default: 1.")]
+Dp = Annotated[int | None, option("--dp", "N", "Data parallel size. Default: 1.")]
+Ep = Annotated[bool | None, option("--ep/--no-ep", None, "Whether expert parallelism is on.")]
+MoeBackend = Annotated[str | None, option("--moe-backend", "NAME", "vLLM's --moe-backend, if you pass one.")]
+NoPlugin = Annotated[bool | None, option("--no-plugin/--plugin", None, "ckptfix will not be installed beside vLLM.")]
+SourceGateUp = Annotated[
+    str | None,
+    option("--source-gate-up", "ORDER", f"Override the order read: {', '.join(GATE_UP_ORDERS)}.", GATE_UP_ORDERS),
+]
+Workers = Annotated[int | None, option("--workers", "N", "Threads. Default: the CPU quota, up to 16.")]
+Json = Annotated[bool, option("--json", None, "Print one JSON object on standard output, also on failure.")]

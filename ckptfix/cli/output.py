@@ -1,0 +1,127 @@
+"""Print a report, as text or as JSON. Names from a checkpoint are never read as markup or as terminal codes."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import typer
+
+from ckptfix.findings import Finding
+from ckptfix.operations.context import HOST
+from ckptfix.reports import Report
+from ckptfix.reports.words import EVIDENCE, printable
+from ckptfix.workers import launched_rank
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+AnyReport = TypeVar("AnyReport", bound=Report)
+SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan"}
+_WIDEST = 100
+_NAMES_SHOWN = 4
+_FIX = "  fix: "
+
+
+def plain_console(stderr: bool = False) -> Console:
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+class Screen:
+    def __init__(self, stderr: bool = False) -> None:
+        self._console = plain_console(stderr)
+        self.width = max(40, min(self._console.width, _WIDEST))
+
+    def line(self, *parts: str | tuple[str, str]) -> None:
+        """Text, or pairs of text and style, never broken: it may be a name to search for or a command to paste."""
+        from rich.text import Text
+
+        encoding = self._console.encoding
+        pairs = ((part, "") if isinstance(part, str) else part for part in parts)
+        shown = (
+            (printable(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in pairs
+        )
+        self._console.print(Text.assemble(*shown), soft_wrap=True)
+
+    def paragraph(self, text: str, lead: str = "", style: str = "") -> None:
+        """Wrapped under its lead, between words only."""
+        breaks = {"break_long_words": False, "break_on_hyphens": False}
+        for number, line in enumerate(textwrap.wrap(printable(text), self.width - len(lead), **breaks)):  # type: ignore[arg-type]
+            self.line((" " * len(lead) if number else lead, "dim"), (line, style))
+
+    def table(
+        self, headings: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1, styles: Sequence[str] = ()
+    ) -> None:
+        """The first `names` columns are aligned left, and the figures after them right."""
+        cells = [list(headings), *([printable(cell) for cell in row] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        for row, style in zip(cells, ["dim", *styles, *[""] * len(cells)], strict=False):
+            aligned = (cell.ljust(widths[i]) if i < names else cell.rjust(widths[i]) for i, cell in enumerate(row))
+            self.line("  ", ("  ".join(aligned).rstrip(), style))
+
+    def findings(self, findings: Iterable[Finding]) -> None:
+        for item in findings:
+            self.line()
+            evidence = f"  ({EVIDENCE.get(item.evidence, item.evidence)})" if item.evidence else ""
+            self.line((item.severity, SEVERITY_STYLES[item.severity]), " ", (item.code, "bold"), (evidence, "dim"))
+            self.paragraph(item.message, "  ")
+            shown = item.where if len(item.where) <= _NAMES_SHOWN + 1 else item.where[:_NAMES_SHOWN]
+            more = [f"and {len(item.where) - len(shown):,} more"] if len(shown) < len(item.where) else []
+            self.paragraph(", ".join([*(name[:300] for name in shown), *more]), "  in:  ")
+            self._remedy(item.fix)
+
+    def _remedy(self, fix: str) -> None:
+        """A command stays on one line, and each of a list of choices gets its own."""
+        words, separator, command = fix.partition(": ckptfix ")
+        if len(fix) + len(_FIX) <= self.width or not (separator or ": --to " in fix):
+            self.paragraph(fix, _FIX)
+        elif separator:
+            self.paragraph(f"{words}:", _FIX)
+            self.line(" " * len(_FIX), f"ckptfix {command}")
+        else:
+            words, _, choices = fix.partition(": ")
+            self.paragraph(f"{words}:", _FIX)
+            for choice in choices.rstrip(".").split("; "):
+                self.line(" " * len(_FIX), choice)
+
+    def not_checked(self, report: Report) -> None:
+        if report.not_checked:
+            self.line()
+            self.line(("Not checked", "bold"))
+        for text in report.not_checked:
+            self.paragraph(text, "  - ")
+
+    def verdict(self, ok: bool, text: str) -> None:
+        self.line()
+        self.paragraph(text, style="bold green" if ok else "bold red")
+
+    def command(self, arguments: Sequence[str]) -> None:
+        self.line("  ", (shlex.join(arguments), "bold"))
+
+
+def _print_json(report: Report) -> None:
+    sys.stdout.write(json.dumps(report.to_dict(), allow_nan=False) + "\n")
+    sys.stdout.flush()
+
+
+def emit(report: AnyReport, as_json: bool, show: Callable[[Screen, AnyReport], None]) -> None:
+    """Print the report and exit with its code. Under torchrun, rank 0 speaks for the job."""
+    HOST.get().progress.finish()
+    if not launched_rank():
+        _print_json(report) if as_json else show(Screen(), report)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def emit_failure(findings: tuple[Finding, ...], as_json: bool) -> None:
+    if launched_rank():
+        return
+    if as_json:
+        _print_json(Report(ok=False, findings=findings))
+    else:
+        Screen(stderr=True).findings(findings)

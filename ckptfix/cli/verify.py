@@ -1,0 +1,60 @@
+"""ckptfix verify"""
+
+from typing import Annotated
+
+from ckptfix.cli import options
+from ckptfix.cli.comparison_view import show_comparison
+from ckptfix.cli.options import option, place
+from ckptfix.cli.output import Screen, emit
+from ckptfix.codes import CODES
+from ckptfix.operations.verify import verify
+from ckptfix.reports import VerifyReport
+from ckptfix.reports.words import describe_deployment, describe_verdict
+
+EXAMPLES = """\b
+Examples:
+  ckptfix verify ./served
+  ckptfix verify ./served --reference ./bf16 --report report.html
+  ckptfix verify org/model --quick --vllm 0.27.1 --gpu b200 --tp 8
+  ckptfix verify ./export --vllm none"""
+
+
+def _show(screen: Screen, report: VerifyReport) -> None:
+    screen.paragraph(report.checkpoint, "Checkpoint  ")
+    screen.paragraph(describe_deployment(report.deployment), "Deployment  ")
+    screen.paragraph(report.kernel or "", "MoE kernel  ")
+    show_comparison(screen, report.comparison)
+    screen.findings(report.findings)
+    screen.not_checked(report)
+    serves = report.ok and report.deployment.vllm is not None
+    screen.verdict(report.ok, describe_verdict(report) + " Serve it with:" * serves)
+    if serves:
+        screen.command(report.serve)
+
+
+def command(
+    ckpt: Annotated[str, place("CKPT")],
+    reference: Annotated[str | None, option("--reference", "REF", "Compare every weight with this checkpoint.")] = None,
+    vllm: options.Vllm = None,
+    gpu: options.Gpu = None,
+    tp: options.Tp = None,
+    dp: options.Dp = None,
+    ep: options.Ep = None,
+    moe_backend: options.MoeBackend = None,
+    no_plugin: options.NoPlugin = None,
+    source_gate_up: options.SourceGateUp = None,
+    quick: Annotated[bool, option("--quick", None, "Read only headers and configs.")] = False,
+    min_cosine: Annotated[
+        float | None, option("--min-cosine", "X", "The least cosine for a matrix. Default: what suits its format.")
+    ] = None,
+    strict: Annotated[bool, option("--strict", None, "Fail on warnings too.")] = False,
+    ignore: Annotated[
+        list[str] | None, option("--ignore", "CODE", "Leave out this finding; repeatable.", CODES)
+    ] = None,
+    workers: options.Workers = None,
+    report: Annotated[str | None, option("--report", "FILE.html", "Also write the report as one HTML page.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say whether a checkpoint will serve, and why not."""
+    arguments = {name: value for name, value in locals().items() if name != "as_json"}
+    emit(verify(**arguments | {"ignore": ignore or ()}), as_json, _show)

@@ -1,0 +1,60 @@
+from functools import cache
+
+import pytest
+
+from benchmarks.checkpoints import make_checkpoint
+from tests.support import writable_copy
+
+# No two sizes are alike, so that a mistaken axis shows.
+_SMALL = {
+    "gpt-oss": {
+        "layers": 2,
+        "hidden_size": 320,
+        "intermediate_size": 192,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "nemotron": {
+        "layers": 3,
+        "hybrid_override_pattern": "ME*",
+        "hidden_size": 320,
+        "moe_intermediate_size": 192,
+        "moe_shared_expert_intermediate_size": 448,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 16,
+    },
+}
+_COMMON = {"vocab_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+
+
+@pytest.fixture(autouse=True)
+def _no_deployment_from_outside(monkeypatch):
+    for name in ("VLLM", "GPU", "TP", "DP", "EP", "MOE_BACKEND", "NO_PLUGIN"):
+        monkeypatch.delenv(f"CKPTFIX_{name}", raising=False)
+
+
+@pytest.fixture(scope="session")
+def synthetic(tmp_path_factory):
+    """Make a small checkpoint whose hidden and intermediate sizes differ. Do not write to it."""
+
+    @cache
+    def make(family, scheme, **settings):
+        folder = tmp_path_factory.mktemp("synthetic") / f"{family}-{scheme}"
+        return make_checkpoint(family, scheme, folder, **(_COMMON | _SMALL[family] | settings))
+
+    return make
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return lambda source, name="source": writable_copy(source, tmp_path / name)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

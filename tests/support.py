@@ -1,0 +1,169 @@
+"""What the tests share: the corpus, the command line, and checkpoints edited through safetensors itself."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ckptfix.operations.loading import load
+from ckptfix.storage.numeric import floats
+from ckptfix.storage.sources import locate
+from ckptfix.transforms.restore import restored
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+EXAMPLE = ROOT / "examples" / "gptoss-nvfp4"
+SHARED = Path(os.environ.get("CKPTFIX_SHARED", ROOT.parent / "shared"))
+REFERENCE = DATA / "corpus" / "gptoss-square-bf16"
+GPTQ = DATA / "corpus" / "gptoss-square-onecomp140-g64"
+NEMOTRON = DATA / "corpus" / "nemotron-modelopt049-mixed"
+
+_GPT_OSS_VARIANTS = """
+    autoround-g64 bf16 gptqmodel-g64 gptqmodel-g64-asym-v2 llmcompressor015-mxfp4a16 llmcompressor015-nvfp4
+    llmcompressor015-w4a16-g64 modelopt042-nvfp4 modelopt042-w4a16 modelopt049-fp8 modelopt049-mixed
+    modelopt049-mxfp4-mlp modelopt049-nvfp4 modelopt049-nvfp4-experts modelopt049-nvfp4-fp8kv
+    modelopt049-nvfp4-mlp-weightonly modelopt049-w4a16 mxfp4-openai onecomp140-g128 onecomp140-g64
+    onecomp140-g64-actorder onecomp140-g64-asym onecomp140-g64-denseexperts"""
+_NEMOTRON_VARIANTS = """
+    bf16 llmcompressor015-nvfp4 llmcompressor015-w4a16-g16 modelopt042-nvfp4 modelopt049-mamba-conservative-fp8kv
+    modelopt049-mixed modelopt049-nvfp4"""
+CORPUS = [f"gptoss-square-{variant}" for variant in _GPT_OSS_VARIANTS.split()]
+CORPUS += [f"nemotron-{variant}" for variant in _NEMOTRON_VARIANTS.split()]
+
+
+def shared(path):
+    """A file of the reference material, which a fresh clone does not have."""
+    if not (SHARED / path).exists():
+        if "CKPTFIX_SHARED" in os.environ:
+            pytest.fail(f"CKPTFIX_SHARED has no {path}")
+        pytest.skip("needs the reference material in ../shared")
+    return SHARED / path
+
+
+def corpus(name):
+    """A real producer's checkpoint: committed, or else from the reference material."""
+    committed = EXAMPLE if name == "gptoss-square-modelopt049-nvfp4" else DATA / "corpus" / name
+    return committed if committed.exists() else shared(f"corpus/{name}")
+
+
+def reference_of(name):
+    return corpus("nemotron-bf16" if name.startswith("nemotron") else "gptoss-square-bf16")
+
+
+def expected(name):
+    """The producer's own matrices and logits."""
+    return load_file(corpus(f"{name}.expected") / "expected.safetensors")
+
+
+def cli_command(*arguments):
+    return [sys.executable, "-m", "ckptfix", *map(str, arguments)]
+
+
+def run_cli(*arguments, env=None, **options):
+    environment = {**os.environ, "COLUMNS": "80", **(env or {})}
+    command = cli_command(*arguments)
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300, **options)
+
+
+def run_json(*arguments, **options):
+    """The exit code, and standard output as one strict JSON object."""
+    done = run_cli(*arguments, "--json", **options)
+    assert "Traceback" not in done.stderr
+    return done.returncode, json.loads(done.stdout, parse_constant=pytest.fail)
+
+
+def writable_copy(source, folder):
+    shutil.copytree(source, folder, copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    return folder
+
+
+def tensors_of(folder):
+    return {name: tensor for shard in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(shard).items()}
+
+
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def same_bytes(first, second):
+    def raw(tensor):
+        return tensor.contiguous().reshape(-1).view(torch.uint8)
+
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and torch.equal(raw(first), raw(second))
+
+
+@contextmanager
+def editing_tensors(folder):
+    """Leaves the checkpoint as one shard with no index."""
+    tensors = {name: tensor.clone() for name, tensor in tensors_of(folder).items()}
+    yield tensors
+    for old in [*folder.glob("*.safetensors"), *folder.glob("*.index.json")]:
+        old.unlink()
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+
+
+@contextmanager
+def editing_json(path):
+    document = json.loads(path.read_text())
+    yield document
+    path.write_text(json.dumps(document))
+
+
+def reshard(folder, count=3):
+    tensors = {name: tensor.clone() for name, tensor in tensors_of(folder).items()}
+    for old in folder.glob("*.safetensors"):
+        old.unlink()
+    placed = {name: f"model-{i % count + 1:05d}-of-{count:05d}.safetensors" for i, name in enumerate(sorted(tensors))}
+    for file in set(placed.values()):
+        save_file({name: tensors[name] for name in placed if placed[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": placed}))
+    return folder
+
+
+def model_of(folder):
+    """At its original sizes and in its original order."""
+    return restored(load(locate(folder)).model)
+
+
+def decoded(folder):
+    """Every matrix, bias and other tensor as float32."""
+    model = model_of(folder)
+    arrays = {name: matrix.decoded() for name, matrix in model.matrices.items()}
+    arrays |= {f"{name}.bias": matrix.bias for name, matrix in model.matrices.items() if matrix.bias}
+    return {name: torch.tensor(floats(array)) for name, array in (arrays | dict(model.tensors)).items()}
+
+
+def assert_same_model(first, second):
+    ours, theirs = decoded(first), decoded(second)
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
+
+
+def codes(report, severity="error"):
+    return {item.code for item in report.findings if item.severity == severity}
+
+
+def named(report, code):
+    return {name for item in report.findings if item.code == code for name in item.where}
+
+
+def transformers_logits(folder, input_ids):
+    """From a dense checkpoint, in float32. No key may be missing or left over."""
+    from transformers import AutoModelForCausalLM
+
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(loading[kind] for kind in ("missing_keys", "unexpected_keys", "mismatched_keys")), loading
+    with torch.no_grad():
+        return model(input_ids, use_cache=False).logits
+
+
+def median_cosine(logits, wanted):
+    return float(torch.cosine_similarity(logits.double(), wanted.double(), dim=-1).median())
