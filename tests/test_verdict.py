@@ -236,6 +236,17 @@ def test_settings_that_vllm_ignores(folders, tmp_path, setting):
     assert errors(verdict)["setting-ignored"].where == tuple(setting)
 
 
+def test_a_label_only_in_the_side_file(models):
+    """vLLM reads every ModelOpt algorithm from hf_quant_config.json but the weight-only one."""
+    model = replace(models["nemotron"], quantization_config={})
+    experts = [slot.name for slot in model.slots("experts")]
+    mixed, weight_only = (model.mapped(lambda m: replace(m, input_scale=None), names) for names in (experts, None))
+    assert not judge(model, on(34)).findings
+    assert not judge(mixed, on(34)).findings
+    assert "engine-cannot-load" in errors(judge(mixed, on(23, 80)))
+    assert "engine-cannot-load" in errors(judge(weight_only, on(34)))
+
+
 def test_a_guessed_gpu_warns_of_the_others(models):
     (warning,) = judge(models["int4-unpadded"], on(34, origins={"gpu": "assumed"})).findings
     assert (warning.code, warning.severity) == ("kernel-drops-bias", "warning")

@@ -6,7 +6,6 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.parts import Part, Traits
 from ckptfix.formats.schemes import Dense, Integer
 from ckptfix.models.model import Model
-from ckptfix.storage.documents import section
 
 OLDEST, NEWEST = 20, 35
 """The releases whose source the rules were read against. Here a release is the N of vLLM 0.N."""
@@ -66,9 +65,7 @@ class Case:
 
     @property
     def algorithm(self) -> str:
-        """ModelOpt's `quant_algo`, where config.json has one."""
-        config = self.model.quantization_config
-        return str((section(config, "quantization") or config).get("quant_algo", "")).upper()
+        return self.part.algorithm
 
     @property
     def experts(self) -> bool:

@@ -179,7 +179,7 @@ MODELOPT = (
     ),
     Rule(
         "engine-cannot-load",
-        lambda c: c.dialect == "modelopt" and c.format == "nvfp4" and not (c.traits.has_input_scale or c.algorithm),
+        lambda c: c.algorithm == "W4A16_NVFP4" and not c.model.quantization_config,
         "vLLM reads a weight-only ModelOpt label only from config.json, and there is none.",
         where=config_key("config.json", "quantization_config"),
     ),

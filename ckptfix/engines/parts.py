@@ -1,11 +1,11 @@
 """Reduce a model to the few kinds of module that vLLM treats differently, so that 6,000 experts are judged once."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckptfix.formats.schemes import Format
+from ckptfix.formats.schemes import Dense, Format
 from ckptfix.models.architecture import Block
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
@@ -39,6 +39,8 @@ class Part:
     traits: Traits
     modules: dict[str, list[Matrix]]
     """Each module with these traits, and its matrices; for experts, those of the first expert."""
+    algorithm: str
+    """The whole checkpoint's `quant_algo` if it is ModelOpt's, else empty."""
 
     def keys(self, *pieces: str) -> list[str]:
         """The stored names of these pieces of each matrix, such as `scales` or `bias`."""
@@ -94,9 +96,25 @@ def _modules(model: Model) -> Iterator[tuple[str, Traits, list[Matrix]]]:
             yield name, _traits(slot.kind, slot.role, [model.matrices[name]], channels), [model.matrices[name]]
 
 
+def _algorithm(model: Model, modules: Iterable[Traits]) -> str:
+    """Where only hf_quant_config.json has it, the tensors tell; another check compares that file with them."""
+    if model.dialect != "modelopt":
+        return ""
+    config = model.quantization_config
+    if declared := (section(config, "quantization") or config).get("quant_algo"):
+        return str(declared).upper()
+    names = {
+        ("W4A16_" if traits.format.name == "nvfp4" and not traits.has_input_scale else "") + traits.format.name.upper()
+        for traits in modules
+        if not isinstance(traits.format, Dense)
+    }
+    return names.pop() if len(names) == 1 else "MIXED_PRECISION"
+
+
 def parts_of(model: Model) -> list[Part]:
     """Routed experts come first."""
     grouped: dict[Traits, dict[str, list[Matrix]]] = {}
     for name, traits, matrices in _modules(model):
         grouped.setdefault(traits, {})[name] = matrices
-    return [Part(traits, modules) for traits, modules in grouped.items()]
+    algorithm = _algorithm(model, grouped)
+    return [Part(traits, modules, algorithm) for traits, modules in grouped.items()]
