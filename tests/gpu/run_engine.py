@@ -70,17 +70,15 @@ def time_decoding(llm, prompt):
         llm.generate(prompts, SamplingParams(max_tokens=steps, ignore_eos=True, temperature=0), use_tqdm=False)
         return time.perf_counter() - start
 
-    figures = {}
     for batch in BATCH_SIZES:
         decode(batch, 8)
         seconds = statistics.median(decode(batch, DECODE_STEPS) for _ in range(3))
-        figures[f"tokens_per_s_batch_{batch}"] = batch * DECODE_STEPS / seconds
+        yield f"tokens_per_s_batch_{batch}", batch * DECODE_STEPS / seconds
     for batch in BATCH_SIZES:  # Last, because the profiler slows every launch that follows it.
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             decode(batch, 64)
         busy = sum(event.self_device_time_total for event in profiler.key_averages())
-        figures[f"gpu_us_per_step_batch_{batch}"] = busy / 64
-    return figures
+        yield f"gpu_us_per_step_batch_{batch}", busy / 64
 
 
 def run_offline(job):
@@ -144,18 +142,24 @@ def run_server(job):
 def main():
     path = Path(sys.argv[1])
     job = json.loads(path.read_text())
+
+    def save(arrays, facts):
+        np.savez(path.with_name("distributions.npz"), **arrays)
+        path.with_name("facts.json").write_text(json.dumps(facts))
+
     if job["mode"] == "server":
-        arrays, facts = run_server(job), {}
-    else:
-        # Timed engines start side by side, and then take turns: nobody is timed while another loads or decodes.
-        with Path(job["turns"]).open("a") as turns:
-            fcntl.flock(turns, fcntl.LOCK_SH)
-            arrays, facts, llm = run_offline(job)
-            if job["mode"] == "timed":
-                fcntl.flock(turns, fcntl.LOCK_EX)
-                facts |= time_decoding(llm, job["prompts"][0])
-    np.savez(path.with_name("distributions.npz"), **arrays)
-    path.with_name("facts.json").write_text(json.dumps(facts))
+        save(run_server(job), {})
+        return
+    # Timed engines start side by side, and then take turns: nobody is timed while another loads or decodes.
+    with Path(job["turns"]).open("a") as turns:
+        fcntl.flock(turns, fcntl.LOCK_SH)
+        arrays, facts, llm = run_offline(job)
+        save(arrays, facts)
+        if job["mode"] == "timed":
+            fcntl.flock(turns, fcntl.LOCK_EX)
+            for name, figure in time_decoding(llm, job["prompts"][0]):
+                facts[name] = figure
+                save(arrays, facts)
 
 
 if __name__ == "__main__":
