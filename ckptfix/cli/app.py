@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from ckptfix import __version__
-from ckptfix.cli import convert, explain, inspect, verify
+from ckptfix.cli import convert, explain, inspect, probe, verify
 from ckptfix.cli.output import emit_failure
 from ckptfix.cli.progress import progress_display
 from ckptfix.findings import CkptfixError, Finding, finding
@@ -33,7 +33,7 @@ Exit codes:
   0 fine   1 faulty checkpoint, or conversion refused   2 wrong usage
   3 disk, network or permissions failed   4 a bug in ckptfix""",
 )
-for module in (convert, verify, inspect, explain):
+for module in (convert, verify, inspect, probe, explain):
     app.command(module.__name__.rpartition(".")[2], epilog=module.EXAMPLES)(module.command)
 
 # Typer takes this class from click or from its own copy of click, by version, and exports only a subclass.

@@ -48,5 +48,12 @@ SourceGateUp = Annotated[
     str | None,
     option("--source-gate-up", "ORDER", f"Override the order read: {', '.join(GATE_UP_ORDERS)}.", GATE_UP_ORDERS),
 ]
+Device = Annotated[
+    str | None,
+    option("--device", "DEVICE", "For the forward pass: cpu or cuda[:N]. Default: a GPU if any.", ("cpu", "cuda")),
+]
+Prompts = Annotated[
+    str | None, option("--prompts", "FILE", "One prompt a line, or a JSON list of texts or of lists of token ids.")
+]
 Workers = Annotated[int | None, option("--workers", "N", "Threads. Default: the CPU quota, up to 16.")]
 Json = Annotated[bool, option("--json", None, "Print one JSON object on standard output, also on failure.")]

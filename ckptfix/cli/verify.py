@@ -4,6 +4,7 @@ from typing import Annotated
 
 from ckptfix.cli import options
 from ckptfix.cli.comparison_view import show_comparison
+from ckptfix.cli.forward_view import show_forward
 from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, emit
 from ckptfix.codes import CODES
@@ -15,6 +16,7 @@ EXAMPLES = """\b
 Examples:
   ckptfix verify ./served
   ckptfix verify ./served --reference ./bf16 --report report.html
+  ckptfix verify ./served --reference ./bf16 --forward
   ckptfix verify org/model --quick --vllm 0.27.1 --gpu b200 --tp 8
   ckptfix verify ./export --vllm none"""
 
@@ -24,6 +26,7 @@ def _show(screen: Screen, report: VerifyReport) -> None:
     screen.paragraph(describe_deployment(report.deployment), "Deployment  ")
     screen.paragraph(report.kernel or "", "MoE kernel  ")
     show_comparison(screen, report.comparison)
+    show_forward(screen, report.forward)
     screen.findings(report.findings)
     screen.not_checked(report)
     serves = report.ok and report.deployment.vllm is not None
@@ -44,6 +47,9 @@ def command(
     no_plugin: options.NoPlugin = None,
     source_gate_up: options.SourceGateUp = None,
     quick: Annotated[bool, option("--quick", None, "Read only headers and configs.")] = False,
+    forward: Annotated[bool, option("--forward", None, "Also run tokens through it and REF, layer by layer.")] = False,
+    device: options.Device = None,
+    prompts: options.Prompts = None,
     min_cosine: Annotated[
         float | None, option("--min-cosine", "X", "The least cosine for a matrix. Default: what suits its format.")
     ] = None,

@@ -2,6 +2,109 @@
 
 from ckptfix.codes.entry import Code
 
+_WRONG = "It serves wrong numbers with no error."
+_ASK_VERIFY = "For the known faults of the deployment, run: ckptfix verify CKPT --vllm VERSION --gpu GPU"
+_CALIBRATE = "Calibrate the model again, or drop the input scales: ckptfix convert SRC DST --weight-only"
+
 BEHAVIOUR: tuple[Code, ...] = (
-    Code('forward-diverges', 'error', "A layer's output is further from the reference's than quantization explains.", 'The model would serve wrong numbers.', "Compare the two config.json files, and the findings on that layer's weights."),
+    Code(
+        "forward-diverges",
+        "error",
+        "A layer's output is further from the reference's than quantization explains.",
+        "The model would serve wrong numbers.",
+        "Compare the two config.json files, and the findings on that layer's weights.",
+    ),
+    Code(
+        "forward-not-finite",
+        "error",
+        "The forward pass gives NaN or infinity.",
+        "The model would serve one token over and over, or errors.",
+        "Download or export the checkpoint again; ckptfix verify names the tensors that are not finite.",
+    ),
+    Code(
+        "forward-drifts",
+        "warning",
+        "No layer is wrong by itself, but their errors add up to logits far from the reference's.",
+        "The model may answer worse than the reference.",
+        "Evaluate it on your own task, or leave the layers that add most error unquantized.",
+    ),
+    Code(
+        "forward-failed",
+        "error",
+        "The forward pass could not be run.",
+        "",
+        "Check config.json against the original model's, and upgrade transformers.",
+    ),
+    Code(
+        "activations-clipped",
+        "warning",
+        "A projection's inputs exceed the range that its input scale allows.",
+        "A kernel that quantizes activations clips them.",
+        _CALIBRATE,
+    ),
+    Code(
+        "activations-vanish",
+        "warning",
+        "A projection's input scale is far too large for its inputs.",
+        "A kernel that quantizes activations rounds many of them to zero.",
+        _CALIBRATE,
+    ),
+    Code(
+        "server-differs",
+        "error",
+        "The server's log-probabilities are further from those of the checkpoint's weights than rounding explains.",
+        _WRONG,
+        _ASK_VERIFY,
+    ),
+    Code("server-not-finite", "error", "The server computes NaN or infinity.", "Its answers are garbage.", _ASK_VERIFY),
+    Code(
+        "server-uniform",
+        "error",
+        "The server finds every token equally likely, as when its hidden states are zero or have overflowed.",
+        "Greedy decoding then repeats token 0, which gpt-oss prints as '!'.",
+        _ASK_VERIFY,
+    ),
+    Code(
+        "server-repeats-token",
+        "error",
+        "The server predicts one token whatever the prompt.",
+        "It writes that token over and over.",
+        _ASK_VERIFY,
+    ),
+    Code(
+        "server-decode-differs",
+        "error",
+        "The server reads prompts rightly, but gives other numbers for the same tokens when it generates them.",
+        _WRONG,
+        "Serve with --enforce-eager, which rules out CUDA graphs, and without speculative decoding; then probe again.",
+    ),
+    Code(
+        "server-noisy",
+        "warning",
+        "The server is right only if its kernels round activations to FP4, and its GPU is not known.",
+        "On any GPU before Blackwell, a difference of this size is a fault.",
+        "Name the server's GPU with --gpu.",
+    ),
+    Code(
+        "probe-insensitive",
+        "warning",
+        "Rounding alone moves this model's output so far that the probe can see only gross faults.",
+        "",
+        "Pass --prompts with text that the model predicts well.",
+    ),
+    Code(
+        "server-unreachable",
+        "error",
+        "The server cannot be reached, or does not answer in time.",
+        "",
+        "Check the URL. For a server that is still starting, pass --wait SECONDS.",
+    ),
+    Code("server-refused", "error", "The server refused the request.", "", "Read the server's log."),
+    Code(
+        "server-reply-invalid",
+        "error",
+        "The reply is not that of an OpenAI-compatible server with prompt log-probabilities.",
+        "",
+        "Give the URL of vLLM itself; a gateway may drop prompt_logprobs.",
+    ),
 )

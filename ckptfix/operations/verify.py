@@ -7,13 +7,14 @@ from pathlib import Path
 
 from ckptfix.codes import CODES
 from ckptfix.engines.deployment import resolve_deployment
-from ckptfix.engines.verdict import judge, serve_command
+from ckptfix.engines.verdict import Verdict, judge, serve_command
 from ckptfix.findings import Finding, Refusal, errors, fold, usage_error
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.matrix import GateUp
 from ckptfix.models.model import Model
 from ckptfix.operations.checks import check_against_kernel, check_files
 from ckptfix.operations.context import Context, working
+from ckptfix.operations.forward import ForwardOptions, check_forward, forward_options
 from ckptfix.operations.loading import gate_up_option, load, load_reference, order_that_fits
 from ckptfix.reports import VerifyReport
 from ckptfix.reports.comparison import summarize
@@ -36,6 +37,7 @@ class _Request:
     gate_up: GateUp | None
     quick: bool
     min_cosine: float | None
+    forward: ForwardOptions | None
 
 
 def _with_gate_up_remedy(findings: list[Finding], reading: Reading, reference: Model) -> list[Finding]:
@@ -56,6 +58,17 @@ def _against_reference(report: VerifyReport, request: _Request, reading: Reading
     result = compare(model, reference, context.team, context.progress, request.min_cosine)
     report = replace(report, comparison=summarize(result.differences))
     return _extended(report, _with_gate_up_remedy(result.findings, reading, reference), result.not_checked)
+
+
+def _with_forward(
+    report: VerifyReport, request: _Request, model: Model, verdict: Verdict, context: Context
+) -> VerifyReport:
+    if request.forward is None:
+        return report
+    sources: list[Source] = [download(source) for source in (request.source, request.reference) if source]
+    reference = load_reference(sources[1]) if request.reference else None
+    result = check_forward(model, reference, sources, request.forward, report.deployment, verdict, context)
+    return _extended(replace(report, forward=result.summary), result.findings, result.not_checked)
 
 
 def _extended(report: VerifyReport, findings: Iterable[Finding] = (), not_checked: Iterable[str] = ()) -> VerifyReport:
@@ -80,7 +93,8 @@ def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, c
             )
         if deployment.vllm is None:
             report = _extended(report, not_checked=["any engine: --vllm none judges the files alone"])
-        return _against_reference(report, request, reading, context)
+        report = _against_reference(report, request, reading, context)
+        return _with_forward(report, request, model, verdict, context)
     except Refusal as refusal:
         return _extended(report, refusal.findings, ["everything past the faults above, which stop the reading"])
 
@@ -143,6 +157,9 @@ def verify(
     no_plugin: bool | None = None,
     source_gate_up: str | None = None,
     quick: bool = False,
+    forward: bool = False,
+    device: str | None = None,
+    prompts: PathLike | None = None,
     min_cosine: float | None = None,
     strict: bool = False,
     ignore: Iterable[str] = (),
@@ -160,7 +177,8 @@ def verify(
         source, other = locate(ckpt), None if reference is None else locate(reference, "REF")
         if report is not None:
             _check_report_path(Path(report), source, other)
-        request = _Request(source, other, gate_up_option(source_gate_up, "--source-gate-up"), quick, min_cosine)
+        order = gate_up_option(source_gate_up, "--source-gate-up")
+        request = _Request(source, other, order, quick, min_cosine, forward_options(forward, quick, device, prompts))
         try:
             manifest, unreadable = read_manifest(source), ()
         except Refusal as refusal:

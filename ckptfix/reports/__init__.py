@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Finding
+from ckptfix.reports.behaviour import ForwardSummary, ServerAgreement
 
 SCHEMA = 1
 Fidelity = Literal["exact", "rounding", "lossy"]
@@ -113,7 +114,7 @@ class VerifyReport(Report):
     kernel: str | None = None
     serve: list[str] = field(default_factory=list)
     comparison: Comparison | None = None
-    forward: Any = None
+    forward: ForwardSummary | None = None
 
 
 @dataclass(frozen=True)
@@ -148,4 +149,10 @@ class InspectReport(Report):
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeReport(Report):
-    pass
+    checkpoint: str
+    url: str | None = None
+    model: str | None = None
+    server_version: str | None = None
+    saved: str | None = None
+    positions: int = 0
+    agreement: ServerAgreement | None = None

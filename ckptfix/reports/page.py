@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptfix import __version__
 from ckptfix.findings import Finding
 from ckptfix.reports import Comparison, MatrixComparison, VerifyReport
+from ckptfix.reports.behaviour import FORWARD_HEADINGS, ForwardSummary, forward_notes, forward_row
 from ckptfix.reports.words import EVIDENCE, counted, describe_deployment, describe_verdict, printable
 
 _SHADES = 8
@@ -81,6 +82,18 @@ def _layer_table(comparison: Comparison) -> Iterator[str]:
     yield "</table></div>"
 
 
+def _forward(forward: ForwardSummary) -> Iterator[str]:
+    yield f"<h2>Forward pass over {counted(forward.tokens, 'token')}</h2>"
+    yield from (f"<p>{name}: {_text(text)}</p>" for name, text in forward_notes(forward).items())
+    if forward.layers:
+        headings = "".join(f"<th>{text.capitalize()}</th>" for text in FORWARD_HEADINGS)
+        yield f'<div class="scroll"><table class="figures"><tr>{headings}</tr>'
+        for layer in forward.layers:
+            cells = "".join(f"<td>{_text(cell)}</td>" for cell in forward_row(layer))
+            yield f'<tr class="{"" if layer.ok else "error"}">{cells}</tr>'
+        yield "</table></div>"
+
+
 def _body(report: VerifyReport) -> Iterator[str]:
     yield f'<header class="{"ok" if report.ok else "error"}"><h1>{_text(describe_verdict(report))}</h1><dl>'
     facts = {
@@ -96,6 +109,8 @@ def _body(report: VerifyReport) -> Iterator[str]:
     if report.comparison:
         yield from _heat_map(report.comparison)
         yield from _layer_table(report.comparison)
+    if report.forward:
+        yield from _forward(report.forward)
     if report.not_checked:
         yield "<h2>Not checked</h2><ul>" + "".join(f"<li>{_text(text)}</li>" for text in report.not_checked) + "</ul>"
     yield f"<footer>ckptfix {__version__}</footer>"

@@ -1,0 +1,91 @@
+"""ckptfix probe"""
+
+from typing import Annotated
+
+from ckptfix.cli import options
+from ckptfix.cli.options import option, place
+from ckptfix.cli.output import Screen, emit
+from ckptfix.reports import ProbeReport
+from ckptfix.reports.behaviour import ServerAgreement
+from ckptfix.reports.words import counted, tally
+
+EXAMPLES = """\b
+Examples:
+  ckptfix probe http://localhost:8000 ./served
+  ckptfix probe ./served --save expected.json
+  ckptfix probe http://localhost:8000 --expected expected.json --wait 600
+
+An API key is read from CKPTFIX_API_KEY or VLLM_API_KEY."""
+
+
+def _show_agreement(screen: Screen, agreement: ServerAgreement, positions: int) -> None:
+    figures = (
+        ("median", agreement.median_distance, agreement.median_limit),
+        ("85th percentile", agreement.tail_distance, agreement.tail_limit),
+        ("worst stretch", agreement.stretch_distance, agreement.stretch_limit),
+        ("generating", agreement.decode_distance, agreement.decode_limit),
+    )
+    measured = [(name, found, limit) for name, found, limit in figures if found is not None and limit is not None]
+    screen.line()
+    screen.line(
+        ("Against the checkpoint's weights", "bold"),
+        f": {counted(positions, 'position')}, top-1 agreement {agreement.top1_agreement:.0%}",
+    )
+    screen.table(
+        ("distance", "nats", f"limit ({agreement.arithmetic})"),
+        [(name, f"{found:.3f}", f"{limit:.3f}") for name, found, limit in measured],
+        styles=["red" if found > limit else "" for _, found, limit in measured],
+    )
+
+
+def _show(screen: Screen, report: ProbeReport) -> None:
+    screen.paragraph(report.checkpoint, "Checkpoint  ")
+    facts = (
+        report.url,
+        report.model and f"model {report.model}",
+        report.server_version and f"vLLM {report.server_version}",
+    )
+    screen.paragraph(", ".join(filter(None, facts)), "Server      ")
+    screen.paragraph(report.saved or "", "Saved       ")
+    if report.agreement:
+        _show_agreement(screen, report.agreement, report.positions)
+    screen.findings(report.findings)
+    found = tally(report)
+    if not report.ok:
+        screen.verdict(False, f"FAILED: {found}.")
+    elif report.url is None:
+        screen.verdict(True, f"Saved the expected values for {counted(report.positions, 'position')}. Use them with:")
+        screen.command(["ckptfix", "probe", "URL", "--expected", report.saved or ""])
+    else:
+        screen.not_checked(report)
+        screen.verdict(True, "OK: the server gives the checkpoint's numbers" + (f"; {found}." if found else "."))
+
+
+def command(
+    url: Annotated[str | None, place("[URL]", "The server, such as http://localhost:8000.")] = None,
+    ckpt: Annotated[str | None, place("[CKPT]", "The checkpoint that it serves: a folder or a Hub id.")] = None,
+    save: Annotated[str | None, option("--save", "FILE", "Write the expected values; needs no server.")] = None,
+    expected: Annotated[
+        str | None, option("--expected", "FILE", "Use saved values; needs no weights and no torch.")
+    ] = None,
+    wait: Annotated[float, option("--wait", "SECONDS", "Keep trying a server that is still starting.")] = 0,
+    timeout: Annotated[float, option("--timeout", "SECONDS", "For each request. Default: 120.")] = 120,
+    model: Annotated[str | None, option("--model", "NAME", "Which model, if the server has several.")] = None,
+    gpu: Annotated[
+        str | None, option("--gpu", "NAME", "The server's GPU. Default: the one present, for a local server.")
+    ] = None,
+    moe_backend: options.MoeBackend = None,
+    kv_cache_dtype: Annotated[
+        str | None, option("--kv-cache-dtype", "TYPE", "vLLM's --kv-cache-dtype, if you pass one.", ("auto", "fp8"))
+    ] = None,
+    source_gate_up: options.SourceGateUp = None,
+    device: options.Device = None,
+    prompts: options.Prompts = None,
+    workers: options.Workers = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check that a running server gives the checkpoint's numbers."""
+    arguments = {name: value for name, value in locals().items() if name != "as_json"}
+    from ckptfix.operations.probe import probe  # HTTP and TLS would slow the start of every other command.
+
+    emit(probe(**arguments), as_json, _show)

@@ -1,0 +1,33 @@
+"""A forward pass through transformers' own layers, with one layer's weights in memory at a time.
+
+Only this file and `prompts` can be imported without torch and transformers.
+"""
+
+import re
+from importlib import import_module
+
+from ckptfix.findings import missing_extra, usage_error
+
+_NEEDED = (
+    "torch",
+    "transformers.models.gpt_oss.modeling_gpt_oss",
+    "transformers.models.nemotron_h.modeling_nemotron_h",
+)
+
+
+def choose_device(name: str | None, purpose: str) -> str:
+    """The device to run on, once it is sure that the pass can run at all."""
+    if name is not None and not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", str(name), re.ASCII):
+        raise usage_error("--device", f"--device is {str(name)[:40]!r}; it must be auto, cpu, cuda or cuda:N.")
+    try:
+        torch, *_ = map(import_module, _NEEDED)
+    except ImportError as error:
+        raise missing_extra("forward", purpose) from error
+    if name == "cpu":
+        return name
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name in (None, "auto"):
+        return "cuda" if count else "cpu"
+    if int(str(name).partition(":")[2] or 0) >= count:
+        raise usage_error("--device", f"--device is {name}, and torch finds {count} GPUs.", "Pass --device cpu.")
+    return str(name)

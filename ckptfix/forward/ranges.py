@@ -1,0 +1,41 @@
+"""Judge the inputs that a forward pass measured against the checkpoint's input scales."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from ckptfix.findings import Finding, finding
+from ckptfix.forward.arithmetic import Range
+from ckptfix.reports.behaviour import InputRange
+
+# Sound NVFP4 rounding costs a tenth of the inputs. Other text than the calibration's may always clip a little.
+_NOTABLE_ERROR = 0.15
+_GROSS_ERROR = 0.4
+
+
+def summarized(item: Range) -> InputRange:
+    errors = (math.sqrt(part / item.energy) if item.energy else 0.0 for part in (item.clipped_energy, item.lost_energy))
+    name = item.slot.name if item.slot.expert is None else f"{item.slot.module}.*.{item.slot.role}"
+    return InputRange(name, item.largest, item.allowed, *errors)
+
+
+def is_clipped(item: Range) -> bool:
+    return summarized(item).clipping_error > _NOTABLE_ERROR
+
+
+def _vanishes(item: Range) -> bool:
+    return summarized(item).error > _GROSS_ERROR and not is_clipped(item)
+
+
+def check_ranges(ranges: Iterable[Range], is_fatal: Callable[[Range], bool]) -> Iterator[Finding]:
+    """`is_fatal` says whether a gross error in that projection would reach the served model."""
+    worst_first = sorted(ranges, key=lambda item: -summarized(item).error)
+    for code, applies in (("activations-clipped", is_clipped), ("activations-vanish", _vanishes)):
+        if found := list(filter(applies, worst_first)):
+            worst = summarized(found[0])
+            detail = (
+                f"The inputs of {worst.name} reach {worst.largest:.3g}, and its input scale is for values up to "
+                f"{worst.allowed:.3g}, which makes them wrong by {worst.error:.0%}."
+            )
+            fatal = any(summarized(item).error > _GROSS_ERROR and is_fatal(item) for item in found)
+            names = [name for item in found for name in item.scales]
+            yield finding(code, names, detail, severity="error" if fatal else None)

@@ -1,0 +1,193 @@
+"""Run tokens through one model, a part of a layer at a time. Hidden states are [variants, tokens, hidden]."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from ckptfix.findings import CkptfixError, EnvironmentFailure, Refusal, finding
+from ckptfix.forward.arithmetic import EXACT, Arithmetic, Variant, to_bf16
+from ckptfix.forward.experts import StreamedExperts
+from ckptfix.forward.families import layers_of
+from ckptfix.forward.prompts import Prompts
+from ckptfix.forward.weights import fetch, tensor
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
+from ckptfix.progress import Progress
+from ckptfix.storage.documents import Document
+from ckptfix.workers import Team
+
+_LOGITS_AT_ONCE = 1 << 25
+_HEAD_WEIGHTS_AT_ONCE = 1 << 24
+
+
+class Update(NamedTuple):
+    """What one part adds to the hidden states."""
+
+    values: torch.Tensor
+    routing: torch.Tensor | None
+    """The experts chosen, [variants, tokens, top k]."""
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    """No gradients, no advice from transformers on kernels that are not wanted, and a full GPU said plainly."""
+    verbosity, precision = transformers.logging.get_verbosity(), torch.get_float32_matmul_precision()
+    transformers.logging.set_verbosity_error()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.no_grad():
+            yield
+    except RuntimeError as error:
+        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
+            raise
+        fix = "If a server fills the GPU, pass --device cpu. Shorter prompts and fewer --workers need less."
+        raise EnvironmentFailure(finding("forward-failed", "--device", "It ran out of memory.", fix=fix)) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        torch.set_float32_matmul_precision(precision)
+
+
+@contextmanager
+def _building() -> Iterator[None]:
+    """The sizes were checked on reading, so what transformers rejects is a setting. Its errors have no common class."""
+    try:
+        yield
+    except CkptfixError:
+        raise
+    except Exception as error:
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        detail = f"transformers {transformers.__version__} cannot build this model's layers ({reason})."
+        raise Refusal(finding("forward-failed", "config.json", detail)) from error
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        prompts: Prompts,
+        device: str,
+        team: Team,
+        variants: Sequence[Variant] = (EXACT,),
+        *,
+        settings: Document | None = None,
+        measures_ranges: bool = False,
+    ) -> None:
+        """`settings` stand in for the model's own. Ranges are measured on the first variant."""
+        self.model, self.prompts, self.device, self.team = model, prompts, torch.device(device), team
+        self.arithmetic = Arithmetic(variants, measures_ranges)
+        with _building():
+            self.layers = layers_of(model.architecture, settings or model.architecture.family.behaviour(model.config))
+        self.parts = self.layers.parts
+        embedding = model.tensors[self.layers.embedding]
+        self.head = model.matrices.get("lm_head") or Matrix.dense(embedding)
+        self.width = embedding.shape[1]
+        self._names: dict[str, list[str]] = {}
+        for name in (*model.matrices, *model.tensors):
+            self._names.setdefault(".".join(name.split(".")[:4]), []).append(name)
+
+    def matrices(self, index: int) -> dict[str, Matrix]:
+        names = self._names[self.parts[index].name]
+        return {name: self.model.matrices[name] for name in names if name in self.model.matrices}
+
+    def stored_bytes(self, index: int) -> int:
+        return sum(matrix.codes.nbytes for matrix in self.matrices(index).values())
+
+    def embed(self) -> torch.Tensor:
+        table, tokens = self.model.tensors[self.layers.embedding], self.prompts.flat
+        rows = {token: tensor(table[token : token + 1], torch.device("cpu")) for token in set(tokens)}
+        hidden = torch.cat([rows[token] for token in tokens]).to(self.device)
+        return self.arithmetic.stored(hidden.repeat(len(self.arithmetic.variants), 1, 1))
+
+    def _normed(self, name: str, hidden: torch.Tensor) -> torch.Tensor:
+        with _building():
+            norm = self.layers.norm()
+        _assign(norm, "weight", tensor(self.model.tensors[f"{name}.weight"], self.device))
+        return self.arithmetic.stored(norm(hidden))
+
+    def _entering(self, name: str, module: Any, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+        slot, rows = self.model.architecture.matrices[name], arguments[0].reshape(-1, arguments[0].shape[-1])
+        rows = self.arithmetic.entering(slot, self.model.matrices[name], rows, self.arithmetic.even_owners(rows))
+        return rows.view(arguments[0].shape)
+
+    def _leaving(self, name: str, module: Any, arguments: Any, result: torch.Tensor) -> torch.Tensor:
+        result = self.arithmetic.stored(result)
+        return self.arithmetic.cached(result) if name.endswith(("q_proj", "k_proj", "v_proj")) else result
+
+    def _route_in_bf16(self, router: Any, arguments: Any, result: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        """vLLM has gpt-oss's router logits in bf16, which is where most near ties fall the other way."""
+        logits, shares, chosen = result
+        rounded = self.arithmetic.rows_with("bf16", self.arithmetic.even_owners(logits))
+        top = to_bf16(logits).topk(chosen.shape[1])
+        return logits, torch.where(rounded, top.values.softmax(-1), shares), torch.where(rounded, top.indices, chosen)
+
+    def _fill(self, mixer: Any, prefix: str) -> None:
+        """Give an empty mixer all its weights but the routed experts'."""
+        model, slots = self.model, self.model.architecture.matrices
+        names = [name for name in self._names[prefix] if name in slots and slots[name].expert is None]
+        with closing(self.team.stream(lambda name: fetch(model.matrices[name], self.device), names)) as decoded:
+            for name, weights in zip(names, decoded, strict=True):
+                module = mixer.get_submodule(name.removeprefix(f"{prefix}."))
+                _assign(module, "weight", weights.values)
+                _assign(module, "bias", weights.bias)
+                if isinstance(module, torch.nn.Linear):
+                    module.register_forward_pre_hook(partial(self._entering, name))
+                    module.register_forward_hook(partial(self._leaving, name))
+                elif model.architecture.is_gpt_oss:
+                    module.register_forward_hook(self._route_in_bf16)
+        for name in self._names[prefix]:
+            if name in model.tensors:
+                owner, _, leaf = name.removeprefix(f"{prefix}.").rpartition(".")
+                _assign(mixer.get_submodule(owner), leaf, tensor(model.tensors[name], self.device))
+        if empty := [name for name, value in mixer.state_dict().items() if value.is_meta]:
+            detail = f"transformers {transformers.__version__} wants {prefix}.{empty[0]}, which ckptfix does not know."
+            fix = "Run: pip install 'transformers==5.23.*'"
+            raise EnvironmentFailure(finding("forward-failed", "transformers", detail, fix=fix))
+
+    def update(self, index: int, hidden: torch.Tensor) -> Update:
+        """What `parts[index]` adds to `hidden`. Its weights are gone when this returns."""
+        part = self.parts[index]
+        with _building(), torch.device("meta"):
+            mixer, call = self.layers.mixer(index, max(self.prompts.lengths))
+            if part.kind == "moe":
+                block = next(block for block in self.model.architecture.blocks if block.name == f"{part.name}.experts")
+                activation = self.layers.activation(mixer.experts)
+                mixer.experts = StreamedExperts(self.model, block, activation, self.arithmetic, self.team)
+        self._fill(mixer.eval(), part.name)
+        normed = self._normed(part.norm, hidden)
+        if part.kind == "moe":
+            return Update(call(mixer, normed), mixer.experts.routing.view(*hidden.shape[:2], -1))
+        return Update(torch.cat([call(mixer, prompt) for prompt in normed.split(self.prompts.lengths, 1)], 1), None)
+
+    def final_hidden(self, progress: Progress) -> torch.Tensor:
+        progress.start("Running the forward pass", sum(map(self.stored_bytes, range(len(self.parts)))))
+        hidden = self.embed()
+        for index in range(len(self.parts)):
+            hidden = self.arithmetic.stored(hidden + self.update(index, hidden).values)
+            progress.advance(self.stored_bytes(index))
+        return hidden
+
+    def token_blocks(self) -> list[slice]:
+        """Few enough tokens at a time for their logits to fit in memory."""
+        step = max(1, _LOGITS_AT_ONCE // self.head.shape[0])
+        return [slice(start, start + step) for start in range(0, sum(self.prompts.lengths), step)]
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        rows = self._normed(self.layers.final_norm, hidden).reshape(-1, self.width)
+        if "lm_head" in self.model.matrices:
+            rows = self._entering("lm_head", None, (rows,))
+        vocabulary, step = self.head.shape[0], max(1, _HEAD_WEIGHTS_AT_ONCE // self.width)
+        logits = rows.new_empty(len(rows), vocabulary)
+        bands = [slice(start, min(start + step, vocabulary)) for start in range(0, vocabulary, step)]
+        with closing(self.team.stream(lambda band: fetch(self.head.rows(band), self.device), bands)) as decoded:
+            for band, weights in zip(bands, decoded, strict=True):
+                logits[:, band] = self.arithmetic.stored(rows @ weights.values.T)
+        return logits.view(*hidden.shape[:2], vocabulary)
+
+
+def _assign(module: Any, name: str, value: torch.Tensor | None) -> None:
+    is_buffer = name in dict(module.named_buffers(recurse=False))
+    setattr(module, name, value if is_buffer or value is None else torch.nn.Parameter(value, requires_grad=False))

@@ -1,0 +1,56 @@
+"""Bring a model's lazy weights to the device, as float32."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ckptfix.formats import definitions
+from ckptfix.formats.packed import Packed
+from ckptfix.formats.schemes import Dense, Fp8, Integer
+from ckptfix.models.matrix import Matrix
+from ckptfix.storage.arrays import Array
+from ckptfix.storage.numeric import floats
+
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+
+
+class Weights(NamedTuple):
+    values: torch.Tensor
+    bias: torch.Tensor | None
+
+
+def _sent(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    if values.dtype.kind == "u" and values.itemsize > 1:  # torch has few operations on the wider unsigned types.
+        values = values.view(f"i{values.itemsize}")
+    is_shareable = values.flags.writeable and values.flags.aligned and min(values.strides, default=0) >= 0
+    return torch.from_numpy(values if is_shareable else values.copy("K")).to(device)
+
+
+def tensor(array: Array, device: torch.device) -> torch.Tensor:
+    return _sent(floats(array), device)
+
+
+def decode_on_device(packed: Packed, device: torch.device) -> torch.Tensor:
+    """Sends the codes and not the values, which are up to eight times the bytes."""
+    scheme, codes = packed.format, _sent(packed.codes, device)
+    if isinstance(scheme, Dense):
+        return codes.view(_FLOAT_TYPES[scheme.dtype]).float()
+    assert packed.scales is not None
+    scales = _sent(packed.scales, device)
+    if isinstance(scheme, Fp8):
+        return definitions.fp8(codes.view(torch.float8_e4m3fn), scales)
+    if not isinstance(scheme, Integer):
+        return definitions.fp4(codes, scales)
+    zeros = torch.full_like(scales, scheme.midpoint) if packed.zeros is None else _sent(packed.zeros, device).float()
+    order = (
+        np.arange(packed.shape[1]) // scheme.group_size if packed.group_of_column is None else packed.group_of_column
+    )
+    return definitions.integer(codes, scheme.bits, scales, zeros, _sent(order, device).long())
+
+
+def fetch(matrix: Matrix, device: torch.device) -> Weights:
+    """[out, in], in either memory order. Any thread may call this."""
+    on_cpu = device.type == "cpu"
+    values = _sent(matrix.decoded("F32").read(), device) if on_cpu else decode_on_device(matrix.load(), device)
+    return Weights(values, None if matrix.bias is None else tensor(matrix.bias, device))

@@ -1,0 +1,153 @@
+"""`ckptfix.probe`: say whether a running server gives the numbers of the checkpoint's own weights."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from ckptfix.engines.deployment import resolve_deployment
+from ckptfix.findings import Refusal, environment_failures, errors, fold, usage_error
+from ckptfix.operations.context import Context, working
+from ckptfix.reports import ProbeReport
+from ckptfix.serving.probe.client import Client
+from ckptfix.serving.probe.connection import Connection, NotFinite
+from ckptfix.serving.probe.expected import Expected, is_replaceable, read_expected, write_expected
+from ckptfix.serving.probe.judgement import Setup, blamed, judge, judge_decoding
+from ckptfix.serving.probe.suspects import likely_fault
+from ckptfix.storage.sources import PathLike, Source, download, locate
+
+_LONGEST_WAIT = 7 * 86400
+_DECODE_PROMPT, _DECODE_STEPS = 16, 32
+_FEWEST_POSITIONS = 16
+_NOT_CHECKED = "long contexts and large batches, for which the server may choose other kernels"
+
+
+def _check_roles(url: object, ckpt: object, save: object, expected: object) -> None:
+    forms = "Run: ckptfix probe URL CKPT, or ckptfix probe CKPT --save FILE and then ckptfix probe URL --expected FILE"
+    if expected is not None and (ckpt is not None or save is not None):
+        raise usage_error("--expected", "--expected stands in for CKPT, and goes with neither it nor --save.", forms)
+    if ckpt is None and expected is None:
+        raise usage_error("CKPT", "The probe needs CKPT or --expected to know what is right.", forms)
+    if url is None and save is None:
+        raise usage_error("URL", "The probe needs a URL such as http://localhost:8000, or --save.", forms)
+
+
+def _check_seconds(option: str, value: float, least: float) -> None:
+    if not (isinstance(value, int | float) and least <= value <= _LONGEST_WAIT):
+        raise usage_error(option, f"{option} must be from {least:g} to {_LONGEST_WAIT} seconds.")
+
+
+def _check_save_path(path: Path) -> None:
+    """Before the forward pass, which may take minutes."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise usage_error("--save", f"{path} is a folder, or is in none.", "Name a file in a folder that exists.")
+    if path.exists() and not is_replaceable(path):
+        raise usage_error("--save", f"{path} exists, and holds no expected values.", "Name a new file.")
+
+
+def _setup(connection: Connection, gpu: str | None, moe_backend: str | None, kv_cache_dtype: str | None) -> Setup:
+    cache = str(kv_cache_dtype or "auto").lower()
+    if cache not in ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3"):
+        raise usage_error("--kv-cache-dtype", f"--kv-cache-dtype is {cache[:40]!r}; it must be auto, bfloat16 or fp8.")
+    deployment = resolve_deployment({"gpu": gpu, "moe_backend": moe_backend, "vllm": "none"})
+    # This machine's GPU says nothing of a server elsewhere.
+    origin = deployment.origins["gpu"]
+    is_known = origin in ("flag", "environment") or (origin == "detected" and connection.is_local)
+    return Setup(deployment, is_known, cache.startswith("fp8"))
+
+
+def _compute(
+    source: Source, gate_up: str | None, device: str | None, prompts: PathLike | None, context: Context
+) -> Expected:
+    from ckptfix.forward import choose_device
+    from ckptfix.forward.prompts import choose_prompts, read_prompts
+    from ckptfix.operations.loading import gate_up_option, load
+
+    order, entries = gate_up_option(gate_up, "--source-gate-up"), read_prompts(prompts)
+    chosen = choose_device(device, "Computing the expected values")
+    from ckptfix.serving.probe.computing import compute_expected
+
+    folder = download(source)
+    model = load(folder, order).model
+    tokens = choose_prompts(entries, [folder], model.architecture.number("vocab_size"))
+    if sum(tokens.lengths) - len(tokens.ids) < _FEWEST_POSITIONS:
+        detail = f"The prompts have too few tokens to tell noise from a fault; give over {_FEWEST_POSITIONS}."
+        raise usage_error("--prompts", detail)
+    return compute_expected(model, source.name, tokens, chosen, context.team, context.progress)
+
+
+def _examine(report: ProbeReport, client: Client, expected: Expected, setup: Setup) -> ProbeReport:
+    url = client.connection.url
+    try:
+        served = [top for prompt in expected.prompts for top in client.read(prompt)]
+        agreement, findings = judge(expected, served, setup, url)
+        report = replace(report, agreement=agreement)
+        if not errors(findings):
+            # Generating takes other kernels than reading a prompt, which has just been found right.
+            start = expected.prompts[0][:_DECODE_PROMPT]
+            tokens, generated = client.generate(start, _DECODE_STEPS)
+            read = client.read(start + tokens)[len(start) - 1 :]
+            agreement, more = judge_decoding(expected, agreement, generated, read, url)
+            report, findings = replace(report, agreement=agreement), findings + more
+    except NotFinite:
+        suspect = likely_fault(expected.traits, setup.deployment, setup.gpu_is_known)
+        findings = [blamed("server-not-finite", url, "The server computes NaN or infinity.", suspect)]
+    return replace(report, ok=not errors(findings), findings=fold(findings), not_checked=(_NOT_CHECKED,))
+
+
+def probe(
+    url: str | None = None,
+    ckpt: PathLike | None = None,
+    *,
+    save: PathLike | None = None,
+    expected: PathLike | None = None,
+    wait: float = 0,
+    timeout: float = 120,
+    model: str | None = None,
+    gpu: str | None = None,
+    moe_backend: str | None = None,
+    kv_cache_dtype: str | None = None,
+    source_gate_up: str | None = None,
+    device: str | None = None,
+    prompts: PathLike | None = None,
+    workers: int | None = None,
+) -> ProbeReport:
+    """Check the server at `url` against `ckpt` or the file `expected`, with the options of `ckptfix probe`.
+
+    A wrong server is a report whose `ok` is false. Wrong usage, and a server that does not answer as one should,
+    raise CkptfixError.
+    """
+    if ckpt is None and expected is None and url is not None and "://" not in os.fspath(url):
+        url, ckpt = None, url  # As on the command line, where CKPT may be the only argument.
+    _check_roles(url, ckpt, save, expected)
+    _check_seconds("--wait", wait, 0)
+    _check_seconds("--timeout", timeout, 0.01)
+    for option, value in (("--prompts", prompts), ("--device", device), ("--source-gate-up", source_gate_up)):
+        if expected is not None and value is not None:
+            raise usage_error(option, f"{option} is for computing the expected values, which --expected already has.")
+    client = None if url is None else Client(Connection(str(url), timeout))
+    setup = client and _setup(client.connection, gpu, moe_backend, kv_cache_dtype)
+    with working(ckpt or expected, workers) as context:
+        source = None if ckpt is None else locate(ckpt)
+        report = ProbeReport(ok=False, checkpoint=source.name if source else "", url=client and client.connection.url)
+        if save is not None:
+            _check_save_path(Path(save))
+        if client and source and not (wait or save):
+            client.connect(model, 0, context.progress)  # A wrong URL or key should not cost a forward pass.
+        try:
+            values = (
+                _compute(source, source_gate_up, device, prompts, context)
+                if source
+                else read_expected(Path(expected or ""))
+            )
+        except Refusal as refusal:
+            return replace(report, findings=refusal.findings, not_checked=("any server: nothing says what is right",))
+        report = replace(report, checkpoint=values.checkpoint, positions=len(values.predictions))
+        if save is not None:
+            with environment_failures(save):
+                write_expected(values, Path(save))
+            report = replace(report, saved=os.fspath(save))
+        if not (client and setup):
+            return replace(report, ok=True, not_checked=("any server: no URL was given",))
+        client.connect(model, wait, context.progress)
+        report = replace(report, model=client.connection.quoted(client.model), server_version=client.version())
+        return _examine(report, client, values, setup)

@@ -1,0 +1,160 @@
+"""Whether a server's predictions are as near to the expected ones as its roundings allow.
+
+A near tie in a router falls either way in a right server, and moves that position a long way. So no single position is
+judged: only the median, a high quantile, and the median of each stretch of a prompt.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from ckptfix.engines.deployment import Deployment
+from ckptfix.findings import Finding, finding
+from ckptfix.reports.behaviour import ServerAgreement
+from ckptfix.serving.probe.distance import Top, distances, likeliest, quantile
+from ckptfix.serving.probe.expected import Expected
+from ckptfix.serving.probe.suspects import Suspect, dropped_biases, likely_fault
+
+# How many times the imitated noise a right server may show. docs/behaviour.md has the measurements.
+_MARGINS = {"bf16": 3.0, "fp8": 2.0, "fp4": 2.0}
+_LEAST_LIMIT = 0.01
+# The server's quantile is held to a higher one of the noise, so that a few more flips than were imitated do no harm.
+_TAIL, _TAIL_OF_NOISE = 0.85, 0.95
+_STRETCH, _STRETCH_OF_NOISE = 24, 0.9
+_DECODE_QUANTILE = 0.25
+# No allowance may come nearer than this to the distance between the predictions for unrelated positions.
+_MOST_OF_UNRELATED = 0.7
+_FLAT = 1e-3
+_BLACKWELL = 100
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is known of the server's kernels."""
+
+    deployment: Deployment
+    gpu_is_known: bool
+    fp8_cache: bool
+
+
+def _stretches(expected: Expected) -> Iterator[slice]:
+    """Each prompt's positions, cut from its end: a fault in a window or a chunk shows only late in a prompt."""
+    counts = [len(prompt) - 1 for prompt in expected.prompts]
+    for end, count in zip(accumulate(counts), counts, strict=True):
+        yield from (slice(stop - _STRETCH, stop) for stop in range(end, end - count + _STRETCH - 1, -_STRETCH))
+
+
+def _ceiling(expected: Expected) -> float:
+    half = len(expected.predictions) // 2
+    shifted = expected.predictions[half:] + expected.predictions[:half]
+    return max(_MOST_OF_UNRELATED * quantile(distances(expected.predictions, shifted), 0.5), _LEAST_LIMIT)
+
+
+def _limit(expected: Expected, arithmetic: str, share: float) -> float:
+    return max(_MARGINS[arithmetic] * quantile(expected.noise[arithmetic], share), _LEAST_LIMIT)
+
+
+def _agreement(expected: Expected, served: list[Top], wanted: list[Top], arithmetic: str) -> ServerAgreement:
+    found = distances(served, wanted)
+    same = [likeliest(ours) == likeliest(theirs) for ours, theirs in zip(served, wanted, strict=True)]
+    return ServerAgreement(
+        arithmetic,
+        median_distance=quantile(found, 0.5),
+        median_limit=min(_limit(expected, arithmetic, 0.5), _ceiling(expected)),
+        tail_distance=quantile(found, _TAIL),
+        tail_limit=_limit(expected, arithmetic, _TAIL_OF_NOISE),
+        stretch_distance=max((quantile(found[cut], 0.5) for cut in _stretches(expected)), default=0.0),
+        stretch_limit=_limit(expected, arithmetic, _STRETCH_OF_NOISE),
+        top1_agreement=sum(same) / len(same),
+    )
+
+
+def _excess(agreement: ServerAgreement) -> str | None:
+    """In words, the first figure that is over its limit."""
+    for words, found, limit in (
+        ("At half of the positions", agreement.median_distance, agreement.median_limit),
+        (f"At {1 - _TAIL:.0%} of the positions", agreement.tail_distance, agreement.tail_limit),
+        ("Over a stretch of a prompt", agreement.stretch_distance, agreement.stretch_limit),
+    ):
+        if found > limit:
+            return (
+                f"{words}, the server's log-probabilities are {found:.3g} nats or more from those of the checkpoint's "
+                f"weights; {agreement.arithmetic} rounding explains {limit:.3g}."
+            )
+    return None
+
+
+def _arithmetics(expected: Expected, setup: Setup) -> tuple[str, str | None]:
+    """The roundings that the server is known to make, and those that it makes if its GPU is a Blackwell."""
+    traits, deployment = expected.traits, setup.deployment
+    usual = "fp8" if setup.fp8_cache or traits.fp8_cache or traits.fp8_inputs else "bf16"
+    if "fp4" not in expected.noise:
+        return usual, None
+    if deployment.moe_backend == "emulation" or (setup.gpu_is_known and deployment.sm >= _BLACKWELL):
+        return "fp4", None
+    return usual, None if setup.gpu_is_known else "fp4"
+
+
+def blamed(code: str, url: str, detail: str, suspect: Suspect) -> Finding:
+    item = finding(code, url, detail, fix=suspect.fix, evidence=suspect.evidence)
+    return replace(item, message=f"{item.message} {suspect.cause}")
+
+
+def _commonest(predictions: list[Top]) -> tuple[int, float]:
+    token, count = Counter(map(likeliest, predictions)).most_common(1)[0]
+    return token, count / len(predictions)
+
+
+def _symptom(expected: Expected, served: list[Top], excess: str) -> tuple[str, str]:
+    """The code and the words for a server that is known to be wrong."""
+    if quantile([max(top.values()) - min(top.values()) for top in served], 0.5) < _FLAT:
+        return "server-uniform", "The server finds every token equally likely."
+    token, share = _commonest(served)
+    if share > 0.9 and _commonest(expected.predictions)[1] < 0.5:
+        return "server-repeats-token", f"The server predicts token {token} at {share:.0%} of the positions."
+    return "server-differs", excess
+
+
+def _lacks_biases(expected: Expected, served: list[Top], agreement: ServerAgreement) -> bool:
+    """Whether the model without its expert biases fits the server far better than the model does."""
+    without = expected.without_expert_biases
+    return bool(without) and quantile(distances(served, without), 0.5) < agreement.median_distance / 2
+
+
+def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tuple[ServerAgreement, list[Finding]]:
+    known, possible = _arithmetics(expected, setup)
+    agreement = _agreement(expected, served, expected.predictions, known)
+    excess = _excess(agreement)
+    if _lacks_biases(expected, served, agreement):
+        # This needs no limit, so it holds where the allowance for quantized activations is wider than the fault.
+        detail = "The server's log-probabilities are those of the model without its expert biases."
+        return agreement, [blamed("server-differs", url, detail, dropped_biases(expected.traits))]
+    findings = []
+    if excess and possible and not _excess(wider := _agreement(expected, served, expected.predictions, possible)):
+        detail = f"{excess} Rounding activations to FP4, as Blackwell's kernels do, would explain it."
+        agreement, excess, findings = wider, None, [finding("server-noisy", url, detail)]
+    if _limit(expected, agreement.arithmetic, 0.5) > agreement.median_limit:
+        findings.append(finding("probe-insensitive", url))
+    if excess is None:
+        return agreement, findings
+    suspect = likely_fault(expected.traits, setup.deployment, setup.gpu_is_known)
+    if known == "bf16" and not _excess(_agreement(expected, served, expected.predictions, "fp8")):
+        fix = f"If the server runs with --kv-cache-dtype fp8, pass that to the probe too. Otherwise: {suspect.fix}"
+        suspect = Suspect("An FP8 KV cache would explain that much.", fix)
+    code, detail = _symptom(expected, served, excess)
+    return agreement, [blamed(code, url, detail, suspect), *findings]
+
+
+def judge_decoding(
+    expected: Expected, agreement: ServerAgreement, generated: list[Top], read: list[Top], url: str
+) -> tuple[ServerAgreement, list[Finding]]:
+    """Greedy text often loops, and a near tie then comes back at every turn. So most steps must be off to count."""
+    found = quantile(distances(generated, read), _DECODE_QUANTILE)
+    limit = min(_limit(expected, agreement.arithmetic, _STRETCH_OF_NOISE), _ceiling(expected))
+    detail = (
+        f"At most steps of generating, the server's log-probabilities are {found:.3g} nats or more from its own for "
+        f"the same tokens as a prompt; rounding explains {limit:.3g}."
+    )
+    findings = [finding("server-decode-differs", url, detail)] if found > limit else []
+    return replace(agreement, decode_distance=found, decode_limit=limit), findings
