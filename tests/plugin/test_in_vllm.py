@@ -2,10 +2,8 @@
 
 import importlib.util
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,19 +12,16 @@ from safetensors.torch import load_file, save_file
 import ckptfix
 from tests.plugin.emulated_engine import inputs_for
 from tests.plugin.model_of_marlin import relative_error
+from tests.support import ROOT, corpus
 
 pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")]
 
-ROOT = Path(__file__).parents[2]
-CORPUS = Path(os.environ.get("CKPTFIX_CORPUS", ROOT.parent / "shared" / "corpus"))
 GPT_OSS = "gptoss-square-modelopt049-nvfp4-fp8kv"
 NEMOTRON = "nemotron-modelopt049-mixed"
 
 
 def convert(source, destination, to, **options):
-    if not (CORPUS / source).exists():
-        pytest.skip(f"{CORPUS / source} is absent")
-    report = ckptfix.convert(CORPUS / source, destination, to=to, vllm="0.34.0", gpu="h100", **options)
+    report = ckptfix.convert(corpus(source), destination, to=to, vllm="0.34.0", gpu="h100", **options)
     assert report.ok, report.findings
     return destination
 
