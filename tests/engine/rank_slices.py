@@ -134,6 +134,9 @@ def _experts(parameters: dict, whole: dict, config: dict, method: dict, place: P
                 {name: value[local] for name, value in _under(parameters, f"{block}.{matrix}_").items()}
                 for matrix in ("w13", "w2")
             )
+            if not gated and "weight_packed" in first and len(first["weight_scale"]) != width:
+                # Older releases hold integer experts as [in, out].
+                first, second = ({name: value.t() for name, value in parts.items()} for parts in (first, second))
             label = f"{block}.{expert}"
             if gated:
                 up, down = whole[f"{block}.gate_up_proj"][expert].T, whole[f"{block}.down_proj"][expert].T
