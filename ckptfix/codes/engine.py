@@ -7,7 +7,7 @@ ENGINE: tuple[Code, ...] = (
     Code('parameters-unfilled', 'error', 'No key fills these vLLM parameters.', 'They would hold uninitialized memory.', CONVERT, 'automatic'),
     Code('engine-cannot-load', 'error', 'This vLLM cannot load the checkpoint.', '', CONVERT, 'automatic'),
     Code('plugin-missing', 'error', 'The checkpoint needs the ckptfix plugin.', 'vLLM without it refuses the method by name.', 'Install ckptfix beside vLLM, or run: ckptfix convert SRC DST --no-plugin', 'automatic'),
-    Code('kernel-size', 'error', 'The kernel cannot take these sizes, or the split cuts a group.', 'vLLM stops at start-up.', 'Run ckptfix convert with the same --tp, --dp and --ep.', 'automatic'),
+    Code('kernel-size', 'error', 'The kernel cannot take these sizes, or the split cuts a group.', 'vLLM stops at start-up, or serves wrong numbers.', 'Run ckptfix convert with the same --tp, --dp and --ep.', 'automatic'),
     Code('parallel-impossible', 'error', "The model's heads or experts do not divide among the ranks.", 'vLLM stops at start-up.', 'Choose another --tp; ckptfix inspect lists those that work.'),
     Code('kernel-drops-bias', 'error', 'The MoE kernel leaves out the expert biases.', 'It serves wrong numbers with no error.', CONVERT, 'automatic'),
     Code('engine-fault', 'error', 'This deployment meets a known fault in vLLM.', '', 'Use the way round that the finding names.'),
