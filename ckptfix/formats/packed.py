@@ -7,7 +7,9 @@ import numpy as np
 
 from ckptfix.formats.floats import CONTAINERS, E8M0_VALUES, is_column_major, look_up
 from ckptfix.formats.memory import address_of, contiguous
-from ckptfix.formats.schemes import Dense, Format, Fp8, Integer, ceil_div
+from ckptfix.formats.schemes import Dense, Format, Fp8, Integer, ceil_div, round_up
+
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ def _check_bounds(matrix: Packed, group_size: int) -> None:
     rows, columns = matrix.shape
     groups = ceil_div(columns, group_size)
     order = matrix.group_of_column
+    if matrix.scales is None and not isinstance(matrix.format, Dense):
+        raise ValueError(f"{matrix.format} without scales")
     if order is not None and matrix.scales is not None:
         groups = matrix.scales.shape[1]
         if order.shape != (columns,) or order.min() < 0 or order.max() >= groups:
@@ -76,10 +80,16 @@ def _lines(matrix: Packed, by_column: bool) -> tuple[Any, list[np.ndarray | None
     order = None if matrix.group_of_column is None else np.ascontiguousarray(matrix.group_of_column, np.int32)
     parts = [codes, in_line_order(matrix.scales), in_line_order(matrix.zeros), order]
     codes_at, scales_at, zeros_at, order_at = (0 if part is None else address_of(part) for part in parts)
-    midpoint = scheme.midpoint if isinstance(scheme, Integer) else 0
-    groups = 0 if matrix.scales is None else matrix.scales.shape[1]
-    layout = (codes_at, codes.strides[0], scales_at, zeros_at, midpoint, group_size, groups, order_at)
+    scale_pitch = 0 if parts[1] is None else 4 * parts[1].shape[1]
+    layout = (codes_at, codes.strides[0], scales_at, scale_pitch, zeros_at, group_size, order_at)
     return Lines(_kind(scheme), int(by_column), *layout), parts
+
+
+def _scratch() -> np.ndarray:
+    from ckptfix.formats.kernels.lines import SCRATCH_BYTES
+
+    memory = np.empty(SCRATCH_BYTES + _CACHE_LINE, np.uint8)
+    return memory[-address_of(memory) % _CACHE_LINE :]
 
 
 def decode(matrix: Packed, dtype: str = "F32", by_column: bool | None = None) -> np.ndarray:
@@ -87,12 +97,9 @@ def decode(matrix: Packed, dtype: str = "F32", by_column: bool | None = None) ->
     from ckptfix.formats.kernels.lines import decode_bfloat16, decode_float32
 
     by_column = is_column_major(matrix.codes) if by_column is None else by_column
-    lines, _alive = _lines(matrix, by_column)
+    (lines, _alive), scratch = _lines(matrix, by_column), _scratch()
     out = np.empty(matrix.shape[::-1] if by_column else matrix.shape, CONTAINERS[dtype])
-    if dtype == "BF16":
-        decode_bfloat16(lines, out, np.empty(out.shape[1], np.float32))
-    else:
-        decode_float32(lines, out)
+    (decode_bfloat16 if dtype == "BF16" else decode_float32)(lines, *out.shape, address_of(out), address_of(scratch))
     return out.T if by_column else out
 
 
@@ -111,6 +118,8 @@ def sum_differences(ours: Packed, theirs: Packed) -> Sums:
     by_column = is_column_major(max(theirs.codes, ours.codes, key=lambda codes: codes.nbytes))
     count, length = ours.shape[::-1] if by_column else ours.shape
     (first, _alive), (second, _also_alive) = _lines(ours, by_column), _lines(theirs, by_column)
-    along, across = np.empty((3, count), np.float64), np.zeros((3, length), np.float32)
-    lines.sum_differences(first, second, along, across, np.empty((2, length), np.float32))
-    return Sums(across.astype(np.float64), along) if by_column else Sums(along, across.astype(np.float64))
+    along, across = np.zeros((count, 3), np.float64), np.zeros((3, round_up(length, lines.LANES)), np.float32)
+    scratch = _scratch()
+    lines.sum_differences(first, second, length, along, across, address_of(scratch))
+    sums = (along.T, across[:, :length].astype(np.float64))
+    return Sums(*sums[::-1]) if by_column else Sums(*sums)

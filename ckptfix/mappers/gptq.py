@@ -21,8 +21,8 @@ METHODS = ("gptq", "mixed_gptq", "gptq_marlin", "auto-round", "auto_round")
 SIDE_FILES = ("quantize_config.json", "quantization_config.json")
 _PER_MODULE_KEYS = ("dynamic", "extra_config", "quantization_bits", "mlp_groupsize", "mlp_wbits")
 # Trained weights average far less than a step from zero, so a mean of a whole step shows a shifted zero point.
-_SHIFTED_MEAN = 0.6
-_BAND = 256
+_USUAL_MEAN = 0.3
+_BAND = 64
 
 
 def stores_halves(config: Document) -> bool:
@@ -83,12 +83,13 @@ def _zero_offset(declared: int, scheme: Integer, matrix: Matrix, stored: np.ndar
     level, other = int(stored.flat[0]), 1 - declared
     if (stored == level).all():
         return other if level + other == scheme.midpoint else declared
+    if scheme.bits == 8:  # A step is then too small a part of the weights' spread to tell from their own mean.
+        return declared
     # Every group of a band of rows is enough, since the two readings are a whole step apart.
     codes, zeros = unpack(matrix.codes[:_BAND].read(), scheme.bits), stored[:_BAND]
     group = matrix.group_of_column.read() if matrix.group_of_column else np.arange(codes.shape[1]) // scheme.group_size
-    zero_mean = zeros.mean(axis=0) @ np.bincount(group, minlength=zeros.shape[1]) / group.size
-    drift, noise = codes.mean() - zero_mean - declared, 5 * codes[:16].std() / np.sqrt(codes.size)
-    return other if abs(drift) > _SHIFTED_MEAN + noise and abs(drift + declared - other) < 0.3 + noise else declared
+    mean = codes.mean() - zeros.mean(axis=0) @ np.bincount(group, minlength=zeros.shape[1]) / group.size
+    return other if abs(mean - other) < _USUAL_MEAN else declared
 
 
 def _with_zero_points(reader: Reader, slot: Slot, matrix: Matrix, packed: Array) -> Matrix:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -42,11 +42,13 @@ class Difference:
     damaged_rows: int = 0
     damaged_columns: int = 0
     min_cosine: float | None = None
+    effective_size: float = 1.0
+    """How many weights the energy is spread over; far fewer than there are where outliers hold most of it."""
 
     @property
     def is_off_by_a_factor(self) -> bool:
         # Rounding shrinks weights by no more than its own share of their energy, give or take chance.
-        chance = 4 * self.limit / math.sqrt(math.prod(self.slot.shape))
+        chance = 4 * self.limit / math.sqrt(self.effective_size)
         return abs(self.slope - 1) > _ROUNDING + self.limit**2 + chance
 
     @property
@@ -84,29 +86,39 @@ def _line_errors(sums: np.ndarray, window: int) -> np.ndarray:
     return np.asarray(np.sqrt(np.fmin(sums[1] / np.maximum(energy, floor), _NOT_MEASURABLE)))
 
 
-def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, min_cosine: float | None) -> Difference:
-    figures = _figures(*map(float, sums.by_row.sum(axis=1)))
-    limit, is_matrix = (
-        error_limit(ours, theirs),
-        slot.kind not in ("embedding", "router", "lm_head") or not ours.is_dense,
-    )
-    min_cosine = min_cosine if is_matrix else None
-    if min_cosine is not None:
-        limit = max(limit, math.sqrt(1 - max(min_cosine, 0) ** 2))
-    if figures[2] == 0:
-        return Difference(slot, ours.codes.origin, is_matrix, *figures, limit, min_cosine=min_cosine)
-    history = {name for matrix in (ours, theirs) for name in (matrix.format.name, *matrix.lineage)}
+def _spread(energies: np.ndarray) -> float:
+    spread = float(energies.sum() ** 2 / np.square(energies).sum())
+    return spread if math.isfinite(spread) else 1.0
+
+
+def _with_lines_judged(whole: Difference, sums: Sums, history: set[str]) -> Difference:
+    """Damage to a few rows or columns hardly moves a large matrix's own figures, so each line is judged too."""
     # GPTQ pushes its error into some columns on purpose, and zeroes those that no input reaches.
     is_gptq = bool(history & {"int4", "int8"})
-    window = 128 if is_gptq else 32
-    line_limit = min(max((4 if is_gptq else 3) * figures[2], 0.8 * limit), 2.2 * limit)
-    rows, columns = _line_errors(sums.by_row, 32 if "mxfp4" in history else 1), _line_errors(sums.by_column, window)
+    limit = min(max((4 if is_gptq else 3) * whole.relative_error, 0.8 * whole.limit), 2.2 * whole.limit)
+    rows = _line_errors(sums.by_row, 32 if "mxfp4" in history else 1)  # ModelOpt's MXFP4 groups run along the rows.
+    columns = _line_errors(sums.by_column, 128 if is_gptq else 32)
     if is_gptq:
-        columns[np.isclose(sums.by_column[2], -sums.by_column[0], rtol=1e-4, atol=0)] = 0
+        columns[sums.by_column[2] < -0.9999 * sums.by_column[0]] = 0
     worst = np.argpartition(rows, -_WORST_ROWS)[-_WORST_ROWS:] if rows.size > _WORST_ROWS else np.arange(rows.size)
-    worst_rows = tuple(sorted(((int(row), float(rows[row])) for row in worst), key=lambda item: -item[1]))
-    damage = (int(np.count_nonzero(errors > line_limit)) for errors in (rows, columns))
-    return Difference(slot, ours.codes.origin, is_matrix, *figures, limit, worst_rows, *damage, min_cosine)  # type: ignore[call-arg]
+    return replace(
+        whole,
+        worst_rows=tuple(sorted(((int(row), float(rows[row])) for row in worst), key=lambda item: -item[1])),
+        damaged_rows=int(np.count_nonzero(rows > limit)),
+        damaged_columns=int(np.count_nonzero(columns > limit)),
+        effective_size=_spread(sums.by_row[0]) * _spread(sums.by_column[0]),
+    )
+
+
+def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, min_cosine: float | None) -> Difference:
+    is_matrix = slot.kind not in ("embedding", "router", "lm_head") or not ours.is_dense
+    limit, min_cosine = error_limit(ours, theirs), min_cosine if is_matrix else None
+    if min_cosine is not None:
+        limit = max(limit, math.sqrt(1 - min_cosine**2))
+    figures = _figures(*map(float, sums.by_row.sum(axis=1)))
+    whole = Difference(slot, ours.codes.origin, is_matrix, *figures, limit, min_cosine=min_cosine)
+    history = {name for matrix in (ours, theirs) for name in (matrix.format.name, *matrix.lineage)}
+    return _with_lines_judged(whole, sums, history) if whole.relative_error else whole
 
 
 def _sums(ours: Matrix, theirs: Matrix) -> Sums:

@@ -41,9 +41,4 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def part(function: Callable[..., Any]) -> Any:
     """A function that only kernels call."""
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True)(function)
-
-
-def summing_part(function: Callable[..., Any]) -> Any:
-    """A part whose sums may be reordered, so that they vectorize. Never for values that are written to a file."""
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, fastmath={"reassoc", "contract"})(function)
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, forceinline=True)(function)

@@ -1,17 +1,29 @@
-"""Decode a matrix one line at a time, so that the floats never leave the first-level cache.
+"""Decode a matrix a stretch of one line at a time, so that the floats never leave the first-level cache.
 
-A line is a row or a column, whichever is contiguous in memory.
+A line is a row or a column, whichever is contiguous in memory. Every format decodes into the same scratch floats,
+so one loop compares any format with any other.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptfix.formats.kernels.compiler import kernel, part, summing_part
-from ckptfix.formats.kernels.vectors import LANES, array_at, bits_of_float, float_from_bits, shift_and_scale
+from ckptfix.formats.kernels.compiler import kernel, part
+from ckptfix.formats.kernels.vectors import (
+    LANES,
+    add_up_two_lines,
+    array_at,
+    bits_of_float,
+    float_from_bits,
+    widen_and_scale,
+)
 
 F32, BF16, F16, E4M3, FP4, INT4, INT8 = range(7)
-i32, f32 = np.int32, np.float32
+STRETCH = 1024
+_LINES_AHEAD = 8
+SCRATCH_BYTES = 17 * STRETCH
+"""Four stretches of floats, and one of bytes."""
+i8, i32, f32 = np.int8, np.int32, np.float32
 
 
 class Lines(NamedTuple):
@@ -23,18 +35,19 @@ class Lines(NamedTuple):
     pitch: int
     scales: int
     """Float32, contiguous, in the order of the lines; so are the zero points."""
+    scale_pitch: int
     zeros: int
-    midpoint: int
     group_size: int
-    groups: int
     group_of_column: int
 
 
 @part
-def _fp4(code: Any) -> Any:
-    magnitude = i32(code & 7)
-    bits = i32(i32(magnitude + 252) << 22) if magnitude > 1 else i32(i32(-magnitude) & 0x3F000000)
-    return float_from_bits(i32(bits | i32(i32(code & 8) << 28)))
+def _doubled_fp4(code: Any) -> Any:
+    """Twice the value of the low nibble, which is a whole number, so that 32 are worked out at once as bytes."""
+    one = i8(code & 7)
+    two = i8(i8(one + one) - i8(4))
+    magnitude = max(one, max(two, i8(i8(two + two) - i8(8))))
+    return i8(-magnitude) if i8(code & 8) else magnitude
 
 
 @part
@@ -43,52 +56,59 @@ def _small_float(code: Any, width: int, mantissa: int, bias: int, first_special:
     normal = i32(i32(magnitude << (23 - mantissa)) + ((127 - bias) << 23))
     subnormal = bits_of_float(f32(magnitude) * float_from_bits(i32((128 - bias - mantissa) << 23)))
     bits = subnormal if magnitude < (1 << mantissa) else normal
-    bits = i32(0x7FC00000) if magnitude >= first_special else bits
+    bits = i32(normal | 0x7F800000) if magnitude >= first_special else bits
     return float_from_bits(i32(bits | i32(i32(code >> (width - 1)) << 31)))
 
 
 @part
-def _read_floats(kind: int, address: int, out: np.ndarray) -> None:
-    halves, singles = array_at(address, out.size, np.uint16), array_at(address, out.size, np.float32)
-    octets = array_at(address, out.size, np.uint8)
+def _read_floats(kind: int, line: int, start: int, count: int, target: int) -> None:
+    out = array_at(target, count, np.float32)
+    halves, octets = array_at(line + 2 * start, count, np.uint16), array_at(line + start, count, np.uint8)
     if kind == BF16:
-        for i in range(out.size):
+        for i in range(count):
             out[i] = float_from_bits(i32(i32(halves[i]) << 16))
     elif kind == F16:
-        for i in range(out.size):
+        for i in range(count):
             out[i] = _small_float(i32(halves[i]), 16, 10, 15, 0x7C00)
     elif kind == E4M3:
-        for i in range(out.size):
+        for i in range(count):
             out[i] = _small_float(i32(octets[i]), 8, 3, 7, 0x7F)
     else:
-        for i in range(out.size):
+        singles = array_at(line + 4 * start, count, np.float32)
+        for i in range(count):
             out[i] = singles[i]
 
 
 @part
-def _decode_column(lines: Lines, column: int, out: np.ndarray) -> None:
-    count = out.size
-    if lines.kind <= E4M3:
-        _read_floats(lines.kind, lines.codes + column * lines.pitch, out)
-    if not lines.scales:
-        return
-    group = column // lines.group_size
+def _decode_column(lines: Lines, column: int, start: int, count: int, target: int, spare: int) -> None:
+    out, group = array_at(target, count, np.float32), column // lines.group_size
     if lines.group_of_column:
         group = array_at(lines.group_of_column, column + 1, np.int32)[column]
-    scales = array_at(lines.scales + 4 * group * count, count, np.float32)
-    if lines.kind <= E4M3:
+    offset = group * lines.scale_pitch + 4 * start
+    scales, zeros = (
+        array_at(lines.scales + offset, count, np.float32),
+        array_at(lines.zeros + offset, count, np.float32),
+    )
+    if lines.kind == FP4:
+        octets = array_at(lines.codes + (column >> 1) * lines.pitch + start, count, np.uint8)
+        doubled = array_at(spare, count, np.int8)
+        if column & 1:
+            for i in range(count):
+                doubled[i] = _doubled_fp4(i8(octets[i] >> 4))
+        else:
+            for i in range(count):
+                doubled[i] = _doubled_fp4(i8(octets[i]))
         for i in range(count):
+            out[i] = f32(doubled[i]) * f32(0.5) * scales[i]
+    elif lines.kind <= E4M3:
+        _read_floats(lines.kind, lines.codes + column * lines.pitch, start, count, target)
+        for i in range(count if lines.scales else 0):
             out[i] *= scales[i]
-    elif lines.kind == FP4:
-        octets, shift = array_at(lines.codes + column // 2 * lines.pitch, count, np.uint8), 4 * (column & 1)
-        for i in range(count):
-            out[i] = _fp4(i32(i32(octets[i]) >> shift)) * scales[i]
     else:
         bits = 4 if lines.kind == INT4 else 8
-        words = array_at(lines.codes + column * bits // 32 * lines.pitch, count, np.uint32)
-        shift, mask, midpoint = column * bits & 31, (1 << bits) - 1, f32(lines.midpoint)
+        words = array_at(lines.codes + (column * bits >> 5) * lines.pitch + 4 * start, count, np.uint32)
+        shift, mask, midpoint = column * bits & 31, (1 << bits) - 1, f32(1 << (bits - 1))
         if lines.zeros:
-            zeros = array_at(lines.zeros + 4 * group * count, count, np.float32)
             for i in range(count):
                 out[i] = (f32(i32(i32(words[i] >> shift) & mask)) - zeros[i]) * scales[i]
         else:
@@ -97,89 +117,113 @@ def _decode_column(lines: Lines, column: int, out: np.ndarray) -> None:
 
 
 @part
-def _read_row_codes(kind: int, address: int, out: np.ndarray) -> None:
-    octets = array_at(address, out.size, np.uint8)
+def _read_row_codes(kind: int, line: int, start: int, count: int, spare: int) -> None:
+    """As signed bytes: doubled FP4 values, or integer codes less their midpoint."""
+    out, pairs = array_at(spare, count, np.int8), array_at(line + (start >> 1), count >> 1, np.uint8)
     if kind == FP4:
-        for i in range(out.size // 2):
-            out[2 * i], out[2 * i + 1] = _fp4(i32(octets[i])), _fp4(i32(i32(octets[i]) >> 4))
+        for i in range(count >> 1):
+            out[2 * i], out[2 * i + 1] = _doubled_fp4(i8(pairs[i])), _doubled_fp4(i8(pairs[i] >> 4))
     elif kind == INT4:
-        for i in range(out.size // 2):
-            out[2 * i], out[2 * i + 1] = f32(i32(octets[i] & 15)), f32(i32(octets[i] >> 4))
-    elif kind == INT8:
-        for i in range(out.size):
-            out[i] = f32(octets[i])
+        for i in range(count >> 1):
+            out[2 * i], out[2 * i + 1] = i8(i8(pairs[i] & 15) - i8(8)), i8(i8(pairs[i] >> 4) - i8(8))
     else:
-        _read_floats(kind, address, out)
-
-
-@part
-def _decode_row(lines: Lines, row: int, out: np.ndarray) -> None:
-    _read_row_codes(lines.kind, lines.codes + row * lines.pitch, out)
-    if not lines.scales:
-        return
-    count, size, midpoint = out.size, lines.group_size, f32(lines.midpoint)
-    scales = array_at(lines.scales + 4 * row * lines.groups, lines.groups, np.float32)
-    zeros = array_at(lines.zeros + 4 * row * lines.groups, lines.groups, np.float32)
-    if lines.group_of_column or size % LANES or count % LANES:
-        group_of_column = array_at(lines.group_of_column, count, np.int32)
+        octets = array_at(line + start, count, np.uint8)
         for i in range(count):
-            group = group_of_column[i] if lines.group_of_column else i // size
-            out[i] = (out[i] - (zeros[group] if lines.zeros else midpoint)) * scales[group]
-        return
-    at = np.int64(out.ctypes.data)
-    end = at + 4 * count
-    for group in range(lines.groups):
-        zero, scale, stop = zeros[group] if lines.zeros else midpoint, scales[group], min(at + 4 * size, end)
-        while at < stop:
-            shift_and_scale(at, zero, scale)
-            at += 4 * LANES
+            out[i] = i8(octets[i] ^ 128)
 
 
 @part
-def _decode_line(lines: Lines, index: int, out: np.ndarray) -> None:
-    if lines.by_column:
-        _decode_column(lines, index, out)
+def _decode_row(lines: Lines, row: int, start: int, count: int, target: int, spare: int) -> None:
+    out, line, size = array_at(target, count, np.float32), lines.codes + row * lines.pitch, lines.group_size
+    scales = array_at(lines.scales + row * lines.scale_pitch, lines.scale_pitch >> 2, np.float32)
+    zeros = array_at(lines.zeros + row * lines.scale_pitch, lines.scale_pitch >> 2, np.float32)
+    if lines.kind <= E4M3:
+        _read_floats(lines.kind, line, start, count, target)
+        scale = scales[0] if lines.scales else f32(1)
+        for i in range(count if lines.scales else 0):
+            out[i] *= scale
+        return
+    _read_row_codes(lines.kind, line, start, count, spare)
+    half, midpoint = f32(0.5) if lines.kind == FP4 else f32(1), f32(8) if lines.kind == INT4 else f32(128)
+    if lines.group_of_column or size % LANES or count % LANES:
+        codes, order = array_at(spare, count, np.int8), array_at(lines.group_of_column + 4 * start, count, np.int32)
+        for i in range(count):
+            group = order[i] if lines.group_of_column else (start + i) // size
+            out[i] = (f32(codes[i]) - (zeros[group] - midpoint if lines.zeros else f32(0))) * half * scales[group]
+    elif size % (2 * LANES) == 0 and size & (size - 1) == 0 and count % (2 * LANES) == 0 and not lines.zeros:
+        shift = (bits_of_float(f32(size)) >> 23) - 127
+        for i in range(0, count, 2 * LANES):
+            scale = scales[np.uint64((start + i) >> shift)] * half
+            widen_and_scale(spare + i, target + 4 * i, f32(0), scale)
+            widen_and_scale(spare + i + LANES, target + 4 * (i + LANES), f32(0), scale)
     else:
-        _decode_row(lines, index, out)
+        group, i = start // size, 0
+        while i < count:
+            zero, stop = zeros[group] - midpoint if lines.zeros else f32(0), min((group + 1) * size - start, count)
+            while i < stop:
+                widen_and_scale(spare + i, target + 4 * i, zero, scales[group] * half)
+                i += LANES
+            group += 1
+
+
+@part
+def _decode(lines: Lines, index: int, start: int, count: int, target: int, spare: int) -> None:
+    if lines.by_column:
+        _decode_column(lines, index, start, count, target, spare)
+    else:
+        _decode_row(lines, index, start, count, target, spare)
 
 
 @kernel
-def decode_float32(lines: Lines, out: np.ndarray) -> None:
-    for index in range(out.shape[0]):
-        _decode_line(lines, index, out[index])
+def decode_float32(lines: Lines, total: int, length: int, target: int, scratch: int) -> None:
+    for index in range(total):
+        for start in range(0, length, STRETCH):
+            _decode(lines, index, start, min(STRETCH, length - start), target + 4 * (index * length + start), scratch)
 
 
 @kernel
-def decode_bfloat16(lines: Lines, out: np.ndarray, scratch: np.ndarray) -> None:
-    for index in range(out.shape[0]):
-        _decode_line(lines, index, scratch)
-        halves = out[index]
-        for i in range(scratch.size):
-            bits = bits_of_float(scratch[i])
-            rounded = i32(i32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-            halves[i] = rounded if scratch[i] == scratch[i] else i32(0x7FC0)
+def decode_bfloat16(lines: Lines, total: int, length: int, target: int, scratch: int) -> None:
+    values = array_at(scratch, STRETCH, np.float32)
+    for index in range(total):
+        for start in range(0, length, STRETCH):
+            count = min(STRETCH, length - start)
+            _decode(lines, index, start, count, scratch, scratch + 4 * STRETCH)
+            halves = array_at(target + 2 * (index * length + start), count, np.uint16)
+            for i in range(count):
+                bits = bits_of_float(values[i])
+                rounded = i32(i32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+                halves[i] = rounded if values[i] == values[i] else i32(0x7FC0)
 
 
-@summing_part
-def _accumulate(values: np.ndarray, wanted: np.ndarray, across: np.ndarray) -> tuple[Any, Any, Any]:
-    energies, errors, overlaps = across[0], across[1], across[2]
-    energy = error = overlap = f32(0)
-    for i in range(values.size):
-        truth = wanted[i]
-        miss = values[i] - truth
-        energy += truth * truth
-        error += miss * miss
-        overlap += miss * truth
-        energies[i] += truth * truth
-        errors[i] += miss * miss
-        overlaps[i] += miss * truth
-    return energy, error, overlap
+@part
+def _ahead(lines: Lines, index: int, start: int, length: int) -> tuple[int, int]:
+    """Where the codes of a few lines on lie, and how many bytes of them go with each LANES places of two lines."""
+    sharing = (2 if lines.kind == FP4 else 8 if lines.kind == INT4 else 4) if lines.kind > E4M3 else 1
+    per_line = lines.pitch // sharing if lines.by_column else lines.pitch
+    step = 2 * LANES * per_line // length
+    return lines.codes + (index + _LINES_AHEAD) * per_line + start // LANES * step, step
 
 
 @kernel
-def sum_differences(ours: Lines, theirs: Lines, along: np.ndarray, across: np.ndarray, scratch: np.ndarray) -> None:
-    """Sum truth², miss² and miss x truth along each line and across the lines, where miss = ours - theirs."""
-    for index in range(along.shape[1]):
-        _decode_line(ours, index, scratch[0])
-        _decode_line(theirs, index, scratch[1])
-        along[0, index], along[1, index], along[2, index] = _accumulate(scratch[0], scratch[1], across)
+def sum_differences(
+    ours: Lines, theirs: Lines, length: int, along: np.ndarray, across: np.ndarray, scratch: int
+) -> None:
+    """With miss = ours - theirs, add up theirs², miss² and miss x theirs along each line and across the lines.
+
+    Two lines go at once, which halves the traffic to `across`. Its rows are padded to a multiple of LANES.
+    """
+    total, pitch, spare = along.shape[0], 4 * STRETCH, scratch + 16 * STRETCH
+    for index in range(0, total, 2):
+        present = min(2, total - index)
+        for start in range(0, length, STRETCH):
+            count = min(STRETCH, length - start)
+            if present == 1 or count % LANES:
+                array_at(scratch, 4 * STRETCH, np.float32).fill(0)
+            for line in range(present):
+                _decode(ours, index + line, start, count, scratch + line * pitch, spare)
+                _decode(theirs, index + line, start, count, scratch + (2 + line) * pitch, spare)
+            ahead = _ahead(ours, index, start, length), _ahead(theirs, index, start, length)
+            totals = np.int64(across.ctypes.data) + 4 * start, across.strides[0]
+            sums = add_up_two_lines((count + LANES - 1) // LANES, (scratch, pitch), totals, ahead)
+            for term in range(3 * present):
+                along[index + term // 3, term % 3] += sums[term]

@@ -12,7 +12,9 @@ _BAND = 64
 
 
 @kernel
-def transpose(source: int, source_pitch: int, target: int, target_pitch: int, rows: int, columns: int, size: int) -> None:
+def transpose(
+    source: int, source_pitch: int, target: int, target_pitch: int, rows: int, columns: int, size: int
+) -> None:
     """Transpose `rows` x `columns` items of `size` bytes; both counts are multiples of 16 / size."""
     side = 16 // size
     for band in range(0, rows, _BAND):
