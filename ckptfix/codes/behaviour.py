@@ -4,6 +4,7 @@ from ckptfix.codes.entry import Code
 
 _WRONG = "It serves wrong numbers with no error."
 _ASK_VERIFY = "For the known faults of the deployment, run: ckptfix verify CKPT --vllm VERSION --gpu GPU"
+_BETTER_PROMPTS = "Compute the expected values with --prompts, on text that the model predicts well."
 _CALIBRATE = "Calibrate the model again, or drop the input scales: ckptfix convert SRC DST --weight-only"
 
 BEHAVIOUR: tuple[Code, ...] = (
@@ -88,9 +89,16 @@ BEHAVIOUR: tuple[Code, ...] = (
     Code(
         "probe-insensitive",
         "warning",
-        "Rounding alone moves this model's output so far that the probe can see only gross faults.",
-        "",
-        "Pass --prompts with text that the model predicts well.",
+        "Rounding alone moves this model's log-probabilities a good part of the way to garbage.",
+        "The probe can see only gross faults.",
+        _BETTER_PROMPTS,
+    ),
+    Code(
+        "probe-inconclusive",
+        "error",
+        "Rounding alone moves this model's log-probabilities most of the way to garbage.",
+        "The probe cannot tell a right server from a wrong one.",
+        _BETTER_PROMPTS,
     ),
     Code(
         "server-unreachable",

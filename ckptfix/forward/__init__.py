@@ -6,7 +6,7 @@ Only this file and `prompts` can be imported without torch and transformers.
 import re
 from importlib import import_module
 
-from ckptfix.findings import missing_extra, usage_error
+from ckptfix.findings import EnvironmentFailure, finding, missing_extra, usage_error
 
 _NEEDED = (
     "torch",
@@ -23,6 +23,10 @@ def choose_device(name: str | None, purpose: str) -> str:
         torch, *_ = map(import_module, _NEEDED)
     except ImportError as error:
         raise missing_extra("forward", purpose) from error
+    except Exception as error:  # Its optional companions, such as kernels, break transformers in many ways.
+        detail = f"torch or transformers cannot be imported ({type(error).__name__}: {str(error)[:200]})."
+        fix = "Run: pip install --upgrade transformers"
+        raise EnvironmentFailure(finding("forward-failed", "transformers", detail, fix=fix)) from error
     if name == "cpu":
         return name
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0

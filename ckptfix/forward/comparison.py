@@ -23,8 +23,8 @@ from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement
 from ckptfix.transforms.restore import restored
 from ckptfix.workers import Team
 
-# Sharp attention and squared activations magnify the error of their weights.
-_MAGNIFICATION = 2.0
+# Sharp attention and squared activations magnify the error of their weights, in trained models most.
+_MAGNIFICATION = 3.0
 # An output of zero has an error of 1, and an unrelated one of 1.4.
 _LIMITS = (0.02, 0.8)
 # What a part adds is judged against no less than this share of the hidden state: some add next to nothing.
@@ -142,7 +142,7 @@ class _Comparison:
             part.kind,
             added_error=float(added.median()),
             limit=_noise_limit(self.ours.matrices(index).items(), self.theirs.matrices(index).items()),
-            settings_error=self.control and _settings_error(ours, self.control.update(index, given)),
+            settings_error=_settings_error(ours, self.control.update(index, given)) if self.control else None,
             routing_agreement=None if shared is None else float(shared.mean()),
             drift=float(_errors(own[0], after[0]).median()),
             ok=True,
@@ -173,7 +173,7 @@ class _Comparison:
         added, drift, settings, kl, cosine, same = torch.cat(blocks, 1)
         # Centring takes away what all logits share, but none of their noise.
         limit = max(_noise_limit([("lm_head", self.ours.head)], [("lm_head", self.theirs.head)]), 0.05)
-        settings_error = self.control and float(settings.square().mean().sqrt())
+        settings_error = float(settings.square().mean().sqrt()) if self.control else None
         figures_of_head = (float(added.median()), limit, settings_error, None, float(drift.median()))
         self._record(LayerBehaviour("lm_head", "head", *figures_of_head, ok=True), _SETTINGS_LIMIT)
         logits = LogitAgreement(max(float(kl.mean()), 0.0), float(cosine.median()), float(same.mean()))

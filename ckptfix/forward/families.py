@@ -14,9 +14,9 @@ from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 from transformers.models.nemotron_h import modeling_nemotron_h as nemotron_h
 
 from ckptfix.findings import EnvironmentFailure, finding
-from ckptfix.models.architecture import Architecture
+from ckptfix.models.architecture import Architecture, invalid_setting
 from ckptfix.models.nemotron_h import mixers
-from ckptfix.storage.documents import Document
+from ckptfix.storage.documents import Document, whole_number
 
 Call = Callable[[Any, torch.Tensor], torch.Tensor]
 _ROPE_KEYS = (
@@ -58,6 +58,12 @@ def _causal_mask(hidden: torch.Tensor, window: int | None = None) -> torch.Tenso
     ]
 
 
+def _window(value: Any) -> int:
+    if (window := whole_number(value)) is None or window < 1:
+        raise invalid_setting("sliding_window", value, "a whole number, at least 1")
+    return window
+
+
 def _attention_sizes(plan: Architecture) -> Document:
     heads = plan.number("num_attention_heads")
     return {
@@ -82,7 +88,8 @@ class GptOss:
         self.config = gpt_oss.GptOssConfig(
             **_attention_sizes(plan),
             **{key: plan.number(key) for key in ("num_hidden_layers", "num_local_experts", "intermediate_size")},
-            **{key: settings[key] for key in ("num_experts_per_tok", "sliding_window", "layer_types")},
+            **{key: settings[key] for key in ("num_experts_per_tok", "layer_types")},
+            sliding_window=None if settings["sliding_window"] is None else _window(settings["sliding_window"]),
             max_position_embeddings=plan.number("max_position_embeddings", 131072, most=1 << 40),
             rope_parameters=rope,
         )

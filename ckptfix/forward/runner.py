@@ -32,6 +32,10 @@ class Update(NamedTuple):
     """The experts chosen, [variants, tokens, top k]."""
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and ("out of memory" in str(error) or "can't allocate memory" in str(error))
+
+
 @contextmanager
 def computing() -> Iterator[None]:
     """No gradients, no advice from transformers on kernels that are not wanted, and a full GPU said plainly."""
@@ -42,7 +46,7 @@ def computing() -> Iterator[None]:
         with torch.no_grad():
             yield
     except RuntimeError as error:
-        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
+        if not _is_out_of_memory(error):
             raise
         fix = "If a server fills the GPU, pass --device cpu. Shorter prompts and fewer --workers need less."
         raise EnvironmentFailure(finding("forward-failed", "--device", "It ran out of memory.", fix=fix)) from error
@@ -52,15 +56,15 @@ def computing() -> Iterator[None]:
 
 
 @contextmanager
-def _building() -> Iterator[None]:
+def _in_transformers() -> Iterator[None]:
     """The sizes were checked on reading, so what transformers rejects is a setting. Its errors have no common class."""
     try:
         yield
-    except CkptfixError:
-        raise
     except Exception as error:
+        if isinstance(error, CkptfixError | OSError | MemoryError) or _is_out_of_memory(error):
+            raise
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        detail = f"transformers {transformers.__version__} cannot build this model's layers ({reason})."
+        detail = f"transformers {transformers.__version__} cannot run this model's layers ({reason})."
         raise Refusal(finding("forward-failed", "config.json", detail)) from error
 
 
@@ -79,7 +83,7 @@ class Runner:
         """`settings` stand in for the model's own. Ranges are measured on the first variant."""
         self.model, self.prompts, self.device, self.team = model, prompts, torch.device(device), team
         self.arithmetic = Arithmetic(variants, measures_ranges)
-        with _building():
+        with _in_transformers():
             self.layers = layers_of(model.architecture, settings or model.architecture.family.behaviour(model.config))
         self.parts = self.layers.parts
         embedding = model.tensors[self.layers.embedding]
@@ -103,7 +107,7 @@ class Runner:
         return self.arithmetic.stored(hidden.repeat(len(self.arithmetic.variants), 1, 1))
 
     def _normed(self, name: str, hidden: torch.Tensor) -> torch.Tensor:
-        with _building():
+        with _in_transformers():
             norm = self.layers.norm()
         _assign(norm, "weight", tensor(self.model.tensors[f"{name}.weight"], self.device))
         return self.arithmetic.stored(norm(hidden))
@@ -150,7 +154,7 @@ class Runner:
     def update(self, index: int, hidden: torch.Tensor) -> Update:
         """What `parts[index]` adds to `hidden`. Its weights are gone when this returns."""
         part = self.parts[index]
-        with _building(), torch.device("meta"):
+        with _in_transformers(), torch.device("meta"):
             mixer, call = self.layers.mixer(index, max(self.prompts.lengths))
             if part.kind == "moe":
                 block = next(block for block in self.model.architecture.blocks if block.name == f"{part.name}.experts")
@@ -158,9 +162,10 @@ class Runner:
                 mixer.experts = StreamedExperts(self.model, block, activation, self.arithmetic, self.team)
         self._fill(mixer.eval(), part.name)
         normed = self._normed(part.norm, hidden)
-        if part.kind == "moe":
-            return Update(call(mixer, normed), mixer.experts.routing.view(*hidden.shape[:2], -1))
-        return Update(torch.cat([call(mixer, prompt) for prompt in normed.split(self.prompts.lengths, 1)], 1), None)
+        with _in_transformers():
+            if part.kind == "moe":
+                return Update(call(mixer, normed), mixer.experts.routing.view(*hidden.shape[:2], -1))
+            return Update(torch.cat([call(mixer, prompt) for prompt in normed.split(self.prompts.lengths, 1)], 1), None)
 
     def final_hidden(self, progress: Progress) -> torch.Tensor:
         progress.start("Running the forward pass", sum(map(self.stored_bytes, range(len(self.parts)))))

@@ -128,7 +128,8 @@ def probe(
     setup = client and _setup(client.connection, gpu, moe_backend, kv_cache_dtype)
     with working(ckpt or expected, workers) as context:
         source = None if ckpt is None else locate(ckpt)
-        report = ProbeReport(ok=False, checkpoint=source.name if source else "", url=client and client.connection.url)
+        address = client.connection.url if client else None
+        report = ProbeReport(ok=False, checkpoint=source.name if source else "", url=address)
         if save is not None:
             _check_save_path(Path(save))
         if client and source and not (wait or save):

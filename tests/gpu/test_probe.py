@@ -81,7 +81,8 @@ SERVERS = [
     Server("nemotron-w4a4", "nemotron-modelopt049-nvfp4", "modelopt", "emulation"),
     Server("deep-gptoss-int4", "deep-gpt-oss", "int4"),
     Server("deep-gptoss-unpadded", "deep-gpt-oss", "unpadded", "triton", "server-differs"),
-    Server("deep-nemotron", "deep-nemotron", "modelopt"),
+    # Through 52 random layers, bf16 rounding alone leaves nothing of the predictions.
+    Server("deep-nemotron", "deep-nemotron", "modelopt", fails_with="probe-inconclusive"),
 ]
 
 
@@ -183,7 +184,7 @@ def serve_and_probe(server, folder, results, vllm, gpu):
         # A checkpoint that holds NaN has no expected values, so that server is held to those of the sound one.
         if server.to == "nan":
             ckptfix.probe(ckpt=CORPUS / server.source, save=expected, prompts=prompts)
-        report = ckptfix.probe(url, expected=expected)
+        report = ckptfix.probe(url, expected=expected, gpu=gpu, moe_backend=server.backend)
     (results / f"{server.name}.report.json").write_text(json.dumps(report.to_dict()))
     return report
 

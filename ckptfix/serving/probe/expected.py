@@ -107,9 +107,10 @@ def _parsed(document: dict[str, Any]) -> Expected:
         {name: _listed(document["noise"][name], float, int) for name in names},
         _predictions(document["without_expert_biases"]),
     )
-    lists = (expected.predictions, expected.without_expert_biases or expected.predictions, *expected.noise.values())
+    lengths = {len(expected.predictions), *map(len, expected.noise.values())}
+    lengths.add(len(expected.without_expert_biases or expected.predictions))
     counts = [len(prompt) - 1 for prompt in expected.prompts]
-    if min(counts, default=0) < 1 or any(len(values) != sum(counts) for values in lists):
+    if min(counts, default=0) < 1 or lengths != {sum(counts)}:
         raise ValueError("its lists do not have one entry for each position")
     return expected
 

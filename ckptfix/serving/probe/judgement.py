@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from ckptfix.engines.deployment import Deployment
-from ckptfix.findings import Finding, finding
+from ckptfix.findings import Finding, errors, finding
 from ckptfix.reports.behaviour import ServerAgreement
 from ckptfix.serving.probe.distance import Top, distances, likeliest, quantile
 from ckptfix.serving.probe.expected import Expected
@@ -23,8 +23,8 @@ _LEAST_LIMIT = 0.01
 _TAIL, _TAIL_OF_NOISE = 0.85, 0.95
 _STRETCH, _STRETCH_OF_NOISE = 24, 0.9
 _DECODE_QUANTILE = 0.25
-# No allowance may come nearer than this to the distance between the predictions for unrelated positions.
-_MOST_OF_UNRELATED = 0.7
+# Noise, as a share of the distance to garbage.
+_INSENSITIVE, _INCONCLUSIVE = 0.2, 0.7
 _FLAT = 1e-3
 _BLACKWELL = 100
 
@@ -45,23 +45,38 @@ def _stretches(expected: Expected) -> Iterator[slice]:
         yield from (slice(stop - _STRETCH, stop) for stop in range(end, end - count + _STRETCH - 1, -_STRETCH))
 
 
-def _ceiling(expected: Expected) -> float:
+def _unrelated(expected: Expected) -> float:
+    """The distance between the predictions for positions that have nothing to do with each other: that of garbage."""
     half = len(expected.predictions) // 2
-    shifted = expected.predictions[half:] + expected.predictions[:half]
-    return max(_MOST_OF_UNRELATED * quantile(distances(expected.predictions, shifted), 0.5), _LEAST_LIMIT)
+    return quantile(distances(expected.predictions, expected.predictions[half:] + expected.predictions[:half]), 0.5)
 
 
 def _limit(expected: Expected, arithmetic: str, share: float) -> float:
-    return max(_MARGINS[arithmetic] * quantile(expected.noise[arithmetic], share), _LEAST_LIMIT)
+    """Distances level off at that of garbage, so a limit never goes more than half of the way there."""
+    noise = quantile(expected.noise[arithmetic], share)
+    return max(min(_MARGINS[arithmetic] * noise, (noise + _unrelated(expected)) / 2), noise, _LEAST_LIMIT)
 
 
-def _agreement(expected: Expected, served: list[Top], wanted: list[Top], arithmetic: str) -> ServerAgreement:
+def _check_power(expected: Expected, arithmetic: str, where: str) -> list[Finding]:
+    """Whether rounding leaves enough of this model's predictions to judge a server by."""
+    noise, unrelated = quantile(expected.noise[arithmetic], 0.5), _unrelated(expected)
+    detail = (
+        f"{arithmetic} rounding alone moves this model's log-probabilities by {noise:.3g} nats, "
+        f"and garbage would be {unrelated:.3g} away."
+    )
+    if noise >= _INCONCLUSIVE * unrelated:
+        return [finding("probe-inconclusive", where, detail)]
+    return [finding("probe-insensitive", where, detail)] if noise > _INSENSITIVE * unrelated else []
+
+
+def _agreement(expected: Expected, served: list[Top], arithmetic: str) -> ServerAgreement:
+    wanted = expected.predictions
     found = distances(served, wanted)
     same = [likeliest(ours) == likeliest(theirs) for ours, theirs in zip(served, wanted, strict=True)]
     return ServerAgreement(
         arithmetic,
         median_distance=quantile(found, 0.5),
-        median_limit=min(_limit(expected, arithmetic, 0.5), _ceiling(expected)),
+        median_limit=_limit(expected, arithmetic, 0.5),
         tail_distance=quantile(found, _TAIL),
         tail_limit=_limit(expected, arithmetic, _TAIL_OF_NOISE),
         stretch_distance=max((quantile(found[cut], 0.5) for cut in _stretches(expected)), default=0.0),
@@ -106,14 +121,18 @@ def _commonest(predictions: list[Top]) -> tuple[int, float]:
     return token, count / len(predictions)
 
 
-def _symptom(expected: Expected, served: list[Top], excess: str) -> tuple[str, str]:
-    """The code and the words for a server that is known to be wrong."""
-    if quantile([max(top.values()) - min(top.values()) for top in served], 0.5) < _FLAT:
+def _spread(predictions: list[Top]) -> float:
+    return quantile([max(top.values()) - min(top.values()) for top in predictions], 0.5)
+
+
+def _symptom(expected: Expected, served: list[Top]) -> tuple[str, str] | None:
+    """The code and the words for output that is plainly broken, whatever the distances."""
+    if _spread(served) < _FLAT * _spread(expected.predictions):
         return "server-uniform", "The server finds every token equally likely."
     token, share = _commonest(served)
     if share > 0.9 and _commonest(expected.predictions)[1] < 0.5:
         return "server-repeats-token", f"The server predicts token {token} at {share:.0%} of the positions."
-    return "server-differs", excess
+    return None
 
 
 def _lacks_biases(expected: Expected, served: list[Top], agreement: ServerAgreement) -> bool:
@@ -124,26 +143,24 @@ def _lacks_biases(expected: Expected, served: list[Top], agreement: ServerAgreem
 
 def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tuple[ServerAgreement, list[Finding]]:
     known, possible = _arithmetics(expected, setup)
-    agreement = _agreement(expected, served, expected.predictions, known)
-    excess = _excess(agreement)
+    agreement = _agreement(expected, served, known)
+    suspect = likely_fault(expected.traits, setup.deployment, setup.gpu_is_known)
+    if symptom := _symptom(expected, served):
+        return agreement, [blamed(symptom[0], url, symptom[1], suspect)]
     if _lacks_biases(expected, served, agreement):
         # This needs no limit, so it holds where the allowance for quantized activations is wider than the fault.
         detail = "The server's log-probabilities are those of the model without its expert biases."
         return agreement, [blamed("server-differs", url, detail, dropped_biases(expected.traits))]
-    findings = []
-    if excess and possible and not _excess(wider := _agreement(expected, served, expected.predictions, possible)):
+    excess, power = _excess(agreement), _check_power(expected, known, url)
+    if excess is None or errors(power):
+        return agreement, power
+    if possible and not _excess(wider := _agreement(expected, served, possible)):
         detail = f"{excess} Rounding activations to FP4, as Blackwell's kernels do, would explain it."
-        agreement, excess, findings = wider, None, [finding("server-noisy", url, detail)]
-    if _limit(expected, agreement.arithmetic, 0.5) > agreement.median_limit:
-        findings.append(finding("probe-insensitive", url))
-    if excess is None:
-        return agreement, findings
-    suspect = likely_fault(expected.traits, setup.deployment, setup.gpu_is_known)
-    if known == "bf16" and not _excess(_agreement(expected, served, expected.predictions, "fp8")):
+        return wider, [finding("server-noisy", url, detail), *_check_power(expected, possible, url)]
+    if known == "bf16" and not _excess(_agreement(expected, served, "fp8")):
         fix = f"If the server runs with --kv-cache-dtype fp8, pass that to the probe too. Otherwise: {suspect.fix}"
         suspect = Suspect("An FP8 KV cache would explain that much.", fix)
-    code, detail = _symptom(expected, served, excess)
-    return agreement, [blamed(code, url, detail, suspect), *findings]
+    return agreement, [blamed("server-differs", url, excess, suspect)]
 
 
 def judge_decoding(
@@ -151,7 +168,7 @@ def judge_decoding(
 ) -> tuple[ServerAgreement, list[Finding]]:
     """Greedy text often loops, and a near tie then comes back at every turn. So most steps must be off to count."""
     found = quantile(distances(generated, read), _DECODE_QUANTILE)
-    limit = min(_limit(expected, agreement.arithmetic, _STRETCH_OF_NOISE), _ceiling(expected))
+    limit = _limit(expected, agreement.arithmetic, _STRETCH_OF_NOISE)
     detail = (
         f"At most steps of generating, the server's log-probabilities are {found:.3g} nats or more from its own for "
         f"the same tokens as a prompt; rounding explains {limit:.3g}."

@@ -1,0 +1,310 @@
+"""The streamed forward pass: that it is the model's own, and that `verify --forward` finds what weights cannot show."""
+
+import json
+import sys
+import weakref
+
+import pytest
+import torch
+
+import ckptfix
+from ckptfix.findings import EnvironmentFailure, UsageError
+from ckptfix.formats.floats import FP4_VALUES
+from ckptfix.forward import experts, families, runner, weights
+from ckptfix.forward.arithmetic import quantized
+from ckptfix.forward.prompts import Prompts, choose_prompts
+from ckptfix.operations.loading import load
+from ckptfix.progress import Progress
+from ckptfix.storage.sources import locate
+from ckptfix.transforms import padding
+from ckptfix.workers import Team
+from tests import support
+from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, codes, editing_json, editing_tensors, named
+
+CPU = torch.device("cpu")
+
+
+def streamed_logits(folder, input_ids):
+    prompts = Prompts(tuple(map(tuple, input_ids.tolist())), "file")
+    with runner.computing():
+        run = runner.Runner(load(locate(folder)).model, prompts, "cpu", Team(1))
+        hidden = run.final_hidden(Progress())
+        return torch.cat([run.logits(hidden[:, block]) for block in run.token_blocks()], 1).view(*input_ids.shape, -1)
+
+
+def assert_gives_expected_logits(folder, name):
+    expected = support.expected(name)
+    logits, wanted = streamed_logits(folder, expected["input_ids"]), expected.get("logits_exported", expected["logits"])
+    assert support.median_cosine(logits, wanted) >= 0.9999
+    assert float((logits.norm(dim=-1) / wanted.norm(dim=-1)).median()) == pytest.approx(1, abs=0.002)
+
+
+def forward(checkpoint, reference=None, **options):
+    return ckptfix.verify(checkpoint, reference=reference, forward=True, device="cpu", **{"vllm": "none"} | options)
+
+
+def write_prompts(folder, entries):
+    (folder / "prompts.json").write_text(json.dumps(entries))
+    return folder / "prompts.json"
+
+
+@pytest.mark.parametrize("name", support.CORPUS)
+def test_it_gives_the_producers_logits(name):
+    assert_gives_expected_logits(support.corpus(name), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "to"),
+    [
+        *(("gptoss-square-modelopt049-nvfp4", to) for to in ("nvfp4", "marlin", "cutlass", "humming")),
+        ("gptoss-square-gptqmodel-g64-asym-v2", "int4"),
+        ("nemotron-modelopt049-mixed", "modelopt"),
+    ],
+)
+def test_padded_outputs_give_them_too(name, to, out):
+    assert ckptfix.convert(support.corpus(name), out, to=to, pad_hidden=256, pad_intermediate=256).ok
+    assert load(locate(out)).model.architecture.sizes["hidden"] % 256 == 0
+    assert_gives_expected_logits(out, name)
+    assert codes(forward(out, support.corpus(name))) == set()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt-oss", {"sliding_window": 8, "swiglu_limit": 1.5}),
+        ("nemotron", {"moe_latent_size": 64, "n_group": 2, "topk_group": 1}),
+    ],
+)
+def test_it_equals_transformers_whole_model_beyond_the_corpus(synthetic, family, settings, monkeypatch):
+    monkeypatch.setattr(runner, "_LOGITS_AT_ONCE", 256 * 50)
+    monkeypatch.setattr(runner, "_HEAD_WEIGHTS_AT_ONCE", 320 * 100)
+    folder = synthetic(family, "bf16", time_step_min=1e-9, **settings)
+    ids = torch.randint(256, (2, 80), generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(
+        streamed_logits(folder, ids), support.transformers_logits(folder, ids), atol=2e-3, rtol=0
+    )
+
+
+def test_where_chunks_are_wrong_mamba_runs_as_one(monkeypatch):
+    """The fault is put into today's transformers: no chunk is given the state that the one before it left."""
+    scan = families._scan
+
+    def forgetful(module, hidden):
+        return torch.cat([scan(module, chunk) for chunk in hidden.split(module.chunk_size, 1)], 1)
+
+    ids = torch.arange(3, 303)[None]
+    right = streamed_logits(NEMOTRON, ids[:, :150])
+    monkeypatch.setattr(families, "_scan", forgetful)
+    monkeypatch.setattr(families, "mamba_chunks_agree", families.mamba_chunks_agree.__wrapped__)
+    torch.testing.assert_close(streamed_logits(NEMOTRON, ids[:, :150]), right, atol=1e-3, rtol=0)
+    with pytest.raises(EnvironmentFailure, match="after its first chunk"):
+        streamed_logits(NEMOTRON, ids)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gptoss-square-modelopt049-nvfp4", "gptoss-square-gptqmodel-g64-asym-v2", "nemotron-modelopt049-mixed"),
+        *("gptoss-square-onecomp140-g64-actorder", "gptoss-square-onecomp140-g128", "gptoss-square-mxfp4-openai"),
+    ],
+)
+def test_the_decoder_for_gpus_equals_the_one_for_cpus(name):
+    for matrix in load(locate(support.corpus(name))).model.matrices.values():
+        assert torch.equal(weights.decode_on_device(matrix.load(), CPU), weights.fetch(matrix, CPU).values)
+
+
+def test_only_routed_experts_are_decoded_and_few_are_held_at_once(synthetic, monkeypatch):
+    alive, counts = weakref.WeakSet(), []
+
+    def counting(matrix, device):
+        fetched = weights.fetch(matrix, device)
+        alive.add(fetched.values)
+        counts.append(len(alive))
+        return fetched
+
+    monkeypatch.setattr(experts, "fetch", counting)
+    monkeypatch.setattr(runner, "fetch", counting)
+    folder = synthetic("gpt-oss", "nvfp4", layers=3, num_local_experts=16)
+    streamed_logits(folder, torch.tensor([[5]]))
+    assert len(counts) == 3 * (4 + 1 + 2 * 2) + 1  # Attention, the router and two experts in each layer; the head.
+    counts.clear()
+    streamed_logits(folder, torch.arange(200)[None])
+    assert len(counts) > 3 * 16 * 2
+    assert max(counts) <= 1 + 4 * 2  # The router, and the experts in use or next in line.
+
+
+@pytest.mark.parametrize("name", [name for name in support.CORPUS if "bf16" not in name])
+def test_sound_checkpoints_raise_no_alarm(name):
+    report = forward(support.corpus(name), support.reference_of(name))
+    assert not [item for item in report.findings if item.code.startswith("forward-")]
+    assert bool(named(report, "activations-clipped")) == (name == "gptoss-square-modelopt042-nvfp4")
+    summary = report.forward
+    assert summary.first_wrong is None and 0.9 < summary.logits.cosine < 1 and summary.logits.kl > 0
+    assert all(layer.ok and layer.added_error < 0.7 * layer.limit for layer in summary.layers)
+
+
+@pytest.mark.parametrize(
+    ("source", "change", "first"),
+    [
+        (EXAMPLE, {"swiglu_limit": 1e9}, "model.layers.0.mlp"),
+        (EXAMPLE, {"swiglu_alpha": 1.5}, "model.layers.0.mlp"),
+        (EXAMPLE, {"num_experts_per_tok": 3}, "model.layers.0.mlp"),
+        (EXAMPLE, {"rms_norm_eps": 0.01}, "model.layers.0.self_attn"),
+        (EXAMPLE, {"sliding_window": 64}, "model.layers.0.self_attn"),
+        (EXAMPLE, {"layer_types": ["sliding_attention"] * 2}, "model.layers.1.self_attn"),
+        (NEMOTRON, {"layer_norm_epsilon": 0.01}, "backbone.layers.0.mixer"),
+        (NEMOTRON, {"num_experts_per_tok": 1}, "backbone.layers.1.mixer"),
+        (NEMOTRON, {"routed_scaling_factor": 2.4}, "backbone.layers.1.mixer"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_a_changed_setting_is_found_beneath_the_quantization_noise(source, change, first, copy):
+    folder = copy(source)
+    with editing_json(folder / "config.json") as config:
+        config |= change
+    report = forward(folder, REFERENCE if source == EXAMPLE else source, ignore=["setting-differs"])
+    assert not report.ok and codes(report) == {"forward-diverges"}
+    assert named(report, "forward-diverges") == {first} == {report.forward.first_wrong}
+
+
+def test_padding_that_leaves_the_norms_as_they_were_is_found(out, monkeypatch):
+    """Reading undoes the very mistake that writing made, so every weight matches the reference."""
+    monkeypatch.setattr(padding, "_norms", lambda model: {})
+    assert ckptfix.convert(GPTQ, out, to="int4").ok
+    assert ckptfix.verify(out, reference=REFERENCE, vllm="none").ok
+    assert named(forward(out, REFERENCE), "forward-diverges") == {"model.layers.0.self_attn"}
+
+
+@pytest.mark.parametrize(
+    ("tensor", "first"),
+    [
+        ("model.layers.1.mlp.experts.down_proj", "model.layers.1.mlp"),
+        ("model.layers.1.mlp.router.weight", "model.layers.1.mlp"),
+        ("model.layers.0.self_attn.v_proj.weight", "model.layers.0.self_attn"),
+        ("lm_head.weight", "lm_head"),
+    ],
+)
+def test_only_the_layer_with_wrong_weights_is_blamed(tensor, first, copy):
+    folder = copy(REFERENCE)
+    with editing_tensors(folder) as tensors:
+        tensors[tensor] = tensors[tensor].roll(1, 0)
+    summary = forward(folder, REFERENCE).forward
+    assert [layer.name for layer in summary.layers if not layer.ok] == [first] == [summary.first_wrong]
+    assert summary.logits.top1_agreement < 0.9
+    assert (min(layer.routing_agreement or 1 for layer in summary.layers) < 0.75) == ("router" in tensor)
+
+
+@pytest.mark.parametrize("reference", [None, REFERENCE])
+def test_nan_is_traced_to_its_layer(reference, copy):
+    folder = copy(REFERENCE)
+    with editing_tensors(folder) as tensors:
+        tensors["model.layers.1.self_attn.sinks"][0] = float("nan")
+    report = forward(folder, reference)
+    assert named(report, "forward-not-finite") == {"model.layers.1.self_attn"}
+    json.dumps(report.to_dict(), allow_nan=False)
+
+
+def test_imitated_fp4_takes_the_nearest_value():
+    values = torch.cat([torch.full((200, 1), 6.0), torch.linspace(-6, 6, 3000).view(200, 15)], 1)
+    table = torch.tensor(FP4_VALUES)
+    torch.testing.assert_close(quantized(values, "nvfp4"), table[(values[..., None] - table).abs().argmin(-1)])
+
+
+@pytest.mark.parametrize(
+    ("factor", "code", "gpu", "severity"),
+    [
+        (0.05, "activations-clipped", "h100", "warning"),
+        (0.05, "activations-clipped", "b200", "error"),
+        (1e6, "activations-vanish", "b200", "error"),
+    ],
+)
+def test_a_wrong_input_scale_is_an_error_where_a_kernel_reads_it(factor, code, gpu, severity, copy, tmp_path):
+    folder, name = copy(NEMOTRON), "backbone.layers.3.mixer.shared_experts.down_proj.input_scale"
+    with editing_tensors(folder) as tensors:
+        tensors[name] *= factor
+    prompts = write_prompts(tmp_path, support.expected(NEMOTRON.name)["input_ids"].tolist())
+    report = forward(folder, prompts=prompts, vllm="0.35", gpu=gpu)
+    assert [(item.severity, item.where) for item in report.findings if item.code == code] == [(severity, (name,))]
+    # These are the tokens that it was calibrated on, so the largest input is the one that the scale was made for.
+    measured = next(item for item in report.forward.input_ranges if name.startswith(item.name))
+    assert measured.largest / measured.allowed == pytest.approx(1 / factor, rel=0.2)
+
+
+def test_texts_need_a_tokenizer_and_the_rest_is_seeded(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    letters = {letter: index for index, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(letters, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    sources = [locate(REFERENCE), locate(tmp_path)]
+    built_in = choose_prompts(None, sources, 512)
+    assert (built_in.origin, built_in.lengths) == ("built-in", [160, 64, 32])
+    assert choose_prompts(["ab", [7, 8]], sources, 512).ids == ((letters["a"], letters["b"]), (7, 8))
+    assert choose_prompts(None, sources, 50).origin == "seeded"
+    (tmp_path / "tokenizer.json").write_text("{")
+    assert choose_prompts(None, [locate(tmp_path)], 512) == choose_prompts(None, [], 512)
+
+
+@pytest.mark.parametrize(
+    "content", ["", "[]", "[[1]]", "[[1, 512]]", "[[1, -1]]", "[[1, true]]", "[1, 2]", "[[", "text", str([[1] * 3000])]
+)
+def test_unusable_prompts_are_wrong_usage(content, tmp_path):
+    (tmp_path / "prompts").write_text(content)
+    with pytest.raises(UsageError, match="--prompts"):
+        forward(REFERENCE, prompts=tmp_path / "prompts")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"device": "cpu"},
+        {"forward": True, "quick": True},
+        *({"forward": True, "device": d} for d in ("tpu", "cuda:99")),
+    ],
+)
+def test_wrong_options(options):
+    with pytest.raises(UsageError):
+        ckptfix.verify(REFERENCE, **options)
+
+
+def test_a_missing_transformers_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers.models.gpt_oss.modeling_gpt_oss", None)
+    with pytest.raises(EnvironmentFailure, match=r"\[forward\]"):
+        forward(REFERENCE)
+
+
+def test_a_config_cannot_choose_code(copy, tmp_path):
+    folder = copy(REFERENCE)
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with editing_json(folder / "config.json") as config:
+        config |= {"auto_map": {"AutoConfig": "custom.Config"}, "_attn_implementation": "no_such_implementation"}
+    assert forward(folder, REFERENCE).forward.logits.top1_agreement == 1
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "change"),
+    [
+        (REFERENCE, {"rope_parameters": {"rope_type": "unheard-of"}}),
+        (REFERENCE, {"rms_norm_eps": "small"}),
+        (REFERENCE, {"sliding_window": -4}),
+        (NEMOTRON, {"mlp_hidden_act": "unheard-of"}),
+        (NEMOTRON, {"n_group": 3}),
+    ],
+)
+def test_a_setting_that_cannot_be_run_is_a_finding(source, change, copy):
+    folder = copy(source)
+    with editing_json(folder / "config.json") as config:
+        config |= change
+    assert codes(forward(folder)) & {"forward-failed", "config-invalid"}
+
+
+def test_the_command_line_and_the_page_name_the_first_wrong_layer(copy, tmp_path):
+    folder, page = copy(EXAMPLE), tmp_path / "report.html"
+    with editing_json(folder / "config.json") as config:
+        config["swiglu_limit"] = 2.0
+    done = support.run_cli("verify", folder, "--reference", REFERENCE, "--forward", "--vllm", "none", "--report", page)
+    assert done.returncode == 1 and "transformers" not in done.stderr
+    assert "First wrong  model.layers.0.mlp" in done.stdout and "top-1 agreement" in done.stdout
+    assert "First wrong: model.layers.0.mlp" in page.read_text()
