@@ -1,7 +1,19 @@
 """The command line: options in; text, JSON and an exit code out. It makes no decisions."""
 
+import os
+
+
+def _import_numpy_without_blas_threads() -> None:
+    """ckptfix multiplies no matrices in numpy, and BLAS would start a spinning thread for every core of the host."""
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        import numpy  # noqa: F401
+
+        del os.environ["OPENBLAS_NUM_THREADS"]
+
 
 def main() -> None:
+    _import_numpy_without_blas_threads()
     from ckptfix.cli.app import run
 
     run()

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ckptfix.formats import kernels
 from ckptfix.formats.floats import E4M3_MAX, E4M3_NAN, look_up
 from ckptfix.formats.memory import contiguous
 from ckptfix.formats.schemes import round_up
@@ -28,20 +29,23 @@ def _reorder(values: np.ndarray, order: np.ndarray) -> np.ndarray:
     return contiguous(values).reshape(-1, order.size).take(order, axis=1).reshape(values.shape)
 
 
+def _move_tiles(lines: np.ndarray, tiles: np.ndarray, inverse: bool) -> None:
+    inputs, outputs = 2 * lines.shape[0], lines.shape[1]
+    if inputs % 16 or outputs % 64 or tiles.nbytes != lines.nbytes:
+        raise ValueError(f"{outputs} x {inputs} is not a whole number of Marlin tiles")
+    kernels.run("shuffles.marlin_tiles", lines, tiles, inputs, outputs, inverse)
+
+
 def to_marlin_tiles(codes: np.ndarray) -> np.ndarray:
     """U8 [out, in/2] to I32 [in/16, 2 * out]."""
-    from ckptfix.formats.kernels.shuffles import marlin_tiles
-
     tiles = np.empty((codes.shape[1] // 8, 2 * codes.shape[0]), np.int32)
-    marlin_tiles(np.require(contiguous(codes.T), requirements="W"), tiles, False)
+    _move_tiles(contiguous(codes.T), tiles, inverse=False)
     return tiles
 
 
 def from_marlin_tiles(tiles: np.ndarray) -> np.ndarray:
-    from ckptfix.formats.kernels.shuffles import marlin_tiles
-
     lines = np.empty((tiles.shape[0] * 8, tiles.shape[1] // 2), np.uint8)
-    marlin_tiles(lines, np.require(tiles, requirements="CWA"), True)
+    _move_tiles(lines, contiguous(tiles), inverse=True)
     return lines.T
 
 

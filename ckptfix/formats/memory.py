@@ -2,14 +2,11 @@
 
 import numpy as np
 
+from ckptfix.formats import kernels
 from ckptfix.formats.floats import is_column_major
 
 # Below this many items numpy is quicker than loading a kernel.
 _SMALL = 1 << 17
-
-
-def address_of(values: np.ndarray) -> int:
-    return int(values.__array_interface__["data"][0])
 
 
 def contiguous(values: np.ndarray) -> np.ndarray:
@@ -17,11 +14,9 @@ def contiguous(values: np.ndarray) -> np.ndarray:
     size = values.itemsize
     if values.size < _SMALL or size > 4 or not is_column_major(values) or values.strides[0] != size:
         return np.asarray(values, order="C")
-    from ckptfix.formats.kernels.shuffles import transpose
-
     result = np.empty(values.shape, values.dtype)
     rows, columns = (length - length % (16 // size) for length in values.shape)
-    transpose(address_of(values), values.strides[1], address_of(result), result.strides[0], columns, rows, size)
+    kernels.run("shuffles.transpose", values, values.strides[1], result, result.strides[0], columns, rows, size)
     result[rows:] = values[rows:]
     result[:, columns:] = values[:, columns:]
     return result
@@ -35,10 +30,8 @@ def bytes_to_words(codes: np.ndarray) -> np.ndarray:
     """U8 [out, 4n] to I32 [out, n]."""
     if not is_column_major(codes):
         return contiguous(codes).view(np.int32)
-    from ckptfix.formats.kernels.shuffles import join_byte_lines
-
     words = np.empty((codes.shape[1] // 4, codes.shape[0]), np.int32)
-    join_byte_lines(contiguous(codes.T), words)
+    kernels.run("shuffles.join_byte_lines", contiguous(codes.T), words, *words.shape)
     return words.T
 
 
@@ -46,10 +39,8 @@ def words_to_bytes(words: np.ndarray) -> np.ndarray:
     """I32 [out, n] to U8 [out, 4n]."""
     if not is_column_major(words):
         return contiguous(words).view(np.uint8)
-    from ckptfix.formats.kernels.shuffles import split_word_lines
-
     lines = np.empty((words.shape[1] * 4, words.shape[0]), np.uint8)
-    split_word_lines(contiguous(words.T), lines)
+    kernels.run("shuffles.split_word_lines", contiguous(words.T), lines, *words.T.shape)
     return lines.T
 
 

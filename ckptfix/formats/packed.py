@@ -1,12 +1,13 @@
 """A matrix in memory, still packed, and the two things done with one: decoding it and comparing it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ckptfix.formats import kernels
 from ckptfix.formats.floats import CONTAINERS, E8M0_VALUES, is_column_major, look_up
-from ckptfix.formats.memory import address_of, contiguous
+from ckptfix.formats.memory import contiguous
 from ckptfix.formats.schemes import Dense, Format, Fp8, Integer, ceil_div, round_up
 
 _CACHE_LINE = 64
@@ -40,13 +41,11 @@ class Sums(NamedTuple):
 
 
 def _kind(scheme: Format) -> int:
-    from ckptfix.formats.kernels import lines
-
     if isinstance(scheme, Dense):
-        return {"F32": lines.F32, "BF16": lines.BF16, "F16": lines.F16, "F8_E4M3": lines.E4M3}[scheme.dtype]
+        return {"F32": kernels.F32, "BF16": kernels.BF16, "F16": kernels.F16, "F8_E4M3": kernels.E4M3}[scheme.dtype]
     if isinstance(scheme, Integer):
-        return lines.INT4 if scheme.bits == 4 else lines.INT8
-    return lines.E4M3 if isinstance(scheme, Fp8) else lines.FP4
+        return kernels.INT4 if scheme.bits == 4 else kernels.INT8
+    return kernels.E4M3 if isinstance(scheme, Fp8) else kernels.FP4
 
 
 def _check_bounds(matrix: Packed, group_size: int) -> None:
@@ -64,9 +63,8 @@ def _check_bounds(matrix: Packed, group_size: int) -> None:
         raise ValueError(f"scales or zero points do not fit {matrix.format} {matrix.shape}")
 
 
-def _lines(matrix: Packed, by_column: bool) -> tuple[Any, list[np.ndarray | None]]:
-    """The matrix as the kernels see it, and the arrays that must outlive the call."""
-    from ckptfix.formats.kernels.lines import Lines
+def _lines(matrix: Packed, by_column: bool) -> tuple[np.ndarray, list[np.ndarray | None]]:
+    """The matrix as the fields of `kernels.lines.Lines`, and the arrays that must outlive the call."""
 
     def in_line_order(part: np.ndarray | None) -> np.ndarray | None:
         return None if part is None else contiguous(part.T if by_column else part).astype(np.float32, copy=False)
@@ -79,47 +77,44 @@ def _lines(matrix: Packed, by_column: bool) -> tuple[Any, list[np.ndarray | None
         codes = contiguous(codes)
     order = None if matrix.group_of_column is None else np.ascontiguousarray(matrix.group_of_column, np.int32)
     parts = [codes, in_line_order(matrix.scales), in_line_order(matrix.zeros), order]
-    codes_at, scales_at, zeros_at, order_at = (0 if part is None else address_of(part) for part in parts)
+    codes_at, scales_at, zeros_at, order_at = (0 if part is None else kernels.address_of(part) for part in parts)
     scale_pitch = 0 if parts[1] is None else 4 * parts[1].shape[1]
     layout = (codes_at, codes.strides[0], scales_at, scale_pitch, zeros_at, group_size, order_at)
-    return Lines(_kind(scheme), int(by_column), *layout), parts
+    return np.array([_kind(scheme), by_column, *layout], np.int64), parts
 
 
 def _scratch() -> np.ndarray:
-    from ckptfix.formats.kernels.lines import SCRATCH_BYTES
-
-    memory = np.empty(SCRATCH_BYTES + _CACHE_LINE, np.uint8)
-    return memory[-address_of(memory) % _CACHE_LINE :]
+    memory = np.empty(kernels.SCRATCH_BYTES + _CACHE_LINE, np.uint8)
+    return memory[-kernels.address_of(memory) % _CACHE_LINE :]
 
 
 def decode(matrix: Packed, dtype: str = "F32", by_column: bool | None = None) -> np.ndarray:
     """The values as F32 or BF16, in the memory order of the codes unless `by_column` says otherwise."""
-    from ckptfix.formats.kernels.lines import decode_bfloat16, decode_float32
-
     by_column = is_column_major(matrix.codes) if by_column is None else by_column
-    (lines, _alive), scratch = _lines(matrix, by_column), _scratch()
+    lines, _alive = _lines(matrix, by_column)
     out = np.empty(matrix.shape[::-1] if by_column else matrix.shape, CONTAINERS[dtype])
-    (decode_bfloat16 if dtype == "BF16" else decode_float32)(lines, *out.shape, address_of(out), address_of(scratch))
+    kernels.run(
+        "lines.decode_bfloat16" if dtype == "BF16" else "lines.decode_float32", lines, *out.shape, out, _scratch()
+    )
     return out.T if by_column else out
 
 
-def widen_scales(stored: np.ndarray, dtype: str) -> np.ndarray:
-    """Block scales as float32."""
-    return look_up(E8M0_VALUES, stored) if dtype == "F8_E8M0" else decode(Packed(Dense(dtype), stored))
+def widen_scales(stored: np.ndarray, dtype: str, factors: np.ndarray | None = None, to: str = "F32") -> np.ndarray:
+    """Block scales as F32 or BF16, each row times its factor; `factors` is float32 [out, 1]."""
+    if dtype == "F8_E8M0":
+        stored, dtype = look_up(E8M0_VALUES, stored), "F32"
+    return decode(Packed(Dense(dtype), stored, factors), to)
 
 
 def sum_differences(ours: Packed, theirs: Packed) -> Sums:
     """Float32 sums never run over more than one row or column; a flat one would be wrong at real sizes."""
-    from ckptfix.formats.kernels import lines
-
     if ours.shape != theirs.shape:
         raise ValueError(f"cannot compare {ours.shape} with {theirs.shape}")
     # Where the memory orders differ, the side with fewer bytes is the one transposed.
     by_column = is_column_major(max(theirs.codes, ours.codes, key=lambda codes: codes.nbytes))
     count, length = ours.shape[::-1] if by_column else ours.shape
     (first, _alive), (second, _also_alive) = _lines(ours, by_column), _lines(theirs, by_column)
-    along, across = np.zeros((count, 3), np.float64), np.zeros((3, round_up(length, lines.LANES)), np.float32)
-    scratch = _scratch()
-    lines.sum_differences(first, second, length, along, across, address_of(scratch))
+    along, across = np.zeros((count, 3), np.float64), np.zeros((3, round_up(length, kernels.LANES)), np.float32)
+    kernels.run("lines.sum_differences", first, second, count, length, along, across, _scratch())
     sums = (along.T, across[:, :length].astype(np.float64))
     return Sums(*sums[::-1]) if by_column else Sums(*sums)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ckptfix.formats import kernels
 from ckptfix.formats.memory import bytes_to_words, contiguous
 from ckptfix.formats.schemes import Integer, Mxfp4, ceil_div
 
@@ -10,24 +11,21 @@ INT8 = Integer(bits=8, group_size=32)
 
 def best_scales(values: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
     """Float32 [out, groups] for float32 [out, in]."""
-    from ckptfix.formats.kernels.rounding import search_scales
-
     rows, columns = values.shape
     scales = np.empty((ceil_div(columns, scheme.group_size), rows), np.float32)
-    search_scales(contiguous(values.T), isinstance(scheme, Mxfp4), scales, np.empty((5, rows), np.float32))
+    lines, scratch = contiguous(values.T).astype(np.float32, copy=False), np.empty((5, rows), np.float32)
+    kernels.run("rounding.search_scales", lines, scales, columns, rows, isinstance(scheme, Mxfp4), scratch)
     return scales.T
 
 
 def best_codes(values: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
     """The packed codes that go with `best_scales`."""
-    from ckptfix.formats.kernels.rounding import round_to_fp4, round_to_int8
-
-    lines = contiguous(values.T)
+    lines = contiguous(values.T).astype(np.float32, copy=False)
     scales = best_scales(lines.T, scheme).T
     if isinstance(scheme, Mxfp4):
         codes = np.empty((lines.shape[0] // 2, lines.shape[1]), np.uint8)
-        round_to_fp4(lines, scales, codes)
+        kernels.run("rounding.round_to_fp4", lines, scales, *lines.shape, codes)
         return codes.T
     codes = np.empty(lines.shape, np.uint8)
-    round_to_int8(lines, scales, codes)
+    kernels.run("rounding.round_to_int8", lines, scales, *lines.shape, codes)
     return bytes_to_words(codes.T)

@@ -64,11 +64,11 @@ class Matrix:
         return self.map_rows(lambda part: part[cut])
 
     def load(self) -> Packed:
-        scales = None if self.scales is None else widen_scales(self.scales.read(), self.scales.dtype)
+        scales = None
         if self.global_scale is not None:
-            factor = np.broadcast_to(floats(self.global_scale).reshape(-1, 1), (self.shape[0], 1))
-            with np.errstate(all="ignore"):
-                scales = factor if scales is None else np.multiply(scales, factor, out=scales)
+            scales = np.broadcast_to(floats(self.global_scale).reshape(-1, 1), (self.shape[0], 1))
+        if self.scales is not None:
+            scales = widen_scales(self.scales.read(), self.scales.dtype, scales)
         zeros, order = (None if part is None else part.read() for part in (self.zeros, self.group_of_column))
         return Packed(self.format, self.codes.read(), scales, zeros, order)
 

@@ -1,5 +1,6 @@
 """The checks that need no reference and no engine, which `verify` reports and `convert` acts on."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from ckptfix.engines.verdict import Verdict
@@ -29,7 +30,7 @@ class FileChecks:
         return [*self.structure, *(item for items in self.values.values() for item in items), *self.side_scales]
 
 
-def check_files(reading: Reading, context: Context) -> FileChecks:
+def check_files(reading: Reading, context: Context, known_finite: Container[str] = ()) -> FileChecks:
     model = reading.model
     structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents)]
     structure += scale_sets.check_act_order(model)
@@ -41,7 +42,9 @@ def check_files(reading: Reading, context: Context) -> FileChecks:
         structure += check_padding(model, original)
     side_scales += [item for _, item in scale_sets.unshared_global_scales(model)]
     side_scales += scale_sets.check_kv_scales(model)
-    return FileChecks(structure, scan_values(model, context.team, context.progress), side_scales)
+    return FileChecks(
+        structure, scan_values(model, context.team, context.progress, known_finite=known_finite), side_scales
+    )
 
 
 def describe_flush(lost: dict[str, int]) -> str:

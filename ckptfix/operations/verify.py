@@ -23,7 +23,7 @@ from ckptfix.storage.manifest import Manifest, read_manifest
 from ckptfix.storage.sources import Folder, PathLike, Source, download, locate
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.hashes import check_hashes
-from ckptfix.validators.reference import compare
+from ckptfix.validators.reference import ReferenceCheck, compare
 from ckptfix.validators.side_files import check_side_files, usable_files
 
 _GATE_UP_CODES = ("gate-up-swapped", "gate-up-misordered")
@@ -51,13 +51,22 @@ def _with_gate_up_remedy(findings: list[Finding], reading: Reading, reference: M
     return [replace(item, fix=fix) if item.code in _GATE_UP_CODES else item for item in findings]
 
 
-def _against_reference(report: VerifyReport, request: _Request, reading: Reading, context: Context) -> VerifyReport:
+def _against_reference(request: _Request, reading: Reading, context: Context) -> ReferenceCheck:
     if request.reference is None:
-        return _extended(report, not_checked=["the weights themselves: pass --reference to compare them"])
-    model, reference = restored(reading.model), load_reference(request.reference, headers_only=request.quick)
+        return ReferenceCheck([], not_checked=["the weights themselves: pass --reference to compare them"])
+    model = restored(reading.model)
+    try:
+        reference = load_reference(request.reference, headers_only=request.quick)
+    except Refusal as refusal:
+        return ReferenceCheck(list(refusal.findings), not_checked=["weights against the reference: it cannot be read"])
     result = compare(model, reference, context.team, context.progress, request.min_cosine)
-    report = replace(report, comparison=summarize(result.differences))
-    return _extended(report, _with_gate_up_remedy(result.findings, reading, reference), result.not_checked)
+    return replace(result, findings=_with_gate_up_remedy(result.findings, reading, reference))
+
+
+def _known_finite(model: Model, compared: ReferenceCheck) -> set[str]:
+    """A tensor that matches its reference holds no NaN, so gigabytes of embeddings need not be read twice."""
+    slots = {**model.architecture.tensors, **model.architecture.matrices}
+    return {item.slot.name for item in compared.differences if item.passes and slots.get(item.slot.name) == item.slot}
 
 
 def _with_forward(
@@ -82,7 +91,8 @@ def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, c
     try:
         reading = load(source, request.gate_up, headers_only=request.quick)
         model, verdict = reading.model, judge(reading.model, deployment)
-        findings = [*check_files(reading, context).findings, *verdict.findings]
+        compared = _against_reference(request, reading, context)
+        findings = [*check_files(reading, context, _known_finite(model, compared)).findings, *verdict.findings]
         findings += check_against_kernel(model, verdict, context)
         findings += check_side_files(model.config, usable_files(source), source.sizes)
         serve = serve_command(source.name, model, verdict.avoiding or deployment)
@@ -93,7 +103,8 @@ def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, c
             )
         if deployment.vllm is None:
             report = _extended(report, not_checked=["any engine: --vllm none judges the files alone"])
-        report = _against_reference(report, request, reading, context)
+        report = replace(report, comparison=summarize(compared.differences))
+        report = _extended(report, compared.findings, compared.not_checked)
         return _with_forward(report, request, model, verdict, context)
     except Refusal as refusal:
         return _extended(report, refusal.findings, ["everything past the faults above, which stop the reading"])

@@ -9,7 +9,7 @@ import numpy as np
 from ckptfix.formats import quantize
 from ckptfix.formats.floats import from_float32
 from ckptfix.formats.packed import Packed, decode, widen_scales
-from ckptfix.formats.schemes import Dense, Fp8, Integer, Mxfp4, ScaledFp4, ceil_div
+from ckptfix.formats.schemes import Dense, Integer, Mxfp4, ScaledFp4, ceil_div
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, Computed, Shape
@@ -102,9 +102,8 @@ def with_folded_scales(matrix: Matrix) -> Matrix:
     factor = matrix.global_scale
 
     def fold(stored: np.ndarray, *global_scale: np.ndarray) -> np.ndarray:
-        if not global_scale:
-            return from_float32(widen_scales(stored, scales.dtype), "BF16")
-        return decode(Packed(Fp8(), stored, np.broadcast_to(global_scale[0].reshape(-1, 1), (rows, 1))), "BF16")
+        factors = np.broadcast_to(global_scale[0].reshape(-1, 1), (rows, 1)) if global_scale else None
+        return widen_scales(stored, scales.dtype, factors, "BF16")
 
     folded = Computed("BF16", scales.shape, fold, scales, *filter(None, [factor]))
     lineage = (*matrix.lineage, *["mxfp4"] * isinstance(matrix.format, Mxfp4))  # Its noise is above plain FP4's.

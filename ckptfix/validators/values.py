@@ -1,6 +1,6 @@
 """Scan every scale and every dense value. Nothing is sampled."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from math import inf, isfinite
@@ -85,11 +85,11 @@ def _check_magnitude(matrix: Matrix, largest_scale: float) -> Iterator[Finding]:
         yield finding("scale-inverted" if inverted else "scale-implausible", stored.origin)
 
 
-def _check_unit(model: Model, names: tuple[str, ...]) -> Iterator[tuple[str, Finding]]:
+def _check_unit(model: Model, known_finite: Container[str], names: tuple[str, ...]) -> Iterator[tuple[str, Finding]]:
     scan, scan_scales = cache(_scan), cache(_scan_block_scales)  # Gate and up usually lie in the same arrays.
     for name in names:
         matrix, found = model.matrices[name], []
-        values = matrix.codes.sources() if matrix.format.codes_per_word == 1 else []
+        values = matrix.codes.sources() if matrix.format.codes_per_word == 1 and name not in known_finite else []
         for source in values + (matrix.bias.sources() if matrix.bias else []):
             if scan(source).not_finite:
                 found.append(finding("value-not-finite", source.origin))
@@ -113,11 +113,13 @@ def _scanned_bytes(matrix: Matrix) -> int:
     return matrix.scales.nbytes if matrix.scales else matrix.codes.nbytes
 
 
-def _check_units(model: Model, progress: Progress, units: list[tuple[str, ...]]) -> list[tuple[str, Finding]]:
+def _check_units(
+    model: Model, known_finite: Container[str], progress: Progress, units: list[tuple[str, ...]]
+) -> list[tuple[str, Finding]]:
     found = []
     for unit in units:
         if unit[0] in model.matrices:
-            found += _check_unit(model, unit)
+            found += _check_unit(model, known_finite, unit)
             progress.advance(sum(_scanned_bytes(model.matrices[name]) for name in unit))
         else:
             array = model.tensors[unit[0]]
@@ -126,9 +128,11 @@ def _check_units(model: Model, progress: Progress, units: list[tuple[str, ...]])
     return found
 
 
-def scan_values(model: Model, team: Team, progress: Progress, only: list[str] | None = None) -> Faults:
+def scan_values(
+    model: Model, team: Team, progress: Progress, only: list[str] | None = None, known_finite: Container[str] = ()
+) -> Faults:
     """Check these matrices, or else the whole model."""
-    tensors = {} if only is not None else model.tensors
+    tensors = {name: array for name, array in model.tensors.items() if only is None and name not in known_finite}
     units = model.units(only)
     total = sum(_scanned_bytes(model.matrices[name]) for unit in units for name in unit)
     progress.start("Scanning values", total + sum(array.nbytes for array in tensors.values()))
@@ -136,7 +140,7 @@ def scan_values(model: Model, team: Team, progress: Progress, only: list[str] | 
     units += [(name,) for name, array in tensors.items() if array.nbytes <= _SCAN_BYTES]
     tasks += [units[start : start + _UNITS_IN_A_TASK] for start in range(0, len(units), _UNITS_IN_A_TASK)]
     faults: Faults = {}
-    for found in team.map(partial(_check_units, model, progress), tasks):
+    for found in team.map(partial(_check_units, model, known_finite, progress), tasks):
         for name, item in found:
             faults.setdefault(name, []).append(item)
     return faults

@@ -1,44 +1,41 @@
-"""Compile with numba, and keep the result wherever a folder is writable."""
+"""Turn a kernel's Python source into machine code that needs neither numba nor the interpreter."""
 
-import os
-import stat
-import tempfile
+import inspect
+import re
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from importlib import import_module
 from typing import Any
 
 import numba
+from llvmlite import binding as llvm
 
-
-def _private_temporary_folder() -> str:
-    folder = Path(tempfile.gettempdir()) / f"ckptfix-kernels-{os.getuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    status = folder.lstat()
-    # The cache holds code, so one that another user could have written is not used.
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise PermissionError(folder)
-    return str(folder)
-
-
-def _enable_cache(dispatcher: Any) -> None:
-    try:
-        dispatcher.enable_caching()
-    except RuntimeError:  # Neither the install folder nor the home folder is writable.
-        configured = numba.config.CACHE_DIR
-        with suppress(RuntimeError, OSError):
-            numba.config.CACHE_DIR = _private_temporary_folder()
-            dispatcher.enable_caching()
-        numba.config.CACHE_DIR = configured
-
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """A loop that Python calls: cached on disk, and free of the GIL."""
-    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
-    _enable_cache(dispatcher)
-    return dispatcher
+# What the C library has; LLVM may call these for a loop that it recognizes.
+_LIBRARY = re.compile(r"llvm\.|mem(set|cpy|move)$|rintf?$")
+_DECLARATION = re.compile(r"^declare (.*@\"?([\w.$]+)\"?\(.*\))[^()\n]*$", re.MULTILINE)
+_DATA = re.compile(r"^(@\S+) = external global (\S+?),?( .*)?$", re.MULTILINE)
 
 
 def part(function: Callable[..., Any]) -> Any:
     """A function that only kernels call."""
     return numba.njit(error_model="numpy", no_cpython_wrapper=True, forceinline=True)(function)
+
+
+def _without_interpreter(assembly: str) -> str:
+    """numba declares what it would call to raise an exception or free an array. Kernels do neither."""
+
+    def define(match: re.Match[str]) -> str:
+        return match[0] if _LIBRARY.match(match[2]) else f"define internal {match[1]} {{ unreachable }}"
+
+    return _DATA.sub(r"\1 = internal global \2 zeroinitializer", _DECLARATION.sub(define, assembly))
+
+
+def compile_kernel(name: str, machine: Any, entry: str) -> bytes:
+    """An object file in which `entry` is the kernel `module.function`."""
+    module, function = name.split(".")
+    source = getattr(import_module(f"{__package__}.{module}"), function)
+    signature = numba.void(*[numba.int64] * len(inspect.signature(source).parameters))
+    compiled = numba.cfunc(signature, error_model="numpy")(source)
+    code = llvm.parse_assembly(_without_interpreter(compiled.inspect_llvm()))
+    code.get_function(compiled.native_name).name = entry
+    code.verify()
+    return bytes(machine.emit_object(code))

@@ -8,21 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptfix.formats.kernels.compiler import kernel, part
-from ckptfix.formats.kernels.vectors import (
-    LANES,
-    add_up_two_lines,
-    array_at,
-    bits_of_float,
-    float_from_bits,
-    widen_and_scale,
-)
+from ckptfix.formats.kernels import BF16, E4M3, F16, FP4, INT4, LANES, STRETCH
+from ckptfix.formats.kernels.compiler import part
+from ckptfix.formats.kernels.vectors import add_up_two_lines, array_at, bits_of_float, float_from_bits, widen_and_scale
 
-F32, BF16, F16, E4M3, FP4, INT4, INT8 = range(7)
-STRETCH = 1024
 _LINES_AHEAD = 8
-SCRATCH_BYTES = 17 * STRETCH
-"""Four stretches of floats, and one of bytes."""
 i8, i32, f32 = np.int8, np.int32, np.float32
 
 
@@ -39,6 +29,12 @@ class Lines(NamedTuple):
     zeros: int
     group_size: int
     group_of_column: int
+
+
+@part
+def _lines_at(address: int) -> Lines:
+    fields = array_at(address, 9, np.int64)
+    return Lines(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5], fields[6], fields[7], fields[8])
 
 
 @part
@@ -174,16 +170,15 @@ def _decode(lines: Lines, index: int, start: int, count: int, target: int, spare
         _decode_row(lines, index, start, count, target, spare)
 
 
-@kernel
-def decode_float32(lines: Lines, total: int, length: int, target: int, scratch: int) -> None:
+def decode_float32(layout: int, total: int, length: int, target: int, scratch: int) -> None:
+    lines = _lines_at(layout)
     for index in range(total):
         for start in range(0, length, STRETCH):
             _decode(lines, index, start, min(STRETCH, length - start), target + 4 * (index * length + start), scratch)
 
 
-@kernel
-def decode_bfloat16(lines: Lines, total: int, length: int, target: int, scratch: int) -> None:
-    values = array_at(scratch, STRETCH, np.float32)
+def decode_bfloat16(layout: int, total: int, length: int, target: int, scratch: int) -> None:
+    lines, values = _lines_at(layout), array_at(scratch, STRETCH, np.float32)
     for index in range(total):
         for start in range(0, length, STRETCH):
             count = min(STRETCH, length - start)
@@ -204,15 +199,14 @@ def _ahead(lines: Lines, index: int, start: int, length: int) -> tuple[int, int]
     return lines.codes + (index + _LINES_AHEAD) * per_line + start // LANES * step, step
 
 
-@kernel
-def sum_differences(
-    ours: Lines, theirs: Lines, length: int, along: np.ndarray, across: np.ndarray, scratch: int
-) -> None:
+def sum_differences(first: int, second: int, total: int, length: int, by_line: int, across: int, scratch: int) -> None:
     """With miss = ours - theirs, add up theirs², miss² and miss x theirs along each line and across the lines.
 
-    Two lines go at once, which halves the traffic to `across`. Its rows are padded to a multiple of LANES.
+    `by_line` is float64 [total, 3], and `across` float32 [3, length rounded up to LANES]. Two lines go at once,
+    which halves the traffic to `across`.
     """
-    total, pitch, spare = along.shape[0], 4 * STRETCH, scratch + 16 * STRETCH
+    ours, theirs, along = _lines_at(first), _lines_at(second), array_at(by_line, (total, 3), np.float64)
+    pitch, spare = 4 * STRETCH, scratch + 16 * STRETCH
     for index in range(0, total, 2):
         present = min(2, total - index)
         for start in range(0, length, STRETCH):
@@ -223,7 +217,7 @@ def sum_differences(
                 _decode(ours, index + line, start, count, scratch + line * pitch, spare)
                 _decode(theirs, index + line, start, count, scratch + (2 + line) * pitch, spare)
             ahead = _ahead(ours, index, start, length), _ahead(theirs, index, start, length)
-            totals = np.int64(across.ctypes.data) + 4 * start, across.strides[0]
+            totals = across + 4 * start, 4 * LANES * ((length + LANES - 1) // LANES)
             sums = add_up_two_lines((count + LANES - 1) // LANES, (scratch, pitch), totals, ahead)
             for term in range(3 * present):
                 along[index + term // 3, term % 3] += sums[term]

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ckptfix.formats.kernels.compiler import kernel, part
-from ckptfix.formats.kernels.vectors import bits_of_float, float_from_bits
+from ckptfix.formats.kernels.compiler import part
+from ckptfix.formats.kernels.vectors import array_at, bits_of_float, float_from_bits
 
 GROUP = 32
 i32, f32 = np.int32, np.float32
@@ -32,7 +32,7 @@ def _nearest_int8(value: Any) -> Any:
 
 
 @part
-def _propose(largest: np.ndarray, attempt: int, fp4: bool, scales: np.ndarray) -> None:
+def _propose(largest: np.ndarray, attempt: int, fp4: int, scales: np.ndarray) -> None:
     """The first attempt is the power of two that clips nothing, which is exact for weights that were MXFP4."""
     if attempt == 0 or fp4:
         reach, shrink = f32(6) if fp4 else f32(127), f32(0.5) if attempt else f32(1)
@@ -46,7 +46,7 @@ def _propose(largest: np.ndarray, attempt: int, fp4: bool, scales: np.ndarray) -
 
 
 @part
-def _add_errors(line: np.ndarray, scales: np.ndarray, inverses: np.ndarray, fp4: bool, errors: np.ndarray) -> None:
+def _add_errors(line: np.ndarray, scales: np.ndarray, inverses: np.ndarray, fp4: int, errors: np.ndarray) -> None:
     if fp4:
         for i in range(line.size):
             miss = abs(line[i]) - _nearest_fp4(abs(line[i]) * inverses[i]) * scales[i]
@@ -57,9 +57,18 @@ def _add_errors(line: np.ndarray, scales: np.ndarray, inverses: np.ndarray, fp4:
             errors[i] += miss * miss
 
 
-@kernel
-def search_scales(values: np.ndarray, fp4: bool, best: np.ndarray, scratch: np.ndarray) -> None:
+@part
+def _operands(weights: int, scales: int, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray]:
+    groups = (inputs + GROUP - 1) // GROUP
+    return array_at(weights, (inputs, outputs), np.float32), array_at(scales, (groups, outputs), np.float32)
+
+
+def search_scales(weights: int, chosen_scales: int, inputs: int, outputs: int, fp4: int, spare: int) -> None:
     """For each group, the candidate scale with the least squared error. Every candidate is exact in bf16."""
+    (values, best), scratch = (
+        _operands(weights, chosen_scales, inputs, outputs),
+        array_at(spare, (5, outputs), np.float32),
+    )
     largest, scales, inverses, errors, least = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
     for group in range(best.shape[0]):
         columns, chosen = range(group * GROUP, min((group + 1) * GROUP, values.shape[0])), best[group]
@@ -87,16 +96,18 @@ def _fp4_code(value: Any) -> Any:
     return i32(code | i32((bits_of_float(value) >> 28) & 8))
 
 
-@kernel
-def round_to_fp4(values: np.ndarray, scales: np.ndarray, codes: np.ndarray) -> None:
+def round_to_fp4(weights: int, chosen_scales: int, inputs: int, outputs: int, target: int) -> None:
+    values, scales = _operands(weights, chosen_scales, inputs, outputs)
+    codes = array_at(target, (inputs // 2, outputs), np.uint8)
     for pair in range(codes.shape[0]):
         even, odd, scale, out = values[2 * pair], values[2 * pair + 1], scales[2 * pair // GROUP], codes[pair]
         for i in range(out.size):
             out[i] = _fp4_code(even[i] / scale[i]) | _fp4_code(odd[i] / scale[i]) << 4
 
 
-@kernel
-def round_to_int8(values: np.ndarray, scales: np.ndarray, codes: np.ndarray) -> None:
+def round_to_int8(weights: int, chosen_scales: int, inputs: int, outputs: int, target: int) -> None:
+    values, scales = _operands(weights, chosen_scales, inputs, outputs)
+    codes = array_at(target, (inputs, outputs), np.uint8)
     for column in range(codes.shape[0]):
         line, scale, out = values[column], scales[column // GROUP], codes[column]
         for i in range(out.size):

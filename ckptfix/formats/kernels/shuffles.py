@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ckptfix.formats.kernels.compiler import kernel, part
-from ckptfix.formats.kernels.vectors import tile_transposer
+from ckptfix.formats.kernels.compiler import part
+from ckptfix.formats.kernels.vectors import array_at, tile_transposer
 
 _transpose_bytes = tile_transposer(1)
 _transpose_halves = tile_transposer(2)
@@ -11,7 +11,6 @@ _transpose_words = tile_transposer(4)
 _BAND = 64
 
 
-@kernel
 def transpose(
     source: int, source_pitch: int, target: int, target_pitch: int, rows: int, columns: int, size: int
 ) -> None:
@@ -30,9 +29,9 @@ def transpose(
                     _transpose_words(read, source_pitch, write, target_pitch)
 
 
-@kernel
-def join_byte_lines(lines: np.ndarray, words: np.ndarray) -> None:
+def join_byte_lines(source: int, target: int, n: int, m: int) -> None:
     """Bytes [4n, m] to words [n, m]."""
+    lines, words = array_at(source, (4 * n, m), np.uint8), array_at(target, (n, m), np.int32)
     for line in range(words.shape[0]):
         a, b, c, d = lines[4 * line], lines[4 * line + 1], lines[4 * line + 2], lines[4 * line + 3]
         joined = words[line]
@@ -40,9 +39,9 @@ def join_byte_lines(lines: np.ndarray, words: np.ndarray) -> None:
             joined[i] = np.uint32(a[i]) | np.uint32(b[i]) << 8 | np.uint32(c[i]) << 16 | np.uint32(d[i]) << 24
 
 
-@kernel
-def split_word_lines(words: np.ndarray, lines: np.ndarray) -> None:
+def split_word_lines(source: int, target: int, n: int, m: int) -> None:
     """Words [n, m] to bytes [4n, m]."""
+    words, lines = array_at(source, (n, m), np.int32), array_at(target, (4 * n, m), np.uint8)
     for line in range(lines.shape[0]):
         joined, split, shift = words[line // 4], lines[line], np.uint32(8 * (line % 4))
         for i in range(split.size):
@@ -66,12 +65,13 @@ def _unriffle_nibbles(word: int) -> int:
     return word ^ (swap | (swap << 4))
 
 
-@kernel
-def marlin_tiles(lines: np.ndarray, tiles: np.ndarray, inverse: bool) -> None:
+def marlin_tiles(plain: int, tiled: int, inputs: int, outputs: int, inverse: int) -> None:
     """Between bytes [in/2, out] and Marlin's words [in/16, 2 * out], in tiles of 16 inputs by 64 outputs.
 
     A word holds two pairs of inputs, eight apart, for two outputs, eight apart.
     """
+    lines = array_at(plain, (inputs // 2, outputs), np.uint8)
+    tiles = array_at(tiled, (inputs // 16, 2 * outputs), np.int32)
     for band in range(tiles.shape[0]):
         words = tiles[band]
         for pair in range(4):

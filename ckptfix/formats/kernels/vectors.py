@@ -7,9 +7,9 @@ from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ckptfix.formats.kernels import LANES
 from ckptfix.formats.kernels.compiler import part
 
-LANES = 8
 _I32 = ir.IntType(32)
 
 
@@ -39,9 +39,9 @@ def _pointer(context: Any, address: Any) -> Any:
 
 
 @part
-def array_at(address: int, length: int, dtype: Any) -> Any:
-    """A contiguous array over raw memory. One compiled loop then serves every pitch, read-only or not."""
-    return carray(_pointer(address), length, dtype)
+def array_at(address: int, shape: Any, dtype: Any) -> Any:
+    """A contiguous array over raw memory."""
+    return carray(_pointer(address), shape, dtype)
 
 
 @intrinsic
