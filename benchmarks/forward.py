@@ -71,7 +71,7 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
     prompts, team = choose_prompts(None, [], model.architecture.number("vocab_size")), Team()
     setting = (prompts, choose_device(device, "The benchmark"), team, Progress())
     start = time.perf_counter()
-    with computing():
+    with computing(team):
         outcome = compare(model, other, *setting)
     compared = time.perf_counter()
     if outcome.first_wrong or outcome.logits is None:

@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 
 def streamed_logits(folder, input_ids):
     prompts = Prompts(tuple(map(tuple, input_ids.tolist())), "file")
-    with runner.computing():
+    with runner.computing(Team(1)):
         run = runner.Runner(load(locate(folder)).model, prompts, "cpu", Team(1))
         hidden = run.final_hidden(Progress())
         return torch.cat([run.logits(hidden[:, block]) for block in run.token_blocks()], 1).view(*input_ids.shape, -1)
@@ -83,6 +83,27 @@ def test_it_equals_transformers_whole_model_beyond_the_corpus(synthetic, family,
     torch.testing.assert_close(
         streamed_logits(folder, ids), support.transformers_logits(folder, ids), atol=2e-3, rtol=0
     )
+
+
+def test_mlp_layers_no_shared_expert_a_tied_head_and_mtp(synthetic, copy):
+    """transformers always has a shared expert and never ties this head, so it is given zeros and a copy."""
+    settings = {"layers": 3, "hybrid_override_pattern": "-E*", "intermediate_size": 96}
+    whole = copy(synthetic("nemotron", "bf16", **settings | {"hybrid_override_pattern": "EE*"}), "whole")
+    with editing_tensors(whole) as tensors, editing_json(whole / "config.json") as config:
+        first = {name: tensors.pop(name) for name in list(tensors) if name.startswith("backbone.layers.0.mixer.")}
+        tensors |= {name.replace("shared_experts.", ""): value for name, value in first.items() if "shared" in name}
+        tensors["backbone.layers.1.mixer.shared_experts.down_proj.weight"].zero_()
+        tensors["lm_head.weight"] = tensors["backbone.embeddings.weight"]
+        config |= settings | {"intermediate_size": config["moe_shared_expert_intermediate_size"]}
+    lean = copy(whole, "lean")
+    with editing_tensors(lean) as tensors, editing_json(lean / "config.json") as config:
+        for name in [name for name in tensors if "shared_experts" in name or name == "lm_head.weight"]:
+            del tensors[name]
+        config |= {"n_shared_experts": 0, "tie_word_embeddings": True}
+    ids = torch.arange(40)[None]
+    torch.testing.assert_close(streamed_logits(lean, ids), support.transformers_logits(whole, ids), atol=2e-3, rtol=0)
+    report = forward(synthetic("nemotron", "nvfp4", num_nextn_predict_layers=1), synthetic("nemotron", "bf16"))
+    assert report.forward.first_wrong is None and any("MTP layers' outputs" in text for text in report.not_checked)
 
 
 def test_where_chunks_are_wrong_mamba_runs_as_one(monkeypatch):

@@ -80,8 +80,8 @@ BEHAVIOUR: tuple[Code, ...] = (
         "Serve with --enforce-eager, which rules out CUDA graphs, and without speculative decoding; then probe again.",
     ),
     Code(
-        "server-noisy",
-        "warning",
+        "server-gpu-unknown",
+        "error",
         "The server is right only if its kernels round activations to FP4, and its GPU is not known.",
         "On any GPU before Blackwell, a difference of this size is a fault.",
         "Name the server's GPU with --gpu.",

@@ -37,11 +37,13 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def computing() -> Iterator[None]:
+def computing(team: Team) -> Iterator[None]:
     """No gradients, no advice from transformers on kernels that are not wanted, and a full GPU said plainly."""
     verbosity, precision = transformers.logging.get_verbosity(), torch.get_float32_matmul_precision()
     transformers.logging.set_verbosity_error()
     torch.set_float32_matmul_precision("highest")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, team.workers))  # torch knows neither --workers nor a container's CPU quota.
     try:
         with torch.no_grad():
             yield
@@ -53,6 +55,7 @@ def computing() -> Iterator[None]:
     finally:
         transformers.logging.set_verbosity(verbosity)
         torch.set_float32_matmul_precision(precision)
+        torch.set_num_threads(threads)
 
 
 @contextmanager

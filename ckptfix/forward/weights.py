@@ -1,5 +1,6 @@
 """Bring a model's lazy weights to the device, as float32."""
 
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from ckptfix.storage.arrays import Array
 from ckptfix.storage.numeric import floats
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+# Decoding in torch takes several times the memory of its result, so threads read side by side but decode in turn.
+_DECODING = threading.Lock()
 
 
 class Weights(NamedTuple):
@@ -51,6 +54,10 @@ def decode_on_device(packed: Packed, device: torch.device) -> torch.Tensor:
 
 def fetch(matrix: Matrix, device: torch.device) -> Weights:
     """[out, in], in either memory order. Any thread may call this."""
-    on_cpu = device.type == "cpu"
-    values = _sent(matrix.decoded("F32").read(), device) if on_cpu else decode_on_device(matrix.load(), device)
+    if device.type == "cpu":
+        values = _sent(matrix.decoded("F32").read(), device)
+    else:
+        packed = matrix.load()
+        with _DECODING:
+            values = decode_on_device(packed, device)
     return Weights(values, None if matrix.bias is None else tensor(matrix.bias, device))

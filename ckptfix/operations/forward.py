@@ -72,7 +72,7 @@ def check_forward(
 
     def run() -> Outcome:
         setting = (prompts, options.device, context.team, context.progress)
-        with computing():
+        with computing(context.team):
             return run_alone(model, *setting) if reference is None else compare(model, reference, *setting)
 
     outcome = context.team.lead(run)

@@ -98,14 +98,16 @@ def write_unpadded(source, folder, poisoned=False):
         write_file(file, folder / file.name, Team(1), lambda count: None)
 
 
-def prepare(server, folder, vllm, gpu):
+def prepare(server, folder, vllm, gpu, corpus=CORPUS.joinpath):
     """The checkpoint, and the flags that serve it."""
-    source, output = CORPUS / server.source, folder / server.name
+    output = folder / server.name
     if server.source in DEEP:
         from benchmarks.checkpoints import make_checkpoint
 
         family, scheme, layers, settings = DEEP[server.source]
         source = make_checkpoint(family, scheme, folder / f"{server.name}-source", layers, **settings)
+    else:
+        source = corpus(server.source)
     if server.to in ("unpadded", "nan"):
         write_unpadded(source, output, poisoned=server.to == "nan")
         flags = []

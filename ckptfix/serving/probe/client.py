@@ -13,7 +13,7 @@ from ckptfix.serving.probe.distance import TOP, Top
 
 _MODELS, _COMPLETIONS = "/v1/models", "/v1/completions"
 _SECONDS_BETWEEN_TRIES = 1.0
-_VERSION_TIMEOUT = 5.0
+_LEAST_TIMEOUT = 5.0
 # What vLLM writes in place of minus infinity.
 _MINUS_INFINITY = -9999.0
 _TOKEN_ID = "token_id:"
@@ -47,7 +47,7 @@ class Client:
     def _listing(self, wait: float, progress: Progress) -> Any:
         deadline, is_first = time.monotonic() + wait, True
         while True:
-            left = max(deadline - time.monotonic(), _SECONDS_BETWEEN_TRIES)
+            left = max(deadline - time.monotonic(), _LEAST_TIMEOUT)
             try:
                 return self.connection.ask(_MODELS, timeout=min(left, self.connection.timeout) if wait else None)
             except NotReady:
@@ -77,7 +77,7 @@ class Client:
     def version(self) -> str | None:
         """vLLM's release. Other servers, and gateways, need not say."""
         try:
-            reply = self.connection.ask("/version", timeout=min(_VERSION_TIMEOUT, self.connection.timeout))
+            reply = self.connection.ask("/version", timeout=min(_LEAST_TIMEOUT, self.connection.timeout))
         except (EnvironmentFailure, NotFinite):
             return None
         version = reply.get("version") if isinstance(reply, dict) else None

@@ -21,9 +21,10 @@ from ckptfix.workers import Team
 _WEIGHT_ONLY_DIALECTS = ("nvfp4", "marlin")
 
 
-def _input_formats(model: Model) -> set[str]:
+def _input_formats(model: Model, with_experts: bool = True) -> set[str]:
     """The formats to which some kernel would round activations."""
-    matrices = [model.matrices[slot.name] for slot in model.slots() if not slot.is_draft]
+    slots = [slot for slot in model.slots() if not slot.is_draft and (with_experts or slot.expert is None)]
+    matrices = [model.matrices[slot.name] for slot in slots]
     formats = {matrix.format.name for matrix in matrices if has_quantized_inputs(matrix)}
     return set() if model.dialect in _WEIGHT_ONLY_DIALECTS else formats
 
@@ -60,7 +61,7 @@ def compute_expected(
 ) -> Expected:
     """`model` is as stored."""
     variants = _variants(model)
-    with computing():
+    with computing(team):
         runner = Runner(model, prompts, device, team, list(variants.values()), measures_ranges=True)
         predictions = dict(zip(variants, _predictions(runner, progress), strict=True))
     ranges = (runner.arithmetic.ranges or {}).values() if _input_formats(model) else ()
@@ -71,6 +72,7 @@ def compute_expected(
         expert_format=next((matrix.format.name for matrix in model.served_experts() if not matrix.is_dense), "dense"),
         hidden_size=runner.width,
         fp8_inputs="fp8" in _input_formats(model),
+        fp4_linears="nvfp4" in _input_formats(model, with_experts=False),
         fp8_cache=bool(model.kv_scales),
         worst_input_scale=clipped[0].scales[0] if clipped else "",
     )

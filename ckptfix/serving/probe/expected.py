@@ -26,6 +26,8 @@ class Traits:
     expert_format: str
     hidden_size: int
     fp8_inputs: bool
+    fp4_linears: bool
+    """Whether anything but the routed experts may have its inputs rounded to FP4."""
     fp8_cache: bool
     worst_input_scale: str
     """The name of an input scale that clips its inputs, or empty."""

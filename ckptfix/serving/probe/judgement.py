@@ -47,8 +47,7 @@ def _stretches(expected: Expected) -> Iterator[slice]:
 
 def _unrelated(expected: Expected) -> float:
     """The distance between the predictions for positions that have nothing to do with each other: that of garbage."""
-    half = len(expected.predictions) // 2
-    return quantile(distances(expected.predictions, expected.predictions[half:] + expected.predictions[:half]), 0.5)
+    return quantile(distances(expected.predictions, expected.predictions[::-1]), 0.5)
 
 
 def _limit(expected: Expected, arithmetic: str, share: float) -> float:
@@ -104,7 +103,8 @@ def _arithmetics(expected: Expected, setup: Setup) -> tuple[str, str | None]:
     """The roundings that the server is known to make, and those that it makes if its GPU is a Blackwell."""
     traits, deployment = expected.traits, setup.deployment
     usual = "fp8" if setup.fp8_cache or traits.fp8_cache or traits.fp8_inputs else "bf16"
-    if "fp4" not in expected.noise:
+    is_weight_only = deployment.moe_backend in ("marlin", "humming") and not traits.fp4_linears
+    if "fp4" not in expected.noise or is_weight_only:
         return usual, None
     if deployment.moe_backend == "emulation" or (setup.gpu_is_known and deployment.sm >= _BLACKWELL):
         return "fp4", None
@@ -154,9 +154,9 @@ def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tupl
     excess, power = _excess(agreement), _check_power(expected, known, url)
     if excess is None or errors(power):
         return agreement, power
-    if possible and not _excess(wider := _agreement(expected, served, possible)):
+    if possible and not _excess(_agreement(expected, served, possible)):
         detail = f"{excess} Rounding activations to FP4, as Blackwell's kernels do, would explain it."
-        return wider, [finding("server-noisy", url, detail), *_check_power(expected, possible, url)]
+        return agreement, [finding("server-gpu-unknown", url, detail)]
     if known == "bf16" and not _excess(_agreement(expected, served, "fp8")):
         fix = f"If the server runs with --kv-cache-dtype fp8, pass that to the probe too. Otherwise: {suspect.fix}"
         suspect = Suspect("An FP8 KV cache would explain that much.", fix)
