@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 EXAMPLE = ROOT / "examples" / "gptoss-nvfp4"
 SHARED = Path(os.environ.get("CKPTFIX_SHARED", ROOT.parent / "shared"))
-REFERENCE = DATA / "corpus" / "gptoss-square-bf16"
+REFERENCE = ROOT / "examples" / "gptoss-bf16"
 GPTQ = DATA / "corpus" / "gptoss-square-onecomp140-g64"
 NEMOTRON = DATA / "corpus" / "nemotron-modelopt049-mixed"
 
@@ -49,7 +49,8 @@ def shared(path):
 
 def corpus(name):
     """A real producer's checkpoint: committed, or else from the reference material."""
-    committed = EXAMPLE if name == "gptoss-square-modelopt049-nvfp4" else DATA / "corpus" / name
+    examples = {"gptoss-square-modelopt049-nvfp4": EXAMPLE, "gptoss-square-bf16": REFERENCE}
+    committed = examples.get(name, DATA / "corpus" / name)
     return committed if committed.exists() else shared(f"corpus/{name}")
 
 
