@@ -94,7 +94,7 @@ OPERATION: tuple[Code, ...] = (
         "error",
         "A file could not be read or written.",
         "",
-        "Check the path, its permissions and the disk, then run the command again.",
+        "Check the path, its permissions and the disk, then run the command again; a conversion resumes.",
     ),
     Code(
         "hub-failed",

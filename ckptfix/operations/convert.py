@@ -22,7 +22,7 @@ from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import PathLike, Source, locate
-from ckptfix.storage.staging import Staging, locked_staging
+from ckptfix.storage.staging import Staging, locked_staging, sweep
 from ckptfix.workers import Team
 
 _NOT_IN_A_DRY_RUN = "the error that lossy steps add, and the comparison with a reference: nothing was written"
@@ -142,6 +142,7 @@ def _current_manifest(destination: Path, job: Job, context: Context) -> Manifest
     with suppress(Refusal, OSError):
         manifest = earlier_conversion(destination)
         if manifest and manifest.source == job.source and not why_stale(destination, manifest, job, context):
+            sweep(destination)
             return manifest
     return None
 

@@ -69,10 +69,11 @@ def why_stale(destination: Path, manifest: Manifest, job: Job, context: Context)
     for before, now in ((manifest.options, job.options), (manifest.deployment, job.deployment)):
         if differing := [key for key in now if before.get(key) != now[key]]:
             return f"another --{differing[0].replace('_', '-')} ({str(before.get(differing[0]))[:60]})"
-    folder, written = Folder(destination), (destination / MANIFEST).stat().st_mtime_ns
+    folder, written = Folder(destination), (destination / MANIFEST).stat()
     # The manifest is written last, so only a file that is newer can have changed; hashing the rest would take minutes.
+    statuses = {file: folder.path(file).stat() for file in manifest.files if file in folder.sizes}
     touched = [
-        file for file in manifest.files if file in folder.sizes and folder.path(file).stat().st_mtime_ns >= written
+        f for f, s in statuses.items() if s.st_mtime_ns >= written.st_mtime_ns or s.st_ctime_ns > written.st_ctime_ns
     ]
     changed = changed_files(folder, manifest, touched, context.team, context.progress)
     broken = [file for file in changed if holds_weights(file) or file == CONFIG or file not in folder.sizes]

@@ -209,3 +209,15 @@ def locked_staging(destination: Path, on_wait: Callable[[], None]) -> Iterator[S
             finally:
                 with suppress(OSError):
                     staging._tidy()
+
+
+def sweep(destination: Path) -> None:
+    """Clear what a run that died after its commit left behind, which may be a whole replaced checkpoint."""
+
+    def give_up() -> None:
+        raise BlockingIOError
+
+    with suppress(OSError):
+        if Staging.of(destination).root.exists():
+            with locked_staging(destination, give_up):
+                pass

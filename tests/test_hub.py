@@ -1,0 +1,130 @@
+"""Hub ids, against a loopback server that speaks as much of the Hub's protocol as its client needs."""
+
+import hashlib
+import json
+import re
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from tests.support import EXAMPLE, NEMOTRON, assert_same_model, files_of, run_cli, run_json
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+EXTRAS = {"original/model.safetensors": b"not for vLLM", "pytorch_model.bin": b"a pickle"}
+FILES = {"a" * 40: files_of(EXAMPLE) | EXTRAS, "b" * 40: files_of(NEMOTRON)}
+ROUTE = re.compile(r"(?:/api/models)?/acme/(\w+)(?:/(revision|resolve|tree)/([^/]+)(?:/(.+))?)?")
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        match = ROUTE.fullmatch(unquote(urlsplit(self.path).path))
+        repository, action, revision, file = match.groups() if match else (None,) * 4
+        commit = COMMITS.get(revision or "main", revision)
+        if repository == "gated" and action == "resolve" and self.headers["Authorization"] != "Bearer hf_secret":
+            return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if repository not in ("model", "gated") or commit not in FILES:
+            return self.reply(
+                404, headers={"X-Error-Code": "RevisionNotFound" if repository == "model" else "RepoNotFound"}
+            )
+        if action == "resolve":
+            return self.serve_file(commit, file)
+        files = FILES[commit].items()
+        tree = [
+            {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for name, data in files
+        ]
+        listing = {
+            "id": f"acme/{repository}",
+            "sha": commit,
+            "siblings": [{"rfilename": n, "size": len(d)} for n, d in files],
+        }
+        return self.reply(200, json.dumps(tree if action == "tree" else listing).encode())
+
+    do_HEAD = do_GET
+
+    def serve_file(self, commit, file):
+        data, span = FILES[commit][file], re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        body = data[int(span[1]) : int(span[2]) + 1] if span else data
+        self.server.sent[file] = self.server.sent.get(file, 0) + len(body) * (self.command == "GET")
+        self.reply(206 if span else 200, body, {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": commit})
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.sent = {}
+        server.env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_TOKEN": "",
+            "NO_PROXY": "127.0.0.1",
+        }
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_model_is_judged_from_its_headers(hub, out):
+    assert run_json("inspect", "acme/model", env=hub.env)[1]["dialect"] == "modelopt"
+    code, report = run_json("verify", "acme/model", "--quick", env=hub.env)
+    assert (code, report["findings"][0]["code"]) == (1, "keys-skipped")
+    code, plan = run_json("convert", "acme/model", out, "--dry-run", env=hub.env)
+    assert (code, plan["target"]) == (0, "nvfp4") and plan["output_bytes"] > 1e6 and plan["not_checked"]
+    assert 0 < hub.sent["model.safetensors"] < 50_000
+
+
+def test_download_cache_and_offline_mode(hub, out, tmp_path):
+    assert run_json("convert", "acme/model", out, env=hub.env)[0] == 0
+    assert_same_model(out, EXAMPLE)
+    assert json.loads((out / "ckptfix.json").read_text())["source"] == {"name": "acme/model", "stamp": "a" * 40}
+    assert not EXTRAS.keys() & hub.sent.keys()
+    hub.sent.clear()
+    assert run_json("convert", "acme/model", out, env={**hub.env, "HF_HUB_CACHE": str(tmp_path / "empty")})[1][
+        "current"
+    ]
+    assert run_json("verify", out, "--reference", "acme/model", env={**hub.env, "HF_HUB_OFFLINE": "1"})[0] == 0
+    assert hub.sent == {}
+
+
+def test_a_revision_and_a_token(hub):
+    assert run_json("inspect", "acme/gated@v2", env={**hub.env, "HF_TOKEN": "hf_secret"})[1]["family"] == "nemotron_h"
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "said"),
+    [
+        ("acme/gated", {"HF_TOKEN": "hf_wrong"}, "gated"),
+        ("acme/absent", {}, "no such repository"),
+        ("acme/model@v3", {}, "no such revision"),
+        ("acme/model", {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"),
+    ],
+)
+def test_what_the_hub_refuses_is_explained(name, env, said, hub):
+    code, report = run_json("inspect", name, env=hub.env | env)
+    assert code == 3 and said in report["findings"][0]["message"] and "hf_wrong" not in json.dumps(report)
+
+
+def test_an_unreachable_hub(hub):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        done = run_cli(
+            "inspect", "acme/model", env={**hub.env, "HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+        )
+    assert done.returncode == 3 and "could not be reached" in done.stderr and "Traceback" not in done.stderr
