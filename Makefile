@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test benchmark docs
+
+demo: $(VENV)/product
+	$(BIN)/ckptfix convert examples/gptoss-nvfp4 build/demo --force
+	$(BIN)/ckptfix verify build/demo --reference examples/gptoss-bf16
+
+test: $(VENV)/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# Needs 40 GB of disk. For other sizes: make benchmark ARGS="nemotron --layers 9"
+benchmark: $(VENV)/product
+	$(INSTALL) --editable '.[benchmark]'
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/product
+	$(BIN)/python -m ckptfix.codes.markdown > docs/codes.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/product: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/development: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/product

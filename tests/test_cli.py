@@ -1,0 +1,202 @@
+"""The command line as a person or a script meets it: widths, colours, JSON, exit codes and hostile names."""
+
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+import torch
+
+import ckptfix
+from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, cli_command, editing_tensors, run_cli, run_json
+
+HOSTILE = "[bold red]\x1b]0;owned\x07\x1b[2J\n<script>document.title='owned'</script><img src=x onerror=alert(1)>\u202e:smile:"
+
+
+def on_a_terminal(*arguments, env=None):
+    reader, terminal = pty.openpty()
+    environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | {
+        "TERM": "xterm",
+        "COLUMNS": "80",
+    }
+    with subprocess.Popen(cli_command(*arguments), stdout=terminal, stderr=terminal, env=environment | (env or {})):
+        os.close(terminal)
+        shown = b""
+        try:
+            while chunk := os.read(reader, 65536):
+                shown += chunk
+        except OSError:  # Linux reports a closed terminal so.
+            pass
+    os.close(reader)
+    return shown.decode()
+
+
+@pytest.fixture
+def hostile(copy):
+    folder = copy(EXAMPLE)
+    with editing_tensors(folder) as tensors:
+        tensors[HOSTILE] = torch.ones(1)
+        tensors["model.layers.1.mlp.experts.down_proj"][2] ^= 0x88
+    return folder
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("--help",),
+        ("explain",),
+        ("explain", "scale-not-finite"),
+        ("inspect", NEMOTRON.relative_to(ROOT)),
+        ("verify", "examples/gptoss-nvfp4", "--reference", "examples/gptoss-bf16", "--vllm", "none"),
+        ("convert", GPTQ.relative_to(ROOT), "build/out", "--dry-run"),
+        *((command, "--help") for command in ("convert", "verify", "inspect", "probe", "explain")),
+    ],
+    ids=str,
+)
+def test_a_log_is_plain_and_fits_80_columns(arguments):
+    done = run_cli(*arguments, cwd=ROOT)
+    assert done.returncode == 0 and "\x1b" not in done.stdout + done.stderr
+    assert [line for line in done.stdout.splitlines() if len(line) > 80] == []
+    assert "--help" not in arguments or "Examples:" in done.stdout
+
+
+def test_a_terminal_gets_a_bar_and_colours_unless_no_color_is_set(tmp_path):
+    colour = re.compile(r"\x1b\[[\d;]*3[1-7][;m]")
+    shown = on_a_terminal("convert", EXAMPLE, tmp_path / "a")
+    assert colour.search(shown) and re.search(r"Writing.*MB", shown)
+    assert not colour.search(on_a_terminal("convert", EXAMPLE, tmp_path / "b", env={"NO_COLOR": "1"}))
+
+
+def test_progress_goes_to_standard_error_and_the_serve_command_is_quoted(tmp_path):
+    done = run_cli("convert", EXAMPLE, tmp_path / "it's; $(here)", "--tp", 2)
+    assert re.search(r"Writing: [\d.]+ MB of [\d.]+ MB, [\d.]+ .?B/s, 0:00:00 left", done.stderr)
+    assert f"""  vllm serve '{tmp_path}/it'"'"'s; $(here)' --tensor-parallel-size 2\n""" in done.stdout
+    assert "--no-plugin" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "exit_code", "code"),
+    [
+        (("verify", NEMOTRON), 0, "side-file-missing"),
+        (("verify", NEMOTRON, "--strict"), 1, "side-file-missing"),
+        (("verify", EXAMPLE), 1, "keys-skipped"),
+        (("verify", ROOT / "docs"), 1, "config-missing"),
+        (("verify", ROOT / "docs", "--ignore", "config-missing"), 1, "config-missing"),
+        (("inspect", ROOT / "docs"), 1, "config-missing"),
+        (("convert", GPTQ, "out", "--to", "cutlass"), 1, "target-unsuitable"),
+        (("convert", EXAMPLE), 2, "usage"),
+        (("convert", EXAMPLE, "out", "--to", "gguf"), 2, "usage"),
+        (("convert", EXAMPLE, "out", "--max-shard-size", "lots"), 2, "usage"),
+        (("verify", EXAMPLE, "--tp", "0"), 2, "usage"),
+        (("verify", EXAMPLE, "--gpu", "abacus"), 2, "usage"),
+        (("verify", EXAMPLE, "--ignore", "no-such-code"), 2, "usage"),
+        (("verify", "/no/such/folder"), 2, "usage"),
+        (("explain", "no-such-code"), 2, "usage"),
+        (("convert", EXAMPLE, "/dev/null/out"), 3, "io-failed"),
+        (("verify", EXAMPLE, "--report", "no/such/folder/report.html"), 3, "io-failed"),
+    ],
+    ids=str,
+)
+def test_exit_codes_and_json_on_failure(arguments, exit_code, code, tmp_path):
+    found, report = run_json(*arguments, cwd=tmp_path)
+    assert (found, report["schema"], report["ok"]) == (exit_code, 1, exit_code == 0)
+    assert report["findings"][0]["code"] == code and report["findings"][0]["fix"]
+
+
+def test_a_bug_exits_4_without_a_traceback():
+    script = "import ckptfix.cli.inspect as i, ckptfix.cli; i.inspect = lambda *a, **k: 1 / 0; ckptfix.cli.main()"
+    done = subprocess.run([sys.executable, "-c", script, "inspect", EXAMPLE], capture_output=True, text=True)
+    assert done.returncode == 4 and "ZeroDivisionError" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_ignored_findings_are_named_as_not_checked():
+    report = ckptfix.verify(NEMOTRON, gpu="h100", strict=True, ignore=["side-file-missing"])
+    assert report.ok and any("side-file-missing" in text for text in report.not_checked)
+
+
+def test_the_deployment_comes_from_flags_then_variables_then_the_manifest(out, monkeypatch):
+    ckptfix.convert(NEMOTRON, out, vllm="0.27.1", gpu="b200", tp=2)
+    monkeypatch.setenv("CKPTFIX_GPU", "a100")
+    monkeypatch.setenv("CKPTFIX_TP", "2")
+    deployment = ckptfix.verify(out, tp=1).deployment
+    assert (deployment.vllm, deployment.gpu, deployment.tp) == ("0.27.1", "sm80", 1)
+    assert [deployment.origins[name] for name in ("vllm", "gpu", "tp")] == ["recorded", "environment", "flag"]
+
+
+def test_the_gpu_present_overrules_one_that_convert_only_guessed(out, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    ckptfix.convert(NEMOTRON, out, vllm="0.27.1")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 10.0\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    report = ckptfix.verify(out)
+    assert not report.ok and (report.deployment.gpu, report.deployment.origins["gpu"]) == ("sm100", "detected")
+
+
+def test_version_and_completion():
+    assert run_cli("--version").stdout == f"ckptfix {ckptfix.__version__}\n"
+    asking = {"_CKPTFIX_COMPLETE": "complete_bash", "COMP_WORDS": "ckptfix convert a b --to ma", "COMP_CWORD": "5"}
+    assert run_cli(env=asking).stdout.split() == ["marlin"]
+
+
+def test_names_stay_text_on_a_terminal(hostile):
+    shown = on_a_terminal("verify", hostile, env={"NO_COLOR": "1", "COLUMNS": "200"})
+    assert r"red]\x1b]0;owned\x07\x1b[2J\n<script>" in shown and r"\u202e:smile:" in shown and "[bold" in shown
+    assert not {"\x07", "\u202e"} & set(shown) and "\x1b[2J" not in shown
+    assert run_cli("verify", hostile, env={"PYTHONIOENCODING": "ascii"}).returncode == 1
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.elements, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def assert_sound_page(text):
+    page = Page(text)
+    assert "FAILED" in page.text and "<script>document.title" in page.text
+    assert not [
+        tag
+        for tag, attributes in page.elements
+        if tag in ("script", "img", "link") or {"src", "href"} & attributes.keys()
+    ]
+    cells = [attributes for tag, attributes in page.elements if tag == "td" and "title" in attributes]
+    assert len(cells) == 2 * (1 + 4)
+    assert [cell["title"].split(":")[0] for cell in cells if cell["class"] == "failed"] == [
+        "model.layers.1.mlp.experts.2.down_proj"
+    ]
+
+
+def test_the_html_report(hostile, tmp_path):
+    assert run_cli("verify", hostile, "--reference", REFERENCE, "--report", tmp_path / "report.html").returncode == 1
+    assert_sound_page((tmp_path / "report.html").read_text())
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_html_report_in_a_browser(hostile, tmp_path):
+    ckptfix.verify(hostile, reference=REFERENCE, report=tmp_path / "report.html")
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += [
+        "--disable-component-update",
+        "--disable-sync",
+        f"--user-data-dir={tmp_path}/profile",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
+    shown = subprocess.run(
+        ["chromium", *flags, "--dump-dom", (tmp_path / "report.html").as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert_sound_page(shown.stdout)
+    assert "<title>ckptfix: " in shown.stdout

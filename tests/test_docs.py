@@ -1,0 +1,138 @@
+"""The commands that the docs and the examples show are run, or at least parsed."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import typer.main
+import yaml
+
+import ckptfix
+from ckptfix.cli.app import app
+from ckptfix.codes.markdown import page
+from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, run_cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = ROOT / "examples"
+
+
+def parse(arguments):
+    """Raises if the command line would not take these."""
+    group = typer.main.get_command(app)
+    group.commands[arguments[0]].make_context(arguments[0], list(arguments[1:]))
+
+
+def blocks(path, language):
+    return re.findall(rf"```{language}\n(.*?)```", path.read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def workplace(tmp_path):
+    """The folders that the docs speak of."""
+    for name, folder in {
+        "examples": EXAMPLES,
+        "export": EXAMPLE,
+        "SRC": EXAMPLE,
+        "bf16": REFERENCE,
+        "gptq": GPTQ,
+        "nemotron": NEMOTRON,
+    }.items():
+        (tmp_path / name).symlink_to(folder)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "path",
+    [path for path in PAGES if re.search(r"^ckptfix ", path.read_text(), re.MULTILINE)],
+    ids=lambda path: path.name,
+)
+def test_the_commands_on_a_page_run_in_order(path, workplace):
+    lines = [line for block in blocks(path, "sh") for line in block.splitlines() if line.startswith("ckptfix ")]
+    assert lines
+    for line in lines:
+        arguments = shlex.split(line, comments=True)[1:]
+        if arguments[0] != "convert" and "./served" in arguments and not (workplace / "served").exists():
+            ckptfix.convert(EXAMPLE, workplace / "served")
+        if re.search(r"http://| org/", line):  # These need a server; test_probe and test_hub have theirs.
+            parse(arguments)
+        else:
+            done = run_cli(*arguments, cwd=workplace)
+            assert done.returncode == ("# exits 1" in line), (line, done.stdout, done.stderr)
+
+
+def test_the_readmes_output_is_real(workplace):
+    (session,) = blocks(ROOT / "README.md", "console")
+    for command, shown in re.findall(r"\$ ckptfix (.*)\n((?:(?!\$ ).*\n)*)", session):
+        printed = run_cli(*shlex.split(command), cwd=workplace, env={"PATH": ""}).stdout
+        assert re.fullmatch(".*".join(map(re.escape, shown.strip().split("\n...\n"))), printed.strip(), re.DOTALL), (
+            printed
+        )
+
+
+def test_the_python_in_the_docs_runs(workplace):
+    snippets = [block for path in PAGES for block in blocks(path, "python")]
+    assert snippets
+    for snippet in snippets:
+        subprocess.run([sys.executable, "-c", snippet], cwd=workplace, check=True)
+
+
+def test_the_list_of_codes_is_the_catalogue():
+    assert (ROOT / "docs" / "codes.md").read_text() == page(), "run: make docs"
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text())
+    assert [target for target in targets if not (path.parent / target).exists()] == []
+    assert path.name == "README.md" or f"(docs/{path.name})" in (ROOT / "README.md").read_text()
+
+
+def test_the_python_example(out):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "python_api.py", EXAMPLE, out], capture_output=True, text=True, check=True
+    )
+    assert shlex.split(done.stdout) == ["vllm", "serve", str(out)]
+
+
+def test_the_kubernetes_example_has_valid_commands_and_mounts():
+    pod = yaml.safe_load((EXAMPLES / "kubernetes.yaml").read_text())["spec"]["template"]["spec"]
+    commands = [container["command"] for container in pod["initContainers"]]
+    for command in (*commands, pod["containers"][0]["readinessProbe"]["exec"]["command"]):
+        parse(command[1:])
+    mounted = {
+        mount["name"] for container in pod["initContainers"] + pod["containers"] for mount in container["volumeMounts"]
+    }
+    assert mounted == {volume["name"] for volume in pod["volumes"]}
+
+
+@pytest.mark.parametrize("script", ["examples/pre_serve.sh", "examples/convert.slurm", ".ci/run"])
+def test_shell_scripts_are_sound(script):
+    subprocess.run(
+        ["shellcheck", script] if shutil.which("shellcheck") else ["bash", "-n", script], cwd=ROOT, check=True
+    )
+
+
+def with_programs(folder, **scripts):
+    """An environment in which these stand in for programs that are not installed."""
+    for name, body in {"ckptfix": f'exec {sys.executable} -m ckptfix "$@"', **scripts}.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    return {**os.environ, "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+
+
+def test_the_slurm_example_launches_commands_that_ckptfix_takes(tmp_path):
+    env = with_programs(tmp_path, scontrol="echo first; echo second", srun='echo "$@"')
+    env |= {"SLURM_JOB_NODELIST": "nodes", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7"}
+    launched = subprocess.check_output(
+        ["bash", EXAMPLES / "convert.slurm", "a", "b", "--tp", "8"], env=env, text=True
+    ).splitlines()
+    assert len(launched) == 2
+    for line in launched:
+        assert "--rdzv-endpoint first:29400" in line
+        parse(line.partition(" -m ckptfix ")[2].split())
