@@ -57,7 +57,7 @@ def size_of(folder: Path) -> int:
 
 
 def cache_only(folders: Sequence[Path], among: Path) -> None:
-    """Read these checkpoints into the page cache, and let go of the other checkpoints, so that every job starts alike."""
+    """Read these checkpoints into the page cache and let go of the others, so that every job starts alike."""
     for file in sorted(among.glob("*/*.safetensors"), key=lambda file: file.parent in folders):
         with file.open("rb", buffering=0) as stream:
             if file.parent not in folders:

@@ -62,7 +62,9 @@ class CkptfixError(Exception):
         super().__init__(*self.findings)
 
     def __str__(self) -> str:
-        return "\n".join(f"{item.code}: {' '.join(item.where[:3])}: {item.message} {item.fix}" for item in self.findings)
+        return "\n".join(
+            f"{item.code}: {' '.join(item.where[:3])}: {item.message} {item.fix}" for item in self.findings
+        )
 
 
 class Refusal(CkptfixError):

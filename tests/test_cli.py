@@ -14,7 +14,8 @@ import torch
 import ckptfix
 from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, cli_command, editing_tensors, run_cli, run_json
 
-HOSTILE = "[bold red]\x1b]0;owned\x07\x1b[2J\n<script>document.title='owned'</script><img src=x onerror=alert(1)>\u202e:smile:"
+HOSTILE = "[bold red]\x1b]0;owned\x07\x1b[2J\n<script>document.title='owned'</script>"
+HOSTILE += "<img src=x onerror=alert(1)>\u202e:smile:"
 
 
 def on_a_terminal(*arguments, env=None):

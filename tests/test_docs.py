@@ -1,11 +1,9 @@
 """The commands that the docs and the examples show are run, or at least parsed."""
 
-import json
 import os
 import re
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
 

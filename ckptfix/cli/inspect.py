@@ -22,6 +22,7 @@ def _facts(report: InspectReport) -> dict[str, str]:
         for key, size in report.sizes.items()
     )
     degrees = [", ".join(map(str, tp)) or "none" for tp in (report.tp, report.tp_with_ep)]
+    stored = f"{format_bytes(report.bytes)} in {counted(report.tensors, 'tensor')}"
     return {
         "Model": f"{report.family}, {counted(report.layers, 'layer')}, {counted(report.experts, 'expert')}",
         "Producer": report.producer or "not recorded",
@@ -29,7 +30,7 @@ def _facts(report: InspectReport) -> dict[str, str]:
         + f", gate and up {report.gate_up}" * bool(report.gate_up)
         + ", FP8 KV scales" * report.kv_scales,
         "Sizes": ", ".join(sizes),
-        "Stored": f"{format_bytes(report.bytes)} in {counted(report.tensors, 'tensor')}, {format_count(report.parameters)} parameters",
+        "Stored": f"{stored}, {format_count(report.parameters)} parameters",
         "TP degrees": f"{degrees[0]}; with EP: {degrees[1]}",
     }
 

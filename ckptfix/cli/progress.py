@@ -39,9 +39,8 @@ class _Log(Progress):
         self._printed = time.monotonic()
         rate = self._done / max(self._printed - self._started, 1e-6)
         left = timedelta(seconds=round((self._total - self._done) / rate)) if rate else "some time"
-        self.note(
-            f"{self._activity}: {format_bytes(self._done)} of {format_bytes(self._total)}, {format_bytes(rate)}/s, {left} left"
-        )
+        done = f"{format_bytes(self._done)} of {format_bytes(self._total)}"
+        self.note(f"{self._activity}: {done}, {format_bytes(rate)}/s, {left} left")
 
     def finish(self) -> None:
         if self._activity == "Writing" or (self._activity and time.monotonic() - self._started >= 1):

@@ -63,4 +63,5 @@ def command(
 ) -> None:
     """Say whether a checkpoint will serve, and why not."""
     arguments = {name: value for name, value in locals().items() if name != "as_json"}
-    emit(verify(**arguments | {"ignore": ignore or ()}), as_json, _show)
+    arguments["ignore"] = ignore or ()
+    emit(verify(**arguments), as_json, _show)

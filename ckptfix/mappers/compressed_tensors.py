@@ -154,7 +154,7 @@ def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
 
 
 def _write_block(model: Model, block: Block) -> dict[str, Array]:
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for projection in projections(model, block):
         experts = fused_experts(model, projection)
         for index, expert in enumerate(experts):

@@ -48,7 +48,7 @@ def is_split(reader: Reader, block: Block) -> bool:
 
 def _read_stacked_ungated(reader: Reader, block: Block) -> dict[str, Matrix]:
     """Nemotron's experts as transformers holds them in memory, which vLLM's loader does not know."""
-    matrices = {}
+    matrices: dict[str, Matrix] = {}
     for role in block.roles:
         shape = reader.architecture.matrices[block.matrix(0, role)].shape
         weights = reader.take(f"{block.name}.{role}", (block.count, *shape))

@@ -96,7 +96,7 @@ def _write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
 
 
 def _write_block(model: Model, block: Block) -> dict[str, Array]:
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for projection in projections(model, block):
         for index, expert in enumerate(fused_experts(model, projection)):
             scales = expert.scales and expert.scales.T

@@ -63,7 +63,7 @@ def broadcast_scalars(model: Model, projection: Projection, part: str) -> Array 
 
 def _write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
     dialect = compressed_tensors if isinstance(matrix.format, Integer) else modelopt
-    return dialect.write_matrix(name, matrix)  # type: ignore[no-any-return]
+    return dialect.write_matrix(name, matrix)
 
 
 def _module_entry(matrix: Matrix) -> Document:

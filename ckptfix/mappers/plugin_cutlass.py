@@ -71,7 +71,7 @@ def _swizzled(matrix: Matrix) -> Array | None:
 
 
 def _alphas(model: Model, block: Block, *roles: str) -> list[Array]:
-    """The kernel quantizes a layer's activations once, by the largest input scale, and each expert's alpha undoes it."""
+    """The kernel quantizes a layer's activations by its largest input scale, and each expert's alpha undoes that."""
     inputs = [scale for name in block.matrices(*roles) if (scale := model.matrices[name].input_scale)]
     largest = cache(lambda: np.float32(max(map(scalar, inputs))))
     weights = [model.matrices[name].global_scale for name in block.matrices(roles[0])] if inputs else []
@@ -79,7 +79,7 @@ def _alphas(model: Model, block: Block, *roles: str) -> list[Array]:
 
 
 def _write_ungated_block(model: Model, block: Block) -> dict[str, Array]:
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for role in block.roles:
         alphas = _alphas(model, block, role)
         for expert, name in enumerate(block.matrices(role)):
@@ -96,7 +96,7 @@ def _write_ungated_block(model: Model, block: Block) -> dict[str, Array]:
 
 
 def _write_gated_block(model: Model, block: Block) -> dict[str, Array]:
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for projection in projections(model, block):
         experts = fused_experts(model, projection, "up-first")
         alphas = _alphas(model, block, *(("gate_proj", "up_proj") if projection.gated else ("down_proj",)))

@@ -92,7 +92,7 @@ def _tiled(matrix: Matrix) -> dict[str, Array]:
 
 
 def _write_block(model: Model, block: Block) -> dict[str, Array]:
-    tensors = {}
+    tensors: dict[str, Array] = {}
     if not model.architecture.is_gpt_oss:
         for name in block.matrices():
             matrix = model.matrices[name]

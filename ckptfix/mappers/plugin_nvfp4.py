@@ -34,7 +34,7 @@ def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
 
 
 def _write_block(order: GateUp, model: Model, block: Block) -> dict[str, Array]:
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for projection in projections(model, block):
         experts = fused_experts(model, projection, order)
         parts = present(

@@ -30,10 +30,13 @@ class Candidate:
     def requantizes(self) -> bool:
         return any(step.name == "requantize" for step in self.draft.steps)
 
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self.checkpoint.tensors.values())
+
     def offer(self, flags: str = "") -> str:
-        size = format_bytes(sum(array.nbytes for array in self.checkpoint.tensors.values()))
         consent = " --allow-lossy" * bool(self.draft.guesses)
-        return f"--to {self.draft.target}{flags}{consent} ({size}, {self.draft.fidelity})"
+        return f"--to {self.draft.target}{flags}{consent} ({format_bytes(self.size)}, {self.draft.fidelity})"
 
 
 def _plan(base: Draft, target: str) -> Candidate:
@@ -63,18 +66,19 @@ def _preferences(model: Model) -> tuple[str, ...]:
     if not is_gpt_oss:
         return ("modelopt", "bf16") if formats and formats <= {Nvfp4, Fp8} else ("bf16",)
     by_format = {Nvfp4: ("nvfp4", "humming"), ScaledFp4: ("humming",), Mxfp4: ("mxfp4",)}
-    return (*(by_format.get(formats.pop(), ()) if len(formats) == 1 else ()), "bf16")  # type: ignore[arg-type]
+    return (*(by_format.get(formats.pop(), ()) if len(formats) == 1 else ()), "bf16")
 
 
 def _serving(base: Draft, targets: tuple[str, ...]) -> list[Candidate]:
-    candidates = {}
+    """The targets that work, less those that give the same output as an earlier one."""
+    candidates: dict[tuple[str, int], Candidate] = {}
     for target in targets:
         try:
             candidate = _plan(base, target)
         except Unsuitable:
             continue
         if not candidate.faults and (candidate.draft.deployment.vllm or not base.deployment.vllm):
-            candidates.setdefault((candidate.stored.dialect, candidate.offer().split("(")[1]), candidate)
+            candidates.setdefault((candidate.stored.dialect, candidate.size), candidate)
     return list(candidates.values())
 
 

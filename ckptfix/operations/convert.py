@@ -17,7 +17,7 @@ from ckptfix.operations.loading import gate_up_option
 from ckptfix.operations.options import Options, parse_size
 from ckptfix.operations.planning import Conversion, plan_conversion
 from ckptfix.operations.targets import RECIPE_REVISION, TARGETS
-from ckptfix.reports import FIDELITIES, ConvertReport, OutputFile, Step, plain
+from ckptfix.reports import ConvertReport, OutputFile, Step, plain, worst_fidelity
 from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.storage.plan import PlannedFile
@@ -45,7 +45,10 @@ class _Request:
         return f"./{path}" if path.startswith("-") else path
 
     def plan(self, context: Context) -> Conversion:
-        return plan_conversion(self.source, self.reference, self.options, self.deployment, context, self.blank.dry_run)
+        source, reference = self.source, self.reference
+        if not self.blank.dry_run:
+            source, reference = source.download(), reference and reference.download()
+        return plan_conversion(source, reference, self.options, self.deployment, context)
 
     def job(self) -> Job:
         return Job.of(self.source, self.reference, self.options, self.deployment)
@@ -75,8 +78,7 @@ def _with_measured_error(report: ConvertReport, added_error: float | None) -> Co
     steps = tuple(
         replace(s, fidelity="exact") if s.name == "requantize" and added_error == 0 else s for s in report.steps
     )
-    fidelity = max((step.fidelity for step in steps), key=FIDELITIES.index, default="exact")
-    return replace(report, steps=steps, fidelity=fidelity, added_error=added_error)
+    return replace(report, steps=steps, fidelity=worst_fidelity(steps), added_error=added_error)
 
 
 def _manifest(job: Job, conversion: Conversion, report: ConvertReport, files: dict[str, FileRecord]) -> Manifest:
@@ -224,7 +226,7 @@ def convert(
         if other:
             check_separate(destination, other, "REF")
         blank = ConvertReport(ok=False, source=source.name, destination=shown, deployment=deployment, dry_run=dry_run)
-        options = Options(*choices, other and portable_name(other))
+        options = Options(*choices, portable_name(other) if other else None)
         request = _Request(source, other, destination, options, deployment, force, blank)
         try:
             if not dry_run:

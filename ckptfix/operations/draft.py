@@ -9,7 +9,7 @@ from ckptfix.findings import Finding
 from ckptfix.models.model import Model
 from ckptfix.operations.context import Context
 from ckptfix.operations.options import Options
-from ckptfix.reports import FIDELITIES, Fidelity, Step
+from ckptfix.reports import Fidelity, Step, worst_fidelity
 
 
 class Unsuitable(Exception):
@@ -50,4 +50,4 @@ class Draft:
 
     @property
     def fidelity(self) -> Fidelity:
-        return max((step.fidelity for step in self.steps), key=FIDELITIES.index, default="exact")
+        return worst_fidelity(self.steps)

@@ -7,7 +7,7 @@ from ckptfix.mappers.reading import Reading, read_model
 from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp
 from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import open_checkpoint
-from ckptfix.storage.sources import Source, download
+from ckptfix.storage.sources import Source
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.difference import measure
 from ckptfix.validators.reference import check_architecture
@@ -24,7 +24,9 @@ def gate_up_option(value: str | None, option: str) -> GateUp | None:
 
 def load(source: Source, gate_up: GateUp | None = None, *, headers_only: bool = False) -> Reading:
     """With `headers_only`, a Hub repository is not downloaded."""
-    return read_model(open_checkpoint(source if headers_only else download(source), headers_only=headers_only), gate_up)
+    return read_model(
+        open_checkpoint(source if headers_only else source.download(), headers_only=headers_only), gate_up
+    )
 
 
 def load_reference(source: Source, *, headers_only: bool = False) -> Model:

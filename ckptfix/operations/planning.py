@@ -21,7 +21,7 @@ from ckptfix.storage.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, MANIFES
 from ckptfix.storage.documents import Document
 from ckptfix.storage.manifest import read_manifest
 from ckptfix.storage.plan import PlannedFile, plan_checkpoint, plan_copy
-from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source, download
+from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source
 from ckptfix.transforms.restore import restored
 from ckptfix.validators import side_files
 from ckptfix.validators.hashes import check_hashes
@@ -113,49 +113,51 @@ def _has_same_form(reading: Reading, candidate: Candidate) -> bool:
     )
 
 
-def plan_conversion(
-    source: Source,
-    reference_source: Source | None,
-    options: Options,
-    deployment: Deployment,
-    context: Context,
-    dry_run: bool,
-) -> Conversion:
-    """A dry run of a Hub checkpoint reads headers alone. Raises Refusal."""
-    remote = dry_run and not isinstance(source, Folder)
-    if not dry_run:
-        source, reference_source = download(source), reference_source and download(reference_source)
-    reference = reference_source and load_reference(
-        reference_source, headers_only=dry_run and not isinstance(reference_source, Folder)
-    )
-    reading = _settled(load(source, options.source_gate_up, headers_only=remote), reference, options)
-    checks = check_files(reading, context)
-    if (manifest := read_manifest(source)) and (
-        damage := errors(check_hashes(source, manifest, remote, context.team, context.progress))
-    ):
+def _read_source(source: Source, reference: Model | None, options: Options, context: Context) -> Reading:
+    headers_only = not isinstance(source, Folder)
+    reading = _settled(load(source, options.source_gate_up, headers_only=headers_only), reference, options)
+    manifest = read_manifest(source)
+    if manifest and (damage := errors(check_hashes(source, manifest, headers_only, context.team, context.progress))):
         raise Refusal(*damage)
-    base = Draft(reading.model, options, deployment, context)
-    base.apply(restored(reading.model), "restore", "Undid the padding or reordering of an earlier conversion")
-    if reference and (mismatch := check_architecture(base.model, reference)):
-        raise Refusal(mismatch)
-    if reference and (settings := list(check_settings(base.model, reference))):
-        raise Refusal(*settings)
-    repair_source(base, checks, reference if reference and reference.has_data else None)
-    candidate = choose(base)
-    draft, documents = candidate.draft, candidate.checkpoint.documents
-    copied = _gather_side_files(draft, source, reference_source)
+    return reading
+
+
+def _require_same_model(model: Model, reference: Model) -> None:
+    """Said before the writing, which may take an hour; the weights are compared after it."""
+    mismatch = check_architecture(model, reference)
+    if differences := [mismatch] if mismatch else list(check_settings(model, reference)):
+        raise Refusal(*differences)
+
+
+def _plan_files(reading: Reading, candidate: Candidate, source: Source, reference: Source | None) -> list[PlannedFile]:
+    documents, copied = candidate.checkpoint.documents, _gather_side_files(candidate.draft, source, reference)
     if generation := _generation_config(reading.checkpoint.documents):
         documents[GENERATION_CONFIG] = generation
-    files = plan_checkpoint(candidate.checkpoint, options.max_shard_size)
-    files += [plan_copy(owner, file) for file, owner in sorted(copied.items()) if file not in documents]
-    as_written = replace(draft.model, dialect=candidate.stored.dialect)
-    findings = [
-        *draft.notes,
-        *candidate.verdict.findings,
-        *check_against_kernel(as_written, candidate.verdict, context),
-    ]
-    if candidate.stored.dialect in PLUGIN_LAYOUTS:
-        findings.append(finding("plugin-needed", "quant_method"))
-    return Conversion(
-        candidate, files, base.model, reference, findings, _has_changed(reading, checks, candidate, deployment)
-    )
+    files = plan_checkpoint(candidate.checkpoint, candidate.draft.options.max_shard_size)
+    return files + [plan_copy(owner, file) for file, owner in sorted(copied.items()) if file not in documents]
+
+
+def _output_findings(candidate: Candidate, context: Context) -> list[Finding]:
+    draft, verdict, dialect = candidate.draft, candidate.verdict, candidate.stored.dialect
+    findings = [*draft.notes, *verdict.findings]
+    findings += check_against_kernel(replace(draft.model, dialect=dialect), verdict, context)
+    return findings + [finding("plugin-needed", "quant_method")] * (dialect in PLUGIN_LAYOUTS)
+
+
+def plan_conversion(
+    source: Source, reference_source: Source | None, options: Options, deployment: Deployment, context: Context
+) -> Conversion:
+    """Of a checkpoint that is still on the Hub, only the headers are read. Raises Refusal."""
+    reference = None
+    if reference_source:
+        reference = load_reference(reference_source, headers_only=not isinstance(reference_source, Folder))
+    reading = _read_source(source, reference, options, context)
+    checks, base = check_files(reading, context), Draft(reading.model, options, deployment, context)
+    base.apply(restored(reading.model), "restore", "Undid the padding or reordering of an earlier conversion")
+    if reference:
+        _require_same_model(base.model, reference)
+    repair_source(base, checks, reference if reference and reference.has_data else None)
+    candidate = choose(base)
+    files = _plan_files(reading, candidate, source, reference_source)
+    changed = _has_changed(reading, checks, candidate, deployment)
+    return Conversion(candidate, files, base.model, reference, _output_findings(candidate, context), changed)

@@ -13,7 +13,7 @@ from ckptfix.serving.probe.connection import Connection, NotFinite
 from ckptfix.serving.probe.expected import Expected, is_replaceable, read_expected, write_expected
 from ckptfix.serving.probe.judgement import Setup, blamed, judge, judge_decoding
 from ckptfix.serving.probe.suspects import likely_fault
-from ckptfix.storage.sources import PathLike, Source, download, locate
+from ckptfix.storage.sources import PathLike, Source, locate
 
 _LONGEST_WAIT = 7 * 86400
 _DECODE_PROMPT, _DECODE_STEPS = 16, 32
@@ -66,7 +66,7 @@ def _compute(
     chosen = choose_device(device, "Computing the expected values")
     from ckptfix.serving.probe.computing import compute_expected
 
-    folder = download(source)
+    folder = source.download()
     model = load(folder, order).model
     tokens = choose_prompts(entries, [folder], model.architecture.number("vocab_size"))
     if sum(tokens.lengths) - len(tokens.ids) < _FEWEST_POSITIONS:

@@ -3,6 +3,7 @@
 from ckptfix.codes import CODES
 from ckptfix.findings import Finding, Refusal, errors, finding
 from ckptfix.formats.schemes import Nvfp4
+from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.operations.checks import FileChecks
 from ckptfix.operations.draft import Draft
@@ -66,17 +67,16 @@ def repair_source(draft: Draft, checks: FileChecks, reference: Model | None) -> 
 
 
 def _share_global_scales(draft: Draft) -> None:
-    changes, found = {True: {}, False: {}}, {True: [], False: []}  # type: ignore[var-annotated]
-    for names, fault in scale_sets.unshared_global_scales(draft.model) if draft.model.has_data else ():
-        matrices, exact = with_shared_global_scale([draft.model.matrices[name] for name in names])
-        changes[exact].update(zip(names, matrices, strict=True))
-        found[exact].append(fault)
-    for exact in (True, False):
-        description = "Gave fused matrices one global scale" + ("" if exact else ", rounding their block scales")
-        draft.apply(
-            draft.model.with_matrices(changes[exact]), "scale-not-shared", description, "exact" if exact else "lossy"
-        )
-        draft.repaired(found[exact], guessed=not exact)
+    model = draft.model
+    shared: dict[bool, dict[str, Matrix]] = {True: {}, False: {}}
+    for names, fault in scale_sets.unshared_global_scales(model) if model.has_data else ():
+        matrices, exact = with_shared_global_scale([model.matrices[name] for name in names])
+        shared[exact].update(zip(names, matrices, strict=True))
+        draft.repaired([fault], guessed=not exact)
+    description = "Gave fused matrices one global scale"
+    draft.apply(draft.model.with_matrices(shared[True]), "scale-not-shared", description)
+    description += ", rounding their block scales"
+    draft.apply(draft.model.with_matrices(shared[False]), "scale-not-shared", description, "lossy")
 
 
 def _drop(draft: Draft, model: Model, what: str) -> None:

@@ -114,7 +114,7 @@ def _to_humming(draft: Draft) -> Checkpoint:
 
 def _to_marlin(draft: Draft) -> Checkpoint:
     integers = any(isinstance(matrix.format, Integer) for matrix in draft.model.served_experts())
-    return (integer_targets if integers else fp4_targets).to_marlin(draft)  # type: ignore[no-any-return]
+    return (integer_targets if integers else fp4_targets).to_marlin(draft)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ckptfix.reports import VerifyReport
 from ckptfix.reports.comparison import summarize
 from ckptfix.storage.documents import Document, section, texts
 from ckptfix.storage.manifest import Manifest, read_manifest
-from ckptfix.storage.sources import Folder, PathLike, Source, download, locate
+from ckptfix.storage.sources import Folder, PathLike, Source, locate
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import ReferenceCheck, compare
@@ -74,7 +74,7 @@ def _with_forward(
 ) -> VerifyReport:
     if request.forward is None:
         return report
-    sources: list[Source] = [download(source) for source in (request.source, request.reference) if source]
+    sources: list[Source] = [source.download() for source in (request.source, request.reference) if source]
     reference = load_reference(sources[1]) if request.reference else None
     result = check_forward(model, reference, sources, request.forward, report.deployment, verdict, context)
     return _extended(replace(report, forward=result.summary), result.findings, result.not_checked)
@@ -85,7 +85,7 @@ def _extended(report: VerifyReport, findings: Iterable[Finding] = (), not_checke
 
 
 def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, context: Context) -> VerifyReport:
-    source, deployment = request.source if request.quick else download(request.source), report.deployment
+    source, deployment = request.source if request.quick else request.source.download(), report.deployment
     if manifest:
         report = _extended(report, check_hashes(source, manifest, request.quick, context.team, context.progress))
     try:

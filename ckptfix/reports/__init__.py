@@ -1,7 +1,7 @@
 """The typed reports that the Python functions return and the command line prints."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from ckptfix.reports.behaviour import ForwardSummary, ServerAgreement
 
 SCHEMA = 1
 Fidelity = Literal["exact", "rounding", "lossy"]
-FIDELITIES: tuple[Fidelity, ...] = ("exact", "rounding", "lossy")
+_FIDELITIES: tuple[Fidelity, ...] = ("exact", "rounding", "lossy")
 
 
 def plain(value: Any) -> Any:
@@ -79,6 +79,11 @@ class Step:
     name: str
     description: str
     fidelity: Fidelity = "exact"
+
+
+def worst_fidelity(steps: Iterable[Step]) -> Fidelity:
+    worst: Fidelity = max((step.fidelity for step in steps), key=_FIDELITIES.index, default=_FIDELITIES[0])
+    return worst
 
 
 @dataclass(frozen=True)

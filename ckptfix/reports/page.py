@@ -119,7 +119,8 @@ def _body(report: VerifyReport) -> Iterator[str]:
 def write_page(report: VerifyReport, path: Path) -> None:
     style = resources.files(__package__).joinpath("page.css").read_text()
     head = (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>ckptfix: {_text(report.checkpoint)}</title><style>{style}</style><body>"
     )

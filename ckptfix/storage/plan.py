@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def _aligned_pieces(run: Stored) -> Iterator[Array]:
     first, last = round_up(start, BLOCK_BYTES), end - end % BLOCK_BYTES
     inner = [*range(first, last, PIECE_BYTES), last] if run.nbytes > 16 * BLOCK_BYTES else []
     cuts = sorted({start, *inner, end})
-    for left, right in zip(cuts, cuts[1:], strict=False):
+    for left, right in pairwise(cuts):
         yield Stored(run.name, run.shard, left, "U8", (right - left,))
 
 

@@ -31,6 +31,9 @@ class Source(Protocol):
     def stamp(self) -> str:
         """Text that changes whenever any file does."""
 
+    def download(self) -> "Folder":
+        """The same checkpoint, whole, on this machine."""
+
 
 def belongs(file: str) -> bool:
     """Whether a path inside a model's folder is part of the checkpoint, as `original/` and `._*` are not."""
@@ -66,6 +69,9 @@ class Folder:
             stream.seek(offset)
             return stream.read(count)
 
+    def download(self) -> "Folder":
+        return self
+
     def stamp(self) -> str:
         if self.commit:
             return self.commit
@@ -87,8 +93,3 @@ def locate(place: PathLike, role: str = "CKPT") -> Source:
     from ckptfix.storage.hub import HubRepository
 
     return HubRepository(hub_id[1], hub_id[2]).or_cached()
-
-
-def download(source: Source) -> Folder:
-    """The same checkpoint, whole, on this machine."""
-    return source if isinstance(source, Folder) else source.download()  # type: ignore[attr-defined]

@@ -44,7 +44,8 @@ def _argsort(values: np.ndarray) -> np.ndarray:
 
 
 def sorted_by_group(model: Model) -> Model:
-    changes, orders = {}, {}
+    changes: dict[str, Matrix] = {}
+    orders: dict[str, Array] = {}
     for slot in model.slots("experts"):
         matrix = model.matrices[slot.name]
         if slot.role == "down_proj" and matrix.group_of_column and _sorts_into_groups(matrix, model.has_data):
@@ -54,7 +55,7 @@ def sorted_by_group(model: Model) -> Model:
 
 
 def in_original_order(model: Model) -> Model:
-    changes = {}
+    changes: dict[str, Matrix] = {}
     for name, order in model.orders.items():
         down = model.matrices.get(name)
         fits = down and isinstance(down.format, Integer) and (order.dtype, order.shape) == ("I32", down.shape[1:])

@@ -57,7 +57,8 @@ def weight_only(model: Model) -> Model:
 
 def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
     """Give each faulty matrix the largest sound input scale of its kind in its layer, or none where none is sound."""
-    slots, peers = model.architecture.matrices, {}
+    slots = model.architecture.matrices
+    peers: dict[tuple[str, bool], list[str]] = {}
     for block in model.architecture.blocks:
         peers |= {
             (block.name, True): block.matrices("down_proj"),
@@ -69,7 +70,7 @@ def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
     groups: dict[tuple[str, bool], list[str]] = {}
     for name in faulty:
         groups.setdefault((slots[name].module, slots[name].role == "down_proj"), []).append(name)
-    changes = {}
+    changes: dict[str, Matrix] = {}
     for key, names in groups.items():
         stored = [scale for peer in peers.get(key, ()) if (scale := model.matrices[peer].input_scale)]
         largest = max(

@@ -154,7 +154,7 @@ def diagnose(model: Model, reference: Model, differences: list[Difference], team
         yield finding("reference-mismatch", [difference.stored_name for difference in failed], detail)
         return
     causes: dict[str, Finding] = {}
-    cases = []
+    cases: list[_Case] = []
     for difference in failed:
         name, floor = difference.slot.name, difference.min_cosine
         if name.removesuffix(".bias") in model.matrices and name not in model.matrices:

@@ -20,7 +20,7 @@ _LARGEST_FP4_CODE = 7
 
 
 def _has_lost_scales(model: Model, matrix: Matrix, declared_size: int, sizes: Counter[int]) -> bool:
-    """Whether a group size that differs from the config's is the tensor's fault. Relabelling that would serve garbage."""
+    """Whether it is the scales, and not the config, that have the wrong group size. Relabelling would hide that."""
     if sizes[declared_size]:
         return model.dialect != "gptq"  # GPTQ's g_idx has already vouched for its groups.
     if not model.has_data or not isinstance(matrix.format, Nvfp4) or declared_size != 16:
@@ -89,7 +89,7 @@ def _check_presence(reading: Reading) -> Iterator[Finding]:
 
 def _representatives(model: Model) -> list[Slot]:
     """One matrix for each thing that a label could get wrong, so that 6,000 like experts are judged once."""
-    chosen = {}
+    chosen: dict[tuple[object, ...], Slot] = {}
     for slot in model.slots():
         matrix = model.matrices[slot.name]
         chosen.setdefault((slot.module, slot.role, matrix.stored_format, matrix.input_scale is None), slot)

@@ -116,7 +116,7 @@ def _scanned_bytes(matrix: Matrix) -> int:
 def _check_units(
     model: Model, known_finite: Container[str], progress: Progress, units: list[tuple[str, ...]]
 ) -> list[tuple[str, Finding]]:
-    found = []
+    found: list[tuple[str, Finding]] = []
     for unit in units:
         if unit[0] in model.matrices:
             found += _check_unit(model, known_finite, unit)
@@ -136,7 +136,7 @@ def scan_values(
     units = model.units(only)
     total = sum(_scanned_bytes(model.matrices[name]) for unit in units for name in unit)
     progress.start("Scanning values", total + sum(array.nbytes for array in tensors.values()))
-    tasks = [[(name,)] for name, array in tensors.items() if array.nbytes > _SCAN_BYTES]
+    tasks: list[list[tuple[str, ...]]] = [[(name,)] for name, array in tensors.items() if array.nbytes > _SCAN_BYTES]
     units += [(name,) for name, array in tensors.items() if array.nbytes <= _SCAN_BYTES]
     tasks += [units[start : start + _UNITS_IN_A_TASK] for start in range(0, len(units), _UNITS_IN_A_TASK)]
     faults: Faults = {}
