@@ -17,7 +17,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +67,6 @@ class Server:
     backend: str | None = "marlin"
     fails_with: str | None = None
     flags: tuple[str, ...] = ("--enforce-eager",)
-    environment: dict = field(default_factory=dict)
 
 
 SERVERS = [
@@ -84,6 +83,13 @@ SERVERS = [
     # Through 52 random layers, bf16 rounding alone leaves nothing of the predictions.
     Server("deep-nemotron", "deep-nemotron", "modelopt", fails_with="probe-inconclusive"),
 ]
+
+
+def quick_start(server):
+    """Tuning Mamba's Triton kernels and compiling Humming's linear one each take minutes, at every start."""
+    # With Marlin's gone too, the linear layers fall back on emulation, and round their inputs as the experts do.
+    unwanted = "HummingNvFp4LinearKernel" + ",MarlinNvFp4LinearKernel" * (server.backend == "emulation")
+    return {"VLLM_TRITON_FORCE_FIRST_CONFIG": "1", "VLLM_DISABLED_KERNELS": unwanted}
 
 
 def write_unpadded(source, folder, poisoned=False):
@@ -179,7 +185,7 @@ def serve_and_probe(server, folder, results, vllm, gpu):
     probe = [sys.executable, "-m", "ckptfix", "probe"]
     # In a process of its own, while the server starts.
     saving = subprocess.Popen([*probe, str(checkpoint), "--save", str(expected), "--prompts", str(prompts)])
-    with serving(checkpoint, flags, server.environment, results / f"{server.name}.log") as url:
+    with serving(checkpoint, flags, quick_start(server), results / f"{server.name}.log") as url:
         recording = {"vllm": vllm, "gpu": gpu, "flags": flags, "exchanges": record(url)}
         (results / f"{server.name}.json.xz").write_bytes(lzma.compress(json.dumps(recording).encode()))
         assert saving.wait() == 0 or server.to == "nan"
