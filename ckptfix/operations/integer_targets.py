@@ -99,7 +99,8 @@ def _write_stock(draft: Draft, names: list[str]) -> Checkpoint:
     if names and shaping.expert_width(draft.model, hidden) % size:
         raise Unsuitable(f"the experts' latent size is not a multiple of their group of {size}")
     regroup_experts(draft, names, size)
-    share = 1 if not names else size if size == 16 else lcm(64, size)
+    # Groups of 16 run on Humming, which unpacks rows 32 codes at a time and asserts on any other length.
+    share = 1 if not names else 32 if size == 16 else lcm(64, size)
     linear_groups = [
         m.format.group_size
         for slot in draft.model.slots("shared experts", "mlp")
