@@ -60,7 +60,7 @@ def stock(label, source, to, **options):
 
 
 # An FP8 cache rounds every key and value, which the reference does not.
-FP8_KV = with_plugin("fp8-kv", "gptoss-square-modelopt049-nvfp4-fp8kv", "nvfp4", median=0.998, mean=0.98)
+FP8_KV = with_plugin("fp8-kv", "gptoss-square-modelopt049-nvfp4-fp8kv", "nvfp4", median=0.9995)
 MXFP4_WITH_PLUGIN = with_plugin("plugin-loaded", MXFP4, "mxfp4")
 MXFP4_WITHOUT_PLUGIN = Case("plugin-absent", MXFP4, "mxfp4")
 NEEDS_PLUGIN = Case("plugin-absent", GPT_OSS, "nvfp4", convert={"no_plugin": False})
