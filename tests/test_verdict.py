@@ -267,6 +267,7 @@ def test_every_claim_has_evidence_and_every_way_round_works(models):
     for model in models.values():
         for deployment in deployments:
             verdict = judge(model, deployment)
-            assert all(item.evidence and item.where and item.fix for item in verdict.findings)
+            claims = [item for item in verdict.findings if item.code != "backend-unknown"]
+            assert all(item.evidence and item.where and item.fix for item in claims)
             if verdict.avoiding:
                 assert len(judge(model, verdict.avoiding).findings) < len(verdict.findings)

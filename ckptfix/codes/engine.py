@@ -66,6 +66,13 @@ ENGINE: tuple[Code, ...] = (
         "Restore the setting from the original config.json.",
     ),
     Code(
+        "backend-unknown",
+        "warning",
+        "ckptfix does not know this MoE backend, so its faults and sizes were not judged.",
+        "",
+        "Check its spelling against vllm serve --help, and the server with ckptfix probe.",
+    ),
+    Code(
         "vllm-unknown",
         "warning",
         "ckptfix does not know this vLLM release and judges it as the nearest one.",

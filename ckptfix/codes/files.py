@@ -94,7 +94,7 @@ FILES: tuple[Code, ...] = (
         "warning",
         "The file differs from the one that ckptfix wrote.",
         "",
-        "If the change was not meant, run: ckptfix convert SRC DST --force",
+        "If the change was not meant, delete the file and run: ckptfix convert SRC DST --force",
     ),
     Code(
         "manifest-invalid",
@@ -108,7 +108,7 @@ FILES: tuple[Code, ...] = (
         "warning",
         "A tokenizer, chat template or auto_map file is absent.",
         "The server may not start, or may not take chat requests.",
-        "Take it from the original model: ckptfix convert SRC DST --reference REF",
+        "Take it from a copy of the model that has it: ckptfix convert SRC DST --reference REF",
         "automatic",
     ),
     Code(

@@ -70,6 +70,13 @@ def _experts_off_tiles(case: Case) -> bool:
     return case.kernel == "marlin" and not _fits_marlin_tiles(*case.local_shape)
 
 
+def _humming_cannot_unpack(case: Case) -> bool:
+    """Linear layers reach Humming only with groups that Marlin does not take."""
+    on_humming = case.kernel == "humming" if case.experts else case.group == 16
+    lengths = case.local_shape if case.experts else case.local_shape[1:]
+    return case.integer and case.dialect == "compressed-tensors" and on_humming and any(n % 32 for n in lengths)
+
+
 def _no_integer_linear_kernel(case: Case) -> bool:
     if case.experts or not case.integer or case.dialect == "humming":
         return False
@@ -164,6 +171,13 @@ SPLITS = (
 )
 
 TILES = (
+    Rule(
+        "kernel-size",
+        _humming_cannot_unpack,
+        "Humming unpacks these integers 32 at a time, and a rank's rows are not a multiple of 32 long.",
+        where=_size_key,
+        fix=_PAD_OR_EP,
+    ),
     Rule(
         "kernel-size",
         lambda c: c.by_plugin and _experts_off_tiles(c),

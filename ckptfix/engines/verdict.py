@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ckptfix.engines import faults, loading, sizes
 from ckptfix.engines.case import GENERATIONS, NEWEST, OLDEST, PLUGIN_LAYOUTS, Case, nearest_release
 from ckptfix.engines.deployment import NEWEST_VLLM, Deployment
-from ckptfix.engines.kernels import choose_kernel, quantizes_activations
+from ckptfix.engines.kernels import BACKENDS, choose_kernel, quantizes_activations
 from ckptfix.engines.parts import Part, parts_of
 from ckptfix.engines.rule import Rule
 from ckptfix.findings import Finding, finding, fold
@@ -58,7 +58,9 @@ class _Trial:
         return rule.report(case, self.has_way_round(rule))
 
 
-def _unknown_release(deployment: Deployment) -> Iterator[Finding]:
+def _unknown_settings(deployment: Deployment) -> Iterator[Finding]:
+    if deployment.moe_backend not in (None, *BACKENDS):
+        yield finding("backend-unknown", f"--moe-backend {deployment.moe_backend}")
     if deployment.release != (0, nearest := nearest_release(deployment)):
         detail = f"ckptfix knows vLLM 0.{OLDEST} to 0.{NEWEST}, and judges {deployment.vllm} as 0.{nearest}."
         yield finding("vllm-unknown", "--vllm", detail)
@@ -84,7 +86,7 @@ def judge(model: Model, deployment: Deployment) -> Verdict:
         return Verdict()
     trial = _Trial(model, parts_of(model), deployment)
     met = trial.met()
-    findings = [*(trial.report(rule, case) for rule, case in met), *_unknown_release(deployment)]
+    findings = [*(trial.report(rule, case) for rule, case in met), *_unknown_settings(deployment)]
     if deployment.origins.get("gpu") == "assumed":
         findings += _on_other_gpus(trial)
     # A backend that the user named is theirs to change.

@@ -90,7 +90,7 @@ class Runner:
             self.layers = layers_of(model.architecture, settings or model.architecture.family.behaviour(model.config))
         self.parts = self.layers.parts
         embedding = model.tensors[self.layers.embedding]
-        self.head = model.matrices.get("lm_head") or Matrix.dense(embedding)
+        self.head = model.matrices["lm_head"]
         self.width = embedding.shape[1]
         self._names: dict[str, list[str]] = {}
         for name in (*model.matrices, *model.tensors):
@@ -185,8 +185,7 @@ class Runner:
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         rows = self._normed(self.layers.final_norm, hidden).reshape(-1, self.width)
-        if "lm_head" in self.model.matrices:
-            rows = self._entering("lm_head", None, (rows,))
+        rows = self._entering("lm_head", None, (rows,))
         vocabulary, step = self.head.shape[0], max(1, _HEAD_WEIGHTS_AT_ONCE // self.width)
         logits = rows.new_empty(len(rows), vocabulary)
         bands = [slice(start, min(start + step, vocabulary)) for start in range(0, vocabulary, step)]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ckptfix.findings import finding
 from ckptfix.formats.memory import pack, unpack
 from ckptfix.formats.schemes import Integer, Mxfp4, Nvfp4, ceil_div
 from ckptfix.mappers import compressed_tensors_config, dense
@@ -21,6 +22,7 @@ from ckptfix.mappers.fused import (
     read_fused,
     stacked,
 )
+from ckptfix.mappers.integers import is_act_order, zero_points_fit
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
 from ckptfix.mappers.writing import assemble
 from ckptfix.models.architecture import Block, Slot
@@ -55,11 +57,13 @@ def _read_fp4(reader: Reader, prefix: str, rows: int, columns: int) -> Matrix:
     )
 
 
-def _with_zero_points(matrix: Matrix, packed: Array) -> Matrix:
+def _with_zero_points(reader: Reader, matrix: Matrix, packed: Array) -> Matrix:
     """`packed` is [groups, out / codes_per_word]."""
     scheme, rows = matrix.format, matrix.shape[0]
     assert isinstance(scheme, Integer)
     zeros = Computed("U8", (rows, packed.shape[0]), lambda words: unpack(words, scheme.bits)[:, :rows].T, packed)
+    if reader.has_data and not zero_points_fit(matrix, zeros.read()):
+        reader.findings.append(finding("zero-point-implausible", packed.origin))
     return replace(matrix, format=replace(scheme, symmetric=False), zeros=zeros)
 
 
@@ -70,11 +74,7 @@ def _column_groups(reader: Reader, name: str, columns: int, size: int) -> Array 
     if not reader.has_data:
         return order
     indices = order.read()
-    if (indices == -1).all() or np.array_equal(indices, np.arange(columns) // size):
-        return None
-    if indices.min() < 0 or indices.max() >= columns // size:
-        raise wrong_shape(order, f"indices of groups from 0 to {columns // size - 1}")
-    return order
+    return order if (indices != -1).any() and is_act_order(order, indices, size) else None
 
 
 def _read_integers(reader: Reader, prefix: str, rows: int, columns: int) -> Matrix:
@@ -94,7 +94,7 @@ def _read_integers(reader: Reader, prefix: str, rows: int, columns: int) -> Matr
     if f"{prefix}weight_zero_point" not in reader:
         return matrix
     shape = (ceil_div(rows * width, 32), columns // size)
-    return _with_zero_points(matrix, reader.take(f"{prefix}weight_zero_point", shape, ("I32",)).T)
+    return _with_zero_points(reader, matrix, reader.take(f"{prefix}weight_zero_point", shape, ("I32",)).T)
 
 
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
@@ -120,7 +120,7 @@ def _read_projection(reader: Reader, projection: Projection) -> Experts:
         if any(matrix.format != scheme for matrix in matrices):
             raise wrong_shape(reader.peek(name), "one format for all the experts")
         zeros = reader.take(name, shape, ("I32",))
-        matrices = [_with_zero_points(matrix, zeros[expert]) for expert, matrix in enumerate(matrices)]
+        matrices = [_with_zero_points(reader, matrix, zeros[expert]) for expert, matrix in enumerate(matrices)]
     return Experts(matrices)
 
 

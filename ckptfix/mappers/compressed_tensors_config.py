@@ -8,6 +8,7 @@ from ckptfix.mappers.dialect import Declaration, Label
 from ckptfix.mappers.writing import quantized_modules
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
+from ckptfix.storage import limits
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, texts, whole_number
 
@@ -42,7 +43,9 @@ def _label_of(group: Document) -> Label:
     weights, activations = section(group, "weights"), section(group, "input_activations")
     size, bits = whole_number(weights.get("group_size")), str(weights.get("num_bits"))[:4]
     if weights.get("type") != "float":
-        return Label(f"int{bits}", size if size and size > 0 else None, symmetric=weights.get("symmetric") is not False)
+        size = limits.DIMENSION if weights.get("strategy") == "channel" else size if size and size > 0 else None
+        static_inputs = bool(activations) and not activations.get("dynamic")
+        return Label(f"int{bits}", size, static_inputs, weights.get("symmetric") is not False)
     if bits != "4":
         return Label(f"fp{bits}")
     return Label("nvfp4", size, bool(activations)) if weights.get("strategy") == "tensor_group" else Label("mxfp4")
@@ -67,7 +70,9 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
             return None
         return next((label for matches, label in labels if matches(slot) and not is_ignored(slot)), Label("dense"))
 
-    return [Declaration(CONFIG, label, "ignore", tuple(ignored), True if config.get("kv_cache_scheme") else None)]
+    formats = [str(group.get("format") or config.get("format")) for group in groups]
+    wrong = ("format",) * any(not name.endswith(("pack-quantized", "mixed-precision")) for name in formats)
+    return [Declaration(CONFIG, label, "ignore", tuple(ignored), bool(config.get("kv_cache_scheme")) or None, wrong)]
 
 
 def _target(module: str) -> str:

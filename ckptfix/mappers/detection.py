@@ -57,7 +57,7 @@ def _plugin_dialect(config: Document) -> Dialect:
 
 
 def detect(checkpoint: Checkpoint, config: Document) -> Dialect:
-    if config.get("quant_method") == plugin.METHOD:
+    if config.get("quant_method") == plugin.METHOD or {"layout", "layout_version"} <= config.keys():
         return _plugin_dialect(config)
     if config.get("quant_method") == humming.METHOD:
         return humming.DIALECT

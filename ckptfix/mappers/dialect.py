@@ -32,6 +32,8 @@ class Declaration:
     """The key that says which modules are quantized."""
     listed: tuple[str, ...] = ()
     kv_fp8: bool | None = None
+    wrong_keys: tuple[str, ...] = ()
+    """Settings that the dialect itself can see are wrong."""
 
 
 @dataclass(frozen=True)

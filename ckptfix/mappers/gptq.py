@@ -10,6 +10,7 @@ from ckptfix.formats.memory import unpack
 from ckptfix.formats.schemes import Integer, ceil_div
 from ckptfix.mappers import dense
 from ckptfix.mappers.dialect import Declaration, Dialect, Label
+from ckptfix.mappers.integers import is_act_order, mean_step, zero_points_fit
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
 from ckptfix.models.architecture import Block, Slot
 from ckptfix.models.matrix import Matrix
@@ -22,7 +23,6 @@ SIDE_FILES = ("quantize_config.json", "quantization_config.json")
 _PER_MODULE_KEYS = ("dynamic", "extra_config", "quantization_bits", "mlp_groupsize", "mlp_wbits")
 # Trained weights average far less than a step from zero, so a mean of a whole step shows a shifted zero point.
 _USUAL_MEAN = 0.3
-_BAND = 64
 
 
 def stores_halves(config: Document) -> bool:
@@ -85,11 +85,7 @@ def _zero_offset(declared: int, scheme: Integer, matrix: Matrix, stored: np.ndar
         return other if level + other == scheme.midpoint else declared
     if scheme.bits == 8:  # A step is then too small a part of the weights' spread to tell from their own mean.
         return declared
-    # Every group of a band of rows is enough, since the two readings are a whole step apart.
-    codes, zeros = unpack(matrix.codes[:_BAND].read(), scheme.bits), stored[:_BAND]
-    group = matrix.group_of_column.read() if matrix.group_of_column else np.arange(codes.shape[1]) // scheme.group_size
-    mean = codes.mean() - zeros.mean(axis=0) @ np.bincount(group, minlength=zeros.shape[1]) / group.size
-    return other if abs(mean - other) < _USUAL_MEAN else declared
+    return other if abs(mean_step(matrix, stored) - other) < _USUAL_MEAN else declared
 
 
 def _with_zero_points(reader: Reader, slot: Slot, matrix: Matrix, packed: Array) -> Matrix:
@@ -108,6 +104,8 @@ def _with_zero_points(reader: Reader, slot: Slot, matrix: Matrix, packed: Array)
             detail = f"The zero points are stored as GPTQ v{2 - offset}, and the config says v{2 - labelled}."
             reader.findings.append(finding("zero-point-convention", ("checkpoint_format", packed.origin), detail))
         symmetric = bool((stored == scheme.midpoint - offset).all())
+        if not symmetric and not zero_points_fit(matrix, zero_points(packed.read(), offset)):
+            reader.findings.append(finding("zero-point-implausible", packed.origin))
     if symmetric:
         return matrix
     zeros = Computed("U8", (rows, packed.shape[0]), lambda words: zero_points(words, offset), packed)
@@ -126,8 +124,8 @@ def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
         raise Refusal(finding("tensor-missing", f"{name}.g_idx"))
     indices = order.read() if order and reader.has_data else None
     size = _group_size(reader, slot, reader.peek(f"{name}.scales"), indices)
-    if indices is not None:
-        act_order = not np.array_equal(indices, np.arange(columns) // size)
+    if order and indices is not None:
+        act_order = is_act_order(order, indices, size)
     groups = ceil_div(columns, size)
     scales = reader.take(f"{name}.scales", (groups, rows))
     zeros = reader.take(f"{name}.qzeros", (groups, ceil_div(rows * bits, 32)), ("I32",))

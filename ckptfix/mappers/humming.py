@@ -88,7 +88,8 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
         is_ignored = any(entry in _engine_name(slot) for entry in ignored)
         return Label("dense") if is_ignored else Label(scheme.name, scheme.group_size)
 
-    return [Declaration(CONFIG, label, "ignore")]
+    wrong = ("scale_dtype",) * (config.get("scale_dtype") != "bfloat16")
+    return [Declaration(CONFIG, label, "ignore", wrong_keys=wrong)]
 
 
 def _write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:

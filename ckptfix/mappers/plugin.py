@@ -8,6 +8,7 @@ from ckptfix.mappers.dialect import Declaration, Label
 from ckptfix.mappers.fused import Projection, expert_scalars, stacked
 from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.mappers.writing import BlockWriter, assemble, quantized_modules
+from ckptfix.models import family_of, gpt_oss
 from ckptfix.models.architecture import Block, Slot
 from ckptfix.models.gpt_oss import SWIGLU_ALPHA, SWIGLU_LIMIT
 from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp, Matrix
@@ -39,6 +40,13 @@ def read_ungated(reader: Reader, block: Block, read: Callable[[Reader, Slot], Ma
     return {name: read(reader, reader.architecture.matrices[name]) for name in block.matrices()}
 
 
+def _fixed_settings(config: Document) -> Document:
+    """What follows from the model's own config."""
+    alpha, limit = config.get("swiglu_alpha", SWIGLU_ALPHA), config.get("swiglu_limit", SWIGLU_LIMIT)
+    swiglu = {"swiglu": {"alpha": alpha, "beta": 1.0, "limit": limit}} if family_of(config) is gpt_oss.FAMILY else {}
+    return {"quant_method": METHOD, "activation_dtype": "bfloat16", **swiglu}
+
+
 def declarations(checkpoint: Checkpoint) -> list[Declaration]:
     config = section(checkpoint.config, "quantization_config")
 
@@ -50,7 +58,8 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
             str(entry.get("format"))[:20], whole_number(entry.get("group_size")), bool(entry.get("input_scale"))
         )
 
-    return [Declaration(CONFIG, label, "modules", kv_fp8=config.get("kv_cache") == "fp8")]
+    wrong = tuple(key for key, value in _fixed_settings(checkpoint.config).items() if config.get(key) != value)
+    return [Declaration(CONFIG, label, "modules", kv_fp8=config.get("kv_cache") == "fp8", wrong_keys=wrong)]
 
 
 def broadcast_scalars(model: Model, projection: Projection, part: str) -> Array | None:
@@ -73,16 +82,12 @@ def _module_entry(matrix: Matrix) -> Document:
 
 def write(model: Model, layout: str, order: GateUp, ranks: int, write_block: BlockWriter) -> Checkpoint:
     config = {
-        "quant_method": METHOD,
+        **_fixed_settings(model.config),
         "layout_version": LAYOUT_VERSION,
         "layout": layout,
         "gate_up": order,
-        "activation_dtype": "bfloat16",
         "tp": ranks,
         "kv_cache": "fp8" if model.kv_scales else None,
         "modules": {module: _module_entry(matrix) for module, matrix in quantized_modules(model).items()},
     }
-    if model.architecture.is_gpt_oss:
-        alpha, limit = model.config.get("swiglu_alpha", SWIGLU_ALPHA), model.config.get("swiglu_limit", SWIGLU_LIMIT)
-        config["swiglu"] = {"alpha": alpha, "beta": 1.0, "limit": limit}
     return assemble(model, config, _write_matrix, write_block)

@@ -10,6 +10,7 @@ from ckptfix.formats.schemes import NOISE, ceil_div
 from ckptfix.mappers import gptq, names
 from ckptfix.mappers.detection import PLUGIN_DIALECTS, detect, quantization_config
 from ckptfix.mappers.dialect import Declaration, Dialect
+from ckptfix.mappers.plugin import stored_order
 from ckptfix.mappers.reader import Reader
 from ckptfix.models import family_of, nemotron_h
 from ckptfix.models.architecture import Architecture, Block
@@ -20,6 +21,7 @@ from ckptfix.storage.checkpoint import CONFIG, ORDER_FILE, Checkpoint
 from ckptfix.storage.documents import Document, section, texts
 
 _DRAFT_LAYER = re.compile(r"mtp\.layers\.(\d{1,4})\.")
+_TIED = "tie_word_embeddings"
 _SPLIT_READINGS = {
     "gate-first": "gate_proj and up_proj are read as the true gate and up, as OneComp and auto-round write them.",
     "interleaved": "gate_proj and up_proj are read as the halves of one interleaved matrix, as GPTQModel writes them.",
@@ -36,6 +38,8 @@ class Reading:
     findings: tuple[Finding, ...]
     gate_up: GateUp
     """The order in which the gate and up rows were taken to be stored."""
+    overrules_engine: bool
+    """The user gave that order, and an engine would take another."""
 
 
 def _with_true_draft_count(config: Document, tensors: dict[str, Array], findings: list[Finding]) -> Document:
@@ -47,6 +51,17 @@ def _with_true_draft_count(config: Document, tensors: dict[str, Array], findings
     detail = f"{nemotron_h.MTP_COUNT} is {str(declared)[:20]}, and the tensors hold {stored}."
     findings.append(finding("mtp-count-mismatch", (CONFIG, nemotron_h.MTP_COUNT), detail))
     return {**config, nemotron_h.MTP_COUNT: stored}
+
+
+def _untied(architecture: Architecture, tensors: dict[str, Array], findings: list[Finding]) -> Architecture:
+    """With the embeddings standing in for an absent output head."""
+    if not architecture.flag(_TIED, False):
+        return architecture
+    findings.append(finding("embeddings-tied", (CONFIG, _TIED, "lm_head.weight")))
+    embedding = next(name for name, slot in architecture.tensors.items() if slot.kind == "embedding")
+    if embedding in tensors and not any(name.startswith("lm_head.") for name in tensors):
+        tensors["lm_head.weight"] = tensors[embedding]
+    return replace(architecture, config={**architecture.config, _TIED: False})
 
 
 def _reinterpret(gate: Matrix, up: Matrix, order: GateUp, has_data: bool) -> tuple[Matrix, Matrix]:
@@ -100,9 +115,7 @@ class _Walk:
 
     def read_all(self) -> dict[str, Array]:
         architecture, tensors = self.reader.architecture, {}
-        tied = architecture.flag("tie_word_embeddings", False) and "lm_head.weight" not in self.reader
-        singles = [name for name, slot in architecture.matrices.items() if slot.expert is None]
-        self.read_matrices([name for name in singles if not (tied and name == "lm_head")])
+        self.read_matrices([name for name, slot in architecture.matrices.items() if slot.expert is None])
         for block in architecture.blocks:
             with self.recording_failure():
                 self.read_block(block)
@@ -145,7 +158,7 @@ def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading
     config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
     if family is nemotron_h.FAMILY:
         config = _with_true_draft_count(config, tensors, findings)
-    architecture = family.architecture(config)
+    architecture = _untied(family.architecture(config), tensors, findings)
     reader = Reader(architecture, tensors, settings, checkpoint.has_data, gate_up, findings + misnamed)
     walk = _Walk(reader, dialect)
     others = walk.read_all()
@@ -154,9 +167,12 @@ def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading
     unclaimed = list(names.explain_unclaimed(reader.unclaimed, architecture))
     if walk.failures:  # What a failed matrix left unclaimed is no news, but a wrong count explains the failure.
         raise Refusal(*(item for item in unclaimed if item.code == "count-mismatch"), *walk.failures, *reader.findings)
-    order = walk.split_order if walk.met_split_experts else gate_up or settings.get("gate_up", "interleaved")
+    fused_order = stored_order(settings) if dialect.name in PLUGIN_DIALECTS else "interleaved"
+    order = walk.split_order if walk.met_split_experts else gate_up or fused_order
+    overrules_engine = architecture.is_gpt_oss and not walk.met_split_experts and order != fused_order
     if walk.met_split_experts and (dialect is gptq.DIALECT or gate_up):
         reader.findings.append(finding("gate-up-reading", "meta.quantizer", _SPLIT_READINGS[order]))
     matrices = _with_lineages(walk.matrices, architecture)
     model = Model(architecture, matrices, others, kv_scales, orders, dialect.name, settings, checkpoint.has_data)
-    return Reading(checkpoint, model, dialect.declarations(checkpoint), fold(reader.findings + unclaimed), order)
+    declarations, findings = dialect.declarations(checkpoint), reader.findings + unclaimed
+    return Reading(checkpoint, model, declarations, fold(findings), order, overrules_engine)

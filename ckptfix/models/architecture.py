@@ -80,6 +80,7 @@ class Family:
 
     def architecture(self, config: Document) -> Architecture:
         architecture = Architecture(self, config)
+        architecture.require_positive(self.epsilon_keys[0])
         self.fill(architecture)
         return architecture
 
@@ -104,8 +105,15 @@ class Architecture:
         value = default if self.config.get(key) is None else whole_number(self.config[key])
         if value is None or value < least:
             raise invalid_setting(key, self.config.get(key), f"a whole number, at least {least}")
+        if value > most and most not in (limits.DIMENSION, limits.LAYERS):
+            raise invalid_setting(key, value, f"at most {most}")
         limits.enforce(value, most, f"as {key}", "config.json")
         return value
+
+    def require_positive(self, key: str) -> None:
+        value = self.config.get(key, 1)
+        if type(value) not in (int, float) or not 0 < value < 1e30:
+            raise invalid_setting(key, value, "a positive number")
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.config.get(key)

@@ -33,8 +33,7 @@ def _respell(name: str) -> str:
 
 
 def _behaviour(config: Document) -> Document:
-    rope_key = "rope_parameters" if section(config, "rope_parameters") else "rope_scaling"
-    rope = dict(section(config, rope_key))
+    rope = dict(section(config, "rope_scaling") or section(config, "rope_parameters"))  # As transformers prefers.
     rope.setdefault("rope_type", rope.pop("type", "default"))
     defaults = {"rms_norm_eps": 1e-5, "swiglu_limit": SWIGLU_LIMIT, "swiglu_alpha": SWIGLU_ALPHA}
     defaults |= {"sliding_window": 128, "num_experts_per_tok": config.get("experts_per_token", 4)}

@@ -54,13 +54,17 @@ def _add_projections(plan: Architecture, layer: str, names: tuple[str, str], kin
 def _add_moe(plan: Architecture, layer: str) -> None:
     mixer, experts, width = f"{layer}.mixer", plan.number("n_routed_experts"), plan.size("hidden")
     plan.number("num_experts_per_tok", 1, most=experts)
+    plan.number("topk_group", 1, most=plan.number("n_group", 1, most=experts))
+    plan.require_positive("routed_scaling_factor")
     plan.add_matrix(layer, f"{mixer}.gate", "router", Size(experts), width)
     plan.add_tensor(layer, f"{mixer}.gate.e_score_correction_bias", "other", Size(experts))
     if latent := plan.number("moe_latent_size", 0, least=0):
         width = Size(latent)
         _add_projections(plan, layer, ("fc1_latent_proj", "fc2_latent_proj"), "latent", width)
     plan.add_experts(layer, Block(f"{mixer}.experts", experts, ("up_proj", "down_proj")), width, bias=False)
-    if plan.number("n_shared_experts", 1, least=0):
+    if (shared := plan.number("n_shared_experts", 1, least=0)) > 1:
+        raise invalid_setting("n_shared_experts", shared, "0 or 1, as vLLM and transformers disagree on more")
+    if shared:
         names = ("shared_experts.up_proj", "shared_experts.down_proj")
         _add_projections(plan, layer, names, "shared experts", plan.size("shared"))
 
@@ -93,6 +97,10 @@ def _fill(plan: Architecture) -> None:
     if plan.number("num_hidden_layers", len(kinds)) != len(kinds):
         wanted = f"{len(kinds)}, the length of the layer pattern"
         raise invalid_setting("num_hidden_layers", plan.config["num_hidden_layers"], wanted)
+    if (pattern := plan.config.get("hybrid_override_pattern")) and mixers(
+        {"hybrid_override_pattern": pattern}
+    ) != kinds:
+        raise invalid_setting("hybrid_override_pattern", pattern, "the same layers as layers_block_type")
     for index, mixer in enumerate(kinds):
         _add_layer(plan, f"backbone.layers.{index}", mixer)
     for step in range(plan.number(MTP_COUNT, 0, least=0, most=limits.LAYERS)):
@@ -110,6 +118,7 @@ def _behaviour(config: Document) -> Document:
     defaults = {"layer_norm_epsilon": 1e-5, "mlp_hidden_act": "relu2", "mamba_hidden_act": "silu"}
     defaults |= {"num_experts_per_tok": 2, "routed_scaling_factor": 1.0, "norm_topk_prob": True}
     defaults |= {"n_group": 1, "topk_group": 1, "n_groups": 8}
+    defaults |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "sliding_window"))
     return {key: config.get(key, default) for key, default in defaults.items()}
 
 

@@ -52,8 +52,8 @@ def _plan(base: Draft, target: str) -> Candidate:
         draft.deployment = verdict.avoiding
         verdict = judge(reading.model, draft.deployment)
     faults = errors(verdict.findings)
-    if draft.model.has_data and verdict.quantizes_activations:
-        faults += check_calibration(draft.model, quantizes_activations=True)
+    if draft.model.has_data:
+        faults += errors(check_calibration(draft.model, verdict.quantizes_activations))
     return Candidate(draft, checkpoint, reading.model, verdict, faults)
 
 
@@ -108,8 +108,8 @@ def _first_that_serves(base: Draft) -> Candidate:
             continue
         if candidate.requantizes:
             reasons.append(f"not {target}: it would be lossy")
-        elif not candidate.faults or all(item.code == "input-scale-copied" for item in candidate.faults):
-            return candidate  # That fault has a far smaller remedy than the next target, so the user is asked.
+        elif not candidate.faults or all(item.evidence is None for item in candidate.faults):
+            return candidate  # Bad input scales have a far smaller remedy than the next target, so the user is asked.
         else:
             faulty.append(candidate)
     if faulty:

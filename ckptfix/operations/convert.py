@@ -23,6 +23,7 @@ from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import PathLike, Source, locate
 from ckptfix.storage.staging import Staging, locked_staging, sweep
+from ckptfix.validators.hashes import layout_of
 from ckptfix.workers import Team
 
 _NOT_IN_A_DRY_RUN = "the error that lossy steps add, and the comparison with a reference: nothing was written"
@@ -86,6 +87,7 @@ def _manifest(job: Job, conversion: Conversion, report: ConvertReport, files: di
     result = {
         name: plain(getattr(report, name)) for name in ("target", "fidelity", "added_error", "changed", "findings")
     }
+    result["layout"] = layout_of(conversion.candidate.checkpoint.config)
     result["guessed"] = [name for name in ("vllm", "gpu") if report.deployment.origins[name] == "assumed"]
     result |= {"deployment": report.deployment.settings(), "serve_flags": report.serve[3:] if report.serve else None}
     sizes = {architecture.family.size_keys[axis]: size for axis, size in architecture.sizes.items()}
@@ -231,6 +233,7 @@ def convert(
         try:
             if not dry_run:
                 return _convert(request, context)
+            earlier_conversion(destination)
             report = _planned_report(request, request.plan(context))
             unmeasured = (_NOT_IN_A_DRY_RUN,) * (report.fidelity == "lossy" or other is not None)
             return replace(report, not_checked=report.not_checked + unmeasured)

@@ -10,7 +10,7 @@ from ckptfix.findings import Refusal, finding, usage_error
 from ckptfix.operations.context import Context
 from ckptfix.operations.options import Options
 from ckptfix.operations.targets import RECIPE_REVISION
-from ckptfix.storage.checkpoint import CONFIG, MANIFEST
+from ckptfix.storage.checkpoint import CONFIG, INDEX, MANIFEST, QUANTIZATION_FILES
 from ckptfix.storage.documents import Document, encode_document
 from ckptfix.storage.manifest import Manifest, read_manifest
 from ckptfix.storage.sources import Folder, Source
@@ -76,7 +76,11 @@ def why_stale(destination: Path, manifest: Manifest, job: Job, context: Context)
         f for f, s in statuses.items() if s.st_mtime_ns >= written.st_mtime_ns or s.st_ctime_ns > written.st_ctime_ns
     ]
     changed = changed_files(folder, manifest, touched, context.team, context.progress)
-    broken = [file for file in changed if holds_weights(file) or file == CONFIG or file not in folder.sizes]
+    broken = [
+        file
+        for file in changed
+        if holds_weights(file) or file in (CONFIG, INDEX, *QUANTIZATION_FILES) or file not in folder.sizes
+    ]
     return f"a file that has since changed or gone ({broken[0]})" if broken else None
 
 

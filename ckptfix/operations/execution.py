@@ -72,12 +72,12 @@ def would_write(files: list[PlannedFile], manifest: Manifest, context: Context) 
 
 def _reopen(folder: Path, conversion: Conversion) -> None:
     """With the parser that vLLM uses."""
-    names = set()
+    planned, found = conversion.candidate.checkpoint.tensors, 0
     for file in conversion.files:
         if file.name.endswith(".safetensors"):
             with safe_open(folder / file.name, framework="numpy") as shard:
-                names.update(shard.keys())
-    if names != conversion.candidate.checkpoint.tensors.keys():
+                found += sum(map(planned.__contains__, shard.keys()))
+    if found != len(planned):
         raise RuntimeError("the written shards do not hold the planned tensors")
 
 

@@ -86,7 +86,7 @@ def _fit_linear(
         matrices = list(map(grouping.widened, matrices))
     narrow = (16,) if not (draft.model.architecture.is_gpt_oss or draft.target == "marlin") else ()
     for size in (*MARLIN_GROUPS, *narrow):
-        if share % size == 0 and all(grouping.can_regroup(matrix, size) for matrix in matrices):
+        if share % max(size, 32) == 0 and all(grouping.can_regroup(matrix, size) for matrix in matrices):
             return [grouping.regrouped(matrix, size) for matrix in matrices]
     return None
 
@@ -101,12 +101,10 @@ def _write_stock(draft: Draft, names: list[str]) -> Checkpoint:
     regroup_experts(draft, names, size)
     # Groups of 16 run on Humming, which unpacks rows 32 codes at a time and asserts on any other length.
     share = 1 if not names else 32 if size == 16 else lcm(64, size)
-    linear_groups = [
-        m.format.group_size
-        for slot in draft.model.slots("shared experts", "mlp")
-        if (m := draft.model.matrices[slot.name]).scales
-    ]
-    sizes = shaping.choose_sizes(draft, hidden, share, min([32, *linear_groups]) if linear_groups else 1)
+    quantized_linears = any(
+        draft.model.matrices[slot.name].scales for slot in draft.model.slots("shared experts", "mlp")
+    )
+    sizes = shaping.choose_sizes(draft, hidden, share, 32 if quantized_linears else 1)
     drop_side_scales(draft)
     shaping.fit_linears(draft, sizes, partial(_fit_linear, draft, False), _LINEARS_FITTED)
     shaping.pad_to(draft, sizes)

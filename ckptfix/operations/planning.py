@@ -77,7 +77,7 @@ def _gather_side_files(draft: Draft, source: Source, reference: Source | None) -
     if taken:
         draft.steps.append(Step("side-files", f"Took {', '.join(taken)} from the reference"))
     files |= taken
-    draft.notes += side_files.check_side_files(draft.model.config, files, list(filter(is_side_file, source.sizes)))
+    draft.notes += side_files.check_side_files(draft.model.config, files, source)
     return files
 
 

@@ -39,17 +39,18 @@ def _inverted_by_reference(model: Model, reference: Model) -> Faults:
 
 
 def _repair_values(draft: Draft, faults: Faults) -> None:
+    before = draft.model
     for code, repair, description, guessed in _VALUE_REPAIRS:
         found = {name: [item for item in items if item.code == code] for name, items in faults.items()}
         names = [name for name, items in found.items() if items and name in draft.model.matrices]
         if draft.apply(draft.model.mapped(repair, names), code, description, "lossy" if guessed else "exact"):
             draft.repaired([item for name in names for item in found[name]], guessed)
-    matrices = [name for name in faults if name in draft.model.matrices]
-    left = {name: items for name, items in faults.items() if name not in draft.model.matrices}
-    if matrices:
-        left |= scan_values(draft.model, draft.context.team, Progress(), only=matrices)
-    if left:
-        raise Refusal(*(item for items in left.values() for item in items))
+    if draft.model is not before:
+        faults = scan_values(draft.model, draft.context.team, Progress())
+    left = [item for items in faults.values() for item in items]
+    if errors(left):
+        raise Refusal(*left)
+    draft.notes += left
 
 
 def repair_source(draft: Draft, checks: FileChecks, reference: Model | None) -> None:
@@ -63,7 +64,7 @@ def repair_source(draft: Draft, checks: FileChecks, reference: Model | None) -> 
         draft.steps.append(Step(code, f"Repaired: {CODES[code].summary}".rstrip("."), "lossy" if guessed else "exact"))
         draft.repaired([item for item in faults if item.code == code], guessed)
     inverted = _inverted_by_reference(draft.model, reference) if reference and draft.model.has_data else {}
-    _repair_values(draft, inverted | checks.values)
+    _repair_values(draft, checks.values | inverted)
 
 
 def _share_global_scales(draft: Draft) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptfix.codes import CODES
-from ckptfix.engines.deployment import resolve_deployment
+from ckptfix.engines.deployment import Deployment, resolve_deployment
 from ckptfix.engines.verdict import Verdict, judge, serve_command
-from ckptfix.findings import Finding, Refusal, errors, fold, usage_error
+from ckptfix.findings import Finding, Refusal, errors, finding, fold, usage_error
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.matrix import GateUp
 from ckptfix.models.model import Model
@@ -63,6 +63,13 @@ def _against_reference(request: _Request, reading: Reading, context: Context) ->
     return replace(result, findings=_with_gate_up_remedy(result.findings, reading, reference))
 
 
+def _check_given_order(reading: Reading, deployment: Deployment) -> list[Finding]:
+    detail = f"Gate and up are {reading.gate_up}, as --source-gate-up says, and vLLM would read them otherwise."
+    fix = f"Run: ckptfix convert SRC DST --source-gate-up {reading.gate_up}"
+    misread = reading.overrules_engine and deployment.vllm is not None
+    return [finding("gate-up-misordered", "--source-gate-up", detail, fix=fix)] if misread else []
+
+
 def _known_finite(model: Model, compared: ReferenceCheck) -> set[str]:
     """A tensor that matches its reference holds no NaN, so gigabytes of embeddings need not be read twice."""
     slots = {**model.architecture.tensors, **model.architecture.matrices}
@@ -93,14 +100,17 @@ def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, c
         model, verdict = reading.model, judge(reading.model, deployment)
         compared = _against_reference(request, reading, context)
         findings = [*check_files(reading, context, _known_finite(model, compared)).findings, *verdict.findings]
+        findings += _check_given_order(reading, deployment)
         findings += check_against_kernel(model, verdict, context)
-        findings += check_side_files(model.config, usable_files(source), source.sizes)
+        findings += check_side_files(model.config, usable_files(source), source)
         serve = serve_command(source.name, model, verdict.avoiding or deployment)
         report = _extended(replace(report, kernel=verdict.kernel, serve=serve), findings)
         if request.quick:
             report = _extended(
                 report, not_checked=["scales, values and hashes: --quick reads headers and configs only"]
             )
+        if request.forward is None and any(matrix.input_scale for matrix in model.matrices.values()):
+            report = _extended(report, not_checked=["whether the input scales fit real inputs: pass --forward"])
         if deployment.vllm is None:
             report = _extended(report, not_checked=["any engine: --vllm none judges the files alone"])
         report = replace(report, comparison=summarize(compared.differences))
@@ -126,7 +136,7 @@ def _check_options(min_cosine: float | None, ignore: tuple[str, ...], has_refere
         raise usage_error("--ignore", f"{unknown[0][:60]!r} is not a finding code.", "Run: ckptfix explain")
 
 
-def _runnable(item: Finding, report: VerifyReport) -> Finding:
+def _runnable(item: Finding, report: VerifyReport, gate_up: GateUp | None) -> Finding:
     """The remedy with this checkpoint and the deployment flags given, so that it can be pasted."""
     if item.code in _REMEDIES_FOR_THE_ORIGINAL:
         return item
@@ -135,7 +145,7 @@ def _runnable(item: Finding, report: VerifyReport) -> Finding:
     }
     flags = "".join(
         f" {option}" + ("" if value is True else f" {value}")
-        for name, value in given.items()
+        for name, value in (given | {"source_gate_up": gate_up}).items()
         if value and (option := f"--{name.replace('_', '-')}") not in item.fix
     )
     return replace(
@@ -143,7 +153,7 @@ def _runnable(item: Finding, report: VerifyReport) -> Finding:
     )
 
 
-def _concluded(report: VerifyReport, ignore: tuple[str, ...], strict: bool) -> VerifyReport:
+def _concluded(report: VerifyReport, ignore: tuple[str, ...], strict: bool, gate_up: GateUp | None) -> VerifyReport:
     findings = fold(item for item in report.findings if item.code not in ignore)
     ignored = sorted({item.code for item in report.findings} & set(ignore))
     failing = [item for item in findings if item.severity != "info"] if strict else errors(findings)
@@ -151,7 +161,7 @@ def _concluded(report: VerifyReport, ignore: tuple[str, ...], strict: bool) -> V
     if not report.serve:
         findings, failing = fold(report.findings), list(report.findings)
     not_checked = (*report.not_checked, *(f"{code}: found, and ignored as asked" for code in ignored))
-    findings = tuple(_runnable(item, report) for item in findings)
+    findings = tuple(_runnable(item, report, gate_up) for item in findings)
     return replace(report, ok=not failing, findings=findings, not_checked=not_checked)
 
 
@@ -196,7 +206,7 @@ def verify(
             manifest, unreadable = None, refusal.findings  # type: ignore[assignment]
         deployment = resolve_deployment(flags, _converted_for(manifest))
         result = VerifyReport(ok=False, findings=unreadable, checkpoint=source.name, deployment=deployment)
-        result = _concluded(_check(result, request, manifest, context), ignored, strict)
+        result = _concluded(_check(result, request, manifest, context), ignored, strict, request.gate_up)
         if report is not None:
             from ckptfix.reports.page import write_page
 
@@ -212,5 +222,6 @@ def _check_report_path(path: Path, *sources: Source | None) -> None:
         for file in s.sizes
         if not file.endswith(".html")
     }
+    path.parent.stat()  # A missing folder is said now, and not after minutes of checking.
     if path.is_dir() or path.resolve() in files:
         raise usage_error("--report", "--report names a folder, or a file of the checkpoint.", "Name a new .html file.")

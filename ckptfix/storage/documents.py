@@ -1,5 +1,6 @@
 """JSON as checkpoints really have it: with a byte-order mark, CRLF or a bare Infinity."""
 
+import io
 import json
 import re
 from collections.abc import Callable
@@ -46,7 +47,10 @@ def parse_document(data: bytes, name: str) -> Document:
 
 
 def encode_document(document: Document) -> bytes:
-    return (json.dumps(document, indent=2) + "\n").encode()
+    text = io.BytesIO()
+    for chunk in json.JSONEncoder(indent=2).iterencode(document):  # `dumps` would hold millions of chunks at once.
+        text.write(chunk.encode())
+    return text.getvalue() + b"\n"
 
 
 def section(document: Any, *keys: str) -> Document:

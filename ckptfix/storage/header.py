@@ -8,6 +8,7 @@ import math
 import struct
 import sys
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from ckptfix.findings import Refusal, finding
@@ -54,6 +55,12 @@ def _index(text: str) -> int:
     return int(text) if text[0] != "-" and len(text) < 19 else _not_an_index(text[:20])
 
 
+@lru_cache(maxsize=256)
+def _shared_shape(*sizes: int) -> tuple[int, ...]:
+    """Hundreds of thousands of tensors have a handful of shapes."""
+    return sizes
+
+
 def _tensor(shard: Shard, data_start: int, name: str, pairs: Any) -> Stored:
     fields = dict(pairs) if isinstance(pairs, tuple) else {}
     if len(fields) != len(_FIELDS) or len(pairs) != len(_FIELDS) or any(field not in fields for field in _FIELDS):
@@ -65,7 +72,7 @@ def _tensor(shard: Shard, data_start: int, name: str, pairs: Any) -> Stored:
         raise _invalid(shard, "a tensor's shape or offsets are not whole numbers", name)
     if len(offsets) != 2 or len(shape) > 16 or math.prod(filter(None, shape)) >= 1 << 56:
         raise _invalid(shard, "a tensor's shape or offsets are out of range", name)
-    tensor = Stored(name, shard, data_start + offsets[0], sys.intern(dtype), tuple(shape))
+    tensor = Stored(name, shard, data_start + offsets[0], sys.intern(dtype), _shared_shape(*shape))
     if offsets[1] - offsets[0] != tensor.nbytes:
         raise _invalid(shard, "a tensor's byte range does not fit its shape", name)
     return tensor

@@ -21,7 +21,7 @@ from ckptfix.storage.sources import Source
 PIECE_BYTES = 1 << 24
 BLOCK_BYTES = 4096
 # Keeps a header far below the size that safetensors accepts, however large the shards may be.
-_MOST_TENSORS_IN_A_SHARD = 100_000
+_MOST_TENSORS_IN_A_SHARD = 50_000
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,13 @@ def _plan_shard(name: str, tensors: list[tuple[str, Array]]) -> PlannedFile:
 
 def _split_into_shards(tensors: dict[str, Array], most_bytes: int) -> list[list[tuple[str, Array]]]:
     shards: list[list[tuple[str, Array]]] = [[]]
-    size = 0
+    # Only one run of bytes in a file can be lined up for reflinking, so a mere copy keeps the source's shards apart.
+    size, is_copy = 0, all(isinstance(array, Stored) for array in tensors.values())
     for name, array in sorted(tensors.items(), key=_source_order):
-        if shards[-1] and (size + array.nbytes > most_bytes or len(shards[-1]) == _MOST_TENSORS_IN_A_SHARD):
+        is_full = size + array.nbytes > most_bytes or len(shards[-1]) == _MOST_TENSORS_IN_A_SHARD
+        if shards[-1] and (
+            is_full or (is_copy and _source_order(shards[-1][-1])[0] != _source_order((name, array))[0])
+        ):
             shards.append([])
             size = 0
         shards[-1].append((name, array))
@@ -109,7 +113,7 @@ def plan_checkpoint(checkpoint: Checkpoint, max_shard_size: int) -> list[Planned
     names = numbered if len(shards) > 1 else ["model.safetensors"]
     placed = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor, _ in shard}
     total = sum(array.nbytes for array in checkpoint.tensors.values())
-    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(placed.items()))}
+    index = {"metadata": {"total_size": total}, "weight_map": placed}
     files = [_plan_shard(name, shard) for name, shard in zip(names, shards, strict=True)]
     if checkpoint.orders:
         files.append(_plan_shard(ORDER_FILE, list(checkpoint.orders.items())))

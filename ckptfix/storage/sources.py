@@ -1,5 +1,6 @@
 """Where a checkpoint's files are: a local folder, or a Hub repository of which only parts are fetched."""
 
+import errno
 import os
 import re
 import stat
@@ -49,7 +50,9 @@ class Folder:
         for file in self._files():
             try:
                 status = (root / file).stat()
-            except FileNotFoundError:
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ELOOP):
+                    raise
                 self.dangling.append(file)
                 continue
             if stat.S_ISREG(status.st_mode):

@@ -117,7 +117,8 @@ class Staging:
             job.rename(self.root / "spent")
         sync_folder(self.root)
         if self.root.parent != self.destination:
-            only_ours = occupants(self.destination) <= {name.split("/")[0] for name in old_files}
+            ours = {path for name in old_files for path in (self.destination / name, (self.destination / name).parent)}
+            only_ours = all(path in ours for path in self.destination.rglob("*"))
             if not self.destination.exists():
                 self.files.rename(self.destination)
                 return sync_folder(self.destination.parent)

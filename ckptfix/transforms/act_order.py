@@ -32,13 +32,6 @@ def _reorder_expert(model: Model, down_name: str, order: Array, groups: Array | 
     return {**changes, down_name: replace(down, codes=codes, group_of_column=groups)}
 
 
-def _sorts_into_groups(matrix: Matrix, has_data: bool) -> bool:
-    if matrix.group_of_column is None:
-        return False
-    in_order = np.arange(matrix.shape[1]) // matrix.format.group_size
-    return not has_data or np.array_equal(np.sort(matrix.group_of_column.read()), in_order)
-
-
 def _argsort(values: np.ndarray) -> np.ndarray:
     return np.argsort(values, kind="stable").astype(np.int32)
 
@@ -48,7 +41,7 @@ def sorted_by_group(model: Model) -> Model:
     orders: dict[str, Array] = {}
     for slot in model.slots("experts"):
         matrix = model.matrices[slot.name]
-        if slot.role == "down_proj" and matrix.group_of_column and _sorts_into_groups(matrix, model.has_data):
+        if slot.role == "down_proj" and matrix.group_of_column:
             orders[slot.name] = Computed("I32", matrix.shape[1:], _argsort, matrix.group_of_column)
             changes |= _reorder_expert(model, slot.name, orders[slot.name], None)
     return replace(model.with_matrices(changes), orders=orders) if orders else model

@@ -2,13 +2,35 @@
 
 from collections.abc import Iterable
 
-from ckptfix.findings import Finding, finding
+from ckptfix.findings import Finding, Refusal, finding
+from ckptfix.models.model import RECORD
 from ckptfix.progress import Progress
-from ckptfix.storage.checkpoint import CONFIG, ORDER_FILE
+from ckptfix.storage.checkpoint import CONFIG, ORDER_FILE, read_document
+from ckptfix.storage.documents import Document, section
 from ckptfix.storage.manifest import Manifest
 from ckptfix.storage.sources import Source
 from ckptfix.storage.writer import hash_file
 from ckptfix.workers import Team
+
+# No tensor shows whether these are right, so an edit to one would turn sound bytes into garbage unseen.
+_LAYOUT_KEYS = {"ckptfix": ("quant_method", "layout", "gate_up"), "humming": ("quant_method", "dtype")}
+
+
+def layout_of(config: Document) -> Document:
+    """The part of config.json that says what the bytes mean."""
+    settings = section(config, "quantization_config")
+    keys = _LAYOUT_KEYS.get(str(settings.get("quant_method")), ())
+    return {**{key: settings.get(key) for key in keys}, RECORD: config.get(RECORD)}
+
+
+def _check_layout(source: Source, manifest: Manifest) -> list[Finding]:
+    try:
+        now = layout_of(read_document(source, CONFIG)) if CONFIG in source.sizes else {}
+    except Refusal:  # Reading the checkpoint reports that.
+        return []
+    edited = [key for key, value in section(manifest.result, "layout").items() if now and now.get(key) != value]
+    detail = "Settings that say what the bytes mean were edited after ckptfix wrote them."
+    return [finding("hash-mismatch", (CONFIG, *edited), detail)] if edited else []
 
 
 def holds_weights(file: str) -> bool:
@@ -31,4 +53,5 @@ def changed_files(
 def check_hashes(source: Source, manifest: Manifest, quick: bool, team: Team, progress: Progress) -> list[Finding]:
     to_hash = [file for file in manifest.files if file == CONFIG or not quick]
     changed = changed_files(source, manifest, to_hash, team, progress)
-    return [finding("hash-mismatch" if holds_weights(file) else "side-file-changed", file) for file in changed]
+    findings = [finding("hash-mismatch" if holds_weights(file) else "side-file-changed", file) for file in changed]
+    return findings + _check_layout(source, manifest)

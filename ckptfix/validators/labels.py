@@ -1,12 +1,11 @@
 """Check each quantization config against the tensors, and against the other configs."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from ckptfix.findings import Finding, finding
-from ckptfix.formats.memory import contiguous, unpack
+from ckptfix.formats.memory import unpack
 from ckptfix.formats.schemes import Integer, Nvfp4, describe
 from ckptfix.mappers.dialect import Declaration, Label
 from ckptfix.mappers.reading import Reading
@@ -16,47 +15,61 @@ from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import CONFIG, QUANTIZATION_FILES
 
 _KEY = "quantization_config"
-_LARGEST_FP4_CODE = 7
 
 
-def _has_lost_scales(model: Model, matrix: Matrix, declared_size: int, sizes: Counter[int]) -> bool:
-    """Whether it is the scales, and not the config, that have the wrong group size. Relabelling would hide that."""
-    if sizes[declared_size]:
-        return model.dialect != "gptq"  # GPTQ's g_idx has already vouched for its groups.
-    if not model.has_data or not isinstance(matrix.format, Nvfp4) or declared_size != 16:
+def _fills_groups_of(matrix: Matrix, size: int) -> bool:
+    """Each group's largest weight gets the largest code. Cut a true group in two, and many halves have none."""
+    scheme = matrix.format
+    if not isinstance(scheme, Nvfp4 | Integer) or matrix.shape[1] % size or matrix.group_of_column:
         return False
-    # Each group's largest weight gets the largest code. In true groups of 32, many halves would have none.
-    magnitudes = contiguous(unpack(matrix.codes[:64].read(), 4)) & _LARGEST_FP4_CODE
-    return bool(np.mean(magnitudes.reshape(-1, 16).max(axis=1) == _LARGEST_FP4_CODE) > 0.95)
+    codes = unpack(matrix.codes[:64].read(), scheme.bits if isinstance(scheme, Integer) else 4).astype(np.int16)
+    extreme = np.abs(codes - scheme.midpoint) >= scheme.midpoint - 1 if isinstance(scheme, Integer) else codes & 7 == 7
+    return bool(extreme.reshape(-1, size).any(axis=1).mean() > 0.95)
+
+
+def _check_groups(model: Model, matrix: Matrix, label: Label, borne_out: set[Label]) -> Finding | None:
+    """Where it is the tensor and not the config that is wrong, relabelling would hide the damage."""
+    scheme, declared = matrix.format, label.group_size or 0
+    if matrix.zeros and label.symmetric and label in borne_out:
+        detail = "The zero points of a few matrices are off centre, where the config and the others are symmetric."
+        return finding("zero-point-implausible", matrix.zeros.origin, detail)
+    # GPTQ's g_idx has already vouched for its groups.
+    if matrix.scales and declared > 0 and scheme.group_size != declared and model.dialect != "gptq":
+        too_few = model.has_data and declared < scheme.group_size and _fills_groups_of(matrix, declared)
+        if too_few or label in borne_out:
+            detail = f"The scales are for groups of {scheme.group_size}, and the codes for groups of {declared}."
+            return finding("tensor-shape", matrix.scales.origin, detail)
+    return None
+
+
+def _bears_out(matrix: Matrix, label: Label) -> bool:
+    scheme, columns = matrix.stored_format, matrix.shape[1]
+    same_groups = not label.group_size or min(scheme.group_size, columns) == min(label.group_size, columns)
+    return scheme.name == label.format and same_groups and not (label.symmetric and matrix.zeros)
 
 
 def _check_matrix(
-    model: Model, slot: Slot, label: Label, declaration: Declaration, sizes: Counter[int]
+    model: Model, slot: Slot, label: Label, declaration: Declaration, borne_out: set[Label]
 ) -> Finding | None:
-    matrix, file, key = model.matrices[slot.name], declaration.file, declaration.list_key
+    matrix, file = model.matrices[slot.name], declaration.file
     scheme, is_dense = matrix.stored_format, matrix.is_dense and not matrix.decoded_from
     if is_dense or label.format == "dense":
         if is_dense == (label.format == "dense") or label.may_be_dense:
             return None
         truth, claim = ("dense", "quantized") if is_dense else ("quantized", "dense")
         detail = f"{file} has these modules as {claim}, and they are {truth}."
-        return finding("exclude-list-wrong", (file, key, slot.module, matrix.codes.origin), detail)
-    size = min(scheme.group_size, slot.shape[1])
-    if label.format == scheme.name and label.group_size and size != min(label.group_size, slot.shape[1]):
-        if matrix.scales and _has_lost_scales(model, matrix, label.group_size, sizes):
-            detail = f"The scales are for groups of {size}, and the codes were made in groups of {label.group_size}."
-            return finding("tensor-shape", matrix.scales.origin, detail)
-    elif label.format == scheme.name:
-        if label.input_scale and not matrix.input_scale and (slot.expert is None or not _block_has_inputs(model, slot)):
-            return finding("weight-only-mislabelled", (file, "quant_algo", slot.module))
-        if isinstance(scheme, Integer) and label.symmetric is False and scheme.symmetric:
-            return finding("tensor-missing", f"{slot.name}.weight_zero_point")
-        if not (isinstance(scheme, Integer) and label.symmetric and not scheme.symmetric):
-            return None
-    claim = label.format + (f" g{label.group_size}" if label.group_size else "") + " symmetric" * bool(label.symmetric)
-    return finding(
-        "label-mismatch", (file, slot.module), f"{file} says {claim}, and the tensors are {describe(scheme)}."
-    )
+        return finding("exclude-list-wrong", (file, declaration.list_key, slot.module, matrix.codes.origin), detail)
+    if not _bears_out(matrix, label):
+        if label.format == scheme.name and (damage := _check_groups(model, matrix, label, borne_out)):
+            return damage
+        claim = label.format + f" g{label.group_size}" * bool(label.group_size) + " symmetric" * bool(label.symmetric)
+        detail = f"{file} says {claim}, and the tensors are {describe(scheme)}."
+        return finding("label-mismatch", (file, slot.module), detail)
+    if label.input_scale and not matrix.input_scale and (slot.expert is None or not _block_has_inputs(model, slot)):
+        return finding("weight-only-mislabelled", (file, "quant_algo", slot.module))
+    if isinstance(scheme, Integer) and label.symmetric is False and scheme.symmetric:
+        return finding("tensor-missing", f"{slot.name}.weight_zero_point")
+    return None
 
 
 def _block_has_inputs(model: Model, slot: Slot) -> bool:
@@ -69,6 +82,9 @@ def _check_lists(model: Model, declaration: Declaration) -> Iterator[Finding]:
     if entries := [entry for entry in declaration.listed if entry.startswith(wrong)]:
         detail = f"{declaration.file} lists modules under {wrong[:-1]}, a prefix that no tensor has."
         yield finding("exclude-list-wrong", (declaration.file, *entries), detail, severity="warning")
+    if declaration.wrong_keys:
+        detail = f"{declaration.file} has settings that do not fit the tensors or the rest of it."
+        yield finding("label-mismatch", (declaration.file, *declaration.wrong_keys), detail)
     absent = [name for name in model.architecture.kv_scale_names() if name not in model.kv_scales]
     if absent and (declaration.kv_fp8 or (declaration.kv_fp8 is not None and model.kv_scales)):
         yield finding("kv-scales-missing", (declaration.file, "kv_cache_quant_algo", *absent))
@@ -102,9 +118,8 @@ def check_labels(reading: Reading) -> Iterator[Finding]:
     labels = [[declaration.label(slot) for slot in slots] for declaration in reading.declarations]
     for declaration, own in zip(reading.declarations, labels, strict=True):
         labelled = [(slot, label) for slot, label in zip(slots, own, strict=True) if label]
-        formats = [(model.matrices[slot.name].format, label) for slot, label in labelled]
-        sizes = Counter(scheme.group_size for scheme, label in formats if scheme.group_size == label.group_size)
-        yield from filter(None, (_check_matrix(model, slot, label, declaration, sizes) for slot, label in labelled))
+        borne_out = {label for slot, label in labelled if _bears_out(model.matrices[slot.name], label)}
+        yield from filter(None, (_check_matrix(model, slot, label, declaration, borne_out) for slot, label in labelled))
         yield from _check_lists(model, declaration)
     for declaration, own in zip(reading.declarations[1:], labels[1:], strict=True):
         differing = [slot.module for slot, a, b in zip(slots, labels[0], own, strict=True) if a and b and a != b]

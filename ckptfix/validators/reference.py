@@ -22,7 +22,7 @@ class ReferenceCheck:
 
 
 def check_architecture(model: Model, reference: Model) -> Finding | None:
-    """MTP layers and a tied output head may be on one side only."""
+    """MTP layers may be on one side only."""
 
     def shapes(side: Model) -> dict[str, tuple[int, ...]]:
         slots = {**side.architecture.tensors, **side.architecture.matrices}

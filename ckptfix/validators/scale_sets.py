@@ -1,14 +1,18 @@
 """Scales that must agree with, or exist beside, other scales: input scales, fused matrices and the KV cache."""
 
 from collections.abc import Iterator
+from math import inf
 
+from ckptfix.codes import Severity
 from ckptfix.findings import Finding, finding
-from ckptfix.formats.floats import is_usable_scale
+from ckptfix.formats.floats import E4M3_MAX, FP4_MAX, is_usable_scale
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.models.model import Model
 from ckptfix.storage.numeric import scalar
 from ckptfix.validators.values import check_scalar
 
+_LARGEST_INPUT, _LARGEST_KEY = 1e4, 2e3
+_RANGE_FIX = "Check it with ckptfix verify --forward, or drop input scales with ckptfix convert --weight-only."
 _INPUT_SCALE_FIX = "Run ckptfix convert with --weight-only, or with --allow-lossy to take the layer's largest."
 
 
@@ -32,8 +36,30 @@ def check_input_scales(model: Model) -> Iterator[tuple[str, Finding]]:
             yield from ((name, item) for item in check_scalar(matrix.input_scale, "An input scale", _INPUT_SCALE_FIX))
 
 
+def _check_ranges(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
+    """Scales that leave room for activations, keys or values far larger than any model has are mostly reciprocals."""
+    ranges = [(scale, E4M3_MAX, _LARGEST_KEY, True) for scale in model.kv_scales.values()]
+    for matrix in model.matrices.values():
+        if matrix.input_scale:
+            is_fp4 = isinstance(matrix.format, Nvfp4)
+            ranges.append(
+                (
+                    matrix.input_scale,
+                    E4M3_MAX * (FP4_MAX if is_fp4 else 1),
+                    _LARGEST_INPUT,
+                    quantizes_activations or not is_fp4,
+                )
+            )
+    for scale, codes, largest, is_read in ranges:
+        if largest < (reach := scalar(scale) * codes) < inf:
+            detail = "An input or KV scale allows for values far larger than a model has; it may be inverted."
+            severity: Severity = "error" if is_read and reach > 10 * largest else "warning"
+            yield finding("scale-implausible", scale.origin, detail, severity=severity, fix=_RANGE_FIX)
+
+
 def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
-    """The two projections see different activations, so equal input scales in every expert mean a copy."""
+    yield from _check_ranges(model, quantizes_activations)
+    # The two projections see different activations, so equal input scales in every expert mean a copy.
     for block in model.architecture.blocks:
         ups, downs = ([model.matrices[name].input_scale for name in block.matrices(role)] for role in block.roles[-2:])
         pairs = zip(ups, downs, strict=True)

@@ -1,6 +1,6 @@
 """The files beside the weights that a server needs: tokenizer, chat template, custom code and stop tokens."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Refusal, finding
 from ckptfix.models.gpt_oss import END_OF_TURN_TOKEN, TOOL_CALL_TOKEN
@@ -29,7 +29,7 @@ def code_files(config: Document) -> list[str]:
 
 
 def usable_files(source: Source) -> dict[str, Source]:
-    """The files that hold their contents, and not a Git LFS pointer to them."""
+    """The files that hold their contents, and not nothing or a Git LFS pointer to them."""
 
     def is_pointer(file: str, size: int) -> bool:
         return (
@@ -38,7 +38,7 @@ def usable_files(source: Source) -> dict[str, Source]:
             and source.read(file, 0, size).startswith(LFS_POINTER)
         )
 
-    return {file: source for file, size in source.sizes.items() if not is_pointer(file, size)}
+    return {file: source for file, size in source.sizes.items() if size and not is_pointer(file, size)}
 
 
 def _has_template(files: dict[str, Source]) -> bool:
@@ -52,15 +52,17 @@ def _has_template(files: dict[str, Source]) -> bool:
         return False
 
 
-def check_side_files(config: Document, files: dict[str, Source], listed: Collection[str] = ()) -> Iterator[Finding]:
-    """`files` are the usable ones, each with the checkpoint that it is in; `listed` also has the pointers."""
+def check_side_files(config: Document, files: dict[str, Source], source: Source) -> Iterator[Finding]:
+    """`files` are the usable ones, each with the checkpoint that it is in."""
     absent = [] if any(name in files for name in TOKENIZERS) else [TOKENIZERS[0]]
     absent += [] if _has_template(files) else [TEMPLATES[0]]
     absent += [name for name in code_files(config) if name not in files]
     if absent:
         yield finding("side-file-missing", absent)
-    if pointers := [name for name in listed if name not in files and not name.endswith(".safetensors")]:
-        yield finding("lfs-pointer", pointers, severity="warning")
+    unusable = {*source.sizes, *source.dangling} - usable_files(source).keys() - files.keys()
+    if hollow := sorted(name for name in unusable if not name.endswith(".safetensors")):
+        detail = "The file is empty, a Git LFS pointer, or a link to nothing."
+        yield finding("side-file-missing", hollow, detail, fix="Download it: hf download ORG/NAME")
 
 
 def stop_tokens(documents: dict[str, Document]) -> list[object]:

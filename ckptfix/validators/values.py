@@ -2,11 +2,12 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from math import inf, isfinite
 
 import numpy as np
 
+from ckptfix.codes import Severity
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import E4M3_MAX, E4M3_NAN, FP4_MAX, is_usable_scale, largest_magnitude
 from ckptfix.formats.schemes import Fp8, Integer, Nvfp4
@@ -15,13 +16,15 @@ from ckptfix.models.model import Model
 from ckptfix.progress import Progress
 from ckptfix.storage.arrays import Array, Stored, View
 from ckptfix.storage.numeric import scalar
+from ckptfix.validators.magnitudes import ABSURDLY_LARGE, ABSURDLY_SMALL, check_magnitudes
 from ckptfix.workers import Team
 
 Faults = dict[str, list[Finding]]
 """Findings by the model's name for the matrix or tensor, which a repair needs."""
 
-# The largest weight of a trained matrix lies well within these; the last bound is for accepting a reciprocal.
-_ABSURDLY_LARGE, _ABSURDLY_SMALL, _ORDINARY = 3e4, 1e-12, (1e-4, 64.0)
+_Outcome = tuple[str, list[Finding], float | None]
+"""A name, what is wrong with it, and the largest weight that its scales allow."""
+
 _SCAN_BYTES = 1 << 23
 _UNITS_IN_A_TASK = 16
 _NO_REPAIR = "Download or export the checkpoint again."
@@ -75,74 +78,86 @@ def check_scalar(array: Array, what: str, fix: str | None = None) -> Iterator[Fi
             yield finding("scale-not-finite", array.origin, f"{what} is NaN or infinite.", fix=fix)
 
 
-def _check_magnitude(matrix: Matrix, largest_scale: float) -> Iterator[Finding]:
-    reach, stored = _largest_code(matrix) * largest_scale, matrix.global_scale or matrix.scales
+def _check_dense(array: Array, result: _Scan, blank: Severity | None) -> Iterator[Finding]:
+    """`blank` is how bad it is for this tensor to be all zeros, as a write that was killed leaves it."""
+    if result.not_finite:
+        yield finding("value-not-finite", array.origin)
+    elif result.largest > 30 * ABSURDLY_LARGE:
+        yield finding("value-implausible", array.origin)
+    elif blank and result.largest < ABSURDLY_SMALL:
+        yield finding("matrix-blank", array.origin, severity=blank)
+
+
+def _check_scales(matrix: Matrix, scans: dict[Array, _Scan]) -> Iterator[Finding]:
+    for source, result in scans.items():
+        if result.not_finite:
+            fix = None if isinstance(matrix.format, Nvfp4) else _NO_REPAIR
+            yield finding("scale-not-finite", source.origin, "A block scale is NaN or infinite.", fix=fix)
+        elif result.largest == 0:
+            yield finding("matrix-blank", source.origin)
+        if result.negative:
+            yield finding("scale-negative", source.origin)
+    if matrix.global_scale:
+        yield from check_scalar(matrix.global_scale, "A global scale", _NO_REPAIR)
+
+
+def _reach(matrix: Matrix, scans: dict[Array, _Scan]) -> float | None:
+    """The largest weight that the scales allow, where they are sound enough to say."""
     factor = scalar(matrix.global_scale) if matrix.global_scale else 1.0
-    if stored is None or not is_usable_scale(factor) or reach in (0, inf):
-        return
-    if not _ABSURDLY_SMALL < reach * factor < _ABSURDLY_LARGE:
-        inverted = matrix.global_scale and _ORDINARY[0] < reach / factor < _ORDINARY[1]
-        yield finding("scale-inverted" if inverted else "scale-implausible", stored.origin)
+    reach = _largest_code(matrix) * max((result.largest for result in scans.values()), default=1.0) * factor
+    return reach if not matrix.is_dense and is_usable_scale(factor) and reach < inf else None
 
 
-def _check_unit(model: Model, known_finite: Container[str], names: tuple[str, ...]) -> Iterator[tuple[str, Finding]]:
-    scan, scan_scales = cache(_scan), cache(_scan_block_scales)  # Gate and up usually lie in the same arrays.
-    for name in names:
-        matrix, found = model.matrices[name], []
-        values = matrix.codes.sources() if matrix.format.codes_per_word == 1 and name not in known_finite else []
-        for source in values + (matrix.bias.sources() if matrix.bias else []):
-            if scan(source).not_finite:
-                found.append(finding("value-not-finite", source.origin))
-        scans = {source: scan_scales(source) for source in (matrix.scales.sources() if matrix.scales else ())}
-        for source, result in scans.items():
-            if result.not_finite:
-                fix = None if isinstance(matrix.format, Nvfp4) else _NO_REPAIR
-                found.append(finding("scale-not-finite", source.origin, "A block scale is NaN or infinite.", fix=fix))
-            if result.negative:
-                found.append(finding("scale-negative", source.origin))
-        if matrix.global_scale:
-            found += check_scalar(matrix.global_scale, "A global scale", _NO_REPAIR)
-        largest_scale = max((result.largest for result in scans.values()), default=1.0)
-        found += _check_magnitude(matrix, largest_scale)
-        if model.architecture.matrices[name].kind != "router" and (not largest_scale or _is_constant(matrix.codes)):
-            found.append(finding("matrix-blank", (matrix.codes if largest_scale else next(iter(scans))).origin))
-        yield from ((name, item) for item in found)
+@dataclass(frozen=True)
+class _Scanner:
+    model: Model
+    known_finite: Container[str]
+    progress: Progress
+
+    def matrices(self, names: tuple[str, ...]) -> Iterator[_Outcome]:
+        scan, scan_scales = cache(_scan), cache(_scan_block_scales)  # Gate and up usually lie in the same arrays.
+        for name in names:
+            matrix, is_router = self.model.matrices[name], self.model.architecture.matrices[name].kind == "router"
+            scans = {source: scan_scales(source) for source in (matrix.scales.sources() if matrix.scales else ())}
+            found = list(_check_scales(matrix, scans))
+            for source in matrix.bias.sources() if matrix.bias else ():
+                found += _check_dense(source, scan(source), None)
+            if matrix.format.codes_per_word == 1 and name not in self.known_finite:
+                for source in matrix.codes.sources():
+                    found += _check_dense(source, scan(source), "warning" if is_router else "error")
+            if not is_router and _is_constant(matrix.codes):
+                found.append(finding("matrix-blank", matrix.codes.origin))
+            self.progress.advance(_scanned_bytes(matrix))
+            yield name, found, _reach(matrix, scans)
+
+    def tensor(self, name: str) -> _Outcome:
+        array = self.model.tensors[name]
+        found = list(_check_dense(array, _scan(array), "error" if name.endswith(".weight") else None))
+        self.progress.advance(array.nbytes)
+        return name, found, None
+
+    def run(self, units: list[tuple[str, ...]]) -> list[_Outcome]:
+        tensors = [self.tensor(unit[0]) for unit in units if unit[0] in self.model.tensors]
+        return tensors + [
+            outcome for unit in units if unit[0] in self.model.matrices for outcome in self.matrices(unit)
+        ]
 
 
 def _scanned_bytes(matrix: Matrix) -> int:
     return matrix.scales.nbytes if matrix.scales else matrix.codes.nbytes
 
 
-def _check_units(
-    model: Model, known_finite: Container[str], progress: Progress, units: list[tuple[str, ...]]
-) -> list[tuple[str, Finding]]:
-    found: list[tuple[str, Finding]] = []
-    for unit in units:
-        if unit[0] in model.matrices:
-            found += _check_unit(model, known_finite, unit)
-            progress.advance(sum(_scanned_bytes(model.matrices[name]) for name in unit))
-        else:
-            array = model.tensors[unit[0]]
-            found += [(unit[0], finding("value-not-finite", array.origin))] * _scan(array).not_finite
-            progress.advance(array.nbytes)
-    return found
-
-
-def scan_values(
-    model: Model, team: Team, progress: Progress, only: list[str] | None = None, known_finite: Container[str] = ()
-) -> Faults:
-    """Check these matrices, or else the whole model."""
-    tensors = {name: array for name, array in model.tensors.items() if only is None and name not in known_finite}
-    units = model.units(only)
-    total = sum(_scanned_bytes(model.matrices[name]) for unit in units for name in unit)
-    progress.start("Scanning values", total + sum(array.nbytes for array in tensors.values()))
+def scan_values(model: Model, team: Team, progress: Progress, known_finite: Container[str] = ()) -> Faults:
+    tensors = {name: array for name, array in model.tensors.items() if name not in known_finite}
+    total = sum(map(_scanned_bytes, model.matrices.values())) + sum(array.nbytes for array in tensors.values())
+    progress.start("Scanning values", total)
     tasks: list[list[tuple[str, ...]]] = [[(name,)] for name, array in tensors.items() if array.nbytes > _SCAN_BYTES]
-    units += [(name,) for name, array in tensors.items() if array.nbytes <= _SCAN_BYTES]
+    units = [*model.units(), *((name,) for name, array in tensors.items() if array.nbytes <= _SCAN_BYTES)]
     tasks += [units[start : start + _UNITS_IN_A_TASK] for start in range(0, len(units), _UNITS_IN_A_TASK)]
-    faults: Faults = {}
-    for found in team.map(partial(_check_units, model, known_finite, progress), tasks):
-        for name, item in found:
-            faults.setdefault(name, []).append(item)
+    outcomes = [outcome for share in team.map(_Scanner(model, known_finite, progress).run, tasks) for outcome in share]
+    faults = {name: found for name, found, _ in outcomes if found}
+    for name, item in check_magnitudes(model, {name: reach for name, _, reach in outcomes if reach is not None}):
+        faults.setdefault(name, []).append(item)
     return faults
 
 

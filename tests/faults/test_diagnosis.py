@@ -74,9 +74,9 @@ def test_the_cause_is_named(source, code, name, edit, copy, out):
     with editing_json(folder / "config.json") as config:
         config.get("quantization_config", {}).pop("sym", None)
     report = assert_found(folder, code, name, reference=REFERENCE)
-    assert codes(report) - {"bias-misordered"} <= {code}
+    assert codes(report) - {"bias-misordered", "zero-point-implausible"} <= {code}
     assert report.comparison.layers[0].failed
-    assert_refused(folder, out, code, reference=REFERENCE)
+    assert_refused(folder, out, code.replace("off-by-one", "implausible"), reference=REFERENCE)
 
 
 @pytest.mark.parametrize(

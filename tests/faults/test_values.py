@@ -140,6 +140,7 @@ def test_an_inverted_scale_that_only_a_reference_shows(copy, out):
     folder, reference = copy(NEMOTRON), copy(NEMOTRON, "reference")
     for side, value in ((folder, 4.0), (reference, 0.25)):
         with editing_tensors(side) as tensors:
+            tensors |= {name: torch.tensor(0.25) for name in tensors if name.endswith("weight_scale_2")}
             tensors[f"{UP}.weight_scale_2"].fill_(value)
     assert ckptfix.verify(folder).ok
     assert_repaired(folder, reference, out, reference=reference)
