@@ -176,6 +176,7 @@ def test_sound_checkpoints_raise_no_alarm(name):
         (NEMOTRON, {"layer_norm_epsilon": 0.01}, "backbone.layers.0.mixer"),
         (NEMOTRON, {"num_experts_per_tok": 1}, "backbone.layers.1.mixer"),
         (NEMOTRON, {"routed_scaling_factor": 2.4}, "backbone.layers.1.mixer"),
+        (NEMOTRON, {"sliding_window": 16}, "backbone.layers.2.mixer"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )

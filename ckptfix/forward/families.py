@@ -53,13 +53,13 @@ def _causal_mask(hidden: torch.Tensor, window: int | None = None) -> torch.Tenso
     positions = torch.arange(hidden.shape[1], device=hidden.device)
     back = positions[:, None] - positions
     visible = (back >= 0) & (back < (window or len(positions)))
-    return torch.zeros(back.shape, device=hidden.device).masked_fill(~visible, torch.finfo(torch.float32).min)[
-        None, None
-    ]
+    mask = torch.zeros(back.shape, device=hidden.device).masked_fill(~visible, torch.finfo(torch.float32).min)
+    return mask[None, None]
 
 
-def _window(value: Any) -> int:
-    if (window := whole_number(value)) is None or window < 1:
+def _window(value: Any) -> int | None:
+    window = whole_number(value)
+    if value is not None and (window is None or window < 1):
         raise invalid_setting("sliding_window", value, "a whole number, at least 1")
     return window
 
@@ -89,7 +89,7 @@ class GptOss:
             **_attention_sizes(plan),
             **{key: plan.number(key) for key in ("num_hidden_layers", "num_local_experts", "intermediate_size")},
             **{key: settings[key] for key in ("num_experts_per_tok", "layer_types")},
-            sliding_window=None if settings["sliding_window"] is None else _window(settings["sliding_window"]),
+            sliding_window=_window(settings["sliding_window"]),
             max_position_embeddings=plan.number("max_position_embeddings", 131072, most=1 << 40),
             rope_parameters=rope,
         )
@@ -139,11 +139,8 @@ def mamba_chunks_agree() -> bool:
     sizes = {"hidden_size": 16, "mamba_num_heads": 4, "mamba_head_dim": 4, "ssm_state_size": 4, "n_groups": 2}
     config = nemotron_h.NemotronHConfig(hybrid_override_pattern="M", use_mamba_kernels=False, **sizes)
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-        whole, chunked, generator = (
-            _mamba(config, 16).eval(),
-            _mamba(config, 4).eval(),
-            torch.Generator().manual_seed(0),
-        )
+        whole, chunked = _mamba(config, 16).eval(), _mamba(config, 4).eval()
+        generator = torch.Generator().manual_seed(0)
         for parameter in whole.parameters():
             parameter.normal_(0, 0.5, generator=generator)
         whole.A_log -= 3  # A slow decay, so that each chunk depends on those before it.
@@ -172,15 +169,16 @@ class NemotronH:
         kinds, keys = mixers(plan.config), plan.family.size_keys
         defaults = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 128, "conv_kernel": 4}
         floats = {key: float(settings[key]) for key in ("layer_norm_epsilon", "routed_scaling_factor")}
+        sizes = _attention_sizes(plan) | {keys[axis]: size for axis, size in plan.sizes.items()}
         self.config = nemotron_h.NemotronHConfig(
-            **_attention_sizes(plan) | {keys[axis]: size for axis, size in plan.sizes.items()},
+            **settings | floats | sizes,
             **{key: plan.number(key, default) for key, default in (defaults | {"n_routed_experts": 8}).items()},
-            **settings | floats,
             hybrid_override_pattern="M",  # The mixers are built one by one, and none depends on its place.
             moe_latent_size=plan.number("moe_latent_size", 0, least=0) or None,
             use_conv_bias=plan.flag("use_conv_bias", True),
             use_mamba_kernels=False,
         )
+        self.window = _window(settings["sliding_window"])  # vLLM applies it; transformers' Nemotron does not.
         self.has_shared_experts = "shared" in plan.sizes
         self.parts = [
             Part(f"backbone.layers.{layer}.mixer", kind, f"backbone.layers.{layer}.norm")
@@ -190,13 +188,15 @@ class NemotronH:
     def norm(self) -> Any:
         return nemotron_h.NemotronHRMSNorm(self.config.hidden_size, eps=self.config.layer_norm_epsilon)
 
+    def _attend(self, module: Any, hidden: torch.Tensor) -> torch.Tensor:
+        return module(hidden, attention_mask=_causal_mask(hidden, self.window))[0]
+
     def mixer(self, index: int, longest: int) -> tuple[Any, Call]:
         kind = self.parts[index].kind
         if kind == "mamba":
             return _mamba(self.config, _chunk_size(longest)), _scan
         if kind == "attention":
-            attention = nemotron_h.NemotronHAttention(self.config, 0)
-            return attention, lambda module, hidden: module(hidden, attention_mask=_causal_mask(hidden))[0]
+            return nemotron_h.NemotronHAttention(self.config, 0), self._attend
         module = nemotron_h.NemotronHMLP(self.config) if kind == "mlp" else nemotron_h.NemotronHMoE(self.config)
         if kind == "moe" and not self.has_shared_experts:
             del module.shared_experts
