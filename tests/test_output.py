@@ -246,6 +246,13 @@ def test_permissions_follow_the_umask_and_side_files_come_along(out):
     assert (out / "tokenizer.json").read_bytes() == (GPTQ / "tokenizer.json").read_bytes()
 
 
+def test_a_dry_run_foresees_that_force_is_needed(out):
+    ckptfix.convert(EXAMPLE, out)
+    for options, stale in (({}, False), ({"to": "bf16"}, True), ({"to": "bf16", "force": True}, False)):
+        plan = ckptfix.convert(EXAMPLE, out, dry_run=True, **options)
+        assert plan.ok and ("destination-stale" in codes(plan, "warning")) == stale
+
+
 def test_a_dry_run_writes_nothing_and_knows_the_sizes(out):
     plan = ckptfix.convert(GPTQ, out, dry_run=True, max_shard_size="500kB")
     assert list(out.parent.iterdir()) == []

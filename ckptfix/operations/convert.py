@@ -176,6 +176,16 @@ def _convert(request: _Request, context: Context) -> ConvertReport:
         return _write(request, job, conversion, staging, old, context)
 
 
+def _dry_run(request: _Request, context: Context) -> ConvertReport:
+    old, alone = earlier_conversion(request.destination), Context(Team(context.team.workers), context.progress)
+    report = _planned_report(request, request.plan(context))
+    if old and not request.force and (reason := why_stale(request.destination, old, request.job(), alone)):
+        foreseen = (replace(item, severity="warning") for item in stale(request.destination, reason).findings)
+        report = replace(report, findings=fold([*report.findings, *foreseen]))
+    unmeasured = (_NOT_IN_A_DRY_RUN,) * (report.fidelity == "lossy" or request.reference is not None)
+    return replace(report, not_checked=report.not_checked + unmeasured)
+
+
 def convert(
     src: PathLike,
     dst: PathLike,
@@ -231,11 +241,6 @@ def convert(
         options = Options(*choices, portable_name(other) if other else None)
         request = _Request(source, other, destination, options, deployment, force, blank)
         try:
-            if not dry_run:
-                return _convert(request, context)
-            earlier_conversion(destination)
-            report = _planned_report(request, request.plan(context))
-            unmeasured = (_NOT_IN_A_DRY_RUN,) * (report.fidelity == "lossy" or other is not None)
-            return replace(report, not_checked=report.not_checked + unmeasured)
+            return _dry_run(request, context) if dry_run else _convert(request, context)
         except Refusal as refusal:
             return replace(blank, findings=refusal.findings)
