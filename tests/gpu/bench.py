@@ -23,13 +23,13 @@ import pytest
 from safetensors import safe_open
 
 import ckptfix
-from tests.gpu.cases import FULL_SIZE
+from benchmarks.checkpoints import make_checkpoint
+from tests.gpu.cases import MADE, VOCABULARY
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 CORPUS = Path(os.environ.get("CKPTFIX_CORPUS", ROOT.parent / "shared" / "corpus")).resolve()
 TOKENIZER = CORPUS / "gptoss-square-onecomp140-g64"
-VOCABULARY = 512
 TIME_LIMIT_S = 1800
 
 
@@ -63,7 +63,7 @@ class Bench:
     def reason_to_skip(self, case):
         if release(self.vllm) < release(case.oldest_vllm):
             return f"needs vLLM {case.oldest_vllm}"
-        needed = [] if case.source.startswith(FULL_SIZE) else [CORPUS / case.source, CORPUS / f"{case.source}.expected"]
+        needed = [] if case.source in MADE else [CORPUS / case.source, CORPUS / f"{case.source}.expected"]
         needed += [TOKENIZER] if case.mode == "server" else []
         return next((f"{path} is absent" for path in needed if not path.exists()), None)
 
@@ -86,12 +86,12 @@ class Bench:
         for process in list(self._processes):
             os.killpg(process.pid, signal.SIGKILL)
 
-    def _call(self, arguments, log, environment=None, cwd=None):
+    def _call(self, arguments, log, environment=None):
         """Run Python in a process group of its own, so that a server's workers end with it. Say whether it passed."""
         with log.open("w") as output:
             process = subprocess.Popen(
                 [sys.executable, *map(str, arguments)],
-                cwd=cwd or self.folder,
+                cwd=self.folder,
                 env=os.environ | (environment or {}),
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -107,14 +107,12 @@ class Bench:
             self._processes.discard(process)
 
     def _source(self, name):
-        if not name.startswith(FULL_SIZE):
+        if name not in MADE:
             return CORPUS / name
-        source, log = self.folder / name, self.results / f"{self.vllm}-{name}.log"
+        source, (family, scheme, layers, sizes) = self.folder / name, MADE[name]
         with self._locks[source]:
             if not source.exists():
-                sizes = ["--layers", 1, "--vocab", VOCABULARY]
-                command = ["-m", "benchmarks.checkpoints", "gpt-oss", name.removeprefix(FULL_SIZE), source, *sizes]
-                assert self._call(command, log, cwd=ROOT), log.read_text()
+                make_checkpoint(family, scheme, source, layers, vocab_size=VOCABULARY, **sizes)
         return source
 
     def _convert(self, source, to, **options):
@@ -126,14 +124,14 @@ class Bench:
         return self.folder / name, report
 
     def _prompts(self, case):
-        if case.source.startswith(FULL_SIZE):
+        if case.source in MADE:
             return np.random.default_rng(0).integers(3, VOCABULARY, (2, 48)).tolist()
         with safe_open(CORPUS / f"{case.source}.expected" / "expected.safetensors", "np") as expected:
             return expected.get_tensor("input_ids").tolist()
 
     def _reference(self, case, source, output, fidelity):
         """The producer's own logits where the weights were kept; otherwise those of the decoded weights."""
-        if fidelity != "lossy" and not case.source.startswith(FULL_SIZE):
+        if fidelity != "lossy" and case.source not in MADE:
             with safe_open(CORPUS / f"{case.source}.expected" / "expected.safetensors", "np") as expected:
                 names = expected.keys()
                 return expected.get_tensor("logits_exported" if "logits_exported" in names else "logits")

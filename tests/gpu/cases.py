@@ -2,8 +2,19 @@
 
 from dataclasses import dataclass, field
 
-FULL_SIZE = "full-size-"
-"""A source named `full-size-FORMAT` is one random layer of gpt-oss-20b's size. The others are corpus folders."""
+VOCABULARY = 512
+FULL_SIZE, NEMOTRON_GPTQ = "full-size-nvfp4", "nemotron-gptq"
+_SMALL_NEMOTRON = {"hidden_size": 448, "moe_intermediate_size": 192, "moe_shared_expert_intermediate_size": 384}
+_SMALL_NEMOTRON |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "hybrid_override_pattern": "ME*"}
+_SMALL_NEMOTRON |= {
+    "num_attention_heads": 4,
+    "head_dim": 64,
+    "mamba_num_heads": 16,
+    "mamba_head_dim": 32,
+    "n_groups": 2,
+}
+MADE = {FULL_SIZE: ("gpt-oss", "nvfp4", 1, {}), NEMOTRON_GPTQ: ("nemotron", "gptq", 3, _SMALL_NEMOTRON)}
+"""Sources with random weights: the family, format, layers and changed sizes. The others are corpus folders."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,6 @@ GPT_OSS = "gptoss-square-modelopt049-nvfp4"
 NEMOTRON = "nemotron-modelopt049-nvfp4"
 MXFP4 = "gptoss-square-mxfp4-openai"
 GPT_OSS_NVFP4 = {
-    "full-size": f"{FULL_SIZE}nvfp4",
     "mixed": "gptoss-square-modelopt049-mixed",
     "modelopt049": GPT_OSS,
     "modelopt042": "gptoss-square-modelopt042-nvfp4",
@@ -67,32 +77,29 @@ NEEDS_PLUGIN = Case("plugin-absent", GPT_OSS, "nvfp4", convert={"no_plugin": Fal
 
 # The cases that compile the most come first, as they run side by side.
 SERVED = [
-    stock("full-size", GPT_OSS_NVFP4["full-size"], "humming", mode="graphs"),
+    stock("full-size", FULL_SIZE, "humming", mode="graphs"),
     stock("modelopt049", GPT_OSS, "humming"),
     stock("nemotron", "nemotron-llmcompressor015-w4a16-g16", "int4"),
+    stock("nemotron-gptq", NEMOTRON_GPTQ, "int4"),
     stock("onecomp-g64", GPTQ["onecomp-g64"], "humming"),
     stock("modelopt049", GPT_OSS, "int8"),
     stock("onecomp-g64", GPTQ["onecomp-g64"], "int4"),
     Case("nemotron", NEMOTRON, "nvfp4"),
     MXFP4_WITHOUT_PLUGIN,
     *(with_plugin("nemotron", NEMOTRON, to) for to in ("marlin", "cutlass")),
-    *(with_plugin("full-size", GPT_OSS_NVFP4["full-size"], to, mode="graphs") for to in PLUGIN_TARGETS),
+    *(with_plugin("full-size", FULL_SIZE, to, mode="graphs") for to in PLUGIN_TARGETS),
     with_plugin("mixed", GPT_OSS_NVFP4["mixed"], "nvfp4", mode="graphs"),
     with_plugin("modelopt049", GPT_OSS, "nvfp4", mode="server"),
     with_plugin("fallback", GPT_OSS, "nvfp4", environment=FALLBACK, mode="graphs"),
     with_plugin("onecomp-g64", GPTQ["onecomp-g64"], "marlin", mode="graphs"),
     FP8_KV,
-    *(
-        with_plugin(label, source, to)
-        for label, source in GPT_OSS_NVFP4.items()
-        for to in PLUGIN_TARGETS
-        if label != "full-size"
-    ),
+    *(with_plugin(label, source, to) for label, source in GPT_OSS_NVFP4.items() for to in PLUGIN_TARGETS),
     *(with_plugin(order, GPT_OSS, "nvfp4", convert={"gate_up": order}) for order in ("gate-first", "up-first")),
     with_plugin("nemotron-mixed", "nemotron-modelopt049-mixed", "marlin"),
     with_plugin("llmcompressor", "gptoss-square-llmcompressor015-nvfp4", "nvfp4"),
     with_plugin("gptqmodel-g64", GPTQ["gptqmodel-g64"], "marlin"),
     *(stock(f"{label}-on-marlin", source, "int4", flags=ON_MARLIN) for label, source in GPTQ.items()),
+    stock("nemotron-gptq-on-marlin", NEMOTRON_GPTQ, "int4", flags=ON_MARLIN),
     *(stock(label, source, "int4") for label, source in GPTQ.items() if label != "onecomp-g64"),
     *(
         stock(label, GPT_OSS_NVFP4[label], "humming")
@@ -104,8 +111,8 @@ SERVED = [
 ]
 
 TIMED = [
-    with_plugin("full-size", GPT_OSS_NVFP4["full-size"], "nvfp4", mode="timed"),
-    with_plugin("full-size", GPT_OSS_NVFP4["full-size"], "marlin", mode="timed"),
-    stock("full-size", GPT_OSS_NVFP4["full-size"], "humming", mode="timed"),
-    Case("full-size", GPT_OSS_NVFP4["full-size"], "bf16", mode="timed"),
+    with_plugin("full-size", FULL_SIZE, "nvfp4", mode="timed"),
+    with_plugin("full-size", FULL_SIZE, "marlin", mode="timed"),
+    stock("full-size", FULL_SIZE, "humming", mode="timed"),
+    Case("full-size", FULL_SIZE, "bf16", mode="timed"),
 ]

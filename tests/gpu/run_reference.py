@@ -1,4 +1,4 @@
-"""Logits of a dequantized gpt-oss in float32 transformers: python run_reference.py CKPT PROMPTS.json OUT.npy"""
+"""Logits of a dequantized model in float32 transformers: python run_reference.py CKPT PROMPTS.json OUT.npy"""
 
 import json
 import sys
@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import GptOssForCausalLM
+from transformers import AutoModelForCausalLM
 
 
 def main():
     checkpoint, prompts, out = sys.argv[1:]
-    model, loading = GptOssForCausalLM.from_pretrained(
+    model, loading = AutoModelForCausalLM.from_pretrained(
         checkpoint,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -22,7 +22,9 @@ def main():
         sys.exit(f"transformers did not load all of {checkpoint}: {loading}")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with torch.no_grad():
-        logits = model.to(device)(torch.tensor(json.loads(Path(prompts).read_text()), device=device)).logits
+        logits = model.to(device)(
+            torch.tensor(json.loads(Path(prompts).read_text()), device=device), use_cache=False
+        ).logits
     np.save(out, logits.cpu().numpy())
 
 

@@ -24,6 +24,7 @@ import numpy as np
 import pytest
 
 import ckptfix
+from benchmarks.checkpoints import make_checkpoint
 from ckptfix.mappers import compressed_tensors
 from ckptfix.operations.loading import load
 from ckptfix.storage.arrays import constant
@@ -31,7 +32,8 @@ from ckptfix.storage.plan import plan_checkpoint
 from ckptfix.storage.sources import locate
 from ckptfix.storage.writer import write_file
 from ckptfix.workers import Team
-from tests.gpu.bench import CORPUS, TOKENIZER, VOCABULARY, find_deployment
+from tests.gpu.bench import CORPUS, TOKENIZER, find_deployment
+from tests.gpu.cases import VOCABULARY
 
 pytestmark = pytest.mark.gpu
 
@@ -108,8 +110,6 @@ def prepare(server, folder, vllm, gpu, corpus=CORPUS.joinpath):
     """The checkpoint, and the flags that serve it."""
     output = folder / server.name
     if server.source in DEEP:
-        from benchmarks.checkpoints import make_checkpoint
-
         family, scheme, layers, settings = DEEP[server.source]
         source = make_checkpoint(family, scheme, folder / f"{server.name}-source", layers, **settings)
     else:
