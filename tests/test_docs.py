@@ -14,6 +14,7 @@ import yaml
 import ckptfix
 from ckptfix.cli.app import app
 from ckptfix.codes.markdown import page
+from tests.loopback import recording, replaying
 from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, run_cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,14 +34,8 @@ def blocks(path, language):
 @pytest.fixture
 def workplace(tmp_path):
     """The folders that the docs speak of."""
-    for name, folder in {
-        "examples": EXAMPLES,
-        "export": EXAMPLE,
-        "SRC": EXAMPLE,
-        "bf16": REFERENCE,
-        "gptq": GPTQ,
-        "nemotron": NEMOTRON,
-    }.items():
+    folders = {"export": EXAMPLE, "SRC": EXAMPLE, "bf16": REFERENCE, "gptq": GPTQ, "nemotron": NEMOTRON}
+    for name, folder in (folders | {"examples": EXAMPLES}).items():
         (tmp_path / name).symlink_to(folder)
     return tmp_path
 
@@ -68,9 +63,8 @@ def test_the_readmes_output_is_real(workplace):
     (session,) = blocks(ROOT / "README.md", "console")
     for command, shown in re.findall(r"\$ ckptfix (.*)\n((?:(?!\$ ).*\n)*)", session):
         printed = run_cli(*shlex.split(command), cwd=workplace, env={"PATH": ""}).stdout
-        assert re.fullmatch(".*".join(map(re.escape, shown.strip().split("\n...\n"))), printed.strip(), re.DOTALL), (
-            printed
-        )
+        excerpts = re.split(r"^\.\.\.\n", shown, flags=re.MULTILINE)
+        assert re.fullmatch(".*".join(map(re.escape, excerpts)), printed, re.DOTALL), printed
 
 
 def test_the_python_in_the_docs_runs(workplace):
@@ -122,6 +116,18 @@ def with_programs(folder, **scripts):
         (folder / name).write_text(f"#!/bin/sh\n{body}\n")
         (folder / name).chmod(0o755)
     return {**os.environ, "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize(("server", "is_right"), [("gptoss-int4", True), ("gptoss-unpadded", False)])
+def test_the_pre_serve_script_keeps_only_a_right_server(server, is_right, tmp_path, out):
+    # It holds the script's output open, so a wrong server that is left running times the test out.
+    vllm = f'echo "$@" > {tmp_path}/arguments; ' + ("exit 0" if is_right else "exec sleep 600")
+    with replaying(recording(server)) as replay:
+        env = with_programs(tmp_path, vllm=vllm) | {"PORT": str(replay.server_port), "CUDA_VISIBLE_DEVICES": ""}
+        command = ["bash", EXAMPLES / "pre_serve.sh", GPTQ, out]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, "Serving" in done.stdout) == (0 if is_right else 1, is_right), done.stdout + done.stderr
+    assert (tmp_path / "arguments").read_text().split() == ["serve", str(out), "--port", env["PORT"]]
 
 
 def test_the_slurm_example_launches_commands_that_ckptfix_takes(tmp_path):
