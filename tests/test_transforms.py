@@ -1,5 +1,6 @@
 """Transforms that keep the model: transformers gives the same logits for the tensors as stored."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -105,3 +106,9 @@ def test_asymmetric_8_bit_is_not_passed_off_as_exact(synthetic, tmp_path):
     repack_gptq(synthetic("gpt-oss", "bf16"), tmp_path / "gptq", bits=8, symmetric=False)
     assert ckptfix.convert(tmp_path / "gptq", tmp_path / "auto").target == "bf16"
     assert ckptfix.convert(tmp_path / "gptq", tmp_path / "int8", to="int8").fidelity == "lossy"
+
+
+@pytest.mark.parametrize(("backend", "hidden"), [(None, 320), ("marlin", 384)])
+def test_integer_nemotron_is_widened_only_for_marlin(backend, hidden, synthetic, out):
+    assert ckptfix.convert(synthetic("nemotron", "gptq"), out, moe_backend=backend).target == "int4"
+    assert json.loads((out / "config.json").read_text())["hidden_size"] == hidden

@@ -94,7 +94,8 @@ def _fit_linear(
 def _write_stock(draft: Draft, names: list[str]) -> Checkpoint:
     is_gpt_oss = draft.model.architecture.is_gpt_oss
     # With H not a multiple of 128, vLLM falls back on a kernel that leaves out the biases, which Nemotron has none of.
-    hidden = shaping.padded_hidden(draft, 128 if is_gpt_oss and names else 32)
+    needs_marlin = is_gpt_oss or draft.deployment.moe_backend == "marlin"
+    hidden = shaping.padded_hidden(draft, 128 if needs_marlin and names else 32)
     size = _choose_group(draft, names, MARLIN_GROUPS if is_gpt_oss else (*MARLIN_GROUPS, 16), hidden)
     if names and shaping.expert_width(draft.model, hidden) % size:
         raise Unsuitable(f"the experts' latent size is not a multiple of their group of {size}")

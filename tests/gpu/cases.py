@@ -99,7 +99,7 @@ SERVED = [
     with_plugin("llmcompressor", "gptoss-square-llmcompressor015-nvfp4", "nvfp4"),
     with_plugin("gptqmodel-g64", GPTQ["gptqmodel-g64"], "marlin"),
     *(stock(f"{label}-on-marlin", source, "int4", flags=ON_MARLIN) for label, source in GPTQ.items()),
-    stock("nemotron-gptq-on-marlin", NEMOTRON_GPTQ, "int4", flags=ON_MARLIN),
+    stock("nemotron-gptq-on-marlin", NEMOTRON_GPTQ, "int4", convert={"moe_backend": "marlin"}),
     *(stock(label, source, "int4") for label, source in GPTQ.items() if label != "onecomp-g64"),
     *(
         stock(label, GPT_OSS_NVFP4[label], "humming")
