@@ -8,6 +8,7 @@ Every job is a new process with its input in the page cache, and every output is
 """
 
 import argparse
+import compileall
 import json
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ import ckptfix
 from benchmarks.measure import Cost, cache_only, run, size_of, typical
 
 CKPTFIX = (sys.executable, "-m", "ckptfix")
+MAKER = (sys.executable, "-m", "benchmarks.checkpoints")
 PEER = (sys.executable, "-m", "benchmarks.peers")
 # For each source format: the targets that are held against a copy, and those held against writing their own size.
 CONVERSIONS = {
@@ -58,17 +60,7 @@ class Bench:
         folder = self.work / f"{self.family}-{scheme}-{self.layers}"
         if not (folder / "config.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            maker = (
-                sys.executable,
-                "-m",
-                "benchmarks.checkpoints",
-                self.family,
-                scheme,
-                folder,
-                "--layers",
-                self.layers,
-            )
-            run(maker, then_sync=True)
+            run([*MAKER, self.family, scheme, folder, "--layers", self.layers], then_sync=True)
         return folder
 
     @property
@@ -184,7 +176,8 @@ def scaling(family: str, counts: list[int], work: Path) -> None:
 
 
 def warm_up() -> None:
-    """Compile the kernels, which happens once for each installation."""
+    """Compile the bytecode and the kernels, which happens once for each installation."""
+    compileall.compile_dir(Path(ckptfix.__file__).parent, quiet=1)
     example = Path(__file__).parent.parent / "examples" / "gptoss-nvfp4"
     with tempfile.TemporaryDirectory() as scratch:
         for target in ("marlin", "humming", "int8", "mxfp4", "bf16"):

@@ -1,5 +1,7 @@
 """The fast kernels against the plain torch definitions, float64, and vLLM's own bytes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -99,6 +101,10 @@ def test_integer_kernel_equals_the_definition(seed, bits, words, size, order, ac
         Integer(bits, size, False), np.asarray(codes, order=order), scales, zeros, groups if act_order else None
     )
     np.testing.assert_array_equal(decode(packed), wanted.numpy())
+    midpoints = torch.full(scales.shape, 1 << (bits - 1))
+    wanted = definitions.integer(torch.tensor(codes), bits, torch.tensor(scales), midpoints, torch.tensor(groups))
+    symmetric = replace(packed, format=Integer(bits, size, True), zeros=None)
+    np.testing.assert_array_equal(decode(symmetric), wanted.numpy())
 
 
 def test_a_kernel_is_never_handed_scales_that_do_not_fit():
@@ -127,16 +133,32 @@ def test_cosine_is_within_1e_5_of_float64_at_full_size(order):
     assert found.relative_error == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(b), abs=1e-6)
 
 
+def random_packed(scheme, seed, rows, columns, order):
+    generator = np.random.default_rng(seed)
+    if isinstance(scheme, Dense):
+        values = from_float32(generator.standard_normal((rows, columns), dtype=np.float32), scheme.dtype)
+        return Packed(scheme, np.asarray(values, order=order))
+    scales = generator.standard_normal((rows, ceil_div(columns, scheme.group_size)), dtype=np.float32)
+    if not isinstance(scheme, Integer):
+        return Packed(scheme, np.asarray(random_bytes(seed, rows, columns // 2), order=order), scales)
+    codes = random_bytes(seed, rows, columns * scheme.bits // 8).view(np.int32)
+    zeros = None if scheme.symmetric else random_bytes(seed, *scales.shape, high=16)
+    return Packed(scheme, np.asarray(codes, order=order), scales, zeros)
+
+
+INTEGERS = [Integer(4, 64, True), Integer(4, 24, True), Integer(4, 64, False), Integer(8, 32, True)]
+
+
+@pytest.mark.parametrize("scheme", [Dense("F32"), Dense("BF16"), Nvfp4(), Mxfp4(), *INTEGERS], ids=str)
+@pytest.mark.parametrize("other", [Dense("F32"), Dense("BF16"), Mxfp4(), INTEGERS[0]], ids=str)
 @seeded
-@given(seeds, orders, orders)
-def test_sums_do_not_depend_on_memory_order(seed, first, second):
-    ours, theirs = np.random.default_rng(seed).standard_normal((2, 37, 50), dtype=np.float32)
-    sums = sum_differences(
-        Packed(Dense("F32"), np.asarray(ours, order=first)), Packed(Dense("F32"), np.asarray(theirs, order=second))
-    )
-    terms = np.stack([theirs**2, (ours - theirs) ** 2, (ours - theirs) * theirs]).astype(np.float64)
-    np.testing.assert_allclose(sums.by_row, terms.sum(2), rtol=1e-4)
-    np.testing.assert_allclose(sums.by_column, terms.sum(1), rtol=1e-4)
+@given(seeds, st.sampled_from([(37, 96), (8, 1184), (1048, 32), (1029, 64)]), orders, orders)
+def test_sums_equal_float64_in_any_format_and_memory_order(scheme, other, seed, shape, first, second):
+    packed = random_packed(scheme, seed, *shape, first), random_packed(other, seed + 1, *shape, second)
+    sums, (ours, theirs) = sum_differences(*packed), (decode(side).astype(np.float64) for side in packed)
+    terms = np.stack([theirs**2, (ours - theirs) ** 2, (ours - theirs) * theirs])
+    for found, axis in ((sums.by_row, 2), (sums.by_column, 1)):
+        assert (np.abs(found - terms.sum(axis)) <= 1e-4 * np.abs(terms).sum(axis)).all()
 
 
 @pytest.mark.parametrize("case", ["nvfp4_a", "nvfp4_b"])

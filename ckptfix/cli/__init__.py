@@ -1,5 +1,6 @@
 """The command line: options in; text, JSON and an exit code out. It makes no decisions."""
 
+import gc
 import os
 
 
@@ -13,7 +14,10 @@ def _import_numpy_without_blas_threads() -> None:
 
 
 def main() -> None:
+    gc.disable()  # Imports make no garbage, and looking for some is a tenth of the start-up.
     _import_numpy_without_blas_threads()
     from ckptfix.cli.app import run
 
+    gc.freeze()
+    gc.enable()
     run()

@@ -80,12 +80,17 @@ def _lines(matrix: Packed, by_column: bool) -> tuple[np.ndarray, list[np.ndarray
     codes_at, scales_at, zeros_at, order_at = (0 if part is None else kernels.address_of(part) for part in parts)
     scale_pitch = 0 if parts[1] is None else 4 * parts[1].shape[1]
     layout = (codes_at, codes.strides[0], scales_at, scale_pitch, zeros_at, group_size, order_at)
-    return np.array([_kind(scheme), by_column, *layout], np.int64), parts
+    return np.array([_kind(scheme), by_column, *layout, kernels.entry("lines.decode_stretch")], np.int64), parts
+
+
+def _aligned_zeros(size: int) -> np.ndarray:
+    """A vector that straddles two cache lines is slow to store."""
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    return memory[-kernels.address_of(memory) % _CACHE_LINE :][:size]
 
 
 def _scratch() -> np.ndarray:
-    memory = np.empty(kernels.SCRATCH_BYTES + _CACHE_LINE, np.uint8)
-    return memory[-kernels.address_of(memory) % _CACHE_LINE :]
+    return _aligned_zeros(kernels.SCRATCH_BYTES)
 
 
 def decode(matrix: Packed, dtype: str = "F32", by_column: bool | None = None) -> np.ndarray:
@@ -114,7 +119,8 @@ def sum_differences(ours: Packed, theirs: Packed) -> Sums:
     by_column = is_column_major(max(theirs.codes, ours.codes, key=lambda codes: codes.nbytes))
     count, length = ours.shape[::-1] if by_column else ours.shape
     (first, _alive), (second, _also_alive) = _lines(ours, by_column), _lines(theirs, by_column)
-    along, across = np.zeros((count, 3), np.float64), np.zeros((3, round_up(length, kernels.LANES)), np.float32)
-    kernels.run("lines.sum_differences", first, second, count, length, along, across, _scratch())
+    along = np.zeros((count, 3), np.float64)
+    across = _aligned_zeros(12 * round_up(length, kernels.LANES)).view(np.float32).reshape(3, -1)
+    kernels.run("differences.sum_differences", first, second, count, length, along, across, _scratch())
     sums = (along.T, across[:, :length].astype(np.float64))
     return Sums(*sums[::-1]) if by_column else Sums(*sums)

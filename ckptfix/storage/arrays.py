@@ -21,7 +21,8 @@ from ckptfix.formats.memory import empty_like
 Shape = tuple[int, ...]
 # Mapping a file saves a copy, but costs more than reading below this size.
 _SMALLEST_MAPPED = 1 << 17
-_LARGEST_PREFAULTED = 1 << 26
+# Large pages of the file cache are mapped whole, at one fault each, only where the mapping covers them.
+_LARGE_PAGE = 1 << 21
 
 
 class Array:
@@ -103,9 +104,8 @@ class Shard:
         try:
             if size < _SMALLEST_MAPPED:
                 return np.frombuffer(os.pread(descriptor, size, offset), np.uint8, size)
-            lead = offset % mmap.ALLOCATIONGRANULARITY
-            flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if size <= _LARGEST_PREFAULTED else 0)
-            mapping = mmap.mmap(descriptor, lead + size, flags, mmap.PROT_READ, offset=offset - lead)
+            lead = offset % _LARGE_PAGE
+            mapping = mmap.mmap(descriptor, lead + size, prot=mmap.PROT_READ, offset=offset - lead)
             return np.frombuffer(mapping, np.uint8, size, lead)
         except ValueError as error:  # The file is now shorter than when its header was read.
             raise EnvironmentFailure(finding("source-changed", self.name)) from error

@@ -8,31 +8,42 @@ and the addresses of arrays.
 import ctypes
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 LANES = 8
 STRETCH = 1024
-SCRATCH_BYTES = 17 * STRETCH
-"""For the `lines` kernels: four stretches of floats, and one of bytes."""
+SCRATCH_BYTES = 18 * STRETCH
+"""For each side of a comparison, two stretches of floats and one of bytes."""
 F32, BF16, F16, E4M3, FP4, INT4, INT8 = range(7)
 
 _loading = threading.Lock()
-_loaded: dict[str, tuple[Callable[..., None], Any]] = {}
+_loaded: dict[str, tuple[int, Any]] = {}
 
 
 def address_of(values: np.ndarray) -> int:
     return int(values.__array_interface__["data"][0])
 
 
-def run(name: str, *arguments: int | np.ndarray) -> None:
-    """Call the kernel `module.function`, free of the GIL. An array is passed as its address."""
+def entry(name: str) -> int:
+    """The address of the kernel `module.function`, which is compiled or loaded on first use."""
     if name not in _loaded:
         from ckptfix.formats.kernels.cache import load
 
         with _loading:
             if name not in _loaded:
-                address, owner = load(name)
-                _loaded[name] = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(address), owner
-    _loaded[name][0](*(address_of(value) if isinstance(value, np.ndarray) else value for value in arguments))
+                _loaded[name] = load(name)
+    return _loaded[name][0]
+
+
+@cache
+def _function(name: str, arity: int) -> Callable[..., None]:
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arity)(entry(name))
+
+
+def run(name: str, *arguments: int | np.ndarray) -> None:
+    """Call a kernel, free of the GIL. An array is passed as its address."""
+    numbers = [address_of(value) if isinstance(value, np.ndarray) else value for value in arguments]
+    _function(name, len(numbers))(*numbers)

@@ -1,18 +1,16 @@
 """Decode a matrix a stretch of one line at a time, so that the floats never leave the first-level cache.
 
-A line is a row or a column, whichever is contiguous in memory. Every format decodes into the same scratch floats,
-so one loop compares any format with any other.
+A line is a row or a column, whichever is contiguous in memory. Every format decodes into the same scratch floats.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptfix.formats.kernels import BF16, E4M3, F16, FP4, INT4, LANES, STRETCH
+from ckptfix.formats.kernels import BF16, E4M3, F16, FP4, INT4, INT8, LANES, STRETCH
 from ckptfix.formats.kernels.compiler import part
-from ckptfix.formats.kernels.vectors import add_up_two_lines, array_at, bits_of_float, float_from_bits, widen_and_scale
+from ckptfix.formats.kernels.vectors import array_at, bits_of_float, call_kernel, float_from_bits, widen_and_scale
 
-_LINES_AHEAD = 8
 i8, i32, f32 = np.int8, np.int32, np.float32
 
 
@@ -29,12 +27,15 @@ class Lines(NamedTuple):
     zeros: int
     group_size: int
     group_of_column: int
+    decoder: int
+    """The compiled `decode_stretch`. Other kernels call it there, since a copy in each would take long to compile."""
+    address: int
 
 
 @part
-def _lines_at(address: int) -> Lines:
-    fields = array_at(address, 9, np.int64)
-    return Lines(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5], fields[6], fields[7], fields[8])
+def lines_at(address: int) -> Lines:
+    at = array_at(address, 10, np.int64)
+    return Lines(at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8], at[9], address)
 
 
 @part
@@ -57,6 +58,11 @@ def _small_float(code: Any, width: int, mantissa: int, bias: int, first_special:
 
 
 @part
+def log2(power_of_two: int) -> int:
+    return (bits_of_float(f32(power_of_two)) >> 23) - 127
+
+
+@part
 def _read_floats(kind: int, line: int, start: int, count: int, target: int) -> None:
     out = array_at(target, count, np.float32)
     halves, octets = array_at(line + 2 * start, count, np.uint16), array_at(line + start, count, np.uint8)
@@ -76,24 +82,34 @@ def _read_floats(kind: int, line: int, start: int, count: int, target: int) -> N
 
 
 @part
-def _decode_column(lines: Lines, column: int, start: int, count: int, target: int, spare: int) -> None:
-    out, group = array_at(target, count, np.float32), column // lines.group_size
+def read_fp4_column(lines: Lines, column: int, start: int, count: int, target: int) -> None:
+    octets = array_at(lines.codes + (column >> 1) * lines.pitch + start, count, np.uint8)
+    doubled = array_at(target, count, np.int8)
+    if column & 1:
+        for i in range(count):
+            doubled[i] = _doubled_fp4(i8(octets[i] >> 4))
+    else:
+        for i in range(count):
+            doubled[i] = _doubled_fp4(i8(octets[i]))
+
+
+@part
+def column_offset(lines: Lines, column: int, start: int) -> int:
+    """Into the scales, and into the zero points."""
+    group = column // lines.group_size
     if lines.group_of_column:
         group = array_at(lines.group_of_column, column + 1, np.int32)[column]
-    offset = group * lines.scale_pitch + 4 * start
-    scales, zeros = (
-        array_at(lines.scales + offset, count, np.float32),
-        array_at(lines.zeros + offset, count, np.float32),
-    )
+    return group * lines.scale_pitch + 4 * start
+
+
+@part
+def _decode_column(lines: Lines, column: int, start: int, count: int, target: int, spare: int) -> None:
+    out, offset = array_at(target, count, np.float32), column_offset(lines, column, start)
+    scales = array_at(lines.scales + offset, count, np.float32)
+    zeros = array_at(lines.zeros + offset, count, np.float32)
     if lines.kind == FP4:
-        octets = array_at(lines.codes + (column >> 1) * lines.pitch + start, count, np.uint8)
+        read_fp4_column(lines, column, start, count, spare)
         doubled = array_at(spare, count, np.int8)
-        if column & 1:
-            for i in range(count):
-                doubled[i] = _doubled_fp4(i8(octets[i] >> 4))
-        else:
-            for i in range(count):
-                doubled[i] = _doubled_fp4(i8(octets[i]))
         for i in range(count):
             out[i] = f32(doubled[i]) * f32(0.5) * scales[i]
     elif lines.kind <= E4M3:
@@ -113,15 +129,15 @@ def _decode_column(lines: Lines, column: int, start: int, count: int, target: in
 
 
 @part
-def _read_row_codes(kind: int, line: int, start: int, count: int, spare: int) -> None:
-    """As signed bytes: doubled FP4 values, or integer codes less their midpoint."""
+def read_row_codes(kind: int, line: int, start: int, count: int, spare: int) -> None:
+    """As signed bytes: FP4 values, or integer codes less their midpoint. Those of four bits are doubled."""
     out, pairs = array_at(spare, count, np.int8), array_at(line + (start >> 1), count >> 1, np.uint8)
     if kind == FP4:
         for i in range(count >> 1):
             out[2 * i], out[2 * i + 1] = _doubled_fp4(i8(pairs[i])), _doubled_fp4(i8(pairs[i] >> 4))
     elif kind == INT4:
         for i in range(count >> 1):
-            out[2 * i], out[2 * i + 1] = i8(i8(pairs[i] & 15) - i8(8)), i8(i8(pairs[i] >> 4) - i8(8))
+            out[2 * i], out[2 * i + 1] = i8(i8(pairs[i] << 1 & 30) - i8(16)), i8(i8(pairs[i] >> 3 & 30) - i8(16))
     else:
         octets = array_at(line + start, count, np.uint8)
         for i in range(count):
@@ -139,15 +155,15 @@ def _decode_row(lines: Lines, row: int, start: int, count: int, target: int, spa
         for i in range(count if lines.scales else 0):
             out[i] *= scale
         return
-    _read_row_codes(lines.kind, line, start, count, spare)
-    half, midpoint = f32(0.5) if lines.kind == FP4 else f32(1), f32(8) if lines.kind == INT4 else f32(128)
+    read_row_codes(lines.kind, line, start, count, spare)
+    half, midpoint = (f32(1), f32(128)) if lines.kind == INT8 else (f32(0.5), f32(8))
     if lines.group_of_column or size % LANES or count % LANES:
         codes, order = array_at(spare, count, np.int8), array_at(lines.group_of_column + 4 * start, count, np.int32)
         for i in range(count):
             group = order[i] if lines.group_of_column else (start + i) // size
-            out[i] = (f32(codes[i]) - (zeros[group] - midpoint if lines.zeros else f32(0))) * half * scales[group]
+            out[i] = (f32(codes[i]) * half - (zeros[group] - midpoint if lines.zeros else f32(0))) * scales[group]
     elif size % (2 * LANES) == 0 and size & (size - 1) == 0 and count % (2 * LANES) == 0 and not lines.zeros:
-        shift = (bits_of_float(f32(size)) >> 23) - 127
+        shift = log2(size)
         for i in range(0, count, 2 * LANES):
             scale = scales[np.uint64((start + i) >> shift)] * half
             widen_and_scale(spare + i, target + 4 * i, f32(0), scale)
@@ -155,69 +171,42 @@ def _decode_row(lines: Lines, row: int, start: int, count: int, target: int, spa
     else:
         group, i = start // size, 0
         while i < count:
-            zero, stop = zeros[group] - midpoint if lines.zeros else f32(0), min((group + 1) * size - start, count)
+            zero = (zeros[group] - midpoint) / half if lines.zeros else f32(0)
+            stop = min((group + 1) * size - start, count)
             while i < stop:
                 widen_and_scale(spare + i, target + 4 * i, zero, scales[group] * half)
                 i += LANES
             group += 1
 
 
-@part
-def _decode(lines: Lines, index: int, start: int, count: int, target: int, spare: int) -> None:
+def decode_stretch(layout: int, index: int, start: int, count: int, target: int, spare: int) -> None:
+    lines = lines_at(layout)
     if lines.by_column:
         _decode_column(lines, index, start, count, target, spare)
     else:
         _decode_row(lines, index, start, count, target, spare)
 
 
+@part
+def decode(lines: Lines, index: int, start: int, count: int, target: int, spare: int) -> None:
+    call_kernel(lines.decoder, (lines.address, index, start, count, target, spare))
+
+
 def decode_float32(layout: int, total: int, length: int, target: int, scratch: int) -> None:
-    lines = _lines_at(layout)
+    lines = lines_at(layout)
     for index in range(total):
         for start in range(0, length, STRETCH):
-            _decode(lines, index, start, min(STRETCH, length - start), target + 4 * (index * length + start), scratch)
+            decode(lines, index, start, min(STRETCH, length - start), target + 4 * (index * length + start), scratch)
 
 
 def decode_bfloat16(layout: int, total: int, length: int, target: int, scratch: int) -> None:
-    lines, values = _lines_at(layout), array_at(scratch, STRETCH, np.float32)
+    lines, values = lines_at(layout), array_at(scratch, STRETCH, np.float32)
     for index in range(total):
         for start in range(0, length, STRETCH):
             count = min(STRETCH, length - start)
-            _decode(lines, index, start, count, scratch, scratch + 4 * STRETCH)
+            decode(lines, index, start, count, scratch, scratch + 4 * STRETCH)
             halves = array_at(target + 2 * (index * length + start), count, np.uint16)
             for i in range(count):
                 bits = bits_of_float(values[i])
                 rounded = i32(i32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
                 halves[i] = rounded if values[i] == values[i] else i32(0x7FC0)
-
-
-@part
-def _ahead(lines: Lines, index: int, start: int, length: int) -> tuple[int, int]:
-    """Where the codes of a few lines on lie, and how many bytes of them go with each LANES places of two lines."""
-    sharing = (2 if lines.kind == FP4 else 8 if lines.kind == INT4 else 4) if lines.kind > E4M3 else 1
-    per_line = lines.pitch // sharing if lines.by_column else lines.pitch
-    step = 2 * LANES * per_line // length
-    return lines.codes + (index + _LINES_AHEAD) * per_line + start // LANES * step, step
-
-
-def sum_differences(first: int, second: int, total: int, length: int, by_line: int, across: int, scratch: int) -> None:
-    """With miss = ours - theirs, add up theirs², miss² and miss x theirs along each line and across the lines.
-
-    `by_line` is float64 [total, 3], and `across` float32 [3, length rounded up to LANES]. Two lines go at once,
-    which halves the traffic to `across`.
-    """
-    ours, theirs, along = _lines_at(first), _lines_at(second), array_at(by_line, (total, 3), np.float64)
-    pitch, spare = 4 * STRETCH, scratch + 16 * STRETCH
-    for index in range(0, total, 2):
-        present = min(2, total - index)
-        for start in range(0, length, STRETCH):
-            count = min(STRETCH, length - start)
-            if present == 1 or count % LANES:
-                array_at(scratch, 4 * STRETCH, np.float32).fill(0)
-            for line in range(present):
-                _decode(ours, index + line, start, count, scratch + line * pitch, spare)
-                _decode(theirs, index + line, start, count, scratch + (2 + line) * pitch, spare)
-            ahead = _ahead(ours, index, start, length), _ahead(theirs, index, start, length)
-            totals = across + 4 * start, 4 * LANES * ((length + LANES - 1) // LANES)
-            sums = add_up_two_lines((count + LANES - 1) // LANES, (scratch, pitch), totals, ahead)
-            for term in range(3 * present):
-                along[index + term // 3, term % 3] += sums[term]

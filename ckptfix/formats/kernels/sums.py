@@ -1,0 +1,106 @@
+"""The innermost loop of a comparison, which decodes the common formats in registers as it adds them up."""
+
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ckptfix.formats.kernels import LANES
+from ckptfix.formats.kernels.vectors import load, shuffle, splat, stepped, store
+
+# A run is a stretch of one line, as (encoding, values, scales, shift). The encodings are:
+FLOATS = 0  # float32 values.
+HALVES = 1  # bfloat16 values.
+BYTES = 2  # Signed bytes that hold twice the code, with a scale for each.
+GROUPED_BYTES = 3  # The same, with a scale for each 2^shift.
+NIBBLES = 4  # 32-bit words, with a symmetric int4 code at bit `shift` and a scale for each.
+_I32, _FLOATS = ir.IntType(32), ir.VectorType(ir.FloatType(), LANES)
+
+
+def _read(builder: Any, encoding: int, run: list[Any], place: Any) -> Any:
+    """LANES values of a run, from `place` on."""
+    _, values, scales, shift = run
+
+    def integers(bits: int) -> Any:
+        return load(builder, stepped(builder, (values, place), bits // 8), ir.VectorType(ir.IntType(bits), LANES))
+
+    def each(number: int) -> Any:
+        return splat(builder, _I32(number))
+
+    if encoding == FLOATS:
+        return builder.bitcast(integers(32), _FLOATS)
+    if encoding == HALVES:
+        return builder.bitcast(builder.shl(builder.zext(integers(16), each(0).type), each(16)), _FLOATS)
+    if encoding == GROUPED_BYTES:
+        group = builder.lshr(place, shift)
+        scale = splat(builder, load(builder, stepped(builder, (scales, group), 4), ir.FloatType()))
+    else:
+        scale = load(builder, stepped(builder, (scales, place), 4), _FLOATS)
+    if encoding == NIBBLES:
+        codes = builder.and_(builder.lshr(integers(32), splat(builder, builder.trunc(shift, _I32))), each(15))
+        return builder.fmul(builder.sitofp(builder.sub(codes, each(8)), _FLOATS), scale)
+    return builder.fmul(builder.sitofp(integers(8), _FLOATS), builder.fmul(scale, splat(builder, ir.FloatType()(0.5))))
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    """Start fetching into the second-level cache. A bad address is ignored."""
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), _I32(0), _I32(2), _I32(1)])
+
+
+def _add_terms(builder: Any, pairs: list[tuple[Any, Any]], along: list[Any], across: list[Any], place: Any) -> None:
+    """`pairs` has (theirs, miss) for each line."""
+    kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
+    multiply_add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
+    for term, (first, second) in enumerate(((0, 0), (1, 1), (1, 0))):
+        address = stepped(builder, (stepped(builder, across, term), place), 4)
+        total = load(builder, address, _FLOATS)
+        for line, pair in enumerate(pairs):
+            own = along[3 * line + term]
+            builder.store(builder.call(multiply_add, [pair[first], pair[second], builder.load(own)]), own)
+            total = builder.call(multiply_add, [pair[first], pair[second], total])
+        store(builder, address, total)
+
+
+def _lane_sum(builder: Any, vector: Any) -> Any:
+    while (half := vector.type.count // 2) > 0:
+        low, high = (shuffle(builder, vector, vector, list(range(start, start + half))) for start in (0, half))
+        vector = builder.fadd(low, high)
+    return builder.extract_element(vector, _I32(0))
+
+
+@intrinsic
+def add_up_two_lines(context: Any, vectors: Any, ours: Any, theirs: Any, across: Any, ahead: Any) -> Any:
+    """With miss = ours - theirs: the sums of theirs², miss² and miss x theirs for each of two lines, as six floats.
+
+    Each side is two runs of one encoding, `vectors` x LANES long. The same three terms are added to the rows of
+    `across`, an address and a pitch. Meanwhile each address and step in `ahead` is prefetched, which hides the wait for
+    memory behind the arithmetic.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def unpacked(nested: Any) -> list[Any]:
+            return [cgutils.unpack_tuple(builder, inner) for inner in cgutils.unpack_tuple(builder, nested)]
+
+        sides, streams = [unpacked(side) for side in arguments[1:3]], unpacked(arguments[4])
+        totals = cgutils.unpack_tuple(builder, arguments[3])
+        along = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(6)]
+        for encodings in product(
+            range(NIBBLES + 1), repeat=2
+        ):  # A loop for each pair, so that none has a branch in it.
+            cases = list(zip(encodings, sides, strict=True))
+            matches = [builder.icmp_signed("==", runs[0][0], runs[0][0].type(encoding)) for encoding, runs in cases]
+            with builder.if_then(builder.and_(*matches)), cgutils.for_range(builder, arguments[0]) as loop:
+                place = builder.mul(loop.index, loop.index.type(LANES))
+                for stream in streams:
+                    _prefetch(builder, stepped(builder, stream, loop.index))
+                values = [[_read(builder, encoding, run, place) for run in runs] for encoding, runs in cases]
+                pairs = [(wanted, builder.fsub(mine, wanted)) for mine, wanted in zip(*values, strict=True)]
+                _add_terms(builder, pairs, along, totals, place)
+        return context.make_tuple(builder, signature.return_type, [_lane_sum(builder, builder.load(s)) for s in along])
+
+    return types.UniTuple(types.float32, 6)(vectors, ours, theirs, across, ahead), generate
