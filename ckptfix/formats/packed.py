@@ -120,7 +120,7 @@ def sum_differences(ours: Packed, theirs: Packed) -> Sums:
     count, length = ours.shape[::-1] if by_column else ours.shape
     (first, _alive), (second, _also_alive) = _lines(ours, by_column), _lines(theirs, by_column)
     along = np.zeros((count, 3), np.float64)
-    across = _aligned_zeros(12 * round_up(length, kernels.LANES)).view(np.float32).reshape(3, -1)
+    across = _aligned_zeros(12 * round_up(length, kernels.STEP)).view(np.float32).reshape(3, -1)
     kernels.run("differences.sum_differences", first, second, count, length, along, across, _scratch())
     sums = (along.T, across[:, :length].astype(np.float64))
     return Sums(*sums[::-1]) if by_column else Sums(*sums)

@@ -6,14 +6,16 @@ and the addresses of arrays.
 """
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 LANES = 8
+STEP = 2 * LANES
+"""The places of a line that a comparison takes at once."""
 STRETCH = 1024
 SCRATCH_BYTES = 18 * STRETCH
 """For each side of a comparison, two stretches of floats and one of bytes."""
@@ -38,7 +40,7 @@ def entry(name: str) -> int:
     return _loaded[name][0]
 
 
-@cache
+@functools.cache
 def _function(name: str, arity: int) -> Callable[..., None]:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arity)(entry(name))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ckptfix.formats.kernels import BF16, E4M3, FP4, INT4, LANES, STRETCH
+from ckptfix.formats.kernels import BF16, E4M3, FP4, INT4, LANES, STEP, STRETCH
 from ckptfix.formats.kernels.compiler import part
 from ckptfix.formats.kernels.lines import Lines, column_offset, decode, lines_at, log2, read_fp4_column, read_row_codes
 from ckptfix.formats.kernels.sums import BYTES, FLOATS, GROUPED_BYTES, HALVES, NIBBLES, add_up_two_lines
@@ -47,7 +47,7 @@ def _run(lines: Lines, encoding: int, index: int, start: int, count: int, target
 @part
 def _two_runs(lines: Lines, encoding: int, index: int, present: int, start: int, count: int, scratch: int) -> Any:
     """A missing second line, and the places past `count`, are zeros."""
-    if present == 1 or count % LANES:
+    if present == 1 or count % STEP:
         encoding = FLOATS
         array_at(scratch, 2 * STRETCH, np.float32).fill(0)
     first = second = (encoding, scratch + 4 * STRETCH, 0, 0)
@@ -59,17 +59,17 @@ def _two_runs(lines: Lines, encoding: int, index: int, present: int, start: int,
 
 @part
 def _ahead(lines: Lines, index: int, start: int, length: int) -> tuple[int, int]:
-    """Where the codes of the next band lie, and how many bytes of them go with each LANES places of two lines."""
+    """Where the codes of the next band lie, and how many bytes of them go with each STEP places of two lines."""
     sharing = (2 if lines.kind == FP4 else 8 if lines.kind == INT4 else 4) if lines.kind > E4M3 else 1
     per_line = lines.pitch // sharing if lines.by_column else lines.pitch
-    step = 2 * LANES * per_line // length
-    return lines.codes + (index + _BAND) * per_line + start // LANES * step, step
+    step = 2 * STEP * per_line // length
+    return lines.codes + (index + _BAND) * per_line + start // STEP * step, step
 
 
 def sum_differences(first: int, second: int, total: int, length: int, by_line: int, across: int, scratch: int) -> None:
     """With miss = ours - theirs, add up theirs², miss² and miss x theirs along each line and across the lines.
 
-    `by_line` is float64 [total, 3], and `across` float32 [3, length rounded up to LANES]. Two lines go at once, which
+    `by_line` is float64 [total, 3], and `across` float32 [3, length rounded up to STEP]. Two lines go at once, which
     halves the traffic to `across`, and a band of them before the next stretch, which keeps it in the nearest cache.
     """
     ours, theirs, along = lines_at(first), lines_at(second), array_at(by_line, (total, 3), np.float64)
@@ -77,12 +77,12 @@ def sum_differences(first: int, second: int, total: int, length: int, by_line: i
     for band in range(0, total, _BAND):
         for start in range(0, length, STRETCH):
             count = min(STRETCH, length - start)
-            totals = across + 4 * start, 4 * LANES * ((length + LANES - 1) // LANES)
+            totals = across + 4 * start, 4 * STEP * ((length + STEP - 1) // STEP)
             for index in range(band, min(band + _BAND, total), 2):
                 present = min(2, total - index)
                 mine = _two_runs(ours, encodings[0], index, present, start, count, scratch)
                 wanted = _two_runs(theirs, encodings[1], index, present, start, count, scratch + 9 * STRETCH)
                 ahead = _ahead(ours, index, start, length), _ahead(theirs, index, start, length)
-                sums = add_up_two_lines((count + LANES - 1) // LANES, mine, wanted, totals, ahead)
+                sums = add_up_two_lines((count + STEP - 1) // STEP, mine, wanted, totals, ahead)
                 for term in range(3 * present):
                     along[index + term // 3, term % 3] += sums[term]

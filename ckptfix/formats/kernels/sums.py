@@ -8,8 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ckptfix.formats.kernels import LANES
-from ckptfix.formats.kernels.vectors import load, shuffle, splat, stepped, store
+from ckptfix.formats.kernels import LANES, STEP
+from ckptfix.formats.kernels.vectors import load, shuffle, splat, stepped
 
 # A run is a stretch of one line, as (encoding, values, scales, shift). The encodings are:
 FLOATS = 0  # float32 values.
@@ -20,12 +20,18 @@ NIBBLES = 4  # 32-bit words, with a symmetric int4 code at bit `shift` and a sca
 _I32, _FLOATS = ir.IntType(32), ir.VectorType(ir.FloatType(), LANES)
 
 
+def _pointer(builder: Any, base: Any, index: Any, item: Any) -> Any:
+    """To LANES items. Unlike a sum of addresses, an index lets all the runs share one counter."""
+    element = builder.gep(builder.inttoptr(base, item.as_pointer()), [index], inbounds=True)
+    return builder.bitcast(element, ir.VectorType(item, LANES).as_pointer())
+
+
 def _read(builder: Any, encoding: int, run: list[Any], place: Any) -> Any:
     """LANES values of a run, from `place` on."""
     _, values, scales, shift = run
 
     def integers(bits: int) -> Any:
-        return load(builder, stepped(builder, (values, place), bits // 8), ir.VectorType(ir.IntType(bits), LANES))
+        return builder.load(_pointer(builder, values, place, ir.IntType(bits)), align=1)
 
     def each(number: int) -> Any:
         return splat(builder, _I32(number))
@@ -38,11 +44,18 @@ def _read(builder: Any, encoding: int, run: list[Any], place: Any) -> Any:
         group = builder.lshr(place, shift)
         scale = splat(builder, load(builder, stepped(builder, (scales, group), 4), ir.FloatType()))
     else:
-        scale = load(builder, stepped(builder, (scales, place), 4), _FLOATS)
+        scale = builder.load(_pointer(builder, scales, place, ir.FloatType()), align=1)
     if encoding == NIBBLES:
         codes = builder.and_(builder.lshr(integers(32), splat(builder, builder.trunc(shift, _I32))), each(15))
         return builder.fmul(builder.sitofp(builder.sub(codes, each(8)), _FLOATS), scale)
     return builder.fmul(builder.sitofp(integers(8), _FLOATS), builder.fmul(scale, splat(builder, ir.FloatType()(0.5))))
+
+
+def _read_two(builder: Any, encoding: int, runs: list[list[Any]], place: Any) -> list[Any]:
+    first, second = runs
+    if encoding == BYTES:  # Two columns that share a byte share their scales too.
+        second = [*second[:2], *first[2:]]
+    return [_read(builder, encoding, run, place) for run in (first, second)]
 
 
 def _prefetch(builder: Any, address: Any) -> None:
@@ -57,13 +70,13 @@ def _add_terms(builder: Any, pairs: list[tuple[Any, Any]], along: list[Any], acr
     kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
     multiply_add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
     for term, (first, second) in enumerate(((0, 0), (1, 1), (1, 0))):
-        address = stepped(builder, (stepped(builder, across, term), place), 4)
-        total = load(builder, address, _FLOATS)
+        address = _pointer(builder, stepped(builder, across, term), place, ir.FloatType())
+        total = builder.load(address, align=1)
         for line, pair in enumerate(pairs):
             own = along[3 * line + term]
             builder.store(builder.call(multiply_add, [pair[first], pair[second], builder.load(own)]), own)
             total = builder.call(multiply_add, [pair[first], pair[second], total])
-        store(builder, address, total)
+        builder.store(total, address, align=1)
 
 
 def _lane_sum(builder: Any, vector: Any) -> Any:
@@ -74,10 +87,10 @@ def _lane_sum(builder: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def add_up_two_lines(context: Any, vectors: Any, ours: Any, theirs: Any, across: Any, ahead: Any) -> Any:
+def add_up_two_lines(context: Any, steps: Any, ours: Any, theirs: Any, across: Any, ahead: Any) -> Any:
     """With miss = ours - theirs: the sums of theirs², miss² and miss x theirs for each of two lines, as six floats.
 
-    Each side is two runs of one encoding, `vectors` x LANES long. The same three terms are added to the rows of
+    Each side is two runs of one encoding, `steps` x STEP long. The same three terms are added to the rows of
     `across`, an address and a pitch. Meanwhile each address and step in `ahead` is prefetched, which hides the wait for
     memory behind the arithmetic.
     """
@@ -95,12 +108,13 @@ def add_up_two_lines(context: Any, vectors: Any, ours: Any, theirs: Any, across:
             cases = list(zip(encodings, sides, strict=True))
             matches = [builder.icmp_signed("==", runs[0][0], runs[0][0].type(encoding)) for encoding, runs in cases]
             with builder.if_then(builder.and_(*matches)), cgutils.for_range(builder, arguments[0]) as loop:
-                place = builder.mul(loop.index, loop.index.type(LANES))
                 for stream in streams:
                     _prefetch(builder, stepped(builder, stream, loop.index))
-                values = [[_read(builder, encoding, run, place) for run in runs] for encoding, runs in cases]
-                pairs = [(wanted, builder.fsub(mine, wanted)) for mine, wanted in zip(*values, strict=True)]
-                _add_terms(builder, pairs, along, totals, place)
+                for offset in range(0, STEP, LANES):
+                    place = builder.add(builder.mul(loop.index, loop.index.type(STEP)), loop.index.type(offset))
+                    mine, wanted = (_read_two(builder, encoding, runs, place) for encoding, runs in cases)
+                    pairs = [(right, builder.fsub(value, right)) for value, right in zip(mine, wanted, strict=True)]
+                    _add_terms(builder, pairs, along, totals, place)
         return context.make_tuple(builder, signature.return_type, [_lane_sum(builder, builder.load(s)) for s in along])
 
-    return types.UniTuple(types.float32, 6)(vectors, ours, theirs, across, ahead), generate
+    return types.UniTuple(types.float32, 6)(steps, ours, theirs, across, ahead), generate
