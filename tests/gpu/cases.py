@@ -78,6 +78,7 @@ NEEDS_PLUGIN = Case("plugin-absent", GPT_OSS, "nvfp4", convert={"no_plugin": Fal
 # The cases that compile the most come first, as they run side by side.
 SERVED = [
     stock("full-size", FULL_SIZE, "humming", mode="graphs"),
+    Case("full-size", FULL_SIZE, "bf16", mode="graphs"),
     stock("modelopt049", GPT_OSS, "humming"),
     stock("nemotron", "nemotron-llmcompressor015-w4a16-g16", "int4"),
     stock("nemotron-gptq", NEMOTRON_GPTQ, "int4"),
