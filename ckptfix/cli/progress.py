@@ -32,7 +32,7 @@ class _Log(Progress):
     def advance(self, count: int) -> None:
         with self._lock:
             self._done += count
-            if time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES:
+            if self._done < self._total and time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES:
                 self._print()
 
     def _print(self) -> None:
