@@ -46,6 +46,11 @@ def release(version):
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
+def outside_pytest(changes):
+    """An engine's environment. Humming chooses other kernels when it sees pytest's variable."""
+    return {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"} | changes
+
+
 def cosines(first, second):
     """By position. Centring makes log-probabilities and logits comparable."""
     first, second = (rows.astype(np.float64) - rows.mean(axis=-1, keepdims=True) for rows in (first, second))
@@ -92,7 +97,7 @@ class Bench:
             process = subprocess.Popen(
                 [sys.executable, *map(str, arguments)],
                 cwd=self.folder,
-                env=os.environ | (environment or {}),
+                env=outside_pytest(environment or {}),
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

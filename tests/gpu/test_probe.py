@@ -32,7 +32,7 @@ from ckptfix.storage.plan import plan_checkpoint
 from ckptfix.storage.sources import locate
 from ckptfix.storage.writer import write_file
 from ckptfix.workers import Team
-from tests.gpu.bench import CORPUS, TOKENIZER, find_deployment
+from tests.gpu.bench import CORPUS, TOKENIZER, find_deployment, outside_pytest
 from tests.gpu.cases import VOCABULARY
 
 pytestmark = pytest.mark.gpu
@@ -145,7 +145,7 @@ def serving(checkpoint, flags, environment, log):
     command += [*SMALL_ENGINE.split(), "--port", str(port), "--tokenizer", str(TOKENIZER)]
     with log.open("w") as output:
         process = subprocess.Popen(
-            command, env=os.environ | environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+            command, env=outside_pytest(environment), stdout=output, stderr=subprocess.STDOUT, start_new_session=True
         )
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_LIMIT_S
     try:
