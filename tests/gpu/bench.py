@@ -16,6 +16,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +48,7 @@ def release(version):
 
 
 def outside_pytest(changes):
-    """An engine's environment. Humming chooses other kernels when it sees pytest's variable."""
+    """An engine's environment. On Blackwell, Humming chooses other kernels when it sees pytest's variable."""
     return {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"} | changes
 
 
@@ -180,6 +181,8 @@ class Bench:
             return Outcome(output, log.read_text(), served, figures)
 
         figures |= json.loads((work / "facts.json").read_text())
+        backend = dict(pairwise(flags)).get("--moe-backend")
+        figures["predicted_kernel"] = ckptfix.verify(output, quick=True, moe_backend=backend).kernel
         if loading := re.search(r"Model loading took ([\d.]+) GiB.*?([\d.]+) seconds", log.read_text()):
             figures |= {"weights_gib": float(loading[1]), "load_s": float(loading[2])}
         arrays = np.load(work / "distributions.npz")

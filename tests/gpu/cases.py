@@ -80,6 +80,7 @@ SERVED = [
     stock("full-size", FULL_SIZE, "humming", mode="graphs"),
     Case("full-size", FULL_SIZE, "bf16", mode="graphs"),
     stock("modelopt049", GPT_OSS, "humming"),
+    stock("full-size", FULL_SIZE, "humming"),
     stock("nemotron", "nemotron-llmcompressor015-w4a16-g16", "int4"),
     stock("nemotron-gptq", NEMOTRON_GPTQ, "int4"),
     stock("onecomp-g64", GPTQ["onecomp-g64"], "humming"),

@@ -167,7 +167,10 @@ def record(url):
     decode = {"model": "model", "prompt": PROMPTS[0][:16], "max_tokens": 32, "temperature": 0, "logprobs": 20}
     decode |= {"ignore_eos": True, "return_tokens_as_token_ids": True}
     exchanges = [ask(url, "/v1/models"), ask(url, "/version")]
-    exchanges += [ask(url, "/v1/completions", body) for body in (*(prefill | {"prompt": p} for p in PROMPTS), decode)]
+    exchanges += [ask(url, "/v1/completions", prefill | {"prompt": prompt}) for prompt in PROMPTS]
+    if exchanges[-1]["status"] != 200:
+        return exchanges  # Generating from NaN stops vLLM's engine.
+    exchanges.append(ask(url, "/v1/completions", decode))
     with suppress(LookupError, ValueError, TypeError):
         tokens = json.loads(exchanges[-1]["reply"])["choices"][0]["logprobs"]["tokens"]
         written = [int(token.removeprefix("token_id:")) for token in tokens]

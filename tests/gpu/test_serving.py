@@ -53,6 +53,8 @@ def test_distributions(bench, case):
         assert f"on Marlin, routing weights {where} the kernel" in outcome.log
     else:
         assert "ckptfix: " not in outcome.log
+        (kernel,) = outcome.figures["kernels"]
+        assert outcome.figures["predicted_kernel"] in kernel.lower()
 
 
 @for_each([cases.FP8_KV])

@@ -25,6 +25,8 @@ _STRETCH, _STRETCH_OF_NOISE = 24, 0.9
 _DECODE_QUANTILE = 0.25
 # Noise, as a share of the distance to garbage.
 _INSENSITIVE, _INCONCLUSIVE = 0.2, 0.7
+# Servers without biases gave 0.02 and, through 24 layers, 0.52. Right ones gave more than 2.
+_FAR_BETTER = 0.7
 _FLAT = 1e-3
 _BLACKWELL = 100
 
@@ -138,7 +140,7 @@ def _symptom(expected: Expected, served: list[Top]) -> tuple[str, str] | None:
 def _lacks_biases(expected: Expected, served: list[Top], agreement: ServerAgreement) -> bool:
     """Whether the model without its expert biases fits the server far better than the model does."""
     without = expected.without_expert_biases
-    return bool(without) and quantile(distances(served, without), 0.5) < agreement.median_distance / 2
+    return bool(without) and quantile(distances(served, without), 0.5) < _FAR_BETTER * agreement.median_distance
 
 
 def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tuple[ServerAgreement, list[Finding]]:
