@@ -50,7 +50,8 @@ def encode_document(document: Document) -> bytes:
     text = io.BytesIO()
     for chunk in json.JSONEncoder(indent=2).iterencode(document):  # `dumps` would hold millions of chunks at once.
         text.write(chunk.encode())
-    return text.getvalue() + b"\n"
+    text.write(b"\n")
+    return text.getvalue()
 
 
 def section(document: Any, *keys: str) -> Document:
