@@ -133,6 +133,18 @@ def test_cosine_is_within_1e_5_of_float64_at_full_size(order):
     assert found.relative_error == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(b), abs=1e-6)
 
 
+@seeded
+@given(seeds, orders, orders)
+def test_sums_do_not_depend_on_memory_order(seed, first, second):
+    ours, theirs = np.random.default_rng(seed).standard_normal((2, 37, 50), dtype=np.float32)
+    sums = sum_differences(
+        Packed(Dense("F32"), np.asarray(ours, order=first)), Packed(Dense("F32"), np.asarray(theirs, order=second))
+    )
+    terms = np.stack([theirs**2, (ours - theirs) ** 2, (ours - theirs) * theirs]).astype(np.float64)
+    np.testing.assert_allclose(sums.by_row, terms.sum(2), rtol=1e-4)
+    np.testing.assert_allclose(sums.by_column, terms.sum(1), rtol=1e-4)
+
+
 def random_packed(scheme, seed, rows, columns, order):
     generator = np.random.default_rng(seed)
     if isinstance(scheme, Dense):
