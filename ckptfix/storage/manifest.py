@@ -56,8 +56,8 @@ def read_manifest(source: Source) -> Manifest | None:
     except Refusal as refusal:
         raise _invalid() from refusal
     if document.get("format_version") != FORMAT_VERSION:
-        version = str(document.get("format_version"))[:20]
-        raise _invalid(f"ckptfix.json has format version {version!r}; this ckptfix reads {FORMAT_VERSION}.")
+        version = repr(document.get("format_version"))[:20]
+        raise _invalid(f"ckptfix.json has format version {version}; this ckptfix reads {FORMAT_VERSION}.")
     kinds = {"ckptfix_version": str, "recipe_revision": int, "steps": list}
     values = {field.name: document.get(field.name) for field in fields(Manifest)}
     if not all(isinstance(value, kinds.get(name, dict)) for name, value in values.items()):
