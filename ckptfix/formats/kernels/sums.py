@@ -102,9 +102,8 @@ def add_up_two_lines(context: Any, steps: Any, ours: Any, theirs: Any, across: A
         sides, streams = [unpacked(side) for side in arguments[1:3]], unpacked(arguments[4])
         totals = cgutils.unpack_tuple(builder, arguments[3])
         along = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(6)]
-        for encodings in product(
-            range(NIBBLES + 1), repeat=2
-        ):  # A loop for each pair, so that none has a branch in it.
+        # A loop for each pair, so that none has a branch in it.
+        for encodings in product(range(NIBBLES + 1), repeat=2):
             cases = list(zip(encodings, sides, strict=True))
             matches = [builder.icmp_signed("==", runs[0][0], runs[0][0].type(encoding)) for encoding, runs in cases]
             with builder.if_then(builder.and_(*matches)), cgutils.for_range(builder, arguments[0]) as loop:

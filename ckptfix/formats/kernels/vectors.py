@@ -17,7 +17,7 @@ def load(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
-def store(builder: Any, address: Any, value: Any) -> None:
+def _store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
@@ -78,7 +78,7 @@ def widen_and_scale(context: Any, source: Any, target: Any, zero: Any, scale: An
         octets = load(builder, arguments[0], ir.VectorType(ir.IntType(8), LANES))
         values = builder.sitofp(octets, ir.VectorType(ir.FloatType(), LANES))
         shifted = builder.fsub(values, splat(builder, arguments[2]))
-        store(builder, arguments[1], builder.fmul(shifted, splat(builder, arguments[3])))
+        _store(builder, arguments[1], builder.fmul(shifted, splat(builder, arguments[3])))
 
     return types.void(types.int64, types.int64, types.float32, types.float32), generate
 
@@ -104,7 +104,7 @@ def tile_transposer(itemsize: int) -> Any:
                 pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
                 rows = [shuffle(builder, upper, lower, lanes) for upper, lower in pairs for lanes in (low, high)]
             for row, value in enumerate(rows):
-                store(builder, stepped(builder, arguments[2:], row), value)
+                _store(builder, stepped(builder, arguments[2:], row), value)
 
         return types.void(types.int64, types.int64, types.int64, types.int64), generate
 
