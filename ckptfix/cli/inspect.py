@@ -22,13 +22,13 @@ def _facts(report: InspectReport) -> dict[str, str]:
         for key, size in report.sizes.items()
     )
     degrees = [", ".join(map(str, tp)) or "none" for tp in (report.tp, report.tp_with_ep)]
+    scales = "with stored scales" if report.kv_scales else "with scales of 1"
     stored = f"{format_bytes(report.bytes)} in {counted(report.tensors, 'tensor')}"
     return {
         "Model": f"{report.family}, {counted(report.layers, 'layer')}, {counted(report.experts, 'expert')}",
         "Producer": report.producer or "not recorded",
-        "Layout": f"{report.dialect}"
-        + f", gate and up {report.gate_up}" * bool(report.gate_up)
-        + ", FP8 KV scales" * report.kv_scales,
+        "Layout": f"{report.dialect}, gate and up {report.gate_up}" if report.gate_up else f"{report.dialect}",
+        "KV cache": f"{report.kv_cache}, {scales}" if report.kv_cache else "",
         "Sizes": ", ".join(sizes),
         "Stored": f"{stored}, {format_count(report.parameters)} parameters",
         "TP degrees": f"{degrees[0]}; with EP: {degrees[1]}",

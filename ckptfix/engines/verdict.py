@@ -12,7 +12,7 @@ from ckptfix.engines.rule import Rule
 from ckptfix.findings import Finding, finding, fold
 from ckptfix.models.model import Model
 
-__all__ = ["PLUGIN_LAYOUTS", "Verdict", "judge", "serve_command", "working_tp_degrees"]
+__all__ = ["PLUGIN_LAYOUTS", "Verdict", "judge", "kv_cache_dtype", "serve_command", "working_tp_degrees"]
 
 RULES = (*loading.RULES, *sizes.RULES, *faults.RULES)
 _LOADS_KV_SCALES = ("modelopt", "compressed-tensors", *PLUGIN_LAYOUTS)
@@ -108,11 +108,19 @@ def working_tp_degrees(model: Model, deployment: Deployment) -> list[int]:
     return [tp for tp, rules in met.items() if all(rule.severity == "warning" for rule in rules - unrelated)]
 
 
+def kv_cache_dtype(model: Model) -> str | None:
+    """The --kv-cache-dtype to serve with. A format that is not judged is overridden, since vLLM would obey it."""
+    if model.kv_cache is None or model.dialect not in _LOADS_KV_SCALES:
+        return None
+    return "fp8" if model.kv_cache == "fp8" else "bfloat16"
+
+
 def serve_command(path: str, model: Model, deployment: Deployment) -> list[str]:
     command = ["vllm", "serve", f"./{path}" if path.startswith("-") else path]
     command += ["--tensor-parallel-size", str(deployment.tp)] * (deployment.tp > 1)
     command += ["--data-parallel-size", str(deployment.dp)] * (deployment.dp > 1)
     command += ["--enable-expert-parallel"] * deployment.ep
     command += ["--moe-backend", deployment.moe_backend] if deployment.moe_backend else []
-    command += ["--kv-cache-dtype", "fp8"] * bool(model.kv_scales and model.dialect in _LOADS_KV_SCALES)
+    if cache := kv_cache_dtype(model):
+        command += ["--kv-cache-dtype", cache]
     return command

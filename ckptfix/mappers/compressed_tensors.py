@@ -23,6 +23,7 @@ from ckptfix.mappers.fused import (
     stacked,
 )
 from ckptfix.mappers.integers import is_act_order, zero_points_fit
+from ckptfix.mappers.kv_scales import on_attention
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
 from ckptfix.mappers.writing import assemble
 from ckptfix.models.architecture import Block, Slot
@@ -167,10 +168,15 @@ def _write_block(model: Model, block: Block) -> dict[str, Array]:
     return tensors
 
 
+def _write_kv_scale(name: str, scale: Array) -> dict[str, Array]:
+    return {on_attention(name): scale.reshaped((1,))}
+
+
 def write(model: Model) -> Checkpoint:
     """Integer matrices only."""
     config = compressed_tensors_config.write_config(model)
-    return assemble(model, config, write_matrix, _write_block if model.architecture.is_gpt_oss else None)
+    write_block = _write_block if model.architecture.is_gpt_oss else None
+    return assemble(model, config, write_matrix, write_block, _write_kv_scale)
 
 
 DIALECT = Dialect("compressed-tensors", read_matrix, _read_block, compressed_tensors_config.declarations)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from ckptfix.formats.schemes import Integer
-from ckptfix.mappers.dialect import Declaration, Label
+from ckptfix.mappers.dialect import Declaration, Label, kv_cache_format
 from ckptfix.mappers.writing import quantized_modules
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
@@ -13,6 +13,7 @@ from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, texts, whole_number
 
 METHOD = "compressed-tensors"
+_FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 # Nested or piled-up repeats can take exponential time, so such a pattern is left unjudged.
 _EXPLOSIVE = re.compile(r"\)[*+{]|(?:[*+{][^*+{]*){5}|(?:[?|][^?|]*){16}")
 
@@ -55,7 +56,7 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
     config = section(checkpoint.config, "quantization_config")
     if config.get("quant_method") != METHOD:
         return []
-    ignored = texts(config.get("ignore"))
+    ignored, kv_cache = texts(config.get("ignore")), kv_cache_format(config.get("kv_cache_scheme"))
     groups = [section(group) for group in section(config, "config_groups").values()]
     # A group that names modules wins over one for every linear.
     groups.sort(key=lambda group: "Linear" in texts(group.get("targets")))
@@ -63,7 +64,7 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
         is_ignored = _matcher(ignored)
         labels = [(_matcher(texts(group.get("targets"))), _label_of(group)) for group in groups]
     except _Unjudged:
-        return [Declaration(CONFIG, lambda slot: None)]
+        return [Declaration(CONFIG, lambda slot: None, kv_cache=kv_cache)]
 
     def label(slot: Slot) -> Label | None:
         if slot.kind == "router":
@@ -72,7 +73,7 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
 
     formats = [str(group.get("format") or config.get("format")) for group in groups]
     wrong = ("format",) * any(not name.endswith(("pack-quantized", "mixed-precision")) for name in formats)
-    return [Declaration(CONFIG, label, "ignore", tuple(ignored), bool(config.get("kv_cache_scheme")) or None, wrong)]
+    return [Declaration(CONFIG, label, "ignore", tuple(ignored), kv_cache, wrong)]
 
 
 def _target(module: str) -> str:
@@ -111,4 +112,5 @@ def write_config(model: Model) -> Document:
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": [],
+        **({"kv_cache_scheme": _FP8_CACHE} if model.kv_cache else {}),
     }

@@ -21,6 +21,15 @@ class Label(NamedTuple):
     may_be_dense: bool = False
 
 
+def kv_cache_format(scheme: object) -> str | None:
+    """From a name such as `FP8`, or from a scheme with `num_bits` and `type`."""
+    if not isinstance(scheme, dict):
+        name = str(scheme or "none").lower()[:20]
+        return None if name == "none" else name
+    described = f"{scheme.get('type', 'float')}{scheme.get('num_bits')}"[:20]
+    return {"float8": "fp8", "float4": "nvfp4"}.get(described, described) if scheme else None
+
+
 @dataclass(frozen=True)
 class Declaration:
     """One quantization config, reduced to what can be checked against the tensors."""
@@ -31,7 +40,8 @@ class Declaration:
     list_key: str = "quantization_config"
     """The key that says which modules are quantized."""
     listed: tuple[str, ...] = ()
-    kv_fp8: bool | None = None
+    kv_cache: str | None = None
+    """The format that it declares for the KV cache, such as `fp8`."""
     wrong_keys: tuple[str, ...] = ()
     """Settings that the dialect itself can see are wrong."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import median
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ckptfix.formats.memory import unpack
 from ckptfix.formats.schemes import Integer, ceil_div
 from ckptfix.mappers import dense
 from ckptfix.mappers.dialect import Declaration, Dialect, Label
-from ckptfix.mappers.integers import is_act_order, mean_step, zero_points_fit
+from ckptfix.mappers.integers import BAND, is_act_order, zero_points_fit
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
 from ckptfix.models.architecture import Block, Slot
 from ckptfix.models.matrix import Matrix
@@ -78,43 +79,64 @@ def _group_size(reader: Reader, slot: Slot, scales: Array, order: np.ndarray | N
     raise wrong_shape(scales, f"a row of scales for each group among {columns} inputs")
 
 
-def _zero_offset(declared: int, scheme: Integer, matrix: Matrix, stored: np.ndarray) -> int:
-    """What to add to the stored zero points: 1 for v1 and 0 for v2, as the values show, whatever the label says."""
-    level, other = int(stored.flat[0]), 1 - declared
-    if (stored == level).all():
-        return other if level + other == scheme.midpoint else declared
-    if scheme.bits == 8:  # A step is then too small a part of the weights' spread to tell from their own mean.
-        return declared
-    return other if abs(mean_step(matrix, stored) - other) < _USUAL_MEAN else declared
+def _labelled_offset(config: Document) -> int:
+    return 0 if _stores_true_zeros(config) else 1
 
 
-def _with_zero_points(reader: Reader, slot: Slot, matrix: Matrix, packed: Array) -> Matrix:
+def _implied_offset(words: Array, zeros: Array) -> float | None:
+    """What one matrix suggests is to be added to its stored zero points, or None where it cannot tell."""
+    is_packed = all(array.dtype == "I32" and len(array.shape) == 2 and min(array.shape) > 0 for array in (words, zeros))
+    bits = round(32 * zeros.shape[1] / words.shape[1]) if is_packed else 0
+    if bits not in (4, 8):
+        return None
+    stored = unpack(zeros.read(), bits)[:, : words.shape[1]]
+    if stored.min() == stored.max():
+        return (1 << (bits - 1)) - int(stored.min())
+    if bits == 8:  # A step is then too small a part of the weights' spread to tell from their own mean.
+        return None
+    return float(unpack(words.T[:BAND].read(), bits).mean() - stored[:, :BAND].mean())
+
+
+def _zero_offset(reader: Reader) -> int:
+    """What to add to every stored zero point: 1 for v1 and 0 for v2, as the values show, whatever the label says.
+
+    One matrix whose weights lean to one side looks like the other convention, so the median of all decides.
+    """
+    labelled, tensors = _labelled_offset(reader.quantization_config), reader.unclaimed
+    modules = [name.removesuffix(".qzeros") for name in tensors if name.endswith(".qzeros") and reader.has_data]
+    packed = [module for module in modules if f"{module}.qweight" in tensors]
+    implied = [_implied_offset(tensors[f"{module}.qweight"], tensors[f"{module}.qzeros"]) for module in packed]
+    offsets, other = [offset for offset in implied if offset is not None], 1 - labelled
+    return other if offsets and abs(median(offsets) - other) < _USUAL_MEAN else labelled
+
+
+def _with_zero_points(reader: Reader, slot: Slot, matrix: Matrix, packed: Array, offset: int) -> Matrix:
     scheme, rows = matrix.format, slot.shape[0]
     assert isinstance(scheme, Integer)
-    offset = 0 if _stores_true_zeros(reader.quantization_config) else 1
     symmetric = _module_settings(reader.quantization_config, slot).get("sym", True) is not False
 
-    def zero_points(words: np.ndarray, offset: int) -> np.ndarray:
+    def zero_points(words: np.ndarray) -> np.ndarray:
         return ((unpack(words, scheme.bits)[:, :rows] + np.uint8(offset)) & np.uint8(2 * scheme.midpoint - 1)).T
 
+    if offset != (labelled := _labelled_offset(reader.quantization_config)):
+        detail = f"The zero points are stored as GPTQ v{2 - offset}, and the config says v{2 - labelled}."
+        reader.findings.append(finding("zero-point-convention", ("checkpoint_format", packed.origin), detail))
     if reader.has_data:
-        stored = zero_points(packed.read(), 0)
-        labelled, offset = offset, _zero_offset(offset, scheme, matrix, stored)
-        if offset != labelled:
-            detail = f"The zero points are stored as GPTQ v{2 - offset}, and the config says v{2 - labelled}."
-            reader.findings.append(finding("zero-point-convention", ("checkpoint_format", packed.origin), detail))
-        symmetric = bool((stored == scheme.midpoint - offset).all())
-        if not symmetric and not zero_points_fit(matrix, zero_points(packed.read(), offset)):
+        values = zero_points(packed.read())
+        symmetric = bool((values == scheme.midpoint).all())
+        if not symmetric and not zero_points_fit(matrix, values):
             reader.findings.append(finding("zero-point-implausible", packed.origin))
     if symmetric:
         return matrix
-    zeros = Computed("U8", (rows, packed.shape[0]), lambda words: zero_points(words, offset), packed)
+    zeros = Computed("U8", (rows, packed.shape[0]), zero_points, packed)
     return replace(matrix, format=replace(scheme, symmetric=False), zeros=zeros)
 
 
 def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
     if dense.is_stored(reader, slot, "qweight"):
         return dense.read_matrix(reader, slot)
+    if reader.zero_offset is None:
+        reader.zero_offset = _zero_offset(reader)
     name, (rows, columns) = slot.name, slot.shape
     bits = _bits(reader, f"{name}.qweight", rows, columns)
     words = reader.take(f"{name}.qweight", (columns * bits // 32, rows), ("I32",))
@@ -130,7 +152,7 @@ def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
     scales = reader.take(f"{name}.scales", (groups, rows))
     zeros = reader.take(f"{name}.qzeros", (groups, ceil_div(rows * bits, 32)), ("I32",))
     matrix = Matrix(Integer(bits, size), words.T, scales.T, group_of_column=order if act_order else None)
-    return _with_zero_points(reader, slot, replace(matrix, bias=_bias(reader, slot)), zeros)
+    return _with_zero_points(reader, slot, replace(matrix, bias=_bias(reader, slot)), zeros, reader.zero_offset)
 
 
 def _bias(reader: Reader, slot: Slot) -> Array | None:

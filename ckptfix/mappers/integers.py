@@ -8,7 +8,8 @@ from ckptfix.mappers.reader import wrong_shape
 from ckptfix.models.matrix import Matrix
 from ckptfix.storage.arrays import Array
 
-_BAND = 64
+BAND = 64
+"""So many rows show which way a matrix leans."""
 
 
 def is_act_order(order: Array, indices: np.ndarray, group_size: int) -> bool:
@@ -21,11 +22,11 @@ def is_act_order(order: Array, indices: np.ndarray, group_size: int) -> bool:
     return True
 
 
-def mean_step(matrix: Matrix, zeros: np.ndarray) -> float:
+def _mean_step(matrix: Matrix, zeros: np.ndarray) -> float:
     """The mean of code minus zero point over a band of rows. For trained weights it is a small part of one step."""
     scheme = matrix.format
     assert isinstance(scheme, Integer)
-    codes, band = unpack(matrix.codes[:_BAND].read(), scheme.bits), zeros[:_BAND]
+    codes, band = unpack(matrix.codes[:BAND].read(), scheme.bits), zeros[:BAND]
     group = matrix.group_of_column.read() if matrix.group_of_column else np.arange(codes.shape[1]) // scheme.group_size
     return float(codes.mean() - band.mean(axis=0) @ np.bincount(group, minlength=band.shape[1]) / group.size)
 
@@ -34,4 +35,4 @@ def zero_points_fit(matrix: Matrix, zeros: np.ndarray) -> bool:
     """Zero points that are all alike were not fitted to their groups, so they get less room."""
     assert isinstance(matrix.format, Integer)
     room = 0.7 if (zeros == zeros.flat[0]).all() else 2
-    return abs(mean_step(matrix, zeros)) < room * matrix.format.midpoint / 8
+    return abs(_mean_step(matrix, zeros)) < room * matrix.format.midpoint / 8

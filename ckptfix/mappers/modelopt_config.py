@@ -4,7 +4,7 @@ import re
 from fnmatch import translate
 
 from ckptfix.formats.schemes import Fp8
-from ckptfix.mappers.dialect import Declaration, Label
+from ckptfix.mappers.dialect import Declaration, Label, kv_cache_format
 from ckptfix.mappers.writing import quantized_modules
 from ckptfix.models.architecture import Slot
 from ckptfix.models.matrix import Matrix
@@ -76,8 +76,8 @@ def _declaration(file: str, settings: Document) -> Declaration:
             return by_module.get(slot.name) or by_module.get(slot.module, Label("dense")) if by_module else None
         return uniform
 
-    kv_scheme = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
-    return Declaration(file, label, "quantized_layers" if mixed else list_key, tuple(excluded), bool(kv_scheme))
+    kv_cache = kv_cache_format(settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme"))
+    return Declaration(file, label, "quantized_layers" if mixed else list_key, tuple(excluded), kv_cache)
 
 
 def declarations(checkpoint: Checkpoint) -> list[Declaration]:
@@ -124,8 +124,8 @@ def write_configs(model: Model) -> tuple[Document, Document]:
         **shared,
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": excluded,
-        **({"kv_cache_scheme": _FP8_VALUES} if model.kv_scales else {}),
+        **({"kv_cache_scheme": _FP8_VALUES} if model.kv_cache else {}),
     }
-    kv_algorithm = "FP8" if model.kv_scales else None
+    kv_algorithm = "FP8" if model.kv_cache else None
     nested = {**shared, "kv_cache_quant_algo": kv_algorithm, "exclude_modules": excluded}
     return config, {"producer": producer, "quantization": nested}

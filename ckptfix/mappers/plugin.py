@@ -1,10 +1,13 @@
 """What the plugin's three layouts share: the `ckptfix` quantization config, and the linears beside the experts."""
 
 from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from ckptfix.formats.schemes import Integer
 from ckptfix.mappers import compressed_tensors, modelopt
-from ckptfix.mappers.dialect import Declaration, Label
+from ckptfix.mappers.dialect import Declaration, Label, kv_cache_format
 from ckptfix.mappers.fused import Projection, expert_scalars, stacked
 from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.mappers.writing import BlockWriter, assemble, quantized_modules
@@ -13,7 +16,7 @@ from ckptfix.models.architecture import Block, Slot
 from ckptfix.models.gpt_oss import SWIGLU_ALPHA, SWIGLU_LIMIT
 from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp, Matrix
 from ckptfix.models.model import Model
-from ckptfix.storage.arrays import Array
+from ckptfix.storage.arrays import Array, constant
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, whole_number
 
@@ -59,7 +62,7 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
         )
 
     wrong = tuple(key for key, value in _fixed_settings(checkpoint.config).items() if config.get(key) != value)
-    return [Declaration(CONFIG, label, "modules", kv_fp8=config.get("kv_cache") == "fp8", wrong_keys=wrong)]
+    return [Declaration(CONFIG, label, "modules", kv_cache=kv_cache_format(config.get("kv_cache")), wrong_keys=wrong)]
 
 
 def broadcast_scalars(model: Model, projection: Projection, part: str) -> Array | None:
@@ -87,7 +90,10 @@ def write(model: Model, layout: str, order: GateUp, ranks: int, write_block: Blo
         "layout": layout,
         "gate_up": order,
         "tp": ranks,
-        "kv_cache": "fp8" if model.kv_scales else None,
+        "kv_cache": model.kv_cache,
         "modules": {module: _module_entry(matrix) for module, matrix in quantized_modules(model).items()},
     }
+    if model.kv_cache and not model.kv_scales:  # The plugin takes an absent tensor for a lost one.
+        one = constant(np.array(1, np.float32), "F32")
+        model = replace(model, kv_scales=dict.fromkeys(model.architecture.kv_scale_names(), one))
     return assemble(model, config, _write_matrix, write_block)

@@ -37,6 +37,8 @@ class Reader:
     gate_up: GateUp | None
     """The order that the user gave, which overrides the dialect's."""
     findings: list[Finding] = field(default_factory=list)
+    zero_offset: int | None = None
+    """What GPTQ's stored zero points lack, once that is decided for the whole checkpoint."""
 
     def __contains__(self, name: str) -> bool:
         return name in self.unclaimed

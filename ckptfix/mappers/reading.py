@@ -10,6 +10,7 @@ from ckptfix.formats.schemes import NOISE, ceil_div
 from ckptfix.mappers import gptq, names
 from ckptfix.mappers.detection import PLUGIN_DIALECTS, detect, quantization_config
 from ckptfix.mappers.dialect import Declaration, Dialect
+from ckptfix.mappers.kv_scales import declared_kv_cache, read_kv_scales
 from ckptfix.mappers.plugin import stored_order
 from ckptfix.mappers.reader import Reader
 from ckptfix.models import family_of, nemotron_h
@@ -125,12 +126,6 @@ class _Walk:
         return tensors
 
 
-def _take_kv_scales(reader: Reader) -> dict[str, Array]:
-    prefixes = reader.architecture.attentions
-    wanted = [f"{prefix}.{part}_proj.{part}_scale" for prefix in prefixes for part in "kv"]
-    return {name: reader.scalars(name) for name in wanted if name in reader}
-
-
 def _orders(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, Array]:
     if not section(architecture.config, RECORD).get("reordered"):
         return {}
@@ -163,7 +158,7 @@ def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading
     walk = _Walk(reader, dialect)
     others = walk.read_all()
     with walk.recording_failure():
-        kv_scales, orders = _take_kv_scales(reader), _orders(checkpoint, architecture)
+        kv_scales, orders = read_kv_scales(reader), _orders(checkpoint, architecture)
     unclaimed = list(names.explain_unclaimed(reader.unclaimed, architecture))
     if walk.failures:  # What a failed matrix left unclaimed is no news, but a wrong count explains the failure.
         raise Refusal(*(item for item in unclaimed if item.code == "count-mismatch"), *walk.failures, *reader.findings)
@@ -173,6 +168,16 @@ def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading
     if walk.met_split_experts and (dialect is gptq.DIALECT or gate_up):
         reader.findings.append(finding("gate-up-reading", "meta.quantizer", _SPLIT_READINGS[order]))
     matrices = _with_lineages(walk.matrices, architecture)
-    model = Model(architecture, matrices, others, kv_scales, orders, dialect.name, settings, checkpoint.has_data)
     declarations, findings = dialect.declarations(checkpoint), reader.findings + unclaimed
+    model = Model(
+        architecture,
+        matrices,
+        others,
+        kv_scales,
+        orders,
+        dialect=dialect.name,
+        quantization_config=settings,
+        has_data=checkpoint.has_data,
+        kv_cache=declared_kv_cache(declarations, has_scales=bool(kv_scales)),
+    )
     return Reading(checkpoint, model, declarations, fold(findings), order, overrules_engine)

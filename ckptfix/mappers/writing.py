@@ -9,9 +9,11 @@ from ckptfix.models.model import RECORD, Model
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document
+from ckptfix.storage.numeric import cast
 
 MatrixWriter = Callable[[str, Matrix], dict[str, Array]]
 BlockWriter = Callable[[Model, Block], dict[str, Array]]
+KvScaleWriter = Callable[[str, Array], dict[str, Array]]
 
 
 def quantized_modules(model: Model) -> dict[str, Matrix]:
@@ -35,14 +37,21 @@ def _config(model: Model, quantization_config: Document | None) -> Document:
     return config if quantization_config is None else {**config, "quantization_config": quantization_config}
 
 
+def _write_kv_scale(name: str, scale: Array) -> dict[str, Array]:
+    return {name: cast(scale, "F32")}
+
+
 def assemble(
     model: Model,
     quantization_config: Document | None = None,
     write_matrix: MatrixWriter = dense.write_matrix,
     write_block: BlockWriter | None = None,
+    write_kv_scale: KvScaleWriter = _write_kv_scale,
 ) -> Checkpoint:
     """Quantized matrices go to `write_matrix`, and blocks of quantized experts to `write_block` if there is one."""
-    tensors = {**model.tensors, **model.kv_scales}
+    tensors = dict(model.tensors)
+    for name, scale in model.kv_scales.items():
+        tensors |= write_kv_scale(name, scale)
     blocks = {block.name: block for block in model.architecture.blocks}
     for module, names in model.modules().items():
         is_dense = model.matrices[names[0]].is_dense

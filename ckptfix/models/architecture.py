@@ -77,6 +77,10 @@ class Family:
     epsilon_keys: tuple[str, ...]
     behaviour: Callable[[Document], Document]
     """The settings that change the output, by one name each, however the config spells them."""
+    norm_before: Callable[[Slot], str | None]
+    """The weight of the norm whose output a matrix reads, if it reads one."""
+    activation_degree: int | None
+    """Scaling a row of an up projection by s scales the unit by s to this power. None where no power holds."""
 
     def architecture(self, config: Document) -> Architecture:
         architecture = Architecture(self, config)

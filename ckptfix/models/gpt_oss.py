@@ -2,7 +2,7 @@
 
 import re
 
-from ckptfix.models.architecture import Architecture, Block, Family, Size
+from ckptfix.models.architecture import Architecture, Block, Family, Size, Slot
 from ckptfix.storage import limits
 from ckptfix.storage.documents import Document, section
 
@@ -32,6 +32,14 @@ def _respell(name: str) -> str:
     return _DOTTED.sub(lambda match: match[1] if match[2] == "weight" else f"{match[1]}_{match[2]}", name)
 
 
+def _norm_before(slot: Slot) -> str | None:
+    if slot.kind == "lm_head":
+        return "model.norm.weight"
+    if slot.role in ("o_proj", "down_proj"):
+        return None
+    return f"{slot.layer}.{'input' if slot.kind == 'attention' else 'post_attention'}_layernorm.weight"
+
+
 def _behaviour(config: Document) -> Document:
     rope = dict(section(config, "rope_scaling") or section(config, "rope_parameters"))  # As transformers prefers.
     rope.setdefault("rope_type", rope.pop("type", "default"))
@@ -58,4 +66,6 @@ FAMILY = Family(
     size_keys={"hidden": "hidden_size", "intermediate": "intermediate_size"},
     epsilon_keys=("rms_norm_eps",),
     behaviour=_behaviour,
+    norm_before=_norm_before,
+    activation_degree=None,  # The activation clamps up and adds 1 to it.
 )

@@ -8,10 +8,11 @@ from typing import Literal
 
 import numpy as np
 
+from ckptfix.formats.floats import E4M3_MAX, FP4_MAX
 from ckptfix.formats.packed import Packed, decode, widen_scales
-from ckptfix.formats.schemes import Dense, Format
+from ckptfix.formats.schemes import Dense, Format, Nvfp4
 from ckptfix.storage.arrays import Array, Computed, join_rows
-from ckptfix.storage.numeric import cast, floats
+from ckptfix.storage.numeric import cast, floats, scalar
 
 GateUp = Literal["interleaved", "gate-first", "up-first"]
 GATE_UP_ORDERS: tuple[GateUp, ...] = ("interleaved", "gate-first", "up-first")
@@ -53,6 +54,11 @@ class Matrix:
     @property
     def stored_format(self) -> Format:
         return self.decoded_from or self.format
+
+    def largest_input(self) -> float:
+        """The largest activation that the input scale leaves room for."""
+        assert self.input_scale is not None
+        return scalar(self.input_scale) * E4M3_MAX * (FP4_MAX if isinstance(self.format, Nvfp4) else 1)
 
     def map_rows(self, function: Callable[[Array], Array]) -> Matrix:
         """Apply one rearrangement to everything that has a row for each output: codes, scales, zeros and bias."""

@@ -27,6 +27,8 @@ class Model:
     quantization_config: Document = field(default_factory=dict)
     """As stored, whether or not it is true to the tensors."""
     has_data: bool = True
+    kv_cache: str | None = None
+    """The format that the producer chose for the KV cache, such as `fp8`. With no `kv_scales`, the scales are 1."""
 
     @property
     def config(self) -> Document:
@@ -92,6 +94,3 @@ class Model:
             results = split(function(fuse(matrices[0], matrices[1]))) if fusable else map(function, matrices)
             changes.update(zip(unit, results, strict=True))
         return self.with_matrices(changes)
-
-    def with_config(self, config: Document) -> Model:
-        return replace(self, architecture=self.architecture.family.architecture(config))

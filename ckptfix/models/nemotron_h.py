@@ -2,7 +2,7 @@
 
 import re
 
-from ckptfix.models.architecture import Architecture, Block, Family, Kind, Size, invalid_setting
+from ckptfix.models.architecture import Architecture, Block, Family, Kind, Size, Slot, invalid_setting
 from ckptfix.storage import limits
 from ckptfix.storage.documents import Document
 
@@ -114,6 +114,14 @@ def _respell(name: str) -> str:
     return _EMBEDDINGS.sub("backbone.embeddings.", name)
 
 
+def _norm_before(slot: Slot) -> str | None:
+    if slot.kind == "lm_head":
+        return "backbone.norm_f.weight"
+    if slot.role == "out_proj":
+        return f"{slot.layer}.mixer.norm.weight"
+    return f"{slot.layer}.norm.weight" if slot.sizes[1].axis == "hidden" else None
+
+
 def _behaviour(config: Document) -> Document:
     defaults = {"layer_norm_epsilon": 1e-5, "mlp_hidden_act": "relu2", "mamba_hidden_act": "silu"}
     defaults |= {"num_experts_per_tok": 2, "routed_scaling_factor": 1.0, "norm_topk_prob": True}
@@ -136,4 +144,6 @@ FAMILY = Family(
     },
     epsilon_keys=("layer_norm_epsilon", "norm_eps"),
     behaviour=_behaviour,
+    norm_before=_norm_before,
+    activation_degree=2,
 )

@@ -11,6 +11,8 @@ from ckptfix.operations.context import Context
 from ckptfix.transforms.block_scales import for_marlin
 from ckptfix.transforms.padding import unpadded
 from ckptfix.validators import scale_sets
+from ckptfix.validators.experts import check_copies, check_unquantized
+from ckptfix.validators.kv_cache import check_kv_cache
 from ckptfix.validators.labels import check_labels
 from ckptfix.validators.side_files import check_stop_tokens
 from ckptfix.validators.values import Faults, check_padding, scan_values
@@ -30,18 +32,22 @@ class FileChecks:
         return [*self.structure, *(item for items in self.values.values() for item in items), *self.side_scales]
 
 
-def check_files(reading: Reading, context: Context, known_finite: Container[str] = ()) -> FileChecks:
+def check_files(
+    reading: Reading, context: Context, known_finite: Container[str] = (), *, is_served: bool = True
+) -> FileChecks:
     model = reading.model
     structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents)]
-    structure += scale_sets.check_act_order(model)
+    structure += [*scale_sets.check_act_order(model), *check_unquantized(model)]
     side_scales = [item for _, item in scale_sets.check_input_scales(model)]
+    side_scales += check_kv_cache(model, is_served)
     original = unpadded(model)
     if not model.has_data:
         return FileChecks(structure, {}, side_scales)
+    for block in model.architecture.blocks:
+        structure += check_copies(model, block, known_finite)
     if original is not model:
         structure += check_padding(model, original)
     side_scales += [item for _, item in scale_sets.unshared_global_scales(model)]
-    side_scales += scale_sets.check_kv_scales(model)
     return FileChecks(
         structure, scan_values(model, context.team, context.progress, known_finite=known_finite), side_scales
     )

@@ -95,6 +95,7 @@ def _describe(name: str, reading: Reading) -> InspectReport:
         original_sizes=_sizes(unpadded(model).architecture),
         gate_up=reading.gate_up if architecture.is_gpt_oss else None,
         kv_scales=bool(model.kv_scales),
+        kv_cache=model.kv_cache,
         tensors=len(reading.checkpoint.tensors),
         parameters=sum(module.parameters for module in modules),
         bytes=sum(array.nbytes for array in reading.checkpoint.tensors.values()),

@@ -11,7 +11,7 @@ from ckptfix.models.matrix import Matrix
 from ckptfix.operations import shaping
 from ckptfix.operations.draft import Draft, Unsuitable
 from ckptfix.operations.fp4_targets import expert_formats, marlin_sizes, write_marlin
-from ckptfix.operations.repair import drop_side_scales
+from ckptfix.operations.repair import drop_input_scales, repair_kv_cache
 from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.transforms import grouping
@@ -106,7 +106,8 @@ def _write_stock(draft: Draft, names: list[str]) -> Checkpoint:
         draft.model.matrices[slot.name].scales for slot in draft.model.slots("shared experts", "mlp")
     )
     sizes = shaping.choose_sizes(draft, hidden, share, 32 if quantized_linears else 1)
-    drop_side_scales(draft)
+    drop_input_scales(draft)
+    repair_kv_cache(draft)
     shaping.fit_linears(draft, sizes, partial(_fit_linear, draft, False), _LINEARS_FITTED)
     shaping.pad_to(draft, sizes)
     if all(matrix.is_dense for matrix in draft.model.matrices.values()):
@@ -141,11 +142,11 @@ def to_int8(draft: Draft) -> Checkpoint:
     try:
         if not dense:
             checkpoint = to_exact_int8(exact)
-            draft.model, draft.steps, draft.notes = exact.model, exact.steps, exact.notes
+            draft.model, draft.steps, draft.notes, draft.guesses = exact.model, exact.steps, exact.notes, exact.guesses
             return checkpoint
     except Unsuitable:
         pass
-    drop_side_scales(draft)
+    drop_input_scales(draft)
     served = [slot.name for slot in draft.model.slots("experts") if not slot.is_draft]
     names = list(dict.fromkeys(served + quantized_experts(draft)))
     if any(draft.model.matrices[name].shape[1] % 4 for name in names):
@@ -164,7 +165,8 @@ def to_marlin(draft: Draft) -> Checkpoint:
     regroup_experts(draft, names, size)
     draft.apply(with_bf16_scales(draft.model, names), "scales", "Rounded the experts' scales to bf16", "rounding")
     sizes = marlin_sizes(draft, size, 32)
-    drop_side_scales(draft)
+    drop_input_scales(draft)
+    repair_kv_cache(draft)
     shaping.fit_linears(draft, sizes, partial(_fit_linear, draft, True), _LINEARS_FITTED)
     shaping.pad_to(draft, sizes)
     return write_marlin(draft)

@@ -1,5 +1,7 @@
 """Decide which faults of the source are repaired, and refuse the rest."""
 
+from dataclasses import replace
+
 from ckptfix.codes import CODES
 from ckptfix.findings import Finding, Refusal, errors, finding
 from ckptfix.formats.schemes import Nvfp4
@@ -14,6 +16,7 @@ from ckptfix.transforms import repairs
 from ckptfix.transforms.block_scales import with_shared_global_scale
 from ckptfix.validators import scale_sets
 from ckptfix.validators.difference import measure
+from ckptfix.validators.kv_cache import check_kv_cache
 from ckptfix.validators.values import Faults, scan_values
 
 _VALUE_REPAIRS = (
@@ -21,6 +24,7 @@ _VALUE_REPAIRS = (
     ("scale-negative", repairs.with_signs_in_codes, "Moved the signs of negative block scales into the codes", False),
     ("scale-inverted", repairs.with_inverted_global_scale, "Inverted global scales", False),
 )
+_LEFT_TO_THE_TARGET = ("act-order", "experts-unquantized")
 # Above this, an inverted global scale can imply weights of an ordinary size, and only a reference shows it.
 _AMBIGUOUS_SCALE = 0.05
 
@@ -55,7 +59,7 @@ def _repair_values(draft: Draft, faults: Faults) -> None:
 
 def repair_source(draft: Draft, checks: FileChecks, reference: Model | None) -> None:
     """What every target needs. Faults in names, labels and the index go away by themselves, as all are written anew."""
-    faults = [item for item in checks.structure if item.severity != "info" and item.code != "act-order"]
+    faults = [item for item in checks.structure if item.severity != "info" and item.code not in _LEFT_TO_THE_TARGET]
     if fatal := [item for item in errors(faults) if CODES[item.code].repair == "none"]:
         raise Refusal(*fatal, *errors(checks.findings))
     draft.notes += [item for item in checks.structure if item.severity == "info" or item.code == "shard-ignored"]
@@ -83,16 +87,36 @@ def _share_global_scales(draft: Draft) -> None:
 def _drop(draft: Draft, model: Model, what: str) -> None:
     before = [*draft.model.kv_scales.values(), *(matrix.input_scale for matrix in draft.model.matrices.values())]
     after = {*model.kv_scales.values(), *(matrix.input_scale for matrix in model.matrices.values())}
-    if draft.apply(model, "drop", f"Left out {what}"):
-        draft.notes.append(
-            finding("tensors-dropped", [array.origin for array in before if array and array not in after])
-        )
+    dropped = [array.origin for array in before if array and array not in after]
+    if draft.apply(model, "drop", f"Left out {what}") and dropped:
+        draft.notes.append(finding("tensors-dropped", dropped))
+
+
+def drop_input_scales(draft: Draft) -> None:
+    """For the targets that do not quantize activations."""
+    _drop(draft, repairs.without_input_scales(draft.model, draft.model.matrices), "the input scales")
 
 
 def drop_side_scales(draft: Draft) -> None:
     """For the targets that quantize neither activations nor the KV cache."""
-    _drop(draft, repairs.without_input_scales(draft.model, draft.model.matrices), "the input scales")
-    _drop(draft, repairs.without_kv_scales(draft.model), "the KV cache scales")
+    drop_input_scales(draft)
+    what = "the KV cache scales" if draft.model.kv_scales else "the KV cache's label, so that the cache is bf16"
+    _drop(draft, repairs.without_kv_cache(draft.model), what)
+
+
+def repair_kv_cache(draft: Draft) -> None:
+    """For the targets that can declare an FP8 KV cache. It is kept unless its format or its scales are unusable."""
+    found, plain = list(check_kv_cache(draft.model)), repairs.without_kv_cache(draft.model)
+    if any(CODES[item.code].repair == "automatic" for item in found):
+        _drop(draft, plain, "the KV cache's label and scales, so that the cache is bf16")
+        fix = "convert left them out, so the engine keeps the cache in bf16."
+        draft.notes += [
+            replace(item, severity="warning", message=f"In the source: {item.message}", fix=fix) for item in found
+        ]
+    elif faults := errors(found):
+        _guess(draft, plain, faults, "Left out the KV cache scales, as some are bad or absent")
+    else:
+        draft.notes += found
 
 
 def _guess(draft: Draft, model: Model, faults: list[Finding], description: str) -> None:
@@ -114,7 +138,4 @@ def repair_side_scales(draft: Draft) -> None:
         if all(isinstance(m.format, Nvfp4) for m in matrices) and len({m.input_scale is None for m in matrices}) > 1:
             model = repairs.without_input_scales(model, names)
     _drop(draft, model, "the input scales of modules that have only some")
-    if any(name not in draft.model.kv_scales for name in architecture.kv_scale_names()):
-        _drop(draft, repairs.without_kv_scales(draft.model), "an incomplete set of KV cache scales")
-    kv_faults = list(scale_sets.check_kv_scales(draft.model)) if draft.model.has_data else []
-    _guess(draft, repairs.without_kv_scales(draft.model), kv_faults, "Left out the KV cache scales, as some are bad")
+    repair_kv_cache(draft)

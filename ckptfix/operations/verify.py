@@ -99,7 +99,8 @@ def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, c
         reading = load(source, request.gate_up, headers_only=request.quick)
         model, verdict = reading.model, judge(reading.model, deployment)
         compared = _against_reference(request, reading, context)
-        findings = [*check_files(reading, context, _known_finite(model, compared)).findings, *verdict.findings]
+        checks = check_files(reading, context, _known_finite(model, compared), is_served=deployment.vllm is not None)
+        findings = [*checks.findings, *verdict.findings]
         findings += _check_given_order(reading, deployment)
         findings += check_against_kernel(model, verdict, context)
         findings += check_side_files(model.config, usable_files(source), source)

@@ -143,6 +143,8 @@ class InspectReport(Report):
     original_sizes: Mapping[str, int] = field(default_factory=dict)
     gate_up: str | None = None
     kv_scales: bool = False
+    kv_cache: str | None = None
+    """The format declared for the KV cache, such as `fp8`."""
     tensors: int = 0
     parameters: int = 0
     bytes: int = 0

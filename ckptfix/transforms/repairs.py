@@ -81,5 +81,6 @@ def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
     return model.with_matrices(changes)
 
 
-def without_kv_scales(model: Model) -> Model:
-    return replace(model, kv_scales={}) if model.kv_scales else model
+def without_kv_cache(model: Model) -> Model:
+    """The model with no format and no scales for its KV cache, which the engine then keeps in bf16."""
+    return replace(model, kv_scales={}, kv_cache=None) if model.kv_cache else model

@@ -85,10 +85,7 @@ def _check_lists(model: Model, declaration: Declaration) -> Iterator[Finding]:
     if declaration.wrong_keys:
         detail = f"{declaration.file} has settings that do not fit the tensors or the rest of it."
         yield finding("label-mismatch", (declaration.file, *declaration.wrong_keys), detail)
-    absent = [name for name in model.architecture.kv_scale_names() if name not in model.kv_scales]
-    if absent and (declaration.kv_fp8 or (declaration.kv_fp8 is not None and model.kv_scales)):
-        yield finding("kv-scales-missing", (declaration.file, "kv_cache_quant_algo", *absent))
-    elif model.kv_scales and declaration.kv_fp8 is False:
+    if model.kv_scales and declaration.kv_cache is None:
         detail = f"There are KV scales, and {declaration.file} declares no FP8 KV cache."
         yield finding("label-mismatch", (declaration.file, "kv_cache_quant_algo"), detail, severity="warning")
 
@@ -123,5 +120,5 @@ def check_labels(reading: Reading) -> Iterator[Finding]:
         yield from _check_lists(model, declaration)
     for declaration, own in zip(reading.declarations[1:], labels[1:], strict=True):
         differing = [slot.module for slot, a, b in zip(slots, labels[0], own, strict=True) if a and b and a != b]
-        if differing or declaration.kv_fp8 != reading.declarations[0].kv_fp8:
+        if differing or declaration.kv_cache != reading.declarations[0].kv_cache:
             yield finding("label-conflict", (reading.declarations[0].file, declaration.file, *differing))

@@ -1,17 +1,17 @@
-"""Scales that must agree with, or exist beside, other scales: input scales, fused matrices and the KV cache."""
+"""Scales that must agree with, or exist beside, other scales: input scales, and those of fused matrices."""
 
 from collections.abc import Iterator
 from math import inf
 
 from ckptfix.codes import Severity
 from ckptfix.findings import Finding, finding
-from ckptfix.formats.floats import E4M3_MAX, FP4_MAX, is_usable_scale
+from ckptfix.formats.floats import is_usable_scale
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.models.model import Model
 from ckptfix.storage.numeric import scalar
 from ckptfix.validators.values import check_scalar
 
-_LARGEST_INPUT, _LARGEST_KEY = 1e4, 2e3
+_LARGEST_INPUT = 1e4
 _RANGE_FIX = "Check it with ckptfix verify --forward, or drop input scales with ckptfix convert --weight-only."
 _INPUT_SCALE_FIX = "Run ckptfix convert with --weight-only, or with --allow-lossy to take the layer's largest."
 
@@ -37,24 +37,13 @@ def check_input_scales(model: Model) -> Iterator[tuple[str, Finding]]:
 
 
 def _check_ranges(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
-    """Scales that leave room for activations, keys or values far larger than any model has are mostly reciprocals."""
-    ranges = [(scale, E4M3_MAX, _LARGEST_KEY, True) for scale in model.kv_scales.values()]
+    """Scales that leave room for activations far larger than any model has are mostly reciprocals."""
     for matrix in model.matrices.values():
-        if matrix.input_scale:
-            is_fp4 = isinstance(matrix.format, Nvfp4)
-            ranges.append(
-                (
-                    matrix.input_scale,
-                    E4M3_MAX * (FP4_MAX if is_fp4 else 1),
-                    _LARGEST_INPUT,
-                    quantizes_activations or not is_fp4,
-                )
-            )
-    for scale, codes, largest, is_read in ranges:
-        if largest < (reach := scalar(scale) * codes) < inf:
-            detail = "An input or KV scale allows for values far larger than a model has; it may be inverted."
-            severity: Severity = "error" if is_read and reach > 10 * largest else "warning"
-            yield finding("scale-implausible", scale.origin, detail, severity=severity, fix=_RANGE_FIX)
+        if matrix.input_scale and _LARGEST_INPUT < (largest := matrix.largest_input()) < inf:
+            is_read = quantizes_activations or not isinstance(matrix.format, Nvfp4)
+            detail = "An input scale allows for values far larger than a model has; it may be inverted."
+            severity: Severity = "error" if is_read and largest > 10 * _LARGEST_INPUT else "warning"
+            yield finding("scale-implausible", matrix.input_scale.origin, detail, severity=severity, fix=_RANGE_FIX)
 
 
 def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
@@ -77,12 +66,6 @@ def unshared_global_scales(model: Model) -> Iterator[tuple[list[str], Finding]]:
             values = set(map(scalar, stored))
             if len(values) > 1 and all(map(is_usable_scale, values)):
                 yield names, finding("scale-not-shared", [scale.origin for scale in stored])
-
-
-def check_kv_scales(model: Model) -> Iterator[Finding]:
-    fix = "To drop the KV scales, run: ckptfix convert SRC DST --allow-lossy"
-    for scale in model.kv_scales.values():
-        yield from check_scalar(scale, "A KV scale", fix)
 
 
 def check_act_order(model: Model) -> Iterator[Finding]:

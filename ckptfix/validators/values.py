@@ -53,12 +53,22 @@ def _scan_block_scales(array: Array) -> _Scan:
     return _Scan(largest_magnitude(stored[~nan], array.dtype), bool(nan.any()), bool((stored[~nan] >= 0x80).any()))
 
 
-def _is_constant(codes: Array) -> bool:
-    """Nearly every matrix is cleared by its first few bytes."""
+def stored_codes(codes: Array) -> Array:
+    """The stored bytes that these codes come from, which are quicker to read than any repacking of them."""
     while not isinstance(codes.base if isinstance(codes, View) else codes, Stored) and codes.inputs:
         codes = codes.inputs[0]
-    head = codes[:, :2] if isinstance(codes, View) and codes.transposed else codes[:2]
-    first = head.read()
+    return codes
+
+
+def first_codes(codes: Array) -> np.ndarray:
+    """The first two lines as they lie on disk."""
+    return (codes[:, :2] if isinstance(codes, View) and codes.transposed else codes[:2]).read()
+
+
+def _is_constant(codes: Array) -> bool:
+    """Nearly every matrix is cleared by its first few bytes."""
+    codes = stored_codes(codes)
+    first = first_codes(codes)
     if (first != first.flat[0]).any():
         return False
     return all((piece.read() == first.flat[0]).all() for piece in codes.pieces(_SCAN_BYTES))

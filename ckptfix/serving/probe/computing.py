@@ -73,7 +73,7 @@ def compute_expected(
         hidden_size=runner.width,
         fp8_inputs="fp8" in _input_formats(model),
         fp4_linears="nvfp4" in _input_formats(model, with_experts=False),
-        fp8_cache=bool(model.kv_scales),
+        fp8_cache=model.kv_cache == "fp8",
         worst_input_scale=clipped[0].scales[0] if clipped else "",
     )
     exact = predictions["exact"]

@@ -1,0 +1,56 @@
+"""Check a layer's routed experts against one another: none is a copy, and none was left dense among the rest."""
+
+from collections.abc import Container, Iterator
+
+import numpy as np
+
+from ckptfix.findings import Finding, finding
+from ckptfix.models.architecture import Block
+from ckptfix.models.model import Model
+from ckptfix.validators.values import first_codes, stored_codes
+
+
+def _copies(model: Model, block: Block, role: str) -> dict[int, int]:
+    """For each expert whose codes repeat an earlier one's, that earlier one. The first bytes clear nearly all."""
+    codes = [stored_codes(model.matrices[name].codes) for name in block.matrices(role)]
+    first_with: dict[bytes, int] = {}
+    copies = {}
+    for expert, own in enumerate(codes):
+        head = first_codes(own)
+        original = first_with.setdefault(head.tobytes(), expert)
+        is_blank = (head == head.flat[0]).all()  # Blank matrices are reported as that.
+        if original != expert and not is_blank and np.array_equal(own.read(), codes[original].read()):
+            copies[expert] = original
+    return copies
+
+
+def check_copies(model: Model, block: Block, match_reference: Container[str] = ()) -> Iterator[Finding]:
+    """Report whole experts that are repeated, and a projection in which half of the experts are."""
+    if all(name in match_reference for name in block.matrices()):
+        return
+    by_role = {role: _copies(model, block, role) for role in block.roles}
+    for role, copies in by_role.items():
+        for expert, original in copies.items():
+            is_whole = all(others.get(expert) == original for others in by_role.values())
+            if is_whole or 2 * len(copies) >= block.count:
+                name = block.matrix(expert, role)
+                yield finding("experts-duplicated", (model.matrices[name].codes.origin, name))
+
+
+def dense_among_quantized(model: Model, block: Block) -> list[str]:
+    """The block's dense matrices, if it has quantized ones too."""
+    names = block.matrices()
+    dense = [name for name in names if model.matrices[name].is_dense]
+    return dense if len(dense) < len(names) else []
+
+
+def count_experts(names: list[str]) -> int:
+    """How many experts these matrices belong to."""
+    return len({name.rpartition(".")[0] for name in names})
+
+
+def check_unquantized(model: Model) -> Iterator[Finding]:
+    if names := [name for block in model.architecture.blocks for name in dense_among_quantized(model, block)]:
+        total = sum(block.count for block in model.architecture.blocks)
+        detail = f"{count_experts(names)} of the {total} experts are dense among quantized ones."
+        yield finding("experts-unquantized", [model.matrices[name].codes.origin for name in names], detail)

@@ -1,0 +1,74 @@
+"""Check the KV cache's format and scales, from the checkpoint alone."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ckptfix.codes import Severity
+from ckptfix.findings import Finding, finding
+from ckptfix.formats.floats import E4M3_MAX, is_usable_scale
+from ckptfix.mappers.kv_scales import on_attention
+from ckptfix.models.model import Model
+from ckptfix.storage.numeric import floats, scalar
+from ckptfix.validators.values import check_scalar
+
+_DROP_THEM = "Calibrate the KV cache again, or drop its scales: ckptfix convert SRC DST --allow-lossy"
+# The largest key or value that a scale leaves room for, over their typical size. docs/limits.md has the measurements.
+LEAST_ROOM = 0.2
+_LARGEST_KEY = 2e3
+# No calibration, however wrong, leaves room for values outside this range.
+_CONCEIVABLE = (1e-8, 1e8)
+_SAMPLED_ROWS = 64
+
+
+def typical_output(model: Model, projection: str) -> float:
+    """The root mean square of a projection's outputs, were the normalized hidden state white noise."""
+    matrix = model.matrices[projection].rows(slice(_SAMPLED_ROWS))
+    norm = model.architecture.family.norm_before(model.architecture.matrices[projection])
+    assert norm is not None
+    with np.errstate(all="ignore"):
+        energies = np.square(matrix.decoded().read() * floats(model.tensors[norm])).sum(axis=1)
+        return float(np.sqrt(np.median(energies)))
+
+
+def is_uninitialized(model: Model) -> bool:
+    """llm-compressor saves whatever was in memory where its observers never saw the keys and values."""
+    rooms = [scalar(scale) * E4M3_MAX for scale in model.kv_scales.values()] if model.has_data else []
+    absurd = [room for room in rooms if not _CONCEIVABLE[0] < room < _CONCEIVABLE[1]]
+    return len(absurd) > len(rooms) / 2 and len(set(map(str, absurd))) > 1
+
+
+def _check_room(model: Model, name: str) -> Iterator[Finding]:
+    scale = model.kv_scales[name]
+    room, typical = scalar(scale) * E4M3_MAX, typical_output(model, name.rpartition(".")[0])
+    # Weights that are absurd themselves are reported elsewhere, and say nothing of the scale.
+    if room < LEAST_ROOM * typical and typical < _LARGEST_KEY:
+        yield finding("kv-scale-too-small", scale.origin)
+    elif room > _LARGEST_KEY:
+        detail = "A KV scale allows for values far larger than a model has; it may be inverted."
+        severity: Severity = "error" if room > 10 * _LARGEST_KEY else "warning"
+        yield finding("scale-implausible", scale.origin, detail, severity=severity, fix=_DROP_THEM)
+
+
+def _absent_names(model: Model) -> list[str]:
+    """Spelled as the scales that are present are."""
+    absent = [name for name in model.architecture.kv_scale_names() if name not in model.kv_scales]
+    is_on_projection = any("_proj." in scale.origin for scale in model.kv_scales.values())
+    return absent if is_on_projection else list(map(on_attention, absent))
+
+
+def check_kv_cache(model: Model, is_served: bool = True) -> Iterator[Finding]:
+    """An FP8 label with no scales at all is sound, and means scales of 1. `is_served` is false under --vllm none."""
+    if model.kv_cache not in (None, "fp8"):
+        detail = f"The config declares a KV cache in {model.kv_cache}, and ckptfix judges only FP8 and bf16 caches."
+        yield finding("kv-cache-unsupported", "kv_cache_quant_algo", detail)
+    elif is_uninitialized(model):
+        names = [scale.origin for scale in model.kv_scales.values()]
+        yield finding("kv-scales-uncalibrated", names, severity="error" if is_served else "warning")
+    elif model.kv_scales:
+        if absent := _absent_names(model):
+            yield finding("kv-scales-missing", ("kv_cache_quant_algo", *absent))
+        for name, scale in model.kv_scales.items() if model.has_data else ():
+            yield from check_scalar(scale, "A KV scale", _DROP_THEM)
+            if is_usable_scale(scalar(scale)):
+                yield from _check_room(model, name)
