@@ -85,7 +85,9 @@ NOISE = {
     "mxfp4": 0.19,
     "int4": 0.28,
 }
-"""The largest relative error that sound quantization to a format adds to a matrix."""
+"""The largest relative error that plain rounding to a format adds to a matrix."""
+COMPENSATED_NOISE = NOISE | {"int8": 0.05, "fp8": 0.1, "nvfp4": 0.3, "fp4": 0.3, "mxfp4": 0.35, "int4": 0.42}
+"""The same under GPTQ, which lowers the error of a layer's output by raising that of its weights."""
 
 
 def describe(scheme: Format) -> str:

@@ -52,6 +52,15 @@ class Matrix:
         return isinstance(self.format, Dense)
 
     @property
+    def history(self) -> tuple[str, ...]:
+        """The names of all the formats that the values have been through, this one last."""
+        return (*self.lineage, self.format.name)
+
+    @property
+    def was_quantized(self) -> bool:
+        return any(name not in ("f32", "f16", "bf16") for name in self.history)
+
+    @property
     def stored_format(self) -> Format:
         return self.decoded_from or self.format
 
@@ -107,6 +116,16 @@ class _Decoded(Array):
 
     def _rows(self, start: int, stop: int) -> Array:
         return _Decoded(self.matrix.rows(slice(start, stop)), self.dtype, self.by_column)
+
+
+def scaled(matrix: Matrix, rows: np.ndarray | None = None, columns: np.ndarray | None = None) -> Matrix:
+    """The decoded matrix with a float32 factor for each row, and its bias, or for each column."""
+    factors = np.asarray(columns if rows is None else rows[:, None])
+    values = Computed("F32", matrix.shape, lambda decoded: decoded * factors, matrix.decoded(), rowwise=rows is None)
+    bias = matrix.bias
+    if bias and rows is not None:
+        bias = Computed("F32", bias.shape, lambda stored: stored * rows, cast(bias, "F32"))
+    return Matrix(Dense("F32"), values, bias=bias, lineage=matrix.history)
 
 
 def gate_up_rows(rows: int, order: GateUp) -> tuple[slice, slice]:

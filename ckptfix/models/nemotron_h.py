@@ -125,7 +125,7 @@ def _norm_before(slot: Slot) -> str | None:
 def _behaviour(config: Document) -> Document:
     defaults = {"layer_norm_epsilon": 1e-5, "mlp_hidden_act": "relu2", "mamba_hidden_act": "silu"}
     defaults |= {"num_experts_per_tok": 2, "routed_scaling_factor": 1.0, "norm_topk_prob": True}
-    defaults |= {"n_group": 1, "topk_group": 1, "n_groups": 8}
+    defaults |= {"n_group": 1, "topk_group": 1, "n_groups": 8, "mamba_ssm_cache_dtype": "float32"}
     defaults |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "sliding_window"))
     return {key: config.get(key, default) for key, default in defaults.items()}
 

@@ -1,8 +1,9 @@
 """Name the cause of a failed comparison, by trying each known misreading on the matrices that failed."""
 
-import math
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -12,12 +13,19 @@ from ckptfix.formats.schemes import Integer
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.numeric import floats
-from ckptfix.validators.difference import Difference
+from ckptfix.validators.difference import Difference, Tolerance, measure, sums_of
+from ckptfix.validators.lines import Lines
+from ckptfix.validators.smoothing import Smoothing, with_factors
 from ckptfix.workers import Team
 
 # A misreading is tried on a band of rows. Past so many matrices, the rest are reported without one.
 _BAND = 32
 _MOST_DIAGNOSED = 512
+# Shifted zero points and misplaced scales give errors from 0.28 up, which sound GPTQ reaches too.
+_WORTH_A_SECOND_LOOK = 0.22
+_MOST_IN_A_FIT = 0.7
+_MOST_DAMAGED_SHARE = 0.35
+_NEIGHBOURS = {"v_proj": "o_proj", "o_proj": "v_proj", "up_proj": "down_proj", "down_proj": "up_proj"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,9 @@ class _Case:
         return side.matrices[name].rows(slice(0, rows)).decoded().read()
 
     def fits(self, ours: np.ndarray, theirs: np.ndarray) -> bool:
-        return bool(np.linalg.norm(ours - theirs) <= 1.5 * self.difference.limit * np.linalg.norm(theirs))
+        return bool(
+            np.linalg.norm(ours - theirs) <= min(1.5 * self.difference.limit, _MOST_IN_A_FIT) * np.linalg.norm(theirs)
+        )
 
     @property
     def is_gated(self) -> bool:
@@ -92,7 +102,28 @@ def _zero_points_off(case: _Case) -> bool:
     assert packed.scales is not None
     zeros = np.full(packed.scales.shape, scheme.midpoint) if packed.zeros is None else packed.zeros.astype(np.int64)
     errors = [np.linalg.norm(decode(replace(packed, zeros=zeros + shift)) - theirs) for shift in (-1, 1, 0)]
-    return bool(min(errors[:2]) < min(0.7 * errors[2], case.difference.limit * np.linalg.norm(theirs)))
+    return bool(min(errors[:2]) < min(0.85 * errors[2], case.difference.limit * np.linalg.norm(theirs)))
+
+
+def _scales_misplaced(case: _Case) -> bool:
+    """In many rows, each group's codes fit the reference once the group has another scale."""
+    size, (rows, columns) = case.matrix.format.group_size, case.matrix.shape
+    if not size or size >= columns or case.matrix.group_of_column:
+        return False
+    spread, name = slice(0, None, max(1, rows // _BAND)), case.difference.slot.name
+    bands = (side.matrices[name].rows(spread).decoded().read() for side in (case.model, case.reference))
+    ours, theirs = (band[:, : columns // size * size].reshape(len(band), -1, size).astype(np.float64) for band in bands)
+    has_scale = np.any(ours, axis=2)  # Swizzling pads with zeros, and a group that got one has no codes to show.
+    theirs = theirs * has_scale[..., None]
+
+    def left_after_fitting(axes: tuple[int, ...]) -> np.ndarray:
+        factors = np.nan_to_num((ours * theirs).sum(axes, keepdims=True) / np.square(ours).sum(axes, keepdims=True))
+        return np.asarray(np.square(np.abs(factors) * ours - theirs).sum(2))
+
+    by_group, by_row, energies = left_after_fitting((2,)), left_after_fitting((1, 2)), np.square(theirs).sum(2)
+    codes_fit = (by_group <= 0.4 * energies).all(1) & (by_group.sum(1) <= case.difference.limit**2 * energies.sum(1))
+    is_mended = codes_fit & (by_group.sum(1) < 0.75 * by_row.sum(1))
+    return bool(is_mended[np.any(has_scale, axis=1)].mean() > 0.4)
 
 
 _MISREADINGS: dict[str, Callable[[_Case], bool]] = {
@@ -102,28 +133,93 @@ _MISREADINGS: dict[str, Callable[[_Case], bool]] = {
     "gate-up-misordered": _gate_up_misordered,
     "matrix-transposed": _transposed,
     "experts-reordered": _experts_reordered,
+    "scales-swizzled": _scales_misplaced,
 }
+_MOVE_THE_BIAS_TOO = ("gate-up-swapped", "gate-up-misordered", "experts-reordered", "smoothing-unmatched")
+_SUBTLE_MISREADINGS = ("zero-point-off-by-one", "scales-swizzled")
 
 
-def _from_figures(model: Model, difference: Difference) -> Finding | None:
-    """The causes that the sums already show."""
-    slot, where = difference.slot, difference.stored_name
-    if difference.is_off_by_a_factor and difference.cosine > math.sqrt(1 - min(difference.limit, 0.9) ** 2):
-        matrix = model.matrices.get(slot.name)
-        scale = matrix and (matrix.global_scale or matrix.scales)
-        detail = f"The weights are about {difference.norm_ratio:.2g} times the reference's: a scale is off by a factor."
-        return finding("scale-factor", (scale.origin, where) if scale else where, detail)
-    if len(slot.shape) == 2:
-        shares = (difference.damaged_rows / slot.shape[0], difference.damaged_columns / slot.shape[1])
-        if any(0 < share <= 0.2 for share in shares):
-            return finding("rows-damaged", (where, slot.name))
+def _fits_with_own_factors(case: _Case, axis: Literal["rows", "columns"]) -> bool:
+    """Whether a positive factor for each of these lines, and not one for all, is what the matrix differs by."""
+    slot = case.difference.slot
+    theirs = case.reference.matrices[slot.name]
+    lines = (Lines.rows if axis == "rows" else Lines.columns)(sums_of(case.matrix, theirs))
+    factors, is_strong = lines.slopes().astype(np.float32), lines.energy >= np.median(lines.energy)
+    if not (lines.are_uneven() and (factors[is_strong] > 0.01).all()):
+        return False
+    tolerance = Tolerance(compensated=[slot.name] if case.difference.is_compensated else [])
+    refitted = measure(slot, case.matrix, with_factors(theirs, **{axis: factors}), tolerance)
+    return refitted.is_near and not (refitted.damaged_rows or refitted.damaged_columns)
+
+
+def _unmatched_smoothing(case: _Case) -> Finding | None:
+    """Names the matrix, and the norm or projection that should have the inverse of its factors."""
+    slot, model = case.difference.slot, case.model
+    norm = model.architecture.family.norm_before(slot)
+    neighbour = model.matrices.get(f"{slot.name.rpartition('.')[0]}.{_NEIGHBOURS.get(slot.role)}")
+    before = model.tensors[norm] if norm else neighbour and neighbour.codes
+    if before and _fits_with_own_factors(case, "columns"):
+        return finding("smoothing-unmatched", (case.difference.stored_name, before.origin))
+    if neighbour and slot.role in ("v_proj", "up_proj") and _fits_with_own_factors(case, "rows"):
+        return finding("smoothing-unmatched", (case.difference.stored_name, neighbour.codes.origin))
     return None
 
 
-def _diagnose_matrix(case: _Case) -> Finding:
+def _has_few_damaged_lines(difference: Difference) -> bool:
+    if len(shape := difference.slot.shape) != 2:
+        return False
+    shares = (difference.damaged_rows / shape[0], difference.damaged_columns / shape[1])
+    return any(0 < share <= _MOST_DAMAGED_SHARE for share in shares)
+
+
+def _scale_factor(model: Model, difference: Difference) -> Finding | None:
+    if not (difference.is_off_by_a_factor and difference.noise < min(difference.limit, 0.9)):
+        return None
+    matrix, where = model.matrices.get(difference.slot.name), difference.stored_name
+    scale = matrix and (matrix.global_scale or matrix.scales)
+    detail = f"The weights are about {difference.slope:.3g} times the reference's: a scale is off by a factor."
+    return finding("scale-factor", (scale.origin, where) if scale else where, detail)
+
+
+def _from_figures(model: Model, difference: Difference, detail: str | None = None) -> Finding:
+    """The cause, as far as the sums show it."""
+    if cause := _scale_factor(model, difference):
+        return cause
+    if _has_few_damaged_lines(difference):
+        return finding("rows-damaged", (difference.stored_name, difference.slot.name))
+    if difference.min_cosine is not None and difference.relative_error <= difference.limit and not difference.is_near:
+        detail = f"The cosine is below {difference.min_cosine}."
+    return finding("weights-differ", difference.stored_name, detail)
+
+
+def _misreading(case: _Case, codes: Iterable[str]) -> Finding | None:
+    code = next((code for code in codes if _MISREADINGS[code](case)), None)
+    if code == "scales-swizzled" and case.matrix.scales:
+        return finding(code, (case.matrix.scales.origin, case.difference.stored_name))
+    return finding(code, case.difference.stored_name) if code else None
+
+
+def _diagnose_matrix(case: _Case) -> Finding | None:
+    """None for a matrix that passed, and passes this second look too."""
     with np.errstate(all="ignore"):
-        code = next((code for code, fits in _MISREADINGS.items() if fits(case)), "weights-differ")
-    return finding(code, case.difference.stored_name)
+        if case.difference.passes:
+            return _misreading(case, _SUBTLE_MISREADINGS)
+        # Any reading fits a matrix that is near the reference as it is.
+        cause = _misreading(case, _SUBTLE_MISREADINGS if case.difference.is_near else _MISREADINGS)
+        return cause or _unmatched_smoothing(case) or _from_figures(case.model, case.difference)
+
+
+def _doubtful(model: Model, differences: list[Difference]) -> list[Difference]:
+    """The quantized matrices that pass, but with an error that is high, or high beside those of their format."""
+    by_format: dict[str, list[Difference]] = {}
+    for item in differences:
+        if (matrix := model.matrices.get(item.slot.name)) and matrix.scales and item.passes:
+            by_format.setdefault(matrix.format.name, []).append(item)
+    doubtful = []
+    for items in by_format.values():
+        usual = statistics.median(item.relative_error for item in items)
+        doubtful += [item for item in items if item.relative_error > min(1.6 * usual, _WORTH_A_SECOND_LOOK)]
+    return doubtful
 
 
 def _diagnose_bias(model: Model, reference: Model, difference: Difference) -> Finding:
@@ -147,37 +243,39 @@ def _is_another_model(differences: list[Difference]) -> bool:
     return not any(embeddings) and sum(matrices) <= 0.2 * len(matrices)
 
 
-def diagnose(model: Model, reference: Model, differences: list[Difference], team: Team) -> Iterator[Finding]:
-    failed = [difference for difference in differences if not difference.passes]
+def _with_partners_named(model: Model, smoothing: Smoothing, causes: dict[str, Finding]) -> dict[str, Finding]:
+    """The factors between two projections were fitted, so a fault that shows in the second may lie in the first."""
+    named = dict(causes)
+    for source, readers in smoothing.readers.items():
+        if (matrix := model.matrices.get(source)) and (cause := causes.get(readers[0])):
+            scale = (matrix.global_scale or matrix.scales) if cause.code == "scale-factor" else None
+            stored = (array.origin for array in (scale, matrix.codes) if array)
+            named[readers[0]] = replace(cause, where=(*cause.where, *stored))
+    return named
+
+
+def diagnose(model: Model, smoothing: Smoothing, differences: list[Difference], team: Team) -> dict[str, Finding]:
+    """The cause of each fault, by the model's name for the matrix or tensor."""
+    reference, failed = smoothing.reference, [difference for difference in differences if not difference.passes]
     if failed and _is_another_model(differences):
         detail = "The embeddings and nearly every matrix differ, so the reference is another model."
-        yield finding("reference-mismatch", [difference.stored_name for difference in failed], detail)
-        return
-    causes: dict[str, Finding] = {}
-    cases: list[_Case] = []
+        return {item.slot.name: finding("reference-mismatch", item.stored_name, detail) for item in failed}
+    matrices = [item for item in failed if item.slot.name in model.matrices]
+    cases = [_Case(model, reference, item) for item in (*matrices[:_MOST_DIAGNOSED], *_doubtful(model, differences))]
+    found = zip(cases, team.map(_diagnose_matrix, cases), strict=True)
+    causes = {case.difference.slot.name: cause for case, cause in found if cause}
+    undiagnosed = f"More matrices differ from the reference; causes were sought for the first {_MOST_DIAGNOSED}."
+    causes |= {item.slot.name: _from_figures(model, item, undiagnosed) for item in matrices[_MOST_DIAGNOSED:]}
     for difference in failed:
-        name, floor = difference.slot.name, difference.min_cosine
-        if name.removesuffix(".bias") in model.matrices and name not in model.matrices:
-            continue
-        if cause := _from_figures(model, difference):
-            causes[name] = cause
-        elif floor is not None and difference.relative_error <= difference.limit:
-            causes[name] = finding("weights-differ", difference.stored_name, f"The cosine is below {floor}.")
+        name = difference.slot.name
+        if name in model.tensors:
+            is_unmatched = bool(smoothing.readers) and difference.slot.kind == "norm" and difference.cosine > 0.5
+            unmatched = finding("smoothing-unmatched", difference.stored_name)
+            causes[name] = unmatched if is_unmatched else _from_figures(model, difference)
         elif name not in model.matrices:
-            causes[name] = finding("weights-differ", difference.stored_name)
-        elif len(cases) < _MOST_DIAGNOSED:
-            cases.append(_Case(model, reference, difference))
-        else:
-            detail = f"More matrices differ from the reference; causes were sought for the first {_MOST_DIAGNOSED}."
-            causes[name] = finding("weights-differ", difference.stored_name, detail)
-    causes |= zip((case.difference.slot.name for case in cases), team.map(_diagnose_matrix, cases), strict=True)
-    yield from causes.values()
-    for difference in failed:
-        if difference.slot.name not in causes:
-            own = causes.get(difference.slot.name.removesuffix(".bias"))
-            moved_with_rows = own and own.code in ("gate-up-swapped", "gate-up-misordered", "experts-reordered")
-            yield (
-                finding(own.code, difference.stored_name)
-                if own and moved_with_rows
-                else _diagnose_bias(model, reference, difference)
-            )
+            own = causes.get(name.removesuffix(".bias"))
+            if own and own.code in _MOVE_THE_BIAS_TOO:
+                causes[name] = finding(own.code, difference.stored_name)
+            else:
+                causes[name] = _diagnose_bias(model, reference, difference)
+    return _with_partners_named(model, smoothing, causes)

@@ -1,28 +1,45 @@
 """How far each matrix and tensor is from a reference's, and whether its format explains that much."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from ckptfix.formats.floats import to_float32
 from ckptfix.formats.packed import Sums, sum_differences
-from ckptfix.formats.schemes import NOISE, Integer
+from ckptfix.formats.schemes import COMPENSATED_NOISE, NOISE, Integer
 from ckptfix.models.architecture import Slot
-from ckptfix.models.matrix import Matrix, can_fuse, fuse
+from ckptfix.models.matrix import Matrix, can_fuse, fuse, scaled
 from ckptfix.models.model import Model
 from ckptfix.progress import Progress
 from ckptfix.storage.arrays import Array
+from ckptfix.validators import lines, runs
+from ckptfix.validators.lines import NOT_MEASURABLE, Lines
 from ckptfix.workers import Team
 
 # Any tensor may have been rounded to bf16, which is how it is served.
 _ROUNDING = 0.005
+# docs/limits.md has the measurements behind these.
+MOST_SLOPE_ERROR, _MOST_SHRINKING = 0.03, 0.045
+_MOST_UNDECIDED_ERROR = 0.7
+_MOST_DEAD = 0.1
+_SMALLEST_GROUP = 16
 _WEIGHTS_AT_ONCE = 1 << 25
 _WEIGHTS_IN_A_TASK = 1 << 25
 _WORST_ROWS = 3
-_NOT_MEASURABLE = 1e9
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What a comparison allows for, beyond the formats' own rounding."""
+
+    min_cosine: float | None = None
+    compensated: Container[str] = ()
+    """The matrices that were quantized with error compensation."""
+
+
+STRICT = Tolerance()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,33 +52,72 @@ class Difference:
     norm_ratio: float
     relative_error: float
     slope: float
-    """The factor by which the reference best fits these values."""
+    """The factor by which the reference best fits these values; for a matrix, its median row."""
     limit: float
     """The largest relative error that the formats on both sides explain."""
+    min_cosine: float | None = None
+    is_compensated: bool = False
     worst_rows: tuple[tuple[int, float], ...] = ()
     damaged_rows: int = 0
     damaged_columns: int = 0
-    min_cosine: float | None = None
+    has_uneven_columns: bool = False
     effective_size: float = 1.0
-    """How many weights the energy is spread over; far fewer than there are where outliers hold most of it."""
+    """How many weights the slope rests on; far fewer than there are where outliers hold most of the energy."""
+    typical_error: float = math.inf
+    """The relative error with every row counted once. Compensating for an outlier can double its own row."""
+    dead_share: float = 0.0
+    """The share of the columns that are zero, as GPTQ leaves those that no calibration input reached."""
+    has_cause: bool = False
+    """A second look found a fault that these figures would have passed."""
+
+    @property
+    def judged_error(self) -> float:
+        return min(self.relative_error, self.typical_error) if self.is_compensated else self.relative_error
+
+    @property
+    def noise(self) -> float:
+        """The relative error that no common factor would remove."""
+        without_factor = math.sqrt(max(self.typical_error**2 - (self.slope - 1) ** 2, 0)) / max(self.slope, 1e-30)
+        sine = math.sqrt(1 - self.cosine**2) if self.cosine > 0 else 1.0
+        return min(sine, without_factor) if self.is_compensated else sine
 
     @property
     def is_off_by_a_factor(self) -> bool:
-        # Rounding shrinks weights by no more than its own share of their energy, give or take chance.
-        chance = 4 * self.limit / math.sqrt(self.effective_size)
-        return abs(self.slope - 1) > _ROUNDING + self.limit**2 + chance
+        allowed = min(_ROUNDING + self.limit**2, MOST_SLOPE_ERROR)
+        noise = min(self.limit, self.noise)
+        if self.slope < 1:  # Rounding and clipping shrink weights, by about their own share of the energy.
+            allowed += min(1.5 * noise**2, _MOST_SHRINKING if self.min_cosine is None else 1)
+        return not abs(self.slope - 1) <= allowed + 4 * noise / math.sqrt(self.effective_size)
+
+    @property
+    def is_near(self) -> bool:
+        return self.judged_error <= self.limit if self.min_cosine is None else self.cosine >= self.min_cosine
+
+    @property
+    def shows_a_fault(self) -> bool:
+        """Whether anything but the size of the error is wrong."""
+        is_uneven = self.has_uneven_columns and self.min_cosine is None
+        return bool(self.has_cause or self.is_off_by_a_factor or self.damaged_rows or self.damaged_columns or is_uneven)
+
+    @property
+    def is_undecided(self) -> bool:
+        """Further off than compensation has been seen to go, but in the way that compensation goes."""
+        is_far = self.limit < self.judged_error <= min(2 * self.limit, _MOST_UNDECIDED_ERROR)
+        is_far = is_far or (self.is_near and self.dead_share > _MOST_DEAD)
+        return self.is_compensated and self.min_cosine is None and is_far and not self.shows_a_fault
 
     @property
     def passes(self) -> bool:
-        near = self.relative_error <= self.limit if self.min_cosine is None else self.cosine >= self.min_cosine
-        return near and not (self.is_off_by_a_factor or self.damaged_rows or self.damaged_columns)
+        return self.is_undecided or (self.is_near and not self.shows_a_fault)
 
 
-def error_limit(ours: Matrix, theirs: Matrix) -> float:
+def error_limit(ours: Matrix, theirs: Matrix, is_compensated: bool = False) -> float:
+    noise = COMPENSATED_NOISE if is_compensated else NOISE
+
     def variance(matrix: Matrix) -> float:
         coarse = isinstance(matrix.format, Integer) and matrix.format.group_size > 128
-        own = NOISE[matrix.format.name] * (1.6 if coarse else 1)
-        return own**2 + sum(NOISE[name] ** 2 for name in matrix.lineage)
+        own = max(noise[matrix.format.name], 1.6 * NOISE[matrix.format.name]) if coarse else noise[matrix.format.name]
+        return own**2 + sum(noise[name] ** 2 for name in matrix.lineage)
 
     return max(math.sqrt(variance(ours) + variance(theirs)), _ROUNDING)
 
@@ -71,57 +127,93 @@ def _figures(energy: float, error: float, overlap: float) -> tuple[float, float,
     if error == 0:
         return 1.0, 1.0, 0.0, 1.0
     if not (math.isfinite(energy + error + overlap) and energy > 0):
-        return 0.0, _NOT_MEASURABLE, _NOT_MEASURABLE, 0.0
+        return 0.0, NOT_MEASURABLE, NOT_MEASURABLE, 0.0
     own = max(energy + 2 * overlap + error, 0.0)
     cosine = (energy + overlap) / math.sqrt(own * energy) if own > 1e-6 * energy else 0.0
     return max(-1.0, min(cosine, 1.0)), math.sqrt(own / energy), math.sqrt(error / energy), 1 + overlap / energy
 
 
-def _line_errors(sums: np.ndarray, window: int) -> np.ndarray:
-    """Each line's error, against the strongest line that shares its scales, and never against less than a usual one."""
-    energy = sums[0]
-    if window > 1:
-        energy = np.maximum.reduceat(energy, np.arange(0, energy.size, window)).repeat(window)[: energy.size]
-    floor = max(float(np.partition(energy, energy.size // 2)[energy.size // 2]), float(energy.mean()) / 100, 1e-300)
-    return np.asarray(np.sqrt(np.fmin(sums[1] / np.maximum(energy, floor), _NOT_MEASURABLE)))
+@dataclass(frozen=True)
+class Packing:
+    """Which lines of a matrix share their scales, and which their bytes, in any format that it has been through."""
+
+    row_window: int
+    column_window: int
+    columns_in_a_word: int
+
+    @classmethod
+    def of(cls, ours: Matrix, theirs: Matrix) -> "Packing":
+        history = {*ours.history, *theirs.history}
+        is_integer = bool(history & {"int4", "int8"})
+        return cls(
+            row_window=32 if "mxfp4" in history else 1,  # ModelOpt's MXFP4 groups run along the rows.
+            column_window=max(128, ours.format.group_size, theirs.format.group_size) if is_integer else 32,
+            columns_in_a_word=8 if "int4" in history else 4 if is_integer else 2,
+        )
 
 
-def _spread(energies: np.ndarray) -> float:
-    spread = float(energies.sum() ** 2 / np.square(energies).sum())
-    return spread if math.isfinite(spread) else 1.0
+def _damage_after_rounding(whole: Difference, sums: Sums, packing: Packing) -> tuple[int, int]:
+    """Plain rounding gives every line about the same error."""
+    limit = min(max(3 * whole.relative_error, 0.8 * whole.limit), 2.2 * whole.limit)
+    rows, columns = Lines.rows(sums).errors(packing.row_window), Lines.columns(sums).errors(packing.column_window)
+    return int(np.count_nonzero(rows > limit)), int(np.count_nonzero(columns > limit))
 
 
-def _with_lines_judged(whole: Difference, sums: Sums, history: set[str]) -> Difference:
-    """Damage to a few rows or columns hardly moves a large matrix's own figures, so each line is judged too."""
-    # GPTQ pushes its error into some columns on purpose, and zeroes those that no input reaches.
-    is_gptq = bool(history & {"int4", "int8"})
-    limit = min(max((4 if is_gptq else 3) * whole.relative_error, 0.8 * whole.limit), 2.2 * whole.limit)
-    rows = _line_errors(sums.by_row, 32 if "mxfp4" in history else 1)  # ModelOpt's MXFP4 groups run along the rows.
-    columns = _line_errors(sums.by_column, 128 if is_gptq else 32)
-    if is_gptq:
-        columns[sums.by_column[2] < -0.9999 * sums.by_column[0]] = 0
-    worst = np.argpartition(rows, -_WORST_ROWS)[-_WORST_ROWS:] if rows.size > _WORST_ROWS else np.arange(rows.size)
+def _damage_after_compensation(sums: Sums, ours: Matrix, theirs: Matrix, packing: Packing) -> tuple[int, int]:
+    rows, word = Lines.rows(sums), packing.columns_in_a_word
+    astray = lines.count_rows_astray(rows, packing.row_window)
+    if not rows.typical_error(packing.row_window) < 1:  # The whole matrix is wrong, and no part is worth a closer look.
+        return astray, 0
+    suspects = runs.suspect_columns(rows, Lines.columns(sums), word, packing.column_window)
+    return astray, runs.count_damaged_columns(ours, theirs, suspects, word)
+
+
+def _without_dead_inputs(ours: Matrix, theirs: Matrix, sums: Sums) -> tuple[Matrix, Sums]:
+    """GPTQ sets to zero the columns that no calibration input reached. The reference, with those at zero too."""
+    is_dead = Lines.columns(sums).are_zeroed()
+    # Dead inputs lie anywhere. Where a few are all side by side, it is a group that lost its scales.
+    is_a_group = is_dead.mean() < 0.5 and runs.least_in_each_word(is_dead, _SMALLEST_GROUP).any()
+    if not is_dead.any() or is_dead.all() or is_a_group:
+        return theirs, sums
+    masked = scaled(theirs, columns=(~is_dead).astype(np.float32))
+    return masked, sums_of(ours, masked)
+
+
+def _with_lines_judged(whole: Difference, sums: Sums, ours: Matrix, theirs: Matrix) -> Difference:
+    packing = Packing.of(ours, theirs)
+    if whole.is_compensated:
+        whole = replace(whole, dead_share=float(Lines.columns(sums).are_zeroed().mean()))
+        theirs, sums = _without_dead_inputs(ours, theirs, sums)
+        damaged_rows, damaged_columns = _damage_after_compensation(sums, ours, theirs, packing)
+    else:
+        damaged_rows, damaged_columns = _damage_after_rounding(whole, sums, packing)
+    rows, columns = Lines.rows(sums), Lines.columns(sums)
+    errors = rows.errors(packing.row_window)
+    worst = np.argpartition(errors, -_WORST_ROWS)[-_WORST_ROWS:] if errors.size > _WORST_ROWS else range(errors.size)
     return replace(
         whole,
-        worst_rows=tuple(sorted(((int(row), float(rows[row])) for row in worst), key=lambda item: -item[1])),
-        damaged_rows=int(np.count_nonzero(rows > limit)),
-        damaged_columns=int(np.count_nonzero(columns > limit)),
-        effective_size=_spread(sums.by_row[0]) * _spread(sums.by_column[0]),
+        slope=rows.median_slope() if whole.relative_error < NOT_MEASURABLE else 0.0,
+        worst_rows=tuple(sorted(((int(row), float(errors[row])) for row in worst), key=lambda item: -item[1])),
+        damaged_rows=damaged_rows,
+        damaged_columns=damaged_columns,
+        has_uneven_columns=whole.relative_error > _ROUNDING and columns.are_uneven(),
+        effective_size=rows.length * rows.energy.size,
+        typical_error=rows.typical_error(packing.row_window),
     )
 
 
-def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, min_cosine: float | None) -> Difference:
+def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, tolerance: Tolerance) -> Difference:
     is_matrix = slot.kind not in ("embedding", "router", "lm_head") or not ours.is_dense
-    limit, min_cosine = error_limit(ours, theirs), min_cosine if is_matrix else None
+    is_compensated = slot.name in tolerance.compensated
+    limit, min_cosine = error_limit(ours, theirs, is_compensated), tolerance.min_cosine if is_matrix else None
     if min_cosine is not None:
         limit = max(limit, math.sqrt(1 - min_cosine**2))
     figures = _figures(*map(float, sums.by_row.sum(axis=1)))
-    whole = Difference(slot, ours.codes.origin, is_matrix, *figures, limit, min_cosine=min_cosine)
-    history = {name for matrix in (ours, theirs) for name in (matrix.format.name, *matrix.lineage)}
-    return _with_lines_judged(whole, sums, history) if whole.relative_error else whole
+    whole = Difference(slot, ours.codes.origin, is_matrix, *figures, limit, min_cosine, is_compensated)
+    return _with_lines_judged(whole, sums, ours, theirs) if whole.relative_error else whole
 
 
-def _sums(ours: Matrix, theirs: Matrix) -> Sums:
+def sums_of(ours: Matrix, theirs: Matrix) -> Sums:
     rows, columns = ours.shape
     step = max(2, _WEIGHTS_AT_ONCE // columns)
     if rows <= step or not (ours.codes.reads_by_row and theirs.codes.reads_by_row):
@@ -131,9 +223,9 @@ def _sums(ours: Matrix, theirs: Matrix) -> Sums:
     return Sums(np.concatenate([band.by_row for band in bands], axis=1), np.sum([band.by_column for band in bands], 0))
 
 
-def measure(slot: Slot, ours: Matrix, theirs: Matrix, min_cosine: float | None = None) -> Difference:
+def measure(slot: Slot, ours: Matrix, theirs: Matrix, tolerance: Tolerance = STRICT) -> Difference:
     with np.errstate(all="ignore"):
-        return _judge(slot, ours, theirs, _sums(ours, theirs), min_cosine)
+        return _judge(slot, ours, theirs, sums_of(ours, theirs), tolerance)
 
 
 def _measure_small(slot: Slot, ours: Array, theirs: Array) -> Difference:
@@ -144,9 +236,7 @@ def _measure_small(slot: Slot, ours: Array, theirs: Array) -> Difference:
     return Difference(slot, ours.origin, False, *figures, _ROUNDING)
 
 
-def _measure_unit(
-    model: Model, reference: Model, names: tuple[str, ...], min_cosine: float | None
-) -> Iterator[Difference]:
+def _measure_unit(model: Model, reference: Model, names: tuple[str, ...], tolerance: Tolerance) -> Iterator[Difference]:
     if names[0] in model.tensors:
         slot, mine, wanted = model.architecture.tensors[names[0]], model.tensors[names[0]], reference.tensors[names[0]]
         small = slot.kind != "embedding"
@@ -156,22 +246,28 @@ def _measure_unit(
     ours, theirs = ([side.matrices[name] for name in names] for side in (model, reference))
     if len(names) == 2 and can_fuse(*ours) and can_fuse(*theirs):
         with np.errstate(all="ignore"):
-            both = _sums(fuse(ours[0], ours[1]), fuse(theirs[0], theirs[1]))
+            both = sums_of(fuse(ours[0], ours[1]), fuse(theirs[0], theirs[1]))
             halves = [Sums(both.by_row[:, half::2], both.by_column) for half in (0, 1)]
-            yield from list(map(partial(_judge, min_cosine=min_cosine), slots, ours, theirs, halves))
+            yield from [_judge(*half, tolerance) for half in zip(slots, ours, theirs, halves, strict=True)]
     else:
-        yield from map(partial(measure, min_cosine=min_cosine), slots, ours, theirs)
+        yield from (measure(*pair, tolerance) for pair in zip(slots, ours, theirs, strict=True))
     for slot, matrix, other in zip(slots, ours, theirs, strict=True):
         if matrix.bias and other.bias:
             yield _measure_small(slot._replace(name=f"{slot.name}.bias", sizes=slot.sizes[:1]), matrix.bias, other.bias)
 
 
 def measure_all(
-    model: Model, reference: Model, team: Team, progress: Progress, min_cosine: float | None = None
+    model: Model,
+    reference: Model,
+    team: Team,
+    progress: Progress,
+    tolerance: Tolerance = STRICT,
+    only: Container[str] | None = None,
 ) -> list[Difference]:
-    """Every matrix, bias and other tensor that both have. Their shapes must agree."""
-    units = [(name,) for name in model.tensors if name in reference.tensors]
-    units += model.units(name for name in model.matrices if name in reference.matrices)  # type: ignore[arg-type]
+    """Every matrix, bias and other tensor that both have, or `only` those named. Their shapes must agree."""
+    wanted = {*reference.tensors, *reference.matrices} if only is None else only
+    units: list[tuple[str, ...]] = [(name,) for name in model.tensors if name in wanted]
+    units += model.units(name for name in model.matrices if name in wanted)
     slots = {**model.architecture.tensors, **model.architecture.matrices}
     tasks: list[list[tuple[str, ...]]] = []
     weights = _WEIGHTS_IN_A_TASK
@@ -191,7 +287,7 @@ def measure_all(
         )
 
     def run(task: list[tuple[str, ...]]) -> list[Difference]:
-        differences = [item for unit in task for item in _measure_unit(model, reference, unit, min_cosine)]
+        differences = [item for unit in task for item in _measure_unit(model, reference, unit, tolerance)]
         progress.advance(stored_bytes(task))
         return differences
 

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptfix.findings import Finding, finding
 from ckptfix.models.model import Model
 from ckptfix.progress import Progress
 from ckptfix.storage.checkpoint import CONFIG
+from ckptfix.validators.compensation import compensated_matrices
 from ckptfix.validators.diagnosis import diagnose
-from ckptfix.validators.difference import Difference, measure_all
+from ckptfix.validators.difference import Difference, Tolerance, measure_all
+from ckptfix.validators.reference_scales import check_router_biases, check_scales
+from ckptfix.validators.smoothing import Smoothing, undo_norm_smoothing, undo_projection_smoothing
 from ckptfix.workers import Team
 
 
@@ -53,6 +56,32 @@ def check_settings(model: Model, reference: Model) -> Iterator[Finding]:
             yield finding("setting-differs", (CONFIG, key), detail)
 
 
+def _smoothing_findings(model: Model, smoothing: Smoothing) -> Iterator[Finding]:
+    def stored_name(name: str) -> str:
+        return (model.tensors[name] if name in model.tensors else model.matrices[name].codes).origin
+
+    if smoothing.readers:
+        yield finding("smoothing-undone", map(stored_name, smoothing.readers))
+    if smoothing.inexact:
+        detail = "Factors were moved from up to down across an activation that does not carry them over unchanged."
+        yield finding("weights-undecided", map(stored_name, smoothing.inexact), detail)
+
+
+def measure_against(
+    model: Model, reference: Model, team: Team, progress: Progress, min_cosine: float | None = None
+) -> tuple[list[Difference], Smoothing]:
+    """Every difference that is left once smoothing is undone, with the limits that suit how each matrix was made."""
+    norms = undo_norm_smoothing(model, reference)
+    tolerance = Tolerance(min_cosine, compensated_matrices(model, norms.reference, team))
+    differences = measure_all(model, norms.reference, team, progress, tolerance)
+    projections = undo_projection_smoothing(model, norms.reference, differences, team)
+    if projections.readers:
+        moved = {name for source, readers in projections.readers.items() for name in (source, *readers)}
+        again = measure_all(model, projections.reference, team, progress, tolerance, only=moved)
+        differences = list({item.slot.name: item for item in (*differences, *again)}.values())
+    return differences, replace(projections, readers=norms.readers | projections.readers)
+
+
 def compare(
     model: Model, reference: Model, team: Team, progress: Progress, min_cosine: float | None = None
 ) -> ReferenceCheck:
@@ -62,7 +91,13 @@ def compare(
     findings = list(check_settings(model, reference))
     if not (model.has_data and reference.has_data):
         return ReferenceCheck(findings, not_checked=["weights against the reference: only headers were read"])
-    differences = measure_all(model, reference, team, progress, min_cosine)
+    differences, smoothing = measure_against(model, reference, team, progress, min_cosine)
+    causes = diagnose(model, smoothing, differences, team)
+    differences = [replace(item, has_cause=True) if item.slot.name in causes else item for item in differences]
+    findings += causes.values()
+    findings += [finding("weights-undecided", item.stored_name) for item in differences if item.is_undecided]
+    findings += _smoothing_findings(model, smoothing)
+    findings += [*check_scales(model, reference, differences), *check_router_biases(model, reference)]
     alone = [name for name in model.matrices if name not in reference.matrices]
     not_checked = [f"{len(alone)} matrices that the reference lacks, such as {alone[0]}"] if alone else []
-    return ReferenceCheck([*findings, *diagnose(model, reference, differences, team)], differences, not_checked)
+    return ReferenceCheck(findings, differences, not_checked)

@@ -1,0 +1,116 @@
+"""What the sums along a matrix's rows and columns show: damage, and a factor for each line.
+
+Damage to a few lines hardly moves a large matrix's own figures. docs/limits.md has the measurements behind the limits.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckptfix.formats.packed import Sums
+
+NOT_MEASURABLE = 1e9
+MOST_SLOPE_LOST = 0.35
+MOST_SPREAD_IN_MOST_LINES, MOST_SPREAD = 0.006, 0.04
+# The median size of a normal deviate.
+_MEDIAN_DEVIATION = 0.675
+# A long row can lose less of its slope by chance, so less damage shows in it.
+_SLOPE_LOST_TO_ROUNDING, _DEVIATIONS = 0.07, 5
+_WEAKEST_JUDGED = 0.02
+
+
+def median(values: np.ndarray) -> float:
+    return float(np.partition(values, values.size // 2)[values.size // 2]) if values.size else 0.0
+
+
+def effective_count(energies: np.ndarray) -> float:
+    """How many lines the energy is spread over; far fewer than there are where outliers hold most of it."""
+    count = float(energies.sum() ** 2 / np.square(energies).sum())
+    return count if math.isfinite(count) else 1.0
+
+
+@dataclass(frozen=True)
+class Lines:
+    """The rows of a matrix, or its columns, against the reference's."""
+
+    energy: np.ndarray
+    """The sum of the reference's squares."""
+    miss: np.ndarray
+    """The sum of the squared differences."""
+    overlap: np.ndarray
+    """The sum of each difference times the reference's value."""
+    length: float
+    """The effective number of weights in a line."""
+
+    @classmethod
+    def rows(cls, sums: Sums) -> "Lines":
+        return cls(sums.by_row[0], sums.by_row[1], sums.by_row[2], effective_count(sums.by_column[0]))
+
+    @classmethod
+    def columns(cls, sums: Sums) -> "Lines":
+        return cls.rows(Sums(by_row=sums.by_column, by_column=sums.by_row))
+
+    def slopes(self) -> np.ndarray:
+        """For each line, the factor by which the reference's best fits it."""
+        return np.asarray(1 + np.divide(self.overlap, self.energy, np.zeros_like(self.energy), where=self.energy > 0))
+
+    def median_slope(self) -> float:
+        """Unlike the slope of the whole matrix, this is not ruled by a few outliers."""
+        return median(self.slopes()[self.energy > 0])
+
+    def residuals(self) -> np.ndarray:
+        """What is left of `miss` once each line has its own factor."""
+        return np.asarray(np.maximum(self.miss - self.overlap * (self.slopes() - 1), 0))
+
+    def chances(self) -> np.ndarray:
+        """The standard deviation that noise gives each slope."""
+        return np.asarray(np.sqrt(self.residuals() / np.maximum(self.energy, 1e-300) / self.length))
+
+    def are_zeroed(self) -> np.ndarray:
+        return np.asarray((self.overlap < -0.9999 * self.energy) & (self.miss < 1.0001 * self.energy))
+
+    def yardsticks(self, window: int, least_share: float = 1.0) -> np.ndarray:
+        """For each line, the energy of the strongest that shares its scales, or else this share of a usual one's."""
+        energy = self.energy
+        if window > 1:
+            energy = np.maximum.reduceat(energy, np.arange(0, energy.size, window)).repeat(window)[: energy.size]
+        usual = max(median(energy), float(energy.mean()) / 100, 1e-290)
+        return np.asarray(np.maximum(energy, least_share * usual))
+
+    def errors(self, window: int) -> np.ndarray:
+        return np.asarray(np.sqrt(np.fmin(self.miss / self.yardsticks(window), NOT_MEASURABLE)))
+
+    def slopes_lost(self, window: int) -> np.ndarray:
+        """How far each line's slope is from the median's. Compensation adds noise, which leaves a slope as it is."""
+        weights = self.energy / self.yardsticks(window, _WEAKEST_JUDGED)
+        return np.asarray(np.abs(self.slopes() - self.median_slope()) * weights)
+
+    def typical_error(self, window: int) -> float:
+        """The relative error with every line counted once, so that a few outliers do not rule it."""
+        return math.sqrt(float(np.mean(np.square(self.errors(window)))))
+
+    def spread_of_factors(self) -> tuple[float, float]:
+        """How much the slopes differ beyond twice what chance gives: in most lines, and as a root mean square.
+
+        Only slopes over the median count: rounding beside an outlier lowers a line's slope, and never raises it.
+        """
+        total, usual, has_energy = float(self.energy.sum()), self.median_slope(), self.energy > 0
+        if not (0 < total < math.inf and usual > 0):
+            return 0.0, 0.0
+        excess = np.maximum(self.slopes() - usual, 0)
+        in_most = median(excess[excess > 0]) / _MEDIAN_DEVIATION - 2 * median(self.chances()[has_energy])
+        chance = math.sqrt(float(self.residuals().sum()) / total / self.length)
+        in_all = math.sqrt(2 * float(np.sum(self.energy * np.square(excess))) / total) - 2 * chance
+        return in_most / usual, in_all / usual
+
+    def are_uneven(self) -> bool:
+        """Whether the lines have factors of their own, as they do where smoothing reached only one side."""
+        in_most, in_all = self.spread_of_factors()
+        return in_most > MOST_SPREAD_IN_MOST_LINES or in_all > MOST_SPREAD
+
+
+def count_rows_astray(rows: Lines, window: int) -> int:
+    """The rows that no longer follow the reference's. Under compensation a row's error cannot tell; its slope can."""
+    limits = np.minimum(_SLOPE_LOST_TO_ROUNDING + _DEVIATIONS * rows.chances(), MOST_SLOPE_LOST)
+    return int(np.count_nonzero(~(rows.slopes_lost(window) <= limits)))

@@ -1,0 +1,71 @@
+"""Compare with a reference what is not a weight: input scales, KV scales, and the biases that choose experts."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ckptfix.findings import Finding, finding
+from ckptfix.formats.floats import from_float32, is_usable_scale, to_float32
+from ckptfix.models.model import Model
+from ckptfix.storage.numeric import floats, scalar
+from ckptfix.validators.difference import Difference
+from ckptfix.validators.kv_cache import is_uninitialized
+from ckptfix.validators.lines import median
+
+_ROUNDING = 0.01
+# docs/limits.md has how far apart two calibrations of one model have come.
+MOST_BETWEEN_CALIBRATIONS = 8.0
+_MOST_OF_SPREAD_LOST = 0.03
+_CALIBRATED_APART = (
+    "Input or KV scales are far from the reference's, which was calibrated separately, so either may be the right one."
+)
+
+
+def scale_ratios(model: Model, reference: Model) -> dict[str, float]:
+    """For each usable input or KV scale that both have, by its stored name: its range over the reference's."""
+    pairs: dict[str, tuple[float, float]] = {}
+    for name, ours in model.matrices.items():
+        theirs = reference.matrices.get(name)
+        if ours.input_scale and theirs and theirs.input_scale:
+            pair = ours.largest_input(), theirs.largest_input()
+            if pair[0] != pair[1] or ours.input_scale.origin not in pairs:  # One tensor may hold all the experts'.
+                pairs[ours.input_scale.origin] = pair
+    for name, scale in model.kv_scales.items():
+        if name in reference.kv_scales and not (is_uninitialized(model) or is_uninitialized(reference)):
+            pair = scalar(scale), scalar(reference.kv_scales[name])
+            if 1 not in pair:  # A scale of 1 is a plain cast, and no calibration.
+                pairs[scale.origin] = pair
+    return {name: pair[0] / pair[1] for name, pair in pairs.items() if all(map(is_usable_scale, pair))}
+
+
+def check_scales(model: Model, reference: Model, differences: list[Difference]) -> Iterator[Finding]:
+    """One calibration gives equal scales. It shows in equal weights, and in one ratio for half of the scales."""
+    ratios = scale_ratios(model, reference)
+    values = np.array(list(ratios.values()))
+    errors = np.array([item.relative_error for item in differences if item.is_matrix])
+    has_one_ratio = bool(ratios) and np.isclose(values, median(values), rtol=1e-4).mean() >= 0.5
+    if has_one_ratio and median(errors) < _ROUNDING:
+        yield from (finding("scales-differ", name) for name, ratio in ratios.items() if abs(ratio - 1) > _ROUNDING)
+    elif far := [name for name, ratio in ratios.items() if max(ratio, 1 / ratio) > MOST_BETWEEN_CALIBRATIONS]:
+        fix = "To hold them to real activations, run ckptfix verify with --forward."
+        yield finding("scales-differ", far, _CALIBRATED_APART, severity="warning", fix=fix)
+    if model.kv_cache == "fp8" and not model.kv_scales and not is_uninitialized(reference):
+        lost = [scale.origin for scale in reference.kv_scales.values() if scalar(scale) != 1]
+        detail = "The reference has calibrated KV scales, and this FP8 cache has none, which means scales of 1."
+        fix = "To see whether 1 suits the real keys and values, run ckptfix verify with --forward."
+        yield from (finding("scales-differ", name, detail, severity="warning", fix=fix) for name in lost)
+
+
+def check_router_biases(model: Model, reference: Model) -> Iterator[Finding]:
+    """Only the differences between these biases count, and bf16 loses them where the biases are far from zero."""
+    for name, stored in model.tensors.items():
+        if not (name.endswith(".e_score_correction_bias") and name in reference.tensors):
+            continue
+        ours, theirs = floats(stored), floats(reference.tensors[name])
+        roundings = (to_float32(from_float32(theirs, dtype), dtype) for dtype in ("BF16", "F16"))
+        if any(np.array_equal(ours, rounded) for rounded in roundings):
+            if np.std(ours - theirs) > _MOST_OF_SPREAD_LOST * np.std(theirs):
+                yield finding("router-bias-rounded", stored.origin)
+            elif np.unique(ours).size < np.unique(theirs).size:
+                detail = "The routing biases were rounded to 16 bits, which makes a few nearly equal ones tie."
+                yield finding("router-bias-rounded", stored.origin, detail, severity="warning")

@@ -1,0 +1,167 @@
+"""Undo AWQ and SmoothQuant, so that what is left can be compared.
+
+Both divide each channel of a norm or a projection by a factor, and multiply the columns that read it by the same. The
+model computes what it did, but its weights are no longer the reference's. So the same factors are moved in the
+reference: there the quantizer's noise is even, as it would not be in the checkpoint with its factors taken out.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ckptfix.models.matrix import Matrix, scaled
+from ckptfix.models.model import Model
+from ckptfix.storage.arrays import Array, constant
+from ckptfix.storage.numeric import floats
+from ckptfix.validators.difference import Difference, sums_of
+from ckptfix.validators.lines import Lines, median
+from ckptfix.workers import Team
+
+# More than a rounding to bf16 moves a channel.
+_LEAST_FACTOR = 0.01
+_SAMPLED_READERS, _SAMPLED_ROWS = 8, 32
+_DEVIATIONS = 6
+_RELATED_COSINE = 0.2
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    reference: Model
+    """With the checkpoint's factors moved in it too."""
+    readers: dict[str, list[str]] = field(default_factory=dict)
+    """For each norm or projection that factors were moved out of, the matrices that took them."""
+    inexact: list[str] = field(default_factory=list)
+    """The projections whose factors cross an activation that does not carry them over unchanged."""
+
+
+def with_factors(matrix: Matrix, rows: np.ndarray | None = None, columns: np.ndarray | None = None) -> Matrix:
+    """The producer rounded both the factors and the product to bf16."""
+    moved = scaled(matrix, rows, columns)
+    return replace(moved, lineage=(*moved.lineage, "bf16"))
+
+
+def _follows(ours: Matrix, theirs: Matrix, factors: np.ndarray) -> bool:
+    mine, wanted = (matrix.rows(slice(_SAMPLED_ROWS)).decoded().read() for matrix in (ours, theirs))
+    return bool(np.square(mine - wanted * factors).sum() < np.square(mine - wanted).sum())
+
+
+def _norm_readers(model: Model, reference: Model) -> dict[str, list[str]]:
+    readers: dict[str, list[str]] = {}
+    for slot in model.slots():
+        norm = model.architecture.family.norm_before(slot)
+        if norm in reference.tensors and slot.name in reference.matrices and slot.kind != "mtp":
+            readers.setdefault(str(norm), []).append(slot.name)
+    return readers
+
+
+def undo_norm_smoothing(model: Model, reference: Model) -> Smoothing:
+    """A norm is dense, so it gives its factors exactly. They count only if a matrix that reads it has taken them."""
+    tensors: dict[str, Array] = dict(reference.tensors)
+    matrices: dict[str, Matrix] = {}
+    smoothed = {}
+    for norm, readers in _norm_readers(model, reference).items():
+        ours, theirs = floats(model.tensors[norm]), floats(reference.tensors[norm])
+        with np.errstate(all="ignore"):
+            is_sound = np.isfinite(theirs / ours) & (theirs / ours > 0)
+            factors = np.where(is_sound, theirs / ours, np.float32(1))
+            if np.abs(factors - 1).max() > _LEAST_FACTOR and any(
+                _follows(model.matrices[name], reference.matrices[name], factors) for name in readers[:_SAMPLED_READERS]
+            ):
+                smoothed[norm] = readers
+                tensors[norm] = constant(np.where(is_sound, ours, theirs), "F32")
+                matrices |= {name: with_factors(reference.matrices[name], columns=factors) for name in readers}
+    return Smoothing(replace(reference.with_matrices(matrices), tensors=tensors), smoothed)
+
+
+@dataclass(frozen=True)
+class _Link:
+    """A projection, and the one that reads its outputs."""
+
+    source: str
+    reader: str
+    row_of_column: np.ndarray
+    exact_power: int | None
+    """The model is unchanged if the reader's columns are divided by the source's factors to this power."""
+
+
+def _link(model: Model, reader: str) -> _Link | None:
+    architecture, (prefix, _, role) = model.architecture, reader.rpartition(".")
+    if role == "down_proj":
+        units = np.arange(model.matrices[reader].shape[1])
+        return _Link(f"{prefix}.up_proj", reader, units, architecture.family.activation_degree)
+    if role != "o_proj":
+        return None
+    rows, columns = model.matrices[f"{prefix}.v_proj"].shape[0], model.matrices[reader].shape[1]
+    if columns % rows:
+        return None
+    by_head = np.arange(rows).reshape(-1, columns // architecture.number("num_attention_heads"))
+    return _Link(f"{prefix}.v_proj", reader, by_head.repeat(columns // rows, axis=0).ravel(), 1)
+
+
+def _row_factors(ours: Matrix, theirs: Matrix, rows: Lines) -> np.ndarray:
+    """A bias is dense, so it gives a factor more exactly than the quantized row does, where the two agree."""
+    factors = rows.slopes()
+    if not (ours.bias and theirs.bias):
+        return factors
+    exact = floats(ours.bias) / floats(theirs.bias)
+    return np.where(np.abs(exact - factors) < _DEVIATIONS * rows.chances() + 0.03 * factors, exact, factors)
+
+
+def _is_explained(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether the reader's factors are the expected ones, exactly or but for one that is common to all."""
+    logs, expected_logs = np.log(found), np.log(expected)
+    for ours, theirs in ((logs, expected_logs), (logs - median(logs), expected_logs - median(expected_logs))):
+        if np.square(ours - theirs).sum() < 0.5 * np.square(ours).sum():
+            return True
+    return False
+
+
+def _move_factors(model: Model, reference: Model, link: _Link) -> tuple[Matrix, Matrix, int] | None:
+    """The reference's two matrices with the factors moved, and the power that fits. None where none were moved."""
+    source, reader = reference.matrices[link.source], reference.matrices[link.reader]
+    rows = Lines.rows(sums_of(model.matrices[link.source], source))
+    columns = Lines.columns(sums_of(model.matrices[link.reader], reader))
+    factors, found = _row_factors(model.matrices[link.source], source, rows), columns.slopes()
+    is_intact = (factors > 0) & (rows.residuals() < np.square(factors) * rows.energy)
+    usable = is_intact[link.row_of_column] & (found > 0.01)
+    own = factors[link.row_of_column]
+    powers = [power for power in {1, link.exact_power or 1} if _is_explained(found[usable], own[usable] ** -power)]
+    if not powers:
+        return None
+    power = min(powers, key=lambda power: np.var(np.log(found[usable] * own[usable] ** power)))
+    # A damaged row says nothing of its factor, so that is taken from the column that reads it.
+    from_reader = np.ones_like(factors)
+    from_reader[link.row_of_column] = np.where(found > 0.01, found, 1) ** (-1 / power)
+    factors = np.where(is_intact, factors, from_reader)
+    expected = factors[link.row_of_column] ** -power
+    # Both estimates are noisy. Where they agree the reader keeps its own, less any factor that is common to all.
+    own_estimate = found / median((found / expected)[usable])
+    chance = np.hypot(columns.chances(), power * expected * (rows.chances() / factors)[link.row_of_column])
+    column_factors = np.where(np.abs(own_estimate - expected) < _DEVIATIONS * chance, own_estimate, expected)
+    moved_source = with_factors(source, rows=factors.astype(np.float32))
+    return moved_source, with_factors(reader, columns=column_factors.astype(np.float32)), power
+
+
+def undo_projection_smoothing(model: Model, reference: Model, differences: list[Difference], team: Team) -> Smoothing:
+    """From v to o, and from up to down. Both are quantized, so the factors are fitted, where either one failed."""
+    by_name = {item.slot.name: item for item in differences}
+    links = []
+    for name in model.matrices:
+        if name in by_name and (link := _link(model, name)):
+            pair = (by_name[link.source], by_name[link.reader])
+            is_off = any(item.shows_a_fault or not item.is_near for item in pair)
+            if is_off and all(item.cosine > _RELATED_COSINE for item in pair):
+                links.append(link)
+
+    def fit(link: _Link) -> tuple[Matrix, Matrix, int] | None:
+        with np.errstate(all="ignore"):
+            return _move_factors(model, reference, link)
+
+    matrices, readers, inexact = {}, {}, []
+    for link, moved in zip(links, team.stream(fit, links), strict=True):
+        if moved:
+            matrices[link.source], matrices[link.reader], power = moved
+            readers[link.source] = [link.reader]
+            if power != link.exact_power:
+                inexact.append(link.source)
+    return Smoothing(reference.with_matrices(matrices), readers, inexact)
