@@ -59,6 +59,7 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
 
     from ckptfix.forward import choose_device
     from ckptfix.forward.comparison import compare
+    from ckptfix.forward.outcome import Setting
     from ckptfix.forward.prompts import choose_prompts
     from ckptfix.forward.runner import computing
     from ckptfix.operations.loading import load
@@ -72,7 +73,7 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
     setting = (prompts, choose_device(device, "The benchmark"), team, Progress())
     start = time.perf_counter()
     with computing(team):
-        outcome = compare(model, other, *setting)
+        outcome = compare(model, other, prompts, Setting(*setting[1:]))
     compared = time.perf_counter()
     if outcome.first_wrong or outcome.logits is None:
         sys.exit(f"The checkpoint does not pass, so its times mean nothing: {outcome.findings}")

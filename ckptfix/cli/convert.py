@@ -11,6 +11,7 @@ from ckptfix.operations.convert import convert
 from ckptfix.operations.targets import TARGETS
 from ckptfix.reports import ConvertReport
 from ckptfix.reports.words import counted, describe_deployment, tally
+from ckptfix.transforms.misreadings import KINDS
 from ckptfix.units import format_bytes
 
 EXAMPLES = """\b
@@ -93,6 +94,12 @@ def command(
         option("--reference", "REF", "Compare with REF before committing, and take missing tokenizer files from it."),
     ] = None,
     allow_lossy: Annotated[bool, option("--allow-lossy", None, "Allow repairs that guess or lose precision.")] = False,
+    undo: Annotated[
+        list[str] | None,
+        option("--undo", "FAULT[:SCOPE]", f"Undo a misreading that verify named: {', '.join(KINDS)}.", KINDS),
+    ] = None,
+    min_cosine: options.MinCosine = None,
+    ignore: options.Ignore = None,
     max_shard_size: Annotated[str, option("--max-shard-size", "SIZE", "The largest shard. Default: 5GB.")] = "5GB",
     workers: options.Workers = None,
     dry_run: Annotated[bool, option("--dry-run", None, "Print the plan and the output size; write nothing.")] = False,

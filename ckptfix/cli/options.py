@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ckptfix.codes import CODES
 from ckptfix.engines.deployment import GPUS
 from ckptfix.models.matrix import GATE_UP_ORDERS
 
@@ -53,7 +54,11 @@ Device = Annotated[
     option("--device", "DEVICE", "For the forward pass: cpu or cuda[:N]. Default: a GPU if any.", ("cpu", "cuda")),
 ]
 Prompts = Annotated[
-    str | None, option("--prompts", "FILE", "One prompt a line, or a JSON list of texts or of lists of token ids.")
+    str | None, option("--prompts", "FILE", "One prompt a line, or a JSON list of texts, chats or lists of token ids.")
 ]
+MinCosine = Annotated[
+    float | None, option("--min-cosine", "X", "The least cosine for a matrix. Default: what suits its format.")
+]
+Ignore = Annotated[list[str] | None, option("--ignore", "CODE", "Leave out this finding; repeatable.", CODES)]
 Workers = Annotated[int | None, option("--workers", "N", "Threads. Default: the CPU quota, up to 16.")]
 Json = Annotated[bool, option("--json", None, "Print one JSON object on standard output, also on failure.")]

@@ -7,20 +7,19 @@ import shlex
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import typer
 
 from ckptfix.findings import Finding
 from ckptfix.operations.context import HOST
-from ckptfix.reports import Report
+from ckptfix.reports import AnyReport, Report
 from ckptfix.reports.words import EVIDENCE, printable
 from ckptfix.workers import launched_rank
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-AnyReport = TypeVar("AnyReport", bound=Report)
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan"}
 _WIDEST = 100
 _NAMES_SHOWN = 4

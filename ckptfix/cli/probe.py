@@ -47,6 +47,7 @@ def _show(screen: Screen, report: ProbeReport) -> None:
     )
     screen.paragraph(", ".join(filter(None, facts)), "Server      ")
     screen.paragraph(report.saved or "", "Saved       ")
+    screen.paragraph("" if report.perplexity is None else f"{report.perplexity:.4g}", "Perplexity  ")
     if report.agreement:
         _show_agreement(screen, report.agreement, report.positions)
     screen.findings(report.findings)

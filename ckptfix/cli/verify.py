@@ -7,7 +7,6 @@ from ckptfix.cli.comparison_view import show_comparison
 from ckptfix.cli.forward_view import show_forward
 from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, emit
-from ckptfix.codes import CODES
 from ckptfix.operations.verify import verify
 from ckptfix.reports import VerifyReport
 from ckptfix.reports.words import describe_deployment, describe_verdict
@@ -23,6 +22,7 @@ Examples:
 
 def _show(screen: Screen, report: VerifyReport) -> None:
     screen.paragraph(report.checkpoint, "Checkpoint  ")
+    screen.paragraph(report.reference or "", "Reference   ")
     screen.paragraph(describe_deployment(report.deployment), "Deployment  ")
     screen.paragraph(report.kernel or "", "MoE kernel  ")
     show_comparison(screen, report.comparison)
@@ -50,13 +50,12 @@ def command(
     forward: Annotated[bool, option("--forward", None, "Also run tokens through it and REF, layer by layer.")] = False,
     device: options.Device = None,
     prompts: options.Prompts = None,
-    min_cosine: Annotated[
-        float | None, option("--min-cosine", "X", "The least cosine for a matrix. Default: what suits its format.")
+    min_cosine: options.MinCosine = None,
+    max_kl: Annotated[
+        float | None, option("--max-kl", "X", "Fail if the forward pass's mean KL to REF is over X nats.")
     ] = None,
     strict: Annotated[bool, option("--strict", None, "Fail on warnings too.")] = False,
-    ignore: Annotated[
-        list[str] | None, option("--ignore", "CODE", "Leave out this finding; repeatable.", CODES)
-    ] = None,
+    ignore: options.Ignore = None,
     workers: options.Workers = None,
     report: Annotated[str | None, option("--report", "FILE.html", "Also write the report as one HTML page.")] = None,
     as_json: options.Json = False,

@@ -22,14 +22,14 @@ REFERENCE: tuple[Code, ...] = (
         "error",
         "Gate matches the reference's up, and up its gate.",
         "The model would serve garbage.",
-        "Pass the order that the files really have with --source-gate-up.",
+        "Export again, with gate in the even rows and up in the odd ones.",
     ),
     Code(
         "gate-up-misordered",
         "error",
         "Gate and up are stored as halves but read as interleaved, or the reverse.",
         "The model would serve garbage.",
-        "Pass the order that the files really have with --source-gate-up.",
+        "Export again, with one order of gate and up in all layers; --source-gate-up says which that is.",
     ),
     Code(
         "matrix-transposed",

@@ -268,6 +268,11 @@ ANY_LAYOUT = (
         lambda c: not c.traits.uniform,
         "Matrices that vLLM joins into one differ in group size or symmetry.",
     ),
+    Rule(
+        "engine-cannot-load",
+        lambda c: c.experts and c.traits.partly_dense,
+        "vLLM gives all the experts of a layer one format, and some of these are dense.",
+    ),
     Rule("engine-cannot-load", lambda c: c.traits.kind == "router" and c.quantized, "vLLM builds routers dense."),
     Rule(
         "engine-cannot-load",

@@ -30,6 +30,8 @@ class Traits(NamedTuple):
     act_order: bool
     uniform: bool
     """Whether the matrices that vLLM joins into this module have one group size and symmetry."""
+    partly_dense: bool
+    """Whether some of those matrices are dense and others quantized."""
     stored_apart: bool
     """Whether each expert's gate, up and down have keys of their own."""
 
@@ -69,6 +71,7 @@ def _traits(kind: str, role: str, joined: list[Matrix], channels: bool, stored_a
         act_order=any(matrix.group_of_column for matrix in joined),
         # Formats of different names are a fault of the files, and reported there.
         uniform=per_channel or first.is_dense or len(formats) == len({scheme.name for scheme in formats}),
+        partly_dense=len({matrix.is_dense for matrix in joined}) > 1,
         stored_apart=stored_apart,
     )
 

@@ -1,6 +1,6 @@
 """A forward pass through transformers' own layers, with one layer's weights in memory at a time.
 
-Only this file and `prompts` can be imported without torch and transformers.
+Only this file and those that make prompts can be imported without torch and transformers.
 """
 
 import re

@@ -1,6 +1,6 @@
 """The roundings of a server's kernels, imitated in float32, and the range of each projection's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,10 +10,19 @@ from ckptfix.formats.floats import E4M3_MAX, FP4_MAX, is_usable_scale
 from ckptfix.formats.schemes import Fp8, Nvfp4
 from ckptfix.models.architecture import Slot
 from ckptfix.models.matrix import Matrix
+from ckptfix.storage.arrays import Array
 from ckptfix.storage.numeric import scalar
 
 _FP4_GROUP = 16
 _TINY = 1e-30
+
+
+class Kernels(NamedTuple):
+    """What one deployment rounds, with the checkpoint's own scales."""
+
+    quantizes_inputs: Callable[[Slot, str], bool]
+    """Whether the kernel of this projection, whose weights have this format, rounds its inputs to it too."""
+    fp8_cache: bool
 
 
 class Variant(NamedTuple):
@@ -24,6 +33,8 @@ class Variant(NamedTuple):
     quantized_inputs: tuple[str, ...] = ()
     """The formats whose projections round their inputs to that format too, where they have an input scale."""
     expert_biases: bool = True
+    kernels: Kernels | None = None
+    """Unlike the roundings above, which use scales that fit, these do whatever harm the stored scales do."""
 
 
 EXACT = Variant()
@@ -60,10 +71,11 @@ def has_quantized_inputs(matrix: Matrix) -> bool:
 
 @dataclass
 class Range:
-    """The inputs of one projection; for routed experts, of that projection in all of a layer's."""
+    """The inputs of one projection (for routed experts, of that one in all of a layer's), or its cached outputs."""
 
     slot: Slot
     format: str
+    is_cache: bool = False
     scales: list[str] = field(default_factory=list)
     """The stored names, the one with the least room first."""
     largest: float = 0.0
@@ -73,18 +85,15 @@ class Range:
     lost_energy: float = 0.0
     """By clipping and rounding together."""
 
-    def add(self, matrix: Matrix, inputs: torch.Tensor) -> None:
-        assert matrix.input_scale is not None
-        if not is_usable_scale(scale := scalar(matrix.input_scale)):
-            return  # The check of the values reports it.
-        allowed = scale * E4M3_MAX * (FP4_MAX if self.format == "nvfp4" else 1)
+    def add(self, name: str, allowed: float, inputs: torch.Tensor) -> None:
+        """Count these values against the scale `name`, which leaves room for values up to `allowed`."""
         parts = (inputs, (inputs.abs() - allowed).clamp_min(0), quantized(inputs, self.format, allowed) - inputs)
         sums = [part.double().square().sum() for part in parts]
         largest, energy, clipped, lost = torch.stack([inputs.abs().amax().double(), *sums]).tolist()
         is_worst = largest / allowed >= self.largest / self.allowed
         if is_worst:
             self.largest, self.allowed = largest, allowed
-        if (name := matrix.input_scale.origin) not in self.scales:
+        if name not in self.scales:
             self.scales.insert(0 if is_worst else len(self.scales), name)
         self.energy += energy
         self.clipped_energy += clipped
@@ -96,7 +105,7 @@ class Arithmetic:
 
     def __init__(self, variants: Sequence[Variant], measures_ranges: bool) -> None:
         self.variants = tuple(variants)
-        self.ranges: dict[tuple[str, str], Range] | None = {} if measures_ranges else None
+        self.ranges: dict[tuple[str, str, bool], Range] | None = {} if measures_ranges else None
 
     def even_owners(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.arange(len(self.variants), device=rows.device).repeat_interleave(len(rows) // len(self.variants))
@@ -115,24 +124,51 @@ class Arithmetic:
         chosen = self.rows_with("bf16", self.even_owners(rows) if owners is None else owners)
         return torch.where(chosen, to_bf16(rows), rows).view(values.shape)
 
-    def entering(self, slot: Slot, matrix: Matrix, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
-        """The inputs as the projection's kernel sees them."""
-        if not has_quantized_inputs(matrix):
-            return self.stored(rows, owners)
-        scheme = matrix.format.name
-        if self.ranges is not None and len(first := rows[owners == 0]):
-            self.ranges.setdefault((slot.module, slot.role), Range(slot, scheme)).add(matrix, first)
-        rows = self.stored(rows, owners)
-        chosen = [scheme in variant.quantized_inputs for variant in self.variants]
+    def _rounded(
+        self, rows: torch.Tensor, owners: torch.Tensor, chosen: list[bool], scheme: str, largest: float | None = None
+    ) -> torch.Tensor:
+        """The rows, those of the chosen variants rounded to `scheme`."""
         if not any(chosen):
             return rows
-        # With a scale that fits, not the stored one: the harm of a wrong scale is no noise to be allowed for.
-        return torch.where(torch.tensor(chosen, device=rows.device)[owners, None], quantized(rows, scheme), rows)
+        is_chosen = torch.tensor(chosen, device=rows.device)[owners, None]
+        return torch.where(is_chosen, quantized(rows, scheme, largest), rows)
 
-    def cached(self, values: torch.Tensor) -> torch.Tensor:
-        """Queries, keys or values, as attention over an FP8 cache sees them."""
-        if not any(variant.fp8_cache for variant in self.variants):
+    def _measure(self, empty: Range, name: str, allowed: float, values: torch.Tensor) -> None:
+        if self.ranges is not None and len(values):
+            key = (empty.slot.module, empty.slot.role, empty.is_cache)
+            self.ranges.setdefault(key, empty).add(name, allowed, values)
+
+    def entering(self, slot: Slot, matrix: Matrix, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
+        """The inputs as the projection's kernel sees them."""
+        rows = self.stored(rows, owners)
+        if not (matrix.input_scale and has_quantized_inputs(matrix)):
+            return rows
+        scheme = matrix.format.name
+        if is_usable_scale(allowed := matrix.largest_input()):  # The check of the values reports the others.
+            self._measure(Range(slot, scheme), matrix.input_scale.origin, allowed, rows[owners == 0])
+            served = [bool(v.kernels and v.kernels.quantizes_inputs(slot, scheme)) for v in self.variants]
+            rows = self._rounded(rows, owners, served, scheme, allowed)
+        # With a scale that fits, not the stored one: the harm of a wrong scale is no noise to be allowed for.
+        return self._rounded(rows, owners, [scheme in variant.quantized_inputs for variant in self.variants], scheme)
+
+    def _with_served_cache(self) -> list[bool]:
+        return [bool(variant.kernels and variant.kernels.fp8_cache) for variant in self.variants]
+
+    def attended(self, slot: Slot, values: torch.Tensor) -> torch.Tensor:
+        """The outputs of q_proj, k_proj or v_proj, as attention over an FP8 cache sees them."""
+        rows = values.reshape(-1, values.shape[-1])
+        owners = self.even_owners(rows)
+        rows = self._rounded(rows, owners, [variant.fp8_cache for variant in self.variants], "fp8")
+        if slot.role == "q_proj":  # vLLM's kernels for an FP8 cache take FP8 queries, with a scale of 1.
+            rows = self._rounded(rows, owners, self._with_served_cache(), "fp8", E4M3_MAX)
+        return rows.view(values.shape)
+
+    def cached(self, slot: Slot, scale: Array | None, values: torch.Tensor) -> torch.Tensor:
+        """Keys, after their rotation, or values, as they come back from an FP8 cache with this scale, or with 1."""
+        name, allowed = (scale.origin, scalar(scale) * E4M3_MAX) if scale else (slot.name, E4M3_MAX)
+        if not is_usable_scale(allowed):
             return values
         rows = values.reshape(-1, values.shape[-1])
-        chosen = self.rows_with("fp8_cache", self.even_owners(rows))
-        return torch.where(chosen, quantized(rows, "fp8"), rows).view(values.shape)
+        owners = self.even_owners(rows)
+        self._measure(Range(slot, "fp8", is_cache=True), name, allowed, rows[owners == 0])
+        return self._rounded(rows, owners, self._with_served_cache(), "fp8", allowed).view(values.shape)

@@ -6,24 +6,25 @@ control runs too: the checkpoint's own weights, unpadded, under the reference's 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 
-from ckptfix.findings import Finding, finding
+from ckptfix.findings import finding
 from ckptfix.formats.schemes import NOISE
-from ckptfix.forward.arithmetic import EXACT, Range
+from ckptfix.forward.arithmetic import EXACT, Variant
+from ckptfix.forward.outcome import BATCH_TOKENS, NotFinite, Outcome, Setting, require_finite
+from ckptfix.forward.perplexity import Losses
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.runner import Runner, Update
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
-from ckptfix.progress import Progress
-from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement
+from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement, ModuleError
 from ckptfix.transforms.restore import restored
-from ckptfix.workers import Team
 
-# Sharp attention and squared activations magnify the error of their weights, in trained models most.
+# Sharp attention and squared activations magnify the error of their weights. docs/limits.md has the measurements.
 _MAGNIFICATION = 3.0
 # An output of zero has an error of 1, and an unrelated one of 1.4.
 _LIMITS = (0.02, 0.8)
@@ -33,27 +34,18 @@ _SETTINGS_LIMIT = 0.002
 _ROUTING_LIMIT = 0.75
 _SETTINGS_ROUTING_LIMIT = 0.98
 _DRIFT_COSINE = 0.8
+# Neighbouring tokens err together, so the standard error is that of the means of runs this long.
+_RUN = 16
 _TINY = 1e-30
+_HEAD, _REFERENCE = "lm_head", "The reference's"
 
-
-@dataclass
-class Outcome:
-    layers: list[LayerBehaviour] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    first_wrong: str | None = None
-    logits: LogitAgreement | None = None
-    ranges: list[Range] = field(default_factory=list)
-
-    def fail(self, code: str, name: str, detail: str) -> None:
-        """A wrong setting shows in every layer, so only the first makes a finding."""
-        if self.first_wrong is None or code == "forward-not-finite":
-            self.findings.append(finding(code, name, detail))
-        self.first_wrong = self.first_wrong or name
-
-    def is_finite(self, name: str, values: torch.Tensor, side: str = "The") -> bool:
-        if not (finite := bool(values.isfinite().all())):
-            self.fail("forward-not-finite", name, f"{side} forward pass first gives NaN or infinity in {name}.")
-        return finite
+# The checkpoint's copies of the tokens. Where the deployment rounds nothing, the last two are one.
+_OWN = 0
+"""On its own hidden states, with the deployment's roundings."""
+_SERVED = 1
+"""On the reference's hidden states, with the deployment's roundings."""
+_WEIGHTS_ONLY = -1
+"""On the reference's hidden states, with none."""
 
 
 def _widened(values: torch.Tensor, width: int) -> torch.Tensor:
@@ -82,143 +74,197 @@ def _noise_limit(*sides: Iterable[tuple[str, Matrix]]) -> float:
     for side in sides:
         by_role: dict[str, float] = {}
         for name, matrix in side:
-            role, own = name.rpartition(".")[2], sum(NOISE[step] ** 2 for step in (matrix.format.name, *matrix.lineage))
+            role, own = name.rpartition(".")[2], sum(NOISE[step] ** 2 for step in matrix.history)
             by_role[role] = max(by_role.get(role, 0.0), own)
         variance += sum(by_role.values())
     return min(max(_MAGNIFICATION * math.sqrt(variance), _LIMITS[0]), _LIMITS[1])
 
 
-def _settings_error(ours: Update, control: Update) -> float:
-    """Over all tokens, since a clamp may touch few; but less the odd one whose routing was a near tie."""
-    errors, shared = _errors(ours.values[-1], control.values[-1]), _shared_experts(ours, control)
+def _settings_errors(ours: Update, control: Update) -> torch.Tensor:
+    """Of all tokens, since a clamp may touch few; but less the odd one whose routing was a near tie."""
+    errors, shared = _errors(ours.values[_WEIGHTS_ONLY], control.values[0]), _shared_experts(ours, control)
     if shared is not None and shared.mean() >= _SETTINGS_ROUTING_LIMIT and (shared == 1).any():
-        errors = errors[shared == 1]
-    return float(errors.square().mean().sqrt())
+        return errors[shared == 1]
+    return errors
 
 
 def _centred(logits: torch.Tensor) -> torch.Tensor:
     return logits - logits.mean(-1, keepdim=True)
 
 
+def _root_mean_square(values: torch.Tensor) -> float:
+    return float(values.double().square().mean().sqrt())
+
+
+def _standard_error(values: torch.Tensor) -> float:
+    means = torch.stack([run.mean() for run in values.tensor_split(max(2, len(values) // _RUN))])
+    return float(means.std() / math.sqrt(len(means)))
+
+
+class _Figures:
+    """One number for each token under each name, gathered over the batches."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[torch.Tensor]] = defaultdict(list)
+
+    def add(self, **figures: torch.Tensor | None) -> None:
+        for name, values in figures.items():
+            if values is not None:
+                self._pieces[name].append(values.float().cpu())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._pieces
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return torch.cat(self._pieces[name])
+
+
 class _Comparison:
-    def __init__(self, model: Model, reference: Model, prompts: Prompts, device: str, team: Team) -> None:
+    def __init__(self, model: Model, reference: Model, prompts: Prompts, setting: Setting) -> None:
+        device, team, served = setting.device, setting.team, Variant(kernels=setting.kernels)
         behaviour, original = model.architecture.family.behaviour, restored(model)
         settings = behaviour(reference.config)
-        self.ours = Runner(model, prompts, device, team, (EXACT, EXACT), measures_ranges=True)
+        variants = (served, served, EXACT) if setting.kernels else (EXACT, EXACT)
+        self.ours = Runner(model, prompts, device, team, variants, measures_ranges=True)
         self.theirs = Runner(reference, prompts, device, team)
         is_plain = original is model and behaviour(model.config) == settings
         self.control = None if is_plain else Runner(original, prompts, device, team, settings=settings)
-        self.outcome = Outcome()
+        self.prompts, self.progress = prompts, setting.progress
+        self.losses, self.reference_losses = Losses(prompts), Losses(prompts)
+        self.figures: dict[str, _Figures] = defaultdict(_Figures)
 
-    def _record(self, layer: LayerBehaviour, settings_limit: float) -> None:
-        faults = []
-        if layer.settings_error is not None and layer.settings_error > settings_limit:
-            faults.append(
-                f"its output is off by {layer.settings_error:.1%} from that of its own weights, unpadded and under "
-                "the reference's settings"
-            )
-        if layer.added_error > layer.limit:
-            faults.append(f"it adds an error of {layer.added_error:.0%}, and its formats explain {layer.limit:.0%}")
-        if layer.routing_agreement is not None and layer.routing_agreement < _ROUTING_LIMIT:
-            faults.append(f"it chooses only {layer.routing_agreement:.0%} of the reference's experts")
-        if faults:
-            detail = f"The first part to go wrong is {layer.name}: {'; '.join(faults)}."
-            self.outcome.fail("forward-diverges", layer.name, detail)
-        self.outcome.layers.append(replace(layer, ok=not faults))
+    def _inputs(self, own: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+        copies = len(self.ours.arithmetic.variants) - 1
+        return torch.cat([own, *[_widened(given, self.ours.width)] * copies])
 
-    def _inputs(self, own: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-        return torch.cat([own, _widened(theirs, self.ours.width)])
-
-    def _step(self, index: int, own: torch.Tensor, given: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-        part = self.ours.parts[index]
+    def _step(self, index: int, own: torch.Tensor, given: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        name = self.ours.parts[index].name
         ours, theirs = self.ours.update(index, self._inputs(own, given)), self.theirs.update(index, given)
-        is_finite = self.outcome.is_finite
-        if not (is_finite(part.name, theirs.values, "The reference's") and is_finite(part.name, ours.values)):
-            return None
-        added = _errors(ours.values[1], theirs.values[0], _NEGLIGIBLE * _lengths(given[0]))
-        shared, own, after = _shared_experts(ours, theirs), own + ours.values[:1], given + theirs.values
-        layer = LayerBehaviour(
-            part.name,
-            part.kind,
-            added_error=float(added.median()),
-            limit=_noise_limit(self.ours.matrices(index).items(), self.theirs.matrices(index).items()),
-            settings_error=_settings_error(ours, self.control.update(index, given)) if self.control else None,
-            routing_agreement=None if shared is None else float(shared.mean()),
-            drift=float(_errors(own[0], after[0]).median()),
-            ok=True,
+        wanted = require_finite(name, theirs.values, _REFERENCE)[0]
+        own, after = own + require_finite(name, ours.values)[_OWN], given + wanted
+        self.figures[name].add(
+            added=_errors(ours.values[_WEIGHTS_ONLY], wanted, _NEGLIGIBLE * _lengths(given[0])),
+            harm=_lengths(ours.values[_SERVED] - _widened(wanted, self.ours.width)) / (_lengths(after[0]) + _TINY),
+            settings=_settings_errors(ours, self.control.update(index, given)) if self.control else None,
+            routing=_shared_experts(ours, theirs),
+            drift=_errors(own[0], after[0]),
         )
-        # Padding the hidden size lowers the epsilon, which Mamba's own norm shares. That is counted as rounding.
-        slack = math.sqrt(self.ours.width / self.theirs.width) - 1 if part.kind == "mamba" else 0.0
-        self._record(layer, _SETTINGS_LIMIT + slack)
         return own, after
 
     def _head(self, own: torch.Tensor, given: torch.Tensor) -> None:
-        blocks = []
+        theirs = require_finite(_HEAD, self.theirs.logits(given), _REFERENCE)[0]
+        ours = require_finite(_HEAD, self.ours.logits(self._inputs(own, given)))
+        wanted, centred = theirs.log_softmax(-1), _centred(theirs)
+        self.losses.add(ours[_OWN])
+        self.reference_losses.add(theirs)
+        self.figures[_HEAD].add(
+            added=_errors(_centred(ours[_WEIGHTS_ONLY]), centred),
+            harm=_errors(_centred(ours[_SERVED]), centred),
+            settings=_errors(ours[_WEIGHTS_ONLY], self.control.logits(given)[0]) if self.control else None,
+            drift=_errors(_centred(ours[_OWN]), centred),
+            kl=(wanted.exp() * (wanted - ours[_OWN].log_softmax(-1))).sum(-1).clamp_min(0),
+            cosine=torch.cosine_similarity(_centred(ours[_OWN]), centred, dim=-1).clamp(-1, 1),
+            same=ours[_OWN].argmax(-1) == theirs.argmax(-1),
+        )
+
+    def _run_batch(self, batch: Prompts) -> None:
+        for runner in filter(None, (self.ours, self.theirs, self.control)):
+            runner.prompts = batch
+        name = self.ours.layers.embedding
+        given = require_finite(name, self.theirs.embed(), _REFERENCE)
+        own = require_finite(name, self.ours.embed()[:1])
+        self.figures[name].add(drift=_errors(own[0], given[0]))
+        for index in range(len(self.ours.parts)):
+            own, given = self._step(index, own, given)
+            self.progress.advance(self.ours.stored_bytes(index) + self.theirs.stored_bytes(index))
         for block in self.ours.token_blocks():
-            ours, theirs = self.ours.logits(self._inputs(own, given)[:, block]), self.theirs.logits(given[:, block])[0]
-            is_finite = self.outcome.is_finite
-            if not (is_finite("lm_head", theirs, "The reference's") and is_finite("lm_head", ours)):
-                return
-            settled = ours[1] if self.control is None else self.control.logits(given[:, block])[0]
-            wanted, centred = theirs.log_softmax(-1), _centred(theirs)
-            figures = (
-                _errors(_centred(ours[1]), centred),
-                _errors(_centred(ours[0]), centred),
-                _errors(ours[1], settled),
-                (wanted.exp() * (wanted - ours[0].log_softmax(-1))).sum(-1),
-                torch.cosine_similarity(_centred(ours[0]), centred, dim=-1).clamp(-1, 1),
-                (ours[0].argmax(-1) == theirs.argmax(-1)).float(),
-            )
-            blocks.append(torch.stack(figures))
-        added, drift, settings, kl, cosine, same = torch.cat(blocks, 1)
-        # Centring takes away what all logits share, but none of their noise.
-        limit = max(_noise_limit([("lm_head", self.ours.head)], [("lm_head", self.theirs.head)]), 0.05)
-        settings_error = float(settings.square().mean().sqrt()) if self.control else None
-        figures_of_head = (float(added.median()), limit, settings_error, None, float(drift.median()))
-        self._record(LayerBehaviour("lm_head", "head", *figures_of_head, ok=True), _SETTINGS_LIMIT)
-        logits = LogitAgreement(max(float(kl.mean()), 0.0), float(cosine.median()), float(same.mean()))
-        self.outcome.logits = logits
-        if logits.cosine < _DRIFT_COSINE and self.outcome.first_wrong is None:
-            detail = f"No layer is wrong by itself, but the logits' cosine to the reference's is {logits.cosine:.2f}."
-            self.outcome.findings.append(finding("forward-drifts", "lm_head", detail))
+            self._head(own[:, block], given[:, block])
 
-    def run(self, progress: Progress) -> None:
-        sizes = [
-            self.ours.stored_bytes(index) + self.theirs.stored_bytes(index) for index in range(len(self.ours.parts))
-        ]
-        progress.start("Running the forward pass", sum(sizes))
-        own, given, name = self.ours.embed()[:1], self.theirs.embed(), self.ours.layers.embedding
-        if not (self.outcome.is_finite(name, given, "The reference's") and self.outcome.is_finite(name, own)):
-            return
+    def _judge_part(self, outcome: Outcome, name: str, kind: str, limit: float) -> None:
+        figures = self.figures[name]
+        layer = LayerBehaviour(
+            name,
+            kind,
+            added_error=float(figures["added"].median()),
+            limit=limit,
+            settings_error=_root_mean_square(figures["settings"]) if "settings" in figures else None,
+            routing_agreement=float(figures["routing"].mean()) if "routing" in figures else None,
+            drift=float(figures["drift"].median()),
+            ok=True,
+        )
+        # Padding the hidden size lowers the epsilon, which Mamba's own norm shares. That is counted as rounding.
+        slack = math.sqrt(self.ours.width / self.theirs.width) - 1 if kind == "mamba" else 0.0
+        if faults := _faults(layer, _SETTINGS_LIMIT + slack):
+            outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}: {'; '.join(faults)}.")
+        outcome.layers.append(replace(layer, ok=not faults))
+
+    def _judge_parts(self, outcome: Outcome) -> None:
+        name = self.ours.layers.embedding
         # No later part would show it, as each is given the reference's states.
-        if (error := float(_errors(own[0], given[0]).median())) > _LIMITS[0]:
-            self.outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}, by {error:.0%}.")
-        for index, size in enumerate(sizes):
-            if (states := self._step(index, own, given)) is None:
-                return
-            own, given = states
-            progress.advance(size)
-        self._head(own, given)
+        if name in self.figures and (error := float(self.figures[name]["drift"].median())) > _LIMITS[0]:
+            outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}, by {error:.0%}.")
+        for index, part in enumerate(self.ours.parts):
+            if part.name in self.figures:
+                limit = _noise_limit(self.ours.matrices(index).items(), self.theirs.matrices(index).items())
+                self._judge_part(outcome, part.name, part.kind, limit)
+        if _HEAD in self.figures:
+            # Centring takes away what all logits share, but none of their noise.
+            limit = max(_noise_limit([(_HEAD, self.ours.head)], [(_HEAD, self.theirs.head)]), 0.05)
+            self._judge_part(outcome, _HEAD, "head", limit)
 
+    def _ranking(self, layers: list[LayerBehaviour]) -> list[ModuleError]:
+        """Independent errors add in their squares, so that is what each part's share is of."""
+        errors = {layer: _root_mean_square(self.figures[layer.name]["harm"]) for layer in layers}
+        total = sum(error**2 for error in errors.values()) or 1.0
+        ranked = sorted(errors.items(), key=lambda item: -item[1])
+        return [ModuleError(layer.name, layer.kind, error, error**2 / total) for layer, error in ranked]
 
-def compare(model: Model, reference: Model, prompts: Prompts, device: str, team: Team, progress: Progress) -> Outcome:
-    """`model` is as stored, and `reference` restored. They must be one architecture."""
-    comparison = _Comparison(model, reference, prompts, device, team)
-    comparison.run(progress)
-    comparison.outcome.ranges = list((comparison.ours.arithmetic.ranges or {}).values())
-    return comparison.outcome
+    def _logit_agreement(self) -> LogitAgreement:
+        counted = torch.tensor(self.prompts.counted())
+        kl, cosine, same = (self.figures[_HEAD][name][counted].double() for name in ("kl", "cosine", "same"))
+        return LogitAgreement(
+            kl=float(kl.mean()),
+            cosine=float(cosine.median()),
+            top1_agreement=float(same.mean()),
+            kl_standard_error=_standard_error(kl),
+            kl_p99=float(kl.quantile(0.99)),
+            kl_max=float(kl.max()),
+        )
 
-
-def run_alone(model: Model, prompts: Prompts, device: str, team: Team, progress: Progress) -> Outcome:
-    """With no reference, what can be seen is NaN and the ranges of the inputs."""
-    runner, outcome = Runner(model, prompts, device, team, measures_ranges=True), Outcome()
-    progress.start("Running the forward pass", sum(map(runner.stored_bytes, range(len(runner.parts)))))
-    hidden = runner.embed()
-    for index, part in enumerate(runner.parts):
-        hidden = hidden + runner.update(index, hidden).values
-        if not outcome.is_finite(part.name, hidden):
+    def run(self) -> Outcome:
+        outcome, batches = Outcome(self.losses, self.reference_losses), list(self.prompts.batches(BATCH_TOKENS))
+        total = (self.ours.total_bytes() + self.theirs.total_bytes()) * len(batches)
+        self.progress.start("Running the forward pass", total)
+        try:
+            for batch in batches:
+                self._run_batch(batch)
+        except NotFinite as error:
+            self._judge_parts(outcome)
+            outcome.fail("forward-not-finite", error.name, str(error))
             return outcome
-        progress.advance(runner.stored_bytes(index))
-    if all(outcome.is_finite("lm_head", runner.logits(hidden[:, block])) for block in runner.token_blocks()):
-        outcome.ranges = list((runner.arithmetic.ranges or {}).values())
-    return outcome
+        self._judge_parts(outcome)
+        outcome.ranges, outcome.ranking = self.ours.ranges(), self._ranking(outcome.layers)
+        outcome.logits = self._logit_agreement()
+        if (cosine := outcome.logits.cosine) < _DRIFT_COSINE and outcome.first_wrong is None:
+            detail = f"No layer is wrong by itself, but the logits' cosine to the reference's is {cosine:.2f}."
+            outcome.findings.append(finding("forward-drifts", _HEAD, detail))
+        return outcome
+
+
+def _faults(layer: LayerBehaviour, settings_limit: float) -> list[str]:
+    faults = []
+    if layer.settings_error is not None and layer.settings_error > settings_limit:
+        faults.append(
+            f"its output is off by {layer.settings_error:.1%} from that of its own weights, unpadded and under "
+            "the reference's settings"
+        )
+    if layer.added_error > layer.limit:
+        faults.append(f"it adds an error of {layer.added_error:.0%}, and its formats explain {layer.limit:.0%}")
+    if layer.routing_agreement is not None and layer.routing_agreement < _ROUTING_LIMIT:
+        faults.append(f"it chooses only {layer.routing_agreement:.0%} of the reference's experts")
+    return faults
+
+
+def compare(model: Model, reference: Model, prompts: Prompts, setting: Setting) -> Outcome:
+    """`model` is as stored, and `reference` restored. They must be one architecture."""
+    return _Comparison(model, reference, prompts, setting).run()

@@ -18,7 +18,8 @@ from ckptfix.models.architecture import Architecture, invalid_setting
 from ckptfix.models.nemotron_h import mixers
 from ckptfix.storage.documents import Document, whole_number
 
-Call = Callable[[Any, torch.Tensor], torch.Tensor]
+Call = Callable[[Any, torch.Tensor, Any], torch.Tensor]
+"""Runs a mixer on [batch, length, hidden]. Attention hands its keys and values to the third argument, a cache."""
 _ROPE_KEYS = (
     *("rope_type", "rope_theta", "factor", "original_max_position_embeddings"),
     *("beta_fast", "beta_slow", "truncate", "attention_factor"),
@@ -44,7 +45,7 @@ class Layers(Protocol):
     def norm(self) -> Any: ...
 
     def mixer(self, index: int, longest: int) -> tuple[Any, Call]:
-        """The module of `parts[index]`, for prompts up to this long, and how to call it on [batch, length, hidden]."""
+        """The module of `parts[index]`, for prompts up to this long, and how to call it."""
 
     def activation(self, experts: Any) -> Callable[[torch.Tensor], torch.Tensor]: ...
 
@@ -103,14 +104,15 @@ class GptOss:
     def norm(self) -> Any:
         return gpt_oss.GptOssRMSNorm(self.config.hidden_size, eps=float(self.settings["rms_norm_eps"]))
 
-    def _attend(self, module: Any, hidden: torch.Tensor) -> torch.Tensor:
+    def _attend(self, module: Any, hidden: torch.Tensor, cache: Any) -> torch.Tensor:
         angles = self.rotary.to(hidden.device)(hidden, torch.arange(hidden.shape[1], device=hidden.device)[None])
-        return module(hidden, position_embeddings=angles, attention_mask=_causal_mask(hidden, module.sliding_window))[0]
+        mask = _causal_mask(hidden, module.sliding_window)
+        return module(hidden, position_embeddings=angles, attention_mask=mask, past_key_values=cache)[0]
 
     def mixer(self, index: int, longest: int) -> tuple[Any, Call]:
         if self.parts[index].kind == "attention":
             return gpt_oss.GptOssAttention(self.config, index // 2), self._attend
-        return gpt_oss.GptOssMLP(self.config), lambda module, hidden: module(hidden)[0]
+        return gpt_oss.GptOssMLP(self.config), lambda module, hidden, cache: module(hidden)[0]
 
     def activation(self, experts: Any) -> Callable[[torch.Tensor], torch.Tensor]:
         # Older releases fix both, whatever the config says. A null limit is no clamp.
@@ -188,20 +190,20 @@ class NemotronH:
     def norm(self) -> Any:
         return nemotron_h.NemotronHRMSNorm(self.config.hidden_size, eps=self.config.layer_norm_epsilon)
 
-    def _attend(self, module: Any, hidden: torch.Tensor) -> torch.Tensor:
-        return module(hidden, attention_mask=_causal_mask(hidden, self.window))[0]
+    def _attend(self, module: Any, hidden: torch.Tensor, cache: Any) -> torch.Tensor:
+        return module(hidden, attention_mask=_causal_mask(hidden, self.window), past_key_values=cache)[0]
 
     def mixer(self, index: int, longest: int) -> tuple[Any, Call]:
         kind = self.parts[index].kind
         if kind == "mamba":
-            return _mamba(self.config, _chunk_size(longest)), _scan
+            return _mamba(self.config, _chunk_size(longest)), lambda module, hidden, cache: _scan(module, hidden)
         if kind == "attention":
             return nemotron_h.NemotronHAttention(self.config, 0), self._attend
         module = nemotron_h.NemotronHMLP(self.config) if kind == "mlp" else nemotron_h.NemotronHMoE(self.config)
         if kind == "moe" and not self.has_shared_experts:
             del module.shared_experts
             module.shared_experts = torch.zeros_like
-        return module, lambda module, hidden: module(hidden)
+        return module, lambda module, hidden, cache: module(hidden)
 
     def activation(self, experts: Any) -> Callable[[torch.Tensor], torch.Tensor]:
         return experts.act_fn

@@ -2,34 +2,22 @@
 
 import json
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ckptfix.findings import UsageError, usage_error
+from ckptfix.forward.texts import EXCHANGES
+from ckptfix.forward.tokenizing import TOKENIZER, Encoder, TemplateError, find_encoder
 from ckptfix.storage.sources import PathLike, Source
 
 MOST_IN_A_PROMPT = 2048
-MOST_TOKENS = 8192
-# The first reaches past gpt-oss's sliding window and Nemotron's Mamba chunk, both 128.
-_LENGTHS = (160, 64, 32)
+MOST_TOKENS = 1_000_000
 _LOWEST_ORDINARY_TOKEN = 3
-_TOKENIZER = "tokenizer.json"
-_TEXTS = (
-    "The ferry left the harbour at six, before the fog had lifted. Marta stood at the rail and counted the buoys, as "
-    "her father had taught her: red to the left on the way out, green to the right. There were eleven of them between "
-    "the breakwater and the open sea. She had made the crossing every week for nine years, carrying letters, medicine "
-    "and spare parts to the island, where two hundred people lived on fishing and summer visitors. The tides there are "
-    "among the highest in the country. They are caused mainly by the gravity of the Moon, which pulls the ocean into "
-    "two bulges on opposite sides of the Earth, so that most coasts see high water twice a day. When the Sun and the "
-    "Moon line up, the range is at its greatest, and the ferry can reach the pier for only three hours. Today she "
-    "would have to unload quickly, or else wait on board until the evening, with nothing to read but the timetable.",
-    'def median(values):\n    """Return the middle value of a list of numbers."""\n    ordered = sorted(values)\n'
-    "    middle = len(ordered) // 2\n    if len(ordered) % 2 == 1:\n        return ordered[middle]\n"
-    "    return (ordered[middle - 1] + ordered[middle]) / 2\n\n\nprint(median([3, 1, 4, 1, 5]))\n",
-    "Question : un train parcourt 240 km en 3 heures. Quelle est sa vitesse ? Réponse : 240 / 3 = 80, soit 80 km/h.",
-)
+
+_Prompt = tuple[tuple[int, ...], int]
+"""Token ids, and the first of them that is scored."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +25,11 @@ class Prompts:
     ids: tuple[tuple[int, ...], ...]
     origin: str
     """`built-in`, `seeded` or `file`."""
+    starts: tuple[int, ...] = ()
+    """For each prompt, the first token whose prediction is scored: in a chat, that of the answer. By default, 1."""
+    is_chat: bool = False
+    why_not_chat: str | None = None
+    """Where the checkpoint has a chat template that could not be used."""
 
     @property
     def lengths(self) -> list[int]:
@@ -46,13 +39,49 @@ class Prompts:
     def flat(self) -> list[int]:
         return [token for prompt in self.ids for token in prompt]
 
+    @property
+    def is_text(self) -> bool:
+        return self.origin != "seeded"
+
+    def _with_starts(self) -> Iterator[_Prompt]:
+        return zip(self.ids, self.starts or [1] * len(self.ids), strict=True)
+
+    def counted(self) -> list[bool]:
+        """For each position, whether its prediction counts: not within a chat's question and system message."""
+        return [place + 1 >= start for prompt, start in self._with_starts() for place in range(len(prompt))]
+
+    def targets(self) -> list[int]:
+        """For each position, the token that it should predict, or -1 where none is scored."""
+        return [
+            token if start <= place else -1
+            for prompt, start in self._with_starts()
+            for place, token in enumerate((*prompt[1:], -1), 1)
+        ]
+
+    def batches(self, most_tokens: int) -> Iterator["Prompts"]:
+        """Whole prompts in their order, so many at a time that memory stays bounded."""
+        batch: list[_Prompt] = []
+        size = 0
+        for prompt, start in self._with_starts():
+            if batch and size + len(prompt) > most_tokens:
+                yield self.holding(batch)
+                batch, size = [], 0
+            batch.append((prompt, start))
+            size += len(prompt)
+        yield self.holding(batch)
+
+    def holding(self, prompts: list[_Prompt]) -> "Prompts":
+        """Other prompts of the same kind."""
+        return replace(self, ids=tuple(ids for ids, _ in prompts), starts=tuple(start for _, start in prompts))
+
 
 def _wrong_file(detail: str) -> UsageError:
-    return usage_error("--prompts", detail, "Give one prompt a line, or a JSON list of texts or of lists of token ids.")
+    fix = "Give one prompt a line, or a JSON list of texts, of lists of messages, or of lists of token ids."
+    return usage_error("--prompts", detail, fix)
 
 
 def read_prompts(path: PathLike | None) -> list[Any] | None:
-    """Texts and lists of ids. Read apart from `choose_prompts`, so that a wrong file fails before the long work."""
+    """Texts, chats and lists of ids. Read apart from `choose_prompts`, so that a wrong file fails at once."""
     if path is None:
         return None
     file = Path(path)
@@ -69,52 +98,86 @@ def read_prompts(path: PathLike | None) -> list[Any] | None:
     return entries
 
 
-def _encoder(sources: list[Source]) -> Callable[[str], list[int]] | None:
-    """From tokenizer.json alone, which is data: a tokenizer's own Python is never run."""
-    from tokenizers import Tokenizer
-
-    for source in sources:
-        if _TOKENIZER in source.sizes:
-            data = source.read(_TOKENIZER, 0, source.sizes[_TOKENIZER])
-            try:
-                tokenizer = Tokenizer.from_str(data.decode("utf-8-sig"))
-                tokenizer.no_padding()
-                tokenizer.no_truncation()
-                tokenizer.encode(_TEXTS[0])
-            except Exception:  # The library raises nothing narrower.
-                continue
-            return lambda text: tokenizer.encode(text.encode(errors="replace").decode()).ids
-    return None
+def _is_chat(entry: Any) -> bool:
+    return isinstance(entry, list) and bool(entry) and all(isinstance(message, dict) for message in entry)
 
 
-def _from_file(entries: list[Any], encode: Callable[[str], list[int]] | None, vocabulary: int) -> Prompts:
+def _encode_chat(number: int, messages: list[Any], encoder: Encoder) -> _Prompt:
+    if not all(isinstance(message.get(key), str) for message in messages for key in ("role", "content")):
+        raise _wrong_file(f"Each message of prompt {number} must have a role and a content, both text.")
+    try:
+        ids, start, end = encoder.chat(messages)
+    except TemplateError as error:
+        raise _wrong_file(f"Prompt {number} is a chat, and {error}.") from error
+    return tuple(ids[:end]), max(start, 1)
+
+
+def _encode(number: int, entry: Any, encoder: Encoder | None) -> list[_Prompt]:
+    """A long text is cut into prompts. A line of one token predicts nothing, and is left out."""
+    if not (isinstance(entry, str) or _is_chat(entry)):
+        return [(tuple(entry), 1)]
+    if encoder is None:
+        raise _wrong_file(f"Prompt {number} is text, and the checkpoint has no usable {TOKENIZER}.")
+    if not isinstance(entry, str):
+        return [_encode_chat(number, entry, encoder)]
+    ids = encoder.text(entry)
+    return [(tuple(ids[start : start + MOST_IN_A_PROMPT]), 1) for start in range(0, len(ids) - 1, MOST_IN_A_PROMPT)]
+
+
+def _from_file(entries: list[Any], encoder: Encoder | None, vocabulary: int, most_tokens: int) -> Prompts:
     prompts = []
     for number, entry in enumerate(entries, 1):
-        if isinstance(entry, str):
-            if encode is None:
-                raise _wrong_file(f"Prompt {number} is text, and the checkpoint has no usable {_TOKENIZER}.")
-            entry = encode(entry)
-        if not all(type(token) is int and 0 <= token < vocabulary for token in entry):
-            raise _wrong_file(f"Prompt {number} must be token ids from 0 to {vocabulary - 1}.")
-        if not 2 <= len(entry) <= MOST_IN_A_PROMPT:
-            raise _wrong_file(f"Prompt {number} has {len(entry)} tokens; it must have 2 to {MOST_IN_A_PROMPT}.")
-        prompts.append(tuple(entry))
-    if (total := sum(map(len, prompts))) > MOST_TOKENS:
-        raise _wrong_file(f"The prompts have {total} tokens; at most {MOST_TOKENS} are taken.")
-    return Prompts(tuple(prompts), "file")
+        for ids, start in _encode(number, entry, encoder):
+            if not all(type(token) is int and 0 <= token < vocabulary for token in ids):
+                raise _wrong_file(f"Prompt {number} must be token ids from 0 to {vocabulary - 1}.")
+            if not 2 <= len(ids) <= MOST_IN_A_PROMPT:
+                raise _wrong_file(f"Prompt {number} has {len(ids)} tokens; it must have 2 to {MOST_IN_A_PROMPT}.")
+            prompts.append((ids, start))
+    if not 0 < (total := sum(len(ids) for ids, _ in prompts)) <= most_tokens:
+        raise _wrong_file(f"The prompts have {total:,} tokens to predict from; 2 to {most_tokens:,} are taken.")
+    return Prompts((), "file", is_chat=any(map(_is_chat, entries))).holding(prompts)
 
 
-def choose_prompts(entries: list[Any] | None, sources: list[Source], vocabulary: int) -> Prompts:
+def _as_chats(encoder: Encoder) -> list[_Prompt]:
+    prompts = []
+    for question, answer, length in EXCHANGES:
+        ids, start, end = encoder.chat(
+            [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        )
+        if start > MOST_IN_A_PROMPT - length:
+            raise TemplateError(f"the chat template puts {start:,} tokens before the answer")
+        prompts.append((tuple(ids[: min(end, start + length)]), max(start, 1)))
+    return prompts
+
+
+def _built_in(encoder: Encoder, vocabulary: int) -> Prompts | None:
+    """In the chat format where there is one: gpt-oss, for one, predicts raw text badly."""
+    raw = tuple(tuple(encoder.text(exchange.answer)[: exchange.length]) for exchange in EXCHANGES)
+    # A toy tokenizer turns most words into one unknown token, which would reach few experts.
+    if not all(len(set(ids)) > max(1, len(ids) // 8) and max(ids) < vocabulary for ids in raw):
+        return None
+    if encoder.template is None:
+        return Prompts(raw, "built-in")
+    try:
+        chats = Prompts((), "built-in", is_chat=True).holding(_as_chats(encoder))
+        if max(chats.flat) >= vocabulary:
+            raise TemplateError("the chat template uses tokens that the model does not have")
+    except TemplateError as error:
+        return Prompts(raw, "built-in", why_not_chat=str(error))
+    return chats
+
+
+def choose_prompts(
+    entries: list[Any] | None, sources: list[Source], vocabulary: int, most_tokens: int = MOST_TOKENS
+) -> Prompts:
     """The user's; else the built-in texts, if one of `sources` has a tokenizer that suits them; else seeded ids."""
-    encode = _encoder(sources)
+    encoder = find_encoder(sources)
     if entries is not None:
-        return _from_file(entries, encode, vocabulary)
-    if encode is not None:
-        ids = tuple(tuple(encode(text)[:length]) for text, length in zip(_TEXTS, _LENGTHS, strict=True))
-        # A toy tokenizer turns most words into one unknown token, which would reach few experts.
-        if all(len(set(prompt)) > max(1, len(prompt) // 8) and max(prompt) < vocabulary for prompt in ids):
-            return Prompts(ids, "built-in")
+        return _from_file(entries, encoder, vocabulary, most_tokens)
+    if encoder and (prompts := _built_in(encoder, vocabulary)):
+        return prompts
     # Of Python's generators, only `random` is promised to give the same numbers in every release.
     draw, lowest = random.Random(0).random, min(_LOWEST_ORDINARY_TOKEN, vocabulary - 1)
-    ids = tuple(tuple(lowest + int(draw() * (vocabulary - lowest)) for _ in range(length)) for length in _LENGTHS)
+    lengths = [exchange.length for exchange in EXCHANGES]
+    ids = tuple(tuple(lowest + int(draw() * (vocabulary - lowest)) for _ in range(length)) for length in lengths)
     return Prompts(ids, "seeded")

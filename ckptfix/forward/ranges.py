@@ -1,8 +1,9 @@
-"""Judge the inputs that a forward pass measured against the checkpoint's input scales."""
+"""Judge the inputs, keys and values that a forward pass measured against the checkpoint's scales for them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+from ckptfix.codes import Severity
 from ckptfix.findings import Finding, finding
 from ckptfix.forward.arithmetic import Range
 from ckptfix.reports.behaviour import InputRange
@@ -10,12 +11,19 @@ from ckptfix.reports.behaviour import InputRange
 # Sound NVFP4 rounding costs a tenth of the inputs. Other text than the calibration's may always clip a little.
 _NOTABLE_ERROR = 0.15
 _GROSS_ERROR = 0.4
+# Sound FP8 costs keys and values 3%, and attention magnifies what the keys lose.
+_NOTABLE_CACHE_ERROR = 0.1
+_GROSS_CACHE_ERROR = 0.25
 
 
 def summarized(item: Range) -> InputRange:
     errors = (math.sqrt(part / item.energy) if item.energy else 0.0 for part in (item.clipped_energy, item.lost_energy))
     name = item.slot.name if item.slot.expert is None else f"{item.slot.module}.*.{item.slot.role}"
     return InputRange(name, item.largest, item.allowed, *errors)
+
+
+def most_clipped_first(ranges: Iterable[Range]) -> tuple[InputRange, ...]:
+    return tuple(sorted(map(summarized, ranges), key=lambda item: (-item.clipping_error, -item.largest / item.allowed)))
 
 
 def is_clipped(item: Range) -> bool:
@@ -26,7 +34,7 @@ def _vanishes(item: Range) -> bool:
     return summarized(item).error > _GROSS_ERROR and not is_clipped(item)
 
 
-def check_ranges(ranges: Iterable[Range], is_fatal: Callable[[Range], bool]) -> Iterator[Finding]:
+def check_input_ranges(ranges: Iterable[Range], is_fatal: Callable[[Range], bool]) -> Iterator[Finding]:
     """`is_fatal` says whether a gross error in that projection would reach the served model."""
     worst_first = sorted(ranges, key=lambda item: -summarized(item).error)
     for code, applies in (("activations-clipped", is_clipped), ("activations-vanish", _vanishes)):
@@ -39,3 +47,15 @@ def check_ranges(ranges: Iterable[Range], is_fatal: Callable[[Range], bool]) -> 
             fatal = any(summarized(item).error > _GROSS_ERROR and is_fatal(item) for item in found)
             names = [name for item in found for name in item.scales]
             yield finding(code, names, detail, severity="error" if fatal else None)
+
+
+def check_cache_ranges(ranges: Iterable[Range]) -> Iterator[Finding]:
+    worst_first = sorted(ranges, key=lambda item: -summarized(item).error)
+    if found := [item for item in worst_first if summarized(item).error > _NOTABLE_CACHE_ERROR]:
+        worst = summarized(found[0])
+        detail = (
+            f"The outputs of {worst.name} reach {worst.largest:.3g}, and their scale in the FP8 KV cache is for values "
+            f"up to {worst.allowed:.3g}, which makes them wrong by {worst.error:.0%}."
+        )
+        severity: Severity = "error" if worst.error > _GROSS_CACHE_ERROR else "warning"
+        yield finding("kv-scale-unfit", [name for item in found for name in item.scales], detail, severity=severity)

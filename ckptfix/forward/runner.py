@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from ckptfix.findings import CkptfixError, EnvironmentFailure, Refusal, finding
-from ckptfix.forward.arithmetic import EXACT, Arithmetic, Variant, to_bf16
+from ckptfix.forward.arithmetic import EXACT, Arithmetic, Range, Variant, to_bf16
 from ckptfix.forward.experts import StreamedExperts
 from ckptfix.forward.families import layers_of
 from ckptfix.forward.prompts import Prompts
@@ -71,7 +71,23 @@ def _in_transformers() -> Iterator[None]:
         raise Refusal(finding("forward-failed", "config.json", detail)) from error
 
 
+class _Fp8Cache:
+    """Takes the place of transformers' cache in one attention layer. It only rounds, and keeps nothing."""
+
+    def __init__(self, model: Model, attention: str, arithmetic: Arithmetic) -> None:
+        self.model, self.attention, self.arithmetic = model, attention, arithmetic
+
+    def _cached(self, letter: str, values: torch.Tensor) -> torch.Tensor:
+        slot = self.model.architecture.matrices[f"{self.attention}.{letter}_proj"]
+        return self.arithmetic.cached(slot, self.model.kv_scales.get(f"{slot.name}.{letter}_scale"), values)
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *place: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._cached("k", keys), self._cached("v", values)
+
+
 class Runner:
+    """`prompts` may be replaced between passes, as by the next batch."""
+
     def __init__(
         self,
         model: Model,
@@ -121,8 +137,8 @@ class Runner:
         return rows.view(arguments[0].shape)
 
     def _leaving(self, name: str, module: Any, arguments: Any, result: torch.Tensor) -> torch.Tensor:
-        result = self.arithmetic.stored(result)
-        return self.arithmetic.cached(result) if name.endswith(("q_proj", "k_proj", "v_proj")) else result
+        slot, result = self.model.architecture.matrices[name], self.arithmetic.stored(result)
+        return self.arithmetic.attended(slot, result) if slot.role in ("q_proj", "k_proj", "v_proj") else result
 
     def _route_in_bf16(self, router: Any, arguments: Any, result: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         """vLLM has gpt-oss's router logits in bf16, which is where most near ties fall the other way."""
@@ -165,13 +181,21 @@ class Runner:
                 mixer.experts = StreamedExperts(self.model, block, activation, self.arithmetic, self.team)
         self._fill(mixer.eval(), part.name)
         normed = self._normed(part.norm, hidden)
+        cache = _Fp8Cache(self.model, part.name, self.arithmetic) if self.model.kv_cache == "fp8" else None
         with _in_transformers():
             if part.kind == "moe":
-                return Update(call(mixer, normed), mixer.experts.routing.view(*hidden.shape[:2], -1))
-            return Update(torch.cat([call(mixer, prompt) for prompt in normed.split(self.prompts.lengths, 1)], 1), None)
+                return Update(call(mixer, normed, None), mixer.experts.routing.view(*hidden.shape[:2], -1))
+            outputs = [call(mixer, prompt, cache) for prompt in normed.split(self.prompts.lengths, 1)]
+            return Update(torch.cat(outputs, 1), None)
+
+    def total_bytes(self) -> int:
+        """What one pass advances its progress by."""
+        return sum(map(self.stored_bytes, range(len(self.parts))))
+
+    def ranges(self) -> list[Range]:
+        return list((self.arithmetic.ranges or {}).values())
 
     def final_hidden(self, progress: Progress) -> torch.Tensor:
-        progress.start("Running the forward pass", sum(map(self.stored_bytes, range(len(self.parts)))))
         hidden = self.embed()
         for index in range(len(self.parts)):
             hidden = self.arithmetic.stored(hidden + self.update(index, hidden).values)

@@ -7,11 +7,13 @@ from ckptfix.findings import Finding, Refusal, errors, finding
 from ckptfix.formats.schemes import Fp8, Integer, Mxfp4, Nvfp4, ScaledFp4
 from ckptfix.mappers.reading import read_model
 from ckptfix.models.model import Model
+from ckptfix.operations.dense_experts import mixed_blocks
 from ckptfix.operations.draft import Draft, Unsuitable
 from ckptfix.operations.targets import TARGETS, run_recipe
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.storage.plan import headers_of
 from ckptfix.units import format_bytes
+from ckptfix.validators.experts import check_unquantized
 from ckptfix.validators.labels import check_labels
 from ckptfix.validators.scale_sets import check_calibration
 
@@ -59,7 +61,8 @@ def _plan(base: Draft, target: str) -> Candidate:
 
 def _preferences(model: Model) -> tuple[str, ...]:
     is_gpt_oss = model.architecture.is_gpt_oss
-    experts = {type(matrix.format) for matrix in model.served_experts() if is_gpt_oss or not matrix.is_dense}
+    counts_dense = is_gpt_oss and not mixed_blocks(model)
+    experts = {type(matrix.format) for matrix in model.served_experts() if counts_dense or not matrix.is_dense}
     formats = experts or {type(matrix.format) for matrix in model.matrices.values() if not matrix.is_dense}
     if formats == {Integer}:
         return "int4", "int8", "marlin", "bf16"
@@ -119,6 +122,19 @@ def _first_that_serves(base: Draft) -> Candidate:
     raise Refusal(finding("target-unsuitable", "--to", detail, fix=_ways_forward(base)))
 
 
+def _warn_of_dense_experts(base: Draft, candidate: Candidate) -> None:
+    """With the size of the exact output beside that of the one that --allow-lossy would give."""
+    (found,) = check_unquantized(base.model)
+    lossy = replace(base, options=replace(base.options, allow_lossy=True))
+    targets = _preferences(base.model) if base.options.to == "auto" else (base.options.to,)
+    sizes = f"To keep them exact, the output is {format_bytes(candidate.size)}"
+    smaller = [item for item in _serving(lossy, targets) if item.size < candidate.size and not item.requantizes]
+    if smaller:
+        sizes += f"; with them quantized it would be {format_bytes(smaller[0].size)}"
+    fix = "To quantize just those experts, pass --allow-lossy." if smaller else "Nothing smaller serves here."
+    candidate.draft.notes.append(replace(found, message=f"{found.message} {sizes}.", fix=fix))
+
+
 def choose(base: Draft) -> Candidate:
     """Raises Refusal, with the targets that do work, where the one asked for does not."""
     target = base.options.to
@@ -127,7 +143,13 @@ def choose(base: Draft) -> Candidate:
     except Unsuitable as reason:
         detail = f"--to {target} cannot be made from this source: {reason}."
         raise Refusal(finding("target-unsuitable", "--to", detail, fix=_ways_forward(base))) from None
-    if candidate.faults:
+    keeps_dense_experts = mixed_blocks(base.model) and not base.options.allow_lossy
+    if keeps_dense_experts and target == "auto" and not candidate.faults:
+        # With dense experts in most layers, padding can make the quantized target the larger one.
+        candidate = min([candidate, *_serving(base, ("bf16",))], key=lambda item: item.size)
+    if keeps_dense_experts and (target == "auto" or TARGETS[target].keeps_codes):
+        _warn_of_dense_experts(base, candidate)
+    if base.heeded(candidate.faults):
         raise _refuse_faults(base, candidate)
     if candidate.draft.guesses and not base.options.allow_lossy:
         faults = (replace(item, severity="error") for item in candidate.draft.guesses)

@@ -1,6 +1,7 @@
 """`ckptfix.convert`: write a checkpoint that serves correctly on a deployment."""
 
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,15 +15,17 @@ from ckptfix.operations import execution
 from ckptfix.operations.context import Context, working
 from ckptfix.operations.destination import Job, check_separate, earlier_conversion, portable_name, stale, why_stale
 from ckptfix.operations.loading import gate_up_option
-from ckptfix.operations.options import Options, parse_size
+from ckptfix.operations.options import Options, as_list, check_min_cosine, parse_ignore, parse_size
 from ckptfix.operations.planning import Conversion, plan_conversion
 from ckptfix.operations.targets import RECIPE_REVISION, TARGETS
 from ckptfix.reports import ConvertReport, OutputFile, Step, plain, worst_fidelity
+from ckptfix.reports.comparison import summarize
 from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import PathLike, Source, locate
 from ckptfix.storage.staging import Staging, locked_staging, sweep
+from ckptfix.transforms.misreadings import Misreading
 from ckptfix.validators.hashes import layout_of
 from ckptfix.workers import Team
 
@@ -74,12 +77,21 @@ def _planned_report(request: _Request, conversion: Conversion) -> ConvertReport:
     )
 
 
-def _with_measured_error(report: ConvertReport, added_error: float | None) -> ConvertReport:
+def _with_measurements(report: ConvertReport, measured: execution.Measurements) -> ConvertReport:
     """A requantization that changed no value, as of weights that were MXFP4 once, was exact after all."""
+    added_error, compared = measured.added_error, measured.against_reference
     steps = tuple(
         replace(s, fidelity="exact") if s.name == "requantize" and added_error == 0 else s for s in report.steps
     )
-    return replace(report, steps=steps, fidelity=worst_fidelity(steps), added_error=added_error)
+    return replace(
+        report,
+        findings=fold([*report.findings, *compared.findings]),
+        not_checked=(*report.not_checked, *compared.not_checked),
+        steps=steps,
+        fidelity=worst_fidelity(steps),
+        added_error=added_error,
+        comparison=summarize(compared.differences),
+    )
 
 
 def _manifest(job: Job, conversion: Conversion, report: ConvertReport, files: dict[str, FileRecord]) -> Manifest:
@@ -123,14 +135,14 @@ def _write(
     team = context.team
     files = execution.write_files(conversion.files, staging, job.identity, context)
     try:
-        added_error, comparison = execution.check_written(staging.files, conversion, context)
+        measured = execution.check_written(staging.files, conversion, context)
         if team.lead(request.job) != job:
             raise EnvironmentFailure(finding("source-changed", request.source.name))
     except (Refusal, EnvironmentFailure) as error:
         if team.rank == 0 and (isinstance(error, Refusal) or error.findings[0].code == "source-changed"):
             staging.clear()  # These files are no use to a rerun.
         raise
-    report = replace(_with_measured_error(_planned_report(request, conversion), added_error), comparison=comparison)
+    report = _with_measurements(_planned_report(request, conversion), measured)
 
     def commit() -> None:
         manifest = PlannedFile.of(MANIFEST, _manifest(job, conversion, report, files).encode())
@@ -145,7 +157,7 @@ def _current_manifest(destination: Path, job: Job, context: Context) -> Manifest
     """A look without the lock. Anything amiss may be another replica's commit, so it is judged later, under it."""
     with suppress(Refusal, OSError):
         manifest = earlier_conversion(destination)
-        if manifest and manifest.source == job.source and not why_stale(destination, manifest, job, context):
+        if manifest and job.is_recorded_in(manifest) and not why_stale(destination, manifest, job, context):
             sweep(destination)
             return manifest
     return None
@@ -164,7 +176,7 @@ def _convert(request: _Request, context: Context) -> ConvertReport:
         )
         old = team.lead(lambda: earlier_conversion(destination))
         reason = team.lead(lambda: old and why_stale(destination, old, job, alone))
-        if old and not reason and old.source == job.source:
+        if old and not reason and job.is_recorded_in(old):
             return _current_report(request, old)
         if reason and not request.force:
             raise stale(destination, reason)
@@ -172,6 +184,8 @@ def _convert(request: _Request, context: Context) -> ConvertReport:
         if old and not reason and execution.would_write(conversion.files, old, context):
             return _current_report(request, old)
         if old and not request.force:
+            if old.source == job.source:
+                raise stale(destination, "another revision of ckptfix's recipe")
             raise stale(destination, "another source, or one that has since changed")
         return _write(request, job, conversion, staging, old, context)
 
@@ -205,6 +219,9 @@ def convert(
     weight_only: bool = False,
     reference: PathLike | None = None,
     allow_lossy: bool = False,
+    undo: Iterable[str] = (),
+    min_cosine: float | None = None,
+    ignore: Iterable[str] = (),
     max_shard_size: str | int = "5GB",
     workers: int | None = None,
     dry_run: bool = False,
@@ -218,15 +235,20 @@ def convert(
         raise usage_error("--to", f"--to is {str(to)[:40]!r}; it must be one of auto, {', '.join(TARGETS)}.")
     flags = {"vllm": vllm, "gpu": gpu, "tp": tp, "dp": dp, "ep": ep, "moe_backend": moe_backend, "no_plugin": no_plugin}
     deployment = resolve_deployment(flags)
-    orders = gate_up_option(gate_up, "--gate-up"), gate_up_option(source_gate_up, "--source-gate-up")
-    choices = (
-        to,
-        *orders,
-        pad_hidden,
-        pad_intermediate,
-        bool(weight_only),
-        bool(allow_lossy),
-        parse_size(max_shard_size),
+    check_min_cosine(min_cosine, reference is not None)
+    options = Options(
+        to=to,
+        gate_up=gate_up_option(gate_up, "--gate-up"),
+        source_gate_up=gate_up_option(source_gate_up, "--source-gate-up"),
+        pad_hidden=pad_hidden,
+        pad_intermediate=pad_intermediate,
+        weight_only=bool(weight_only),
+        allow_lossy=bool(allow_lossy),
+        max_shard_size=parse_size(max_shard_size),
+        reference=None,
+        undo=[str(Misreading.parse(text)) for text in as_list(undo)] or None,
+        min_cosine=min_cosine,
+        ignore=parse_ignore(ignore) or None,
     )
     with working(dst, workers) as context:
         shown = os.path.expanduser(dst)  # noqa: PTH111 - Path.expanduser raises on an unknown user.
@@ -237,10 +259,18 @@ def convert(
         check_separate(destination, source, "SRC")
         if other:
             check_separate(destination, other, "REF")
-        blank = ConvertReport(ok=False, source=source.name, destination=shown, deployment=deployment, dry_run=dry_run)
-        options = Options(*choices, portable_name(other) if other else None)
+        blank = ConvertReport(
+            ok=False,
+            source=source.name,
+            destination=shown,
+            deployment=deployment,
+            dry_run=dry_run,
+            source_bytes=sum(source.sizes.values()),
+        )
+        options = replace(options, reference=portable_name(other) if other else None)
         request = _Request(source, other, destination, options, deployment, force, blank)
         try:
-            return _dry_run(request, context) if dry_run else _convert(request, context)
+            report = _dry_run(request, context) if dry_run else _convert(request, context)
         except Refusal as refusal:
             return replace(blank, findings=refusal.findings)
+        return report.ignoring(options.ignore or ())

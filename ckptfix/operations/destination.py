@@ -33,6 +33,10 @@ class Job:
             described["reference_stamp"] = reference.stamp()
         return cls(described, asdict(options), deployment.settings())
 
+    def is_recorded_in(self, manifest: Manifest) -> bool:
+        """Whether the source and the recipe are the manifest's. If not, the bytes may still come out the same."""
+        return manifest.source == self.source and manifest.recipe_revision == RECIPE_REVISION
+
     @property
     def identity(self) -> str:
         return xxhash.xxh3_128_hexdigest(encode_document({**asdict(self), "recipe": RECIPE_REVISION}))
@@ -63,9 +67,7 @@ def earlier_conversion(destination: Path) -> Manifest | None:
 
 
 def why_stale(destination: Path, manifest: Manifest, job: Job, context: Context) -> str | None:
-    """Why DST is not this job's output, leaving aside whether the source is the same."""
-    if manifest.recipe_revision != RECIPE_REVISION:
-        return "another revision of ckptfix's recipe"
+    """Why DST is not this job's output, leaving aside whether the source and the recipe are the same."""
     for before, now in ((manifest.options, job.options), (manifest.deployment, job.deployment)):
         if differing := [key for key in now if before.get(key) != now[key]]:
             return f"another --{differing[0].replace('_', '-')} ({str(before.get(differing[0]))[:60]})"

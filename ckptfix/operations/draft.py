@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from ckptfix.engines.deployment import Deployment
-from ckptfix.findings import Finding
+from ckptfix.findings import Finding, errors
 from ckptfix.models.model import Model
 from ckptfix.operations.context import Context
 from ckptfix.operations.options import Options
@@ -39,6 +40,10 @@ class Draft:
         if (step := Step(name, description, fidelity)) not in self.steps:
             self.steps.append(step)
         return True
+
+    def heeded(self, findings: Iterable[Finding]) -> list[Finding]:
+        """The errors that --ignore does not name."""
+        return [item for item in errors(findings) if item.code not in (self.options.ignore or ())]
 
     def repaired(self, faults: list[Finding], guessed: bool = False) -> None:
         self.guesses += faults if guessed else []

@@ -1,15 +1,15 @@
 """Carry a planned conversion out: write what is not yet written, and check the files before they are committed."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors import safe_open
 
-from ckptfix.findings import EnvironmentFailure, Refusal, errors, finding
+from ckptfix.findings import EnvironmentFailure, Refusal, finding
+from ckptfix.models.model import Model
 from ckptfix.operations.context import Context
 from ckptfix.operations.loading import load
 from ckptfix.operations.planning import Conversion
-from ckptfix.reports import Comparison
-from ckptfix.reports.comparison import summarize
 from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import Folder
@@ -17,7 +17,7 @@ from ckptfix.storage.staging import Staging
 from ckptfix.storage.writer import hash_planned
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.difference import measure_all
-from ckptfix.validators.reference import compare
+from ckptfix.validators.reference import ReferenceCheck, compare
 
 # Room for the manifest, the receipts and the file system's own records.
 _SPARE_BYTES = 1 << 20
@@ -81,26 +81,36 @@ def _reopen(folder: Path, conversion: Conversion) -> None:
         raise RuntimeError("the written shards do not hold the planned tensors")
 
 
-def check_written(folder: Path, conversion: Conversion, context: Context) -> tuple[float | None, Comparison | None]:
-    """The error that lossy steps added, and the comparison with the reference. Raises Refusal if that fails."""
+@dataclass(frozen=True)
+class Measurements:
+    added_error: float | None = None
+    """The largest relative error that a lossy step added to a matrix."""
+    against_reference: ReferenceCheck = field(default_factory=lambda: ReferenceCheck([]))
+
+
+def _added_error(written: Model, conversion: Conversion, context: Context) -> float:
+    differences = measure_all(written, conversion.baseline, context.team, context.progress)
+    if broken := [item.stored_name for item in differences if item.relative_error > 1]:
+        raise Refusal(finding("weights-differ", broken, "The written weights are far from the source's."))
+    return max(
+        (item.relative_error for item in differences if not _is_rounded(item.slot.name, conversion)), default=0.0
+    )
+
+
+def check_written(folder: Path, conversion: Conversion, context: Context) -> Measurements:
+    """Read the written files back where there is something to measure. Raises Refusal if they fail."""
     context.team.lead(lambda: _reopen(folder, conversion))
-    lossy = conversion.candidate.draft.fidelity == "lossy"
-    if not lossy and conversion.reference is None:
-        return None, None
-    written, added_error, comparison = restored(load(Folder(folder)).model), None, None
-    if lossy:
-        differences = measure_all(written, conversion.baseline, context.team, context.progress)
-        if broken := [item.stored_name for item in differences if item.relative_error > 1]:
-            raise Refusal(finding("weights-differ", broken, "The written weights are far from the source's."))
-        added_error = max(
-            (d.relative_error for d in differences if not _is_rounded(d.slot.name, conversion)), default=0.0
-        )
-    if conversion.reference is not None:
-        result = compare(written, conversion.reference, context.team, context.progress)
-        if errors(result.findings):
-            raise Refusal(*result.findings)
-        comparison = summarize(result.differences)
-    return added_error, comparison
+    draft, reference = conversion.candidate.draft, conversion.reference
+    if draft.fidelity != "lossy" and reference is None:
+        return Measurements()
+    written = restored(load(Folder(folder)).model)
+    added_error = _added_error(written, conversion, context) if draft.fidelity == "lossy" else None
+    if reference is None:
+        return Measurements(added_error)
+    result = compare(written, reference, context.team, context.progress, draft.options.min_cosine)
+    if draft.heeded(result.findings):
+        raise Refusal(*(item for item in result.findings if item.code not in (draft.options.ignore or ())))
+    return Measurements(added_error, result)
 
 
 def _is_rounded(name: str, conversion: Conversion) -> bool:

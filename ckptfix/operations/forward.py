@@ -1,20 +1,27 @@
 """The part of `verify` that runs tokens through the checkpoint."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.verdict import PLUGIN_LAYOUTS, Verdict
-from ckptfix.findings import Finding, usage_error
+from ckptfix.engines.verdict import PLUGIN_LAYOUTS, Verdict, kv_cache_dtype
+from ckptfix.findings import Finding, finding, usage_error
 from ckptfix.forward import choose_device
-from ckptfix.forward.prompts import choose_prompts, read_prompts
+from ckptfix.forward.prompts import Prompts, choose_prompts, read_prompts
+from ckptfix.mappers.reading import Reading
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
 from ckptfix.operations.context import Context
 from ckptfix.reports.behaviour import ForwardSummary
 from ckptfix.storage.sources import PathLike, Source
+from ckptfix.transforms.repairs import without_kv_cache
 from ckptfix.transforms.restore import restored
+from ckptfix.validators.kv_cache import is_uninitialized
 from ckptfix.validators.reference import check_architecture
+
+if TYPE_CHECKING:
+    from ckptfix.forward.outcome import Outcome
 
 _FIRST_SM_WITH = {"fp8": 89, "nvfp4": 100}
 
@@ -23,6 +30,7 @@ _FIRST_SM_WITH = {"fp8": 89, "nvfp4": 100}
 class ForwardOptions:
     device: str
     prompts: list[Any] | None
+    max_kl: float | None
 
 
 @dataclass(frozen=True)
@@ -32,8 +40,20 @@ class ForwardCheck:
     not_checked: list[str]
 
 
-def forward_options(forward: bool, quick: bool, device: str | None, prompts: PathLike | None) -> ForwardOptions | None:
+def forward_options(
+    *,
+    forward: bool,
+    quick: bool,
+    device: str | None,
+    prompts: PathLike | None,
+    max_kl: float | None,
+    has_reference: bool,
+) -> ForwardOptions | None:
     """Fails at once on what would otherwise fail only after every weight has been compared."""
+    if max_kl is not None and not (isinstance(max_kl, int | float) and 0 <= max_kl < math.inf):
+        raise usage_error("--max-kl", "--max-kl must be a number of nats, 0 or more.")
+    if max_kl is not None and not (forward and has_reference):
+        raise usage_error("--max-kl", "--max-kl needs --forward and --reference.")
     if not forward:
         for option, value in (("--device", device), ("--prompts", prompts)):
             if value is not None:
@@ -42,48 +62,88 @@ def forward_options(forward: bool, quick: bool, device: str | None, prompts: Pat
     if quick:
         raise usage_error("--forward", "--forward reads the weights, and --quick only the headers.", "Leave one out.")
     entries = read_prompts(prompts)
-    return ForwardOptions(choose_device(device, "--forward"), entries)
+    return ForwardOptions(choose_device(device, "--forward"), entries, max_kl)
 
 
-def _reads_input_scale(slot: Slot, scheme: str, model: Model, deployment: Deployment, verdict: Verdict) -> bool:
-    if slot.expert is not None:
-        return verdict.quantizes_activations
-    is_stock = model.dialect not in PLUGIN_LAYOUTS
-    return deployment.vllm is not None and is_stock and deployment.sm >= _FIRST_SM_WITH[scheme]
+@dataclass(frozen=True)
+class Served:
+    """A model as stored, and what a deployment's kernels round besides its weights."""
+
+    model: Model
+    deployment: Deployment
+    verdict: Verdict
+
+    def quantizes_inputs(self, slot: Slot, scheme: str) -> bool:
+        if slot.expert is not None:
+            return self.verdict.quantizes_activations
+        is_stock = self.model.dialect not in PLUGIN_LAYOUTS
+        return self.deployment.vllm is not None and is_stock and self.deployment.sm >= _FIRST_SM_WITH[scheme]
+
+    def quantized(self) -> tuple[str, ...]:
+        matrices = [(slot, self.model.matrices[slot.name]) for slot in self.model.slots() if not slot.is_draft]
+        found = {
+            "activations": any(m.input_scale and self.quantizes_inputs(slot, m.format.name) for slot, m in matrices),
+            "kv_cache": self.deployment.vllm is not None and kv_cache_dtype(self.model) == "fp8",
+        }
+        return tuple(name for name, is_quantized in found.items() if is_quantized)
 
 
-def check_forward(
-    model: Model,
+def _check_kl(outcome: "Outcome", max_kl: float | None) -> list[Finding]:
+    if max_kl is None or outcome.logits is None or outcome.logits.kl <= max_kl:
+        return []
+    kl, error = outcome.logits.kl, outcome.logits.kl_standard_error
+    detail = f"The mean KL from the reference is {kl:.3g} nats (standard error {error:.2g}), over --max-kl {max_kl:g}."
+    return [finding("kl-exceeded", [module.name for module in outcome.ranking[:3]], detail)]
+
+
+def _not_checked(model: Model, prompts: Prompts, has_reference: bool) -> list[str]:
+    texts = []
+    if not has_reference:
+        texts.append("small errors in the layers' outputs: with no --reference, the forward pass sees only gross ones")
+    if not prompts.is_text:
+        texts.append("the perplexity: with no usable tokenizer.json and no --prompts, the token ids are seeded")
+    if prompts.why_not_chat:
+        texts.append(f"the perplexity in the chat format: {prompts.why_not_chat}")
+    if any(slot.is_draft for slot in model.slots()):
+        texts.append("the MTP layers' outputs: the forward pass leaves them out")
+    return texts
+
+
+def _run(
+    reading: Reading,
     reference: Model | None,
     sources: list[Source],
     options: ForwardOptions,
-    deployment: Deployment,
-    verdict: Verdict,
+    served: Served,
     context: Context,
 ) -> ForwardCheck:
-    """`model` is as stored. A tokenizer is taken from the first of `sources` that has one."""
-    from ckptfix.forward.comparison import Outcome, compare, run_alone
-    from ckptfix.forward.ranges import check_ranges, summarized
+    from ckptfix.forward.arithmetic import Kernels
+    from ckptfix.forward.comparison import compare
+    from ckptfix.forward.outcome import Setting, run_alone
+    from ckptfix.forward.ranges import check_cache_ranges, check_input_ranges, most_clipped_first
     from ckptfix.forward.runner import computing
+    from ckptfix.operations import garbage
 
-    if reference is not None and check_architecture(restored(model), reference):
-        return ForwardCheck(None, [], ["the forward pass: the reference is another model"])
-    prompts = choose_prompts(options.prompts, sources, model.architecture.number("vocab_size"))
-
-    def run() -> Outcome:
-        setting = (prompts, options.device, context.team, context.progress)
-        with computing(context.team):
-            return run_alone(model, *setting) if reference is None else compare(model, reference, *setting)
-
-    outcome = context.team.lead(run)
-    # Random tokens reach states that no calibration saw, so on them clipping is never more than a warning.
-    is_text = prompts.origin != "seeded"
-    range_findings = check_ranges(
-        outcome.ranges, lambda item: is_text and _reads_input_scale(item.slot, item.format, model, deployment, verdict)
-    )
-    ranges = sorted(
-        map(summarized, outcome.ranges), key=lambda item: (-item.clipping_error, -item.largest / item.allowed)
-    )
+    model, quantized = served.model, served.quantized()
+    vocabulary = model.architecture.number("vocab_size")
+    prompts = choose_prompts(options.prompts, sources, vocabulary)
+    kernels = Kernels(served.quantizes_inputs, "kv_cache" in quantized) if quantized else None
+    setting = Setting(options.device, context.team, context.progress, kernels)
+    with computing(context.team):
+        if reference is None:
+            outcome = run_alone(model, prompts, setting)
+            built_in = prompts if options.prompts is None else choose_prompts(None, sources, vocabulary)
+            outcome.findings += garbage.Judge(reading, built_in, setting).alone(outcome.losses)
+        else:
+            outcome = compare(model, reference, prompts, setting)
+            outcome.findings += [*garbage.against_reference(outcome), *_check_kl(outcome, options.max_kl)]
+    inputs, cached = ([item for item in outcome.ranges if item.is_cache == is_cache] for is_cache in (False, True))
+    # Random tokens reach states that no calibration saw, so on them clipped inputs are never more than a warning.
+    findings = [
+        *outcome.findings,
+        *check_input_ranges(inputs, lambda item: prompts.is_text and served.quantizes_inputs(item.slot, item.format)),
+        *check_cache_ranges(cached),
+    ]
     summary = ForwardSummary(
         device=options.device,
         prompts=prompts.origin,
@@ -91,10 +151,30 @@ def check_forward(
         layers=tuple(outcome.layers),
         first_wrong=outcome.first_wrong,
         logits=outcome.logits,
-        input_ranges=tuple(ranges),
+        input_ranges=most_clipped_first(inputs),
+        kv_ranges=most_clipped_first(cached),
+        chat_format=prompts.is_chat,
+        quantized=quantized,
+        perplexity=outcome.losses.perplexity(),
+        reference_perplexity=outcome.reference_losses.perplexity() if outcome.reference_losses else None,
+        ranking=tuple(outcome.ranking),
     )
-    not_checked = ["the layers' outputs: with no --reference, the forward pass sees only NaN and clipping"]
-    not_checked = not_checked if reference is None else []
-    if any(slot.is_draft for slot in model.slots()):
-        not_checked.append("the MTP layers' outputs: the forward pass leaves them out")
-    return ForwardCheck(summary, [*outcome.findings, *range_findings], not_checked)
+    return ForwardCheck(summary, findings, _not_checked(model, prompts, reference is not None))
+
+
+def check_forward(
+    reading: Reading,
+    reference: Model | None,
+    sources: list[Source],
+    options: ForwardOptions,
+    deployment: Deployment,
+    verdict: Verdict,
+    context: Context,
+) -> ForwardCheck:
+    """A tokenizer is taken from the first of `sources` that has one."""
+    if reference is not None and check_architecture(restored(reading.model), reference):
+        return ForwardCheck(None, [], ["the forward pass: the reference is another model"])
+    if is_uninitialized(reading.model):  # That is reported already, and would hide whatever else the pass can show.
+        reading = replace(reading, model=without_kv_cache(reading.model))
+    served = Served(reading.model, deployment, verdict)
+    return context.team.lead(lambda: _run(reading, reference, sources, options, served, context))

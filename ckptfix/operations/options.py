@@ -1,8 +1,10 @@
-"""The options of `convert` that decide which bytes are written."""
+"""The options of `convert` that decide what is written, and those that it shares with `verify`."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ckptfix.codes import CODES
 from ckptfix.findings import usage_error
 from ckptfix.models.matrix import GateUp
 
@@ -21,11 +23,34 @@ class Options:
     allow_lossy: bool
     max_shard_size: int
     reference: str | None
+    # None where not given, as in the manifests that were written before these existed.
+    undo: list[str] | None = None
+    min_cosine: float | None = None
+    ignore: list[str] | None = None
 
     def __post_init__(self) -> None:
         for option, value in (("--pad-hidden", self.pad_hidden), ("--pad-intermediate", self.pad_intermediate)):
             if value is not None and (type(value) is not int or not 1 <= value <= _LARGEST_PAD):
                 raise usage_error(option, f"{option} must be a whole number from 1 to {_LARGEST_PAD}.")
+
+
+def as_list(values: str | Iterable[str] | None) -> list[str]:
+    """A repeatable option, for which Python callers may give one string."""
+    return [values] if isinstance(values, str) else list(values or ())
+
+
+def parse_ignore(ignore: str | Iterable[str] | None) -> list[str]:
+    codes = sorted({code for entry in as_list(ignore) for code in entry.split(",")})
+    if unknown := [code for code in codes if code not in CODES]:
+        raise usage_error("--ignore", f"{unknown[0][:60]!r} is not a finding code.", "Run: ckptfix explain")
+    return codes
+
+
+def check_min_cosine(min_cosine: float | None, has_reference: bool) -> None:
+    if min_cosine is not None and not (isinstance(min_cosine, int | float) and 0 <= min_cosine <= 1):
+        raise usage_error("--min-cosine", "--min-cosine must be a number from 0 to 1.")
+    if min_cosine is not None and not has_reference:
+        raise usage_error("--min-cosine", "--min-cosine needs --reference.")
 
 
 def parse_size(size: str | int) -> int:

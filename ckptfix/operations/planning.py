@@ -96,6 +96,8 @@ def _is_a_copy(reading: Reading, candidate: Candidate) -> bool:
 def _has_changed(reading: Reading, checks: FileChecks, candidate: Candidate, deployment: Deployment) -> bool:
     if errors(checks.findings) or errors(judge(reading.model, deployment).findings):
         return True
+    if candidate.draft.options.undo or reading.model.kv_cache != candidate.stored.kv_cache:
+        return True
     same_layout = reading.model.dialect == candidate.stored.dialect
     # An output converted again is unpadded and padded on the way, and comes out as it went in.
     return not (same_layout and (_is_a_copy(reading, candidate) or _has_same_form(reading, candidate)))
@@ -122,10 +124,10 @@ def _read_source(source: Source, reference: Model | None, options: Options, cont
     return reading
 
 
-def _require_same_model(model: Model, reference: Model) -> None:
+def _require_same_model(draft: Draft, reference: Model) -> None:
     """Said before the writing, which may take an hour; the weights are compared after it."""
-    mismatch = check_architecture(model, reference)
-    if differences := [mismatch] if mismatch else list(check_settings(model, reference)):
+    mismatch = check_architecture(draft.model, reference)
+    if differences := draft.heeded([mismatch] if mismatch else check_settings(draft.model, reference)):
         raise Refusal(*differences)
 
 
@@ -155,7 +157,7 @@ def plan_conversion(
     checks, base = check_files(reading, context), Draft(reading.model, options, deployment, context)
     base.apply(restored(reading.model), "restore", "Undid the padding or reordering of an earlier conversion")
     if reference:
-        _require_same_model(base.model, reference)
+        _require_same_model(base, reference)
     repair_source(base, checks, reference if reference and reference.has_data else None)
     candidate = choose(base)
     files = _plan_files(reading, candidate, source, reference_source)

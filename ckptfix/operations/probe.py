@@ -1,11 +1,12 @@
 """`ckptfix.probe`: say whether a running server gives the numbers of the checkpoint's own weights."""
 
 import os
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from ckptfix.engines.deployment import resolve_deployment
-from ckptfix.findings import Refusal, environment_failures, errors, fold, usage_error
+from ckptfix.findings import Finding, Refusal, environment_failures, errors, fold, usage_error
 from ckptfix.operations.context import Context, working
 from ckptfix.reports import ProbeReport
 from ckptfix.serving.probe.client import Client
@@ -17,7 +18,7 @@ from ckptfix.storage.sources import PathLike, Source, locate
 
 _LONGEST_WAIT = 7 * 86400
 _DECODE_PROMPT, _DECODE_STEPS = 16, 32
-_FEWEST_POSITIONS = 16
+_FEWEST_POSITIONS, _MOST_TOKENS = 16, 8192
 _NOT_CHECKED = "long contexts and large batches, for which the server may choose other kernels"
 
 
@@ -57,22 +58,32 @@ def _setup(connection: Connection, gpu: str | None, moe_backend: str | None, kv_
 
 def _compute(
     source: Source, gate_up: str | None, device: str | None, prompts: PathLike | None, context: Context
-) -> Expected:
+) -> tuple[Expected, float | None, list[Finding]]:
+    """The expected values, the perplexity, and what that says of the checkpoint itself."""
     from ckptfix.forward import choose_device
     from ckptfix.forward.prompts import choose_prompts, read_prompts
     from ckptfix.operations.loading import gate_up_option, load
 
     order, entries = gate_up_option(gate_up, "--source-gate-up"), read_prompts(prompts)
     chosen = choose_device(device, "Computing the expected values")
+    from ckptfix.forward.outcome import Setting
+    from ckptfix.forward.runner import computing
+    from ckptfix.operations.garbage import Judge
     from ckptfix.serving.probe.computing import compute_expected
 
     folder = source.download()
-    model = load(folder, order).model
-    tokens = choose_prompts(entries, [folder], model.architecture.number("vocab_size"))
+    reading = load(folder, order)
+    vocabulary = reading.model.architecture.number("vocab_size")
+    tokens = choose_prompts(entries, [folder], vocabulary, _MOST_TOKENS)
     if sum(tokens.lengths) - len(tokens.ids) < _FEWEST_POSITIONS:
         detail = f"The prompts have too few tokens to tell noise from a fault; give over {_FEWEST_POSITIONS}."
         raise usage_error("--prompts", detail)
-    return compute_expected(model, source.name, tokens, chosen, context.team, context.progress)
+    expected, losses = compute_expected(reading.model, source.name, tokens, chosen, context.team, context.progress)
+    built_in = tokens if entries is None else choose_prompts(None, [folder], vocabulary)
+    with computing(context.team):
+        findings = Judge(reading, built_in, Setting(chosen, context.team, context.progress)).alone(losses)
+    command = f"convert {shlex.quote(source.name)} DST"
+    return expected, losses.perplexity(), [replace(f, fix=f.fix.replace("convert SRC DST", command)) for f in findings]
 
 
 def _examine(report: ProbeReport, client: Client, expected: Expected, setup: Setup) -> ProbeReport:
@@ -91,7 +102,9 @@ def _examine(report: ProbeReport, client: Client, expected: Expected, setup: Set
     except NotFinite:
         suspect = likely_fault(expected.traits, setup.deployment, setup.gpu_is_known)
         findings = [blamed("server-not-finite", url, "The server computes NaN or infinity.", suspect)]
-    return replace(report, ok=not errors(findings), findings=fold(findings), not_checked=(_NOT_CHECKED,))
+    return replace(
+        report, ok=not errors(findings), findings=fold([*report.findings, *findings]), not_checked=(_NOT_CHECKED,)
+    )
 
 
 def probe(
@@ -135,11 +148,13 @@ def probe(
         if client and source and not (wait or save):
             client.connect(model, 0, context.progress)  # A wrong URL or key should not cost a forward pass.
         try:
-            values = (
-                _compute(source, source_gate_up, device, prompts, context)
-                if source
-                else read_expected(Path(expected or ""))
-            )
+            if source:
+                values, perplexity, findings = _compute(source, source_gate_up, device, prompts, context)
+                report = replace(report, perplexity=perplexity, findings=fold(findings))
+            else:
+                values = read_expected(Path(expected or ""))
+            if errors(report.findings):  # A server that gave these numbers would be faithful, and of no use.
+                raise Refusal(*report.findings)
         except Refusal as refusal:
             return replace(report, findings=refusal.findings, not_checked=("any server: nothing says what is right",))
         report = replace(report, checkpoint=values.checkpoint, positions=len(values.predictions))

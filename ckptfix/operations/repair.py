@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ckptfix.codes import CODES
-from ckptfix.findings import Finding, Refusal, errors, finding
+from ckptfix.findings import Finding, Refusal, errors, finding, usage_error
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
@@ -14,6 +14,7 @@ from ckptfix.reports import Step
 from ckptfix.storage.numeric import scalar
 from ckptfix.transforms import repairs
 from ckptfix.transforms.block_scales import with_shared_global_scale
+from ckptfix.transforms.misreadings import KINDS, Misreading
 from ckptfix.validators import scale_sets
 from ckptfix.validators.difference import measure
 from ckptfix.validators.kv_cache import check_kv_cache
@@ -52,16 +53,28 @@ def _repair_values(draft: Draft, faults: Faults) -> None:
     if draft.model is not before:
         faults = scan_values(draft.model, draft.context.team, Progress())
     left = [item for items in faults.values() for item in items]
-    if errors(left):
+    if draft.heeded(left):
         raise Refusal(*left)
     draft.notes += left
+
+
+def _undo(draft: Draft, misreading: Misreading) -> None:
+    if not (names := misreading.matrices(draft.model)):
+        detail = f"--undo {str(misreading)[:80]} matches no matrix that could have that fault."
+        raise usage_error("--undo", detail, "Take the option from the remedy that ckptfix verify prints.")
+    model = misreading.undone(draft.model)
+    rounds = any(model.matrices[name].is_dense and not draft.model.matrices[name].is_dense for name in names)
+    description = f"{KINDS[misreading.code].step}, in {len(names)} matrices"
+    draft.apply(model, misreading.code, description, "rounding" if rounds else "exact")
 
 
 def repair_source(draft: Draft, checks: FileChecks, reference: Model | None) -> None:
     """What every target needs. Faults in names, labels and the index go away by themselves, as all are written anew."""
     faults = [item for item in checks.structure if item.severity != "info" and item.code not in _LEFT_TO_THE_TARGET]
-    if fatal := [item for item in errors(faults) if CODES[item.code].repair == "none"]:
-        raise Refusal(*fatal, *errors(checks.findings))
+    beyond_repair = [item for item in errors(faults) if CODES[item.code].repair == "none"]
+    if draft.heeded(beyond_repair):
+        raise Refusal(*draft.heeded([*beyond_repair, *checks.findings]))
+    draft.notes += beyond_repair
     draft.notes += [item for item in checks.structure if item.severity == "info" or item.code == "shard-ignored"]
     for code in dict.fromkeys(item.code for item in faults if CODES[item.code].repair != "none"):
         guessed = CODES[code].repair == "lossy"
@@ -69,6 +82,8 @@ def repair_source(draft: Draft, checks: FileChecks, reference: Model | None) -> 
         draft.repaired([item for item in faults if item.code == code], guessed)
     inverted = _inverted_by_reference(draft.model, reference) if reference and draft.model.has_data else {}
     _repair_values(draft, checks.values | inverted)
+    for text in draft.options.undo or ():
+        _undo(draft, Misreading.parse(text))
 
 
 def _share_global_scales(draft: Draft) -> None:

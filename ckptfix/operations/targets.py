@@ -11,14 +11,15 @@ from ckptfix.mappers.writing import assemble
 from ckptfix.models.architecture import Slot
 from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp, Matrix
 from ckptfix.operations import fp4_targets, integer_targets, shaping
+from ckptfix.operations.dense_experts import give_each_layer_one_format
 from ckptfix.operations.draft import Draft, Unsuitable
 from ckptfix.operations.repair import drop_side_scales
 from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.transforms import grouping, precision
 
-RECIPE_REVISION = 1
-"""Raise this when the same source and options would give other bytes, so that older outputs count as stale."""
+RECIPE_REVISION = 2
+"""Raise this when the same source and options could give other bytes, so that older outputs are checked again."""
 _FP4_FORMATS = (Nvfp4, Mxfp4, ScaledFp4)
 
 
@@ -122,6 +123,8 @@ class Target:
     recipe: Callable[[Draft], Checkpoint]
     gate_up: tuple[GateUp, ...] = ("interleaved",)
     """The orders that it can be written in."""
+    keeps_codes: bool = True
+    """False where it can give the experts a new format, whatever they had."""
 
 
 TARGETS = {
@@ -131,9 +134,9 @@ TARGETS = {
     "humming": Target(_to_humming),
     "modelopt": Target(fp4_targets.to_modelopt),
     "int4": Target(integer_targets.to_int4),
-    "int8": Target(integer_targets.to_int8),
-    "mxfp4": Target(_to_mxfp4),
-    "bf16": Target(_to_bf16),
+    "int8": Target(integer_targets.to_int8, keeps_codes=False),
+    "mxfp4": Target(_to_mxfp4, keeps_codes=False),
+    "bf16": Target(_to_bf16, keeps_codes=False),
 }
 
 
@@ -141,4 +144,6 @@ def run_recipe(draft: Draft) -> Checkpoint:
     target, order = TARGETS[draft.target], draft.options.gate_up
     if draft.model.architecture.is_gpt_oss and order and order not in target.gate_up:
         raise Unsuitable(f"its gate and up are always {target.gate_up[0]}; only nvfp4 follows --gate-up {order}")
+    if target.keeps_codes:
+        give_each_layer_one_format(draft)
     return target.recipe(draft)

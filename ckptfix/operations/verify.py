@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckptfix.codes import CODES
 from ckptfix.engines.deployment import Deployment, resolve_deployment
 from ckptfix.engines.verdict import Verdict, judge, serve_command
 from ckptfix.findings import Finding, Refusal, errors, finding, fold, usage_error
@@ -15,7 +14,9 @@ from ckptfix.models.model import Model
 from ckptfix.operations.checks import check_against_kernel, check_files
 from ckptfix.operations.context import Context, working
 from ckptfix.operations.forward import ForwardOptions, check_forward, forward_options
-from ckptfix.operations.loading import gate_up_option, load, load_reference, order_that_fits
+from ckptfix.operations.loading import gate_up_option, load, load_reference
+from ckptfix.operations.options import check_min_cosine, parse_ignore
+from ckptfix.operations.remedies import with_remedies
 from ckptfix.reports import VerifyReport
 from ckptfix.reports.comparison import summarize
 from ckptfix.storage.documents import Document, section, texts
@@ -26,7 +27,6 @@ from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import ReferenceCheck, compare
 from ckptfix.validators.side_files import check_side_files, usable_files
 
-_GATE_UP_CODES = ("gate-up-swapped", "gate-up-misordered")
 _REMEDIES_FOR_THE_ORIGINAL = ("hash-mismatch", "side-file-changed", "padding-not-zero")
 
 
@@ -40,17 +40,6 @@ class _Request:
     forward: ForwardOptions | None
 
 
-def _with_gate_up_remedy(findings: list[Finding], reading: Reading, reference: Model) -> list[Finding]:
-    if not any(item.code in _GATE_UP_CODES for item in findings):
-        return findings
-    order = order_that_fits(reading, reference)
-    fix = f"Run: ckptfix convert SRC DST --source-gate-up {order}"
-    fix = (
-        fix if order and order != reading.gate_up else "Export again; no --source-gate-up gives the reference's order."
-    )
-    return [replace(item, fix=fix) if item.code in _GATE_UP_CODES else item for item in findings]
-
-
 def _against_reference(request: _Request, reading: Reading, context: Context) -> ReferenceCheck:
     if request.reference is None:
         return ReferenceCheck([], not_checked=["the weights themselves: pass --reference to compare them"])
@@ -60,7 +49,7 @@ def _against_reference(request: _Request, reading: Reading, context: Context) ->
     except Refusal as refusal:
         return ReferenceCheck(list(refusal.findings), not_checked=["weights against the reference: it cannot be read"])
     result = compare(model, reference, context.team, context.progress, request.min_cosine)
-    return replace(result, findings=_with_gate_up_remedy(result.findings, reading, reference))
+    return replace(result, findings=with_remedies(result, reading, reference))
 
 
 def _check_given_order(reading: Reading, deployment: Deployment) -> list[Finding]:
@@ -76,14 +65,23 @@ def _known_finite(model: Model, compared: ReferenceCheck) -> set[str]:
     return {item.slot.name for item in compared.differences if item.passes and slots.get(item.slot.name) == item.slot}
 
 
+def _decided(item: Finding) -> Finding:
+    """What the weights alone left open, once the forward pass has found no fault."""
+    if item.code != "weights-undecided":
+        return item
+    return replace(item, severity="info", fix="Nothing to do: the forward pass found these layers' outputs sound.")
+
+
 def _with_forward(
-    report: VerifyReport, request: _Request, model: Model, verdict: Verdict, context: Context
+    report: VerifyReport, request: _Request, reading: Reading, verdict: Verdict, context: Context
 ) -> VerifyReport:
     if request.forward is None:
         return report
     sources: list[Source] = [source.download() for source in (request.source, request.reference) if source]
     reference = load_reference(sources[1]) if request.reference else None
-    result = check_forward(model, reference, sources, request.forward, report.deployment, verdict, context)
+    result = check_forward(reading, reference, sources, request.forward, report.deployment, verdict, context)
+    if result.summary and result.summary.logits and not errors(result.findings):
+        report = replace(report, findings=tuple(map(_decided, report.findings)))
     return _extended(replace(report, forward=result.summary), result.findings, result.not_checked)
 
 
@@ -116,7 +114,7 @@ def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, c
             report = _extended(report, not_checked=["any engine: --vllm none judges the files alone"])
         report = replace(report, comparison=summarize(compared.differences))
         report = _extended(report, compared.findings, compared.not_checked)
-        return _with_forward(report, request, model, verdict, context)
+        return _with_forward(report, request, reading, verdict, context)
     except Refusal as refusal:
         return _extended(report, refusal.findings, ["everything past the faults above, which stop the reading"])
 
@@ -126,15 +124,6 @@ def _converted_for(manifest: Manifest | None) -> Document:
     result = manifest.result if manifest else {}
     settings, guessed = section(result, "deployment"), texts(result.get("guessed"))
     return {name: value for name, value in settings.items() if name not in guessed or value is None}
-
-
-def _check_options(min_cosine: float | None, ignore: tuple[str, ...], has_reference: bool) -> None:
-    if min_cosine is not None and not (isinstance(min_cosine, int | float) and 0 <= min_cosine <= 1):
-        raise usage_error("--min-cosine", "--min-cosine must be a number from 0 to 1.")
-    if min_cosine is not None and not has_reference:
-        raise usage_error("--min-cosine", "--min-cosine needs --reference.")
-    if unknown := [code for code in ignore if code not in CODES]:
-        raise usage_error("--ignore", f"{unknown[0][:60]!r} is not a finding code.", "Run: ckptfix explain")
 
 
 def _runnable(item: Finding, report: VerifyReport, gate_up: GateUp | None) -> Finding:
@@ -154,16 +143,14 @@ def _runnable(item: Finding, report: VerifyReport, gate_up: GateUp | None) -> Fi
     )
 
 
-def _concluded(report: VerifyReport, ignore: tuple[str, ...], strict: bool, gate_up: GateUp | None) -> VerifyReport:
-    findings = fold(item for item in report.findings if item.code not in ignore)
-    ignored = sorted({item.code for item in report.findings} & set(ignore))
-    failing = [item for item in findings if item.severity != "info"] if strict else errors(findings)
+def _concluded(report: VerifyReport, ignore: list[str], strict: bool, gate_up: GateUp | None) -> VerifyReport:
     # Ignoring a fault that stopped the reading must not pass a checkpoint that was never checked.
-    if not report.serve:
-        findings, failing = fold(report.findings), list(report.findings)
-    not_checked = (*report.not_checked, *(f"{code}: found, and ignored as asked" for code in ignored))
+    was_read = bool(report.serve)
+    report = report.ignoring(ignore) if was_read else report
+    findings = fold(report.findings)
+    failing = [item for item in findings if item.severity != "info"] if strict else errors(findings)
     findings = tuple(_runnable(item, report, gate_up) for item in findings)
-    return replace(report, ok=not failing, findings=findings, not_checked=not_checked)
+    return replace(report, ok=was_read and not failing, findings=findings)
 
 
 def verify(
@@ -183,6 +170,7 @@ def verify(
     device: str | None = None,
     prompts: PathLike | None = None,
     min_cosine: float | None = None,
+    max_kl: float | None = None,
     strict: bool = False,
     ignore: Iterable[str] = (),
     workers: int | None = None,
@@ -193,20 +181,29 @@ def verify(
     A faulty checkpoint is a report whose `ok` is false. Wrong usage and a failing environment raise CkptfixError.
     """
     flags = {"vllm": vllm, "gpu": gpu, "tp": tp, "dp": dp, "ep": ep, "moe_backend": moe_backend, "no_plugin": no_plugin}
-    ignored = tuple(code for entry in ([ignore] if isinstance(ignore, str) else ignore) for code in entry.split(","))
-    _check_options(min_cosine, ignored, reference is not None)
+    ignored = parse_ignore(ignore)
+    check_min_cosine(min_cosine, reference is not None)
     with working(ckpt, workers) as context:
         source, other = locate(ckpt), None if reference is None else locate(reference, "REF")
         if report is not None:
             _check_report_path(Path(report), source, other)
         order = gate_up_option(source_gate_up, "--source-gate-up")
-        request = _Request(source, other, order, quick, min_cosine, forward_options(forward, quick, device, prompts))
+        options = forward_options(
+            forward=forward, quick=quick, device=device, prompts=prompts, max_kl=max_kl, has_reference=other is not None
+        )
+        request = _Request(source, other, order, quick, min_cosine, options)
         try:
             manifest, unreadable = read_manifest(source), ()
         except Refusal as refusal:
             manifest, unreadable = None, refusal.findings  # type: ignore[assignment]
         deployment = resolve_deployment(flags, _converted_for(manifest))
-        result = VerifyReport(ok=False, findings=unreadable, checkpoint=source.name, deployment=deployment)
+        result = VerifyReport(
+            ok=False,
+            findings=unreadable,
+            checkpoint=source.name,
+            reference=other.name if other else None,
+            deployment=deployment,
+        )
         result = _concluded(_check(result, request, manifest, context), ignored, strict, request.gate_up)
         if report is not None:
             from ckptfix.reports.page import write_page

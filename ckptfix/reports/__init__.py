@@ -1,9 +1,9 @@
 """The typed reports that the Python functions return and the command line prints."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Literal
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, Literal, TypeVar
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Finding
@@ -11,6 +11,7 @@ from ckptfix.reports.behaviour import ForwardSummary, ServerAgreement
 
 SCHEMA = 1
 Fidelity = Literal["exact", "rounding", "lossy"]
+AnyReport = TypeVar("AnyReport", bound="Report")
 _FIDELITIES: tuple[Fidelity, ...] = ("exact", "rounding", "lossy")
 
 
@@ -32,6 +33,15 @@ class Report:
     ok: bool
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()
+
+    def ignoring(self: AnyReport, codes: Container[str]) -> AnyReport:
+        """The report with the findings of these codes moved to `not_checked`."""
+        found = sorted({item.code for item in self.findings if item.code in codes})
+        return replace(
+            self,
+            findings=tuple(item for item in self.findings if item.code not in codes),
+            not_checked=(*self.not_checked, *(f"{code}: found, and ignored as asked" for code in found)),
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The object that --json prints."""
@@ -108,6 +118,7 @@ class ConvertReport(Report):
     serve: list[str] = field(default_factory=list)
     steps: tuple[Step, ...] = ()
     files: tuple[OutputFile, ...] = ()
+    source_bytes: int = 0
     output_bytes: int = 0
     comparison: Comparison | None = None
 
@@ -115,6 +126,7 @@ class ConvertReport(Report):
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport(Report):
     checkpoint: str
+    reference: str | None = None
     deployment: Deployment
     kernel: str | None = None
     serve: list[str] = field(default_factory=list)
@@ -162,4 +174,6 @@ class ProbeReport(Report):
     server_version: str | None = None
     saved: str | None = None
     positions: int = 0
+    perplexity: float | None = None
+    """Of the checkpoint's own weights, where they were run on real text."""
     agreement: ServerAgreement | None = None

@@ -30,11 +30,27 @@ class LogitAgreement:
     cosine: float
     """The median over tokens, of centred logits."""
     top1_agreement: float
+    kl_standard_error: float = 0.0
+    kl_p99: float = 0.0
+    """The KL that 99% of the tokens are within."""
+    kl_max: float = 0.0
+
+
+@dataclass(frozen=True)
+class ModuleError:
+    """What one branch of a layer costs, with its activations and KV cache rounded as the deployment rounds them."""
+
+    name: str
+    kind: str
+    error: float
+    """The root mean square over tokens of the error that it adds, relative to the hidden state."""
+    share: float
+    """Its part of all the modules' squared errors."""
 
 
 @dataclass(frozen=True)
 class InputRange:
-    """The inputs of one projection against its input scale; for experts, of that projection in all of a layer's."""
+    """One projection's inputs against their scale (for experts, in all of a layer's), or its keys or values."""
 
     name: str
     largest: float
@@ -57,6 +73,17 @@ class ForwardSummary:
     logits: LogitAgreement | None
     input_ranges: tuple[InputRange, ...]
     """The most clipped first."""
+    kv_ranges: tuple[InputRange, ...] = ()
+    """The same for the keys and values in an FP8 cache."""
+    chat_format: bool = False
+    """Whether the chat template was applied. Only the answers are then scored."""
+    quantized: tuple[str, ...] = ()
+    """What the deployment rounds besides the weights, and the figures count: `activations`, `kv_cache`."""
+    perplexity: float | None = None
+    """None on seeded token ids."""
+    reference_perplexity: float | None = None
+    ranking: tuple[ModuleError, ...] = ()
+    """The modules by the error that they add, the largest first."""
 
 
 @dataclass(frozen=True)
@@ -89,14 +116,44 @@ def forward_row(layer: LayerBehaviour) -> list[str]:
     return [number, layer.kind, *("-" if figure is None else f"{figure:.1%}" for figure in figures)]
 
 
+RANKING_HEADINGS = ("module", "part", "error", "share")
+
+
+def ranking_row(module: ModuleError) -> list[str]:
+    return [module.name, module.kind, f"{module.error:.1%}", f"{module.share:.0%}"]
+
+
+def describe_tokens(forward: ForwardSummary) -> str:
+    return f"{forward.tokens:,} tokens ({forward.prompts}{', in the chat format' if forward.chat_format else ''})"
+
+
+def _describe_room(worst: InputRange) -> str:
+    return (
+        f"{worst.name} has least room: {worst.largest / worst.allowed:.3g} times what its scale allows, "
+        f"with a clipping error of {worst.clipping_error:.1%}"
+    )
+
+
 def forward_notes(forward: ForwardSummary) -> dict[str, str]:
+    """The figures of the whole model, by their headings."""
     notes = {}
+    if forward.perplexity is not None:
+        notes["Perplexity"] = f"{forward.perplexity:.4g}"
+        if forward.reference_perplexity is not None:
+            change = forward.perplexity / forward.reference_perplexity - 1
+            notes["Perplexity"] += f"; the reference's is {forward.reference_perplexity:.4g}"
+            notes["Perplexity"] += f" ({change:+.1%})" if change < 10 else ""
     if logits := forward.logits:
-        notes["Logits"] = f"KL {logits.kl:.3g}, cosine {logits.cosine:.5f}, top-1 agreement {logits.top1_agreement:.0%}"
-    if forward.input_ranges:
-        worst = forward.input_ranges[0]
-        notes["Input range"] = (
-            f"{worst.name} has least room: {worst.largest / worst.allowed:.3g} times what its scale allows, "
-            f"with a clipping error of {worst.clipping_error:.1%}"
+        notes["KL"] = (
+            f"{logits.kl:.3g} nats, with a standard error of {logits.kl_standard_error:.2g}; "
+            f"99th percentile {logits.kl_p99:.3g}, largest {logits.kl_max:.3g}"
         )
+        notes["Logits"] = f"top-1 agreement {logits.top1_agreement:.1%}, cosine {logits.cosine:.5f}"
+    words = {"activations": "activations", "kv_cache": "the KV cache"}
+    notes["Counted"] = " and ".join(["the weights", *(words[name] for name in forward.quantized)])
+    notes["Counted"] += ", as this deployment rounds them" if forward.quantized else " alone"
+    if forward.input_ranges:
+        notes["Input range"] = _describe_room(forward.input_ranges[0])
+    if forward.kv_ranges:
+        notes["KV range"] = _describe_room(forward.kv_ranges[0])
     return notes | ({"First wrong": forward.first_wrong} if forward.first_wrong else {})

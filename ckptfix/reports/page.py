@@ -8,8 +8,16 @@ from pathlib import Path
 
 from ckptfix import __version__
 from ckptfix.findings import Finding
-from ckptfix.reports import Comparison, MatrixComparison, VerifyReport
-from ckptfix.reports.behaviour import FORWARD_HEADINGS, ForwardSummary, forward_notes, forward_row
+from ckptfix.reports import Comparison, LayerComparison, MatrixComparison, VerifyReport
+from ckptfix.reports.behaviour import (
+    FORWARD_HEADINGS,
+    RANKING_HEADINGS,
+    ForwardSummary,
+    describe_tokens,
+    forward_notes,
+    forward_row,
+    ranking_row,
+)
 from ckptfix.reports.words import EVIDENCE, counted, describe_deployment, describe_verdict, printable
 
 _SHADES = 8
@@ -34,70 +42,73 @@ def _finding(item: Finding) -> Iterator[str]:
     yield f"<p><strong>Fix.</strong> {_text(item.fix)}</p></article>"
 
 
-def _cell(items: list[MatrixComparison], least: float, most: float) -> str:
+def _cell(items: list[MatrixComparison]) -> str:
     if not items:
         return "<td></td>"
-    worst = max(items, key=lambda item: (not item.ok, item.relative_error))
-    shade = round((_SHADES - 1) * (worst.relative_error - least) / (most - least)) if most > least else 0
-    title = _text(f"{worst.name}: error {worst.relative_error:.4g}, cosine {worst.cosine:.5f}")
+    worst = max(items, key=lambda item: (not item.ok, item.relative_error / item.limit))
+    shade = min(int(_SHADES * worst.relative_error / worst.limit), _SHADES - 1)
+    title = _text(f"{worst.name}: error {worst.relative_error:.4g}, limit {worst.limit:.3g}, cosine {worst.cosine:.5f}")
     return f'<td class="s{shade}" title="{title}"></td>' if worst.ok else f'<td class="failed" title="{title}">!</td>'
 
 
 def _heat_map(comparison: Comparison) -> Iterator[str]:
+    """Shaded from no error to the limit. A scale that fitted the errors found would make noise look like a hot spot."""
     cells: dict[str, dict[int | None, list[MatrixComparison]]] = {}
     for item in comparison.details:
         cells.setdefault(item.layer or item.name, {}).setdefault(item.expert, []).append(item)
     experts = 1 + max((item.expert for item in comparison.details if item.expert is not None), default=-1)
-    worst = [
-        max(item.relative_error for item in cell)
-        for row in cells.values()
-        for cell in row.values()
-        if all(i.ok for i in cell)
-    ]
-    least, most = min(worst, default=0.0), max(worst, default=0.0)
     legend = "".join(f'<i class="s{shade}"></i>' for shade in range(_SHADES))
     yield "<h2>Relative error by layer and expert</h2>"
-    yield f'<p class="legend">{least:.4f} {legend} {most:.4f} <i class="failed">!</i> failed.'
+    yield f'<p class="legend">0 {legend} the limit for its format; <i class="failed">!</i> failed.'
     yield " Each cell is its worst matrix; point at it for the figures.</p>"
     yield '<div class="scroll"><table class="heat"><tr><th></th><th>other</th>'
     yield (
         "".join(f"<th>{expert if experts <= 32 or expert % 8 == 0 else ''}</th>" for expert in range(experts)) + "</tr>"
     )
     for layer, row in cells.items():
-        shown = "".join(_cell(row.get(expert, []), least, most) for expert in (None, *range(experts)))
+        shown = "".join(_cell(row.get(expert, [])) for expert in (None, *range(experts)))
         yield f"<tr><th>{_text(layer)}</th>{shown}</tr>"
     yield "</table></div>"
 
 
-def _layer_table(comparison: Comparison) -> Iterator[str]:
-    yield f"<h2>Worst of {counted(comparison.matrices, 'matrix', 'matrices')}, by layer</h2>"
-    headings = ("Matrix", "Cosine", "Norm ratio", "Relative error", "Limit", "Worst rows", "Failed")
-    yield '<div class="scroll"><table class="figures"><tr>' + "".join(f"<th>{text}</th>" for text in headings) + "</tr>"
-    for layer in comparison.layers:
-        item = layer.worst
-        figures = (f"{item.cosine:.5f}", f"{item.norm_ratio:.4g}", f"{item.relative_error:.4g}", f"{item.limit:.3f}")
-        rows = ", ".join(str(row) for row, _ in item.worst_rows)
-        cells = "".join(f"<td>{_text(cell)}</td>" for cell in (item.name, *figures, rows, layer.failed))
-        yield f'<tr class="{"" if item.ok else "error"}">{cells}</tr>'
+def _table(headings: Iterable[str], rows: Iterable[tuple[Iterable[object], bool]]) -> Iterator[str]:
+    """Each row comes with whether it passed."""
+    cells = "".join(f"<th>{text.capitalize()}</th>" for text in headings)
+    yield f'<div class="scroll"><table class="figures"><tr>{cells}</tr>'
+    for row, ok in rows:
+        cells = "".join(f"<td>{_text(cell)}</td>" for cell in row)
+        yield f'<tr class="{"" if ok else "error"}">{cells}</tr>'
     yield "</table></div>"
 
 
+def _layer_row(layer: LayerComparison) -> list[object]:
+    item = layer.worst
+    figures = (f"{item.cosine:.5f}", f"{item.norm_ratio:.4g}", f"{item.relative_error:.4g}", f"{item.limit:.3f}")
+    return [item.name, *figures, ", ".join(str(row) for row, _ in item.worst_rows), layer.failed]
+
+
+def _layer_table(comparison: Comparison) -> Iterator[str]:
+    yield f"<h2>Worst of {counted(comparison.matrices, 'matrix', 'matrices')}, by layer</h2>"
+    headings = ("matrix", "cosine", "norm ratio", "relative error", "limit", "worst rows", "failed")
+    yield from _table(headings, ((_layer_row(layer), layer.worst.ok) for layer in comparison.layers))
+
+
 def _forward(forward: ForwardSummary) -> Iterator[str]:
-    yield f"<h2>Forward pass over {counted(forward.tokens, 'token')}</h2>"
+    yield f"<h2>Forward pass over {_text(describe_tokens(forward))}</h2>"
     yield from (f"<p>{name}: {_text(text)}</p>" for name, text in forward_notes(forward).items())
+    if forward.ranking:
+        yield "<h2>Modules by the error that they add</h2><p>The first are those to keep in higher precision.</p>"
+        yield from _table(RANKING_HEADINGS, ((ranking_row(module), True) for module in forward.ranking))
     if forward.layers:
-        headings = "".join(f"<th>{text.capitalize()}</th>" for text in FORWARD_HEADINGS)
-        yield f'<div class="scroll"><table class="figures"><tr>{headings}</tr>'
-        for layer in forward.layers:
-            cells = "".join(f"<td>{_text(cell)}</td>" for cell in forward_row(layer))
-            yield f'<tr class="{"" if layer.ok else "error"}">{cells}</tr>'
-        yield "</table></div>"
+        yield "<h2>Each part on the reference's hidden states</h2>"
+        yield from _table(FORWARD_HEADINGS, ((forward_row(layer), layer.ok) for layer in forward.layers))
 
 
 def _body(report: VerifyReport) -> Iterator[str]:
     yield f'<header class="{"ok" if report.ok else "error"}"><h1>{_text(describe_verdict(report))}</h1><dl>'
     facts = {
         "Checkpoint": report.checkpoint,
+        "Reference": report.reference,
         "Deployment": describe_deployment(report.deployment),
         "MoE kernel": report.kernel,
         "Serve": report.ok and report.deployment.vllm and shlex.join(report.serve),
@@ -106,11 +117,11 @@ def _body(report: VerifyReport) -> Iterator[str]:
     yield "</dl></header><h2>Findings</h2>" + "<p>None.</p>" * (not report.findings)
     for item in report.findings:
         yield from _finding(item)
+    if report.forward:
+        yield from _forward(report.forward)
     if report.comparison:
         yield from _heat_map(report.comparison)
         yield from _layer_table(report.comparison)
-    if report.forward:
-        yield from _forward(report.forward)
     if report.not_checked:
         yield "<h2>Not checked</h2><ul>" + "".join(f"<li>{_text(text)}</li>" for text in report.not_checked) + "</ul>"
     yield f"<footer>ckptfix {__version__}</footer>"

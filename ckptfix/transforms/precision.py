@@ -9,7 +9,8 @@ import numpy as np
 from ckptfix.formats import quantize
 from ckptfix.formats.floats import from_float32
 from ckptfix.formats.packed import Packed, decode, widen_scales
-from ckptfix.formats.schemes import Dense, Integer, Mxfp4, ScaledFp4, ceil_div
+from ckptfix.formats.rounding import round_to
+from ckptfix.formats.schemes import Dense, Fp8, Integer, Mxfp4, Nvfp4, ScaledFp4, ceil_div
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, Computed, Shape
@@ -92,6 +93,28 @@ def requantized(scheme: Mxfp4 | Integer, matrix: Matrix) -> Matrix:
     codes = _Derived(code_type, (rows, columns // scheme.codes_per_word), best_codes, matrix)
     scales = _Derived(scale_type, (rows, ceil_div(columns, scheme.group_size)), best_scales, matrix)
     return matrix.reformatted(scheme, codes, scales)
+
+
+def quantized_like(neighbour: Matrix, matrix: Matrix) -> Matrix:
+    """`matrix`, rounded to its neighbour's format."""
+    scheme, (rows, columns) = neighbour.format, matrix.shape
+    if isinstance(scheme, Mxfp4):
+        return requantized(scheme, matrix)
+    assert isinstance(scheme, Integer | Nvfp4 | Fp8)
+    scale_dtype = neighbour.scales.dtype if neighbour.scales else "F32"
+    groups = (rows, ceil_div(columns, scheme.group_size or 1))
+
+    def part(name: str, dtype: str, shape: Shape) -> Array:
+        return _Derived(
+            dtype, shape, lambda packed: getattr(round_to(decode(packed), scheme, scale_dtype), name), matrix
+        )
+
+    codes = part("codes", neighbour.codes.dtype, (rows, columns // scheme.codes_per_word))
+    return replace(
+        matrix.reformatted(scheme, codes, neighbour.scales and part("scales", scale_dtype, groups)),
+        zeros=neighbour.zeros and part("zeros", "U8", groups),
+        global_scale=neighbour.global_scale and part("global_scale", "F32", ()),
+    )
 
 
 def with_folded_scales(matrix: Matrix) -> Matrix:

@@ -22,6 +22,8 @@ class ReferenceCheck:
     findings: list[Finding]
     differences: list[Difference] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    causes: dict[str, str] = field(default_factory=dict)
+    """The finding's code for each matrix or tensor that failed, by the model's name for it."""
 
 
 def check_architecture(model: Model, reference: Model) -> Finding | None:
@@ -100,4 +102,4 @@ def compare(
     findings += [*check_scales(model, reference, differences), *check_router_biases(model, reference)]
     alone = [name for name in model.matrices if name not in reference.matrices]
     not_checked = [f"{len(alone)} matrices that the reference lacks, such as {alone[0]}"] if alone else []
-    return ReferenceCheck(findings, differences, not_checked)
+    return ReferenceCheck(findings, differences, not_checked, {name: item.code for name, item in causes.items()})

@@ -8,6 +8,7 @@ from itertools import accumulate
 
 from ckptfix.findings import Refusal, finding
 from ckptfix.forward.arithmetic import EXACT, Variant, has_quantized_inputs
+from ckptfix.forward.perplexity import Losses
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.ranges import is_clipped
 from ckptfix.forward.runner import Runner, computing
@@ -40,12 +41,15 @@ def _variants(model: Model) -> dict[str, Variant]:
     return variants
 
 
-def _predictions(runner: Runner, progress: Progress) -> list[list[Top]]:
-    """For each variant."""
+def _predictions(runner: Runner, losses: Losses, progress: Progress) -> list[list[Top]]:
+    """For each variant. The losses are the first's."""
+    progress.start("Running the forward pass", runner.total_bytes())
     hidden = runner.final_hidden(progress)
     tops: list[list[Top]] = [[] for _ in hidden]
     for block in runner.token_blocks():
-        for own, logits in zip(tops, runner.logits(hidden[:, block]), strict=True):
+        variants = runner.logits(hidden[:, block])
+        losses.add(variants[0])
+        for own, logits in zip(tops, variants, strict=True):
             if not logits.isfinite().all():
                 detail = "The checkpoint's own forward pass gives NaN or infinity, so no server can be right."
                 raise Refusal(finding("forward-not-finite", (), detail, fix="Run: ckptfix verify CKPT --forward"))
@@ -58,13 +62,13 @@ def _predictions(runner: Runner, progress: Progress) -> list[list[Top]]:
 
 def compute_expected(
     model: Model, name: str, prompts: Prompts, device: str, team: Team, progress: Progress
-) -> Expected:
-    """`model` is as stored."""
-    variants = _variants(model)
+) -> tuple[Expected, Losses]:
+    """What a server of `model`, as stored, should answer; and how well its weights predict the prompts."""
+    variants, losses = _variants(model), Losses(prompts)
     with computing(team):
         runner = Runner(model, prompts, device, team, list(variants.values()), measures_ranges=True)
-        predictions = dict(zip(variants, _predictions(runner, progress), strict=True))
-    ranges = (runner.arithmetic.ranges or {}).values() if _input_formats(model) else ()
+        predictions = dict(zip(variants, _predictions(runner, losses, progress), strict=True))
+    ranges = [item for item in runner.ranges() if not item.is_cache] if _input_formats(model) else []
     clipped = sorted(filter(is_clipped, ranges), key=lambda item: -item.clipped_energy / item.energy)
     traits = Traits(
         family=model.architecture.family.name,
@@ -78,4 +82,4 @@ def compute_expected(
     )
     exact = predictions["exact"]
     noise = {key: distances(exact, predictions[key]) for key in ARITHMETICS if key in predictions}
-    return Expected(name, traits, list(map(list, prompts.ids)), exact, noise, predictions.get("no biases", []))
+    return Expected(name, traits, list(map(list, prompts.ids)), exact, noise, predictions.get("no biases", [])), losses

@@ -1,0 +1,55 @@
+"""The built-in texts, each a question with its answer. Any model that writes English or Python predicts them well."""
+
+from typing import NamedTuple
+
+
+class Exchange(NamedTuple):
+    question: str
+    """Used only in a chat format."""
+    answer: str
+    length: int
+    """The most tokens of the answer that are used."""
+
+
+_CODE = '''import os
+import sys
+
+
+class Reader:
+    """Read the lines of a file."""
+
+    def __init__(self, path, encoding=None):
+        self.path = path
+        self.encoding = encoding
+        self.lines = []
+
+    def read(self):
+        """Return the list of lines in the file."""
+        if not os.path.exists(self.path):
+            raise ValueError("file does not exist: %r" % self.path)
+        with open(self.path, encoding=self.encoding) as f:
+            for line in f:
+                self.lines.append(line.strip())
+        return self.lines
+
+    def __len__(self):
+        return len(self.lines)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        print(name, len(Reader(name).read()))
+'''
+_PROSE = (
+    "A function is a block of code that can be called from other parts of a program. When the function is called, the "
+    "arguments are passed to it, and the result is returned to the caller. If there is no return statement, the value "
+    "of the call is None. If an error occurs, an exception is raised, and the caller may catch it."
+)
+_ARITHMETIC = "Le train parcourt 240 km en 3 heures. Sa vitesse est donc 240 / 3 = 80, soit 80 km/h."
+
+# The first reaches past gpt-oss's sliding window and Nemotron's Mamba chunk, both 128.
+EXCHANGES = (
+    Exchange("Write a Python class that reads the lines of a file.", _CODE, 160),
+    Exchange("What is a function in Python?", _PROSE, 64),
+    Exchange("Un train parcourt 240 km en 3 heures. Quelle est sa vitesse ?", _ARITHMETIC, 32),
+)

@@ -1,0 +1,42 @@
+"""Experts that calibration never reached, which their producer left dense among quantized ones."""
+
+from functools import partial
+
+from ckptfix.findings import finding
+from ckptfix.models.architecture import Block
+from ckptfix.models.model import Model
+from ckptfix.operations import shaping
+from ckptfix.operations.draft import Draft
+from ckptfix.transforms.precision import quantized_like
+from ckptfix.validators.experts import count_experts, dense_among_quantized
+
+
+def mixed_blocks(model: Model) -> dict[Block, list[str]]:
+    """Each block that has both kinds of expert, with its dense matrices."""
+    return {block: names for block in model.architecture.blocks if (names := dense_among_quantized(model, block))}
+
+
+def _quantized(model: Model, block: Block, dense: list[str]) -> Model:
+    for roles in (block.roles[:-1], block.roles[-1:]):
+        neighbours = (model.matrices[name] for name in (*block.matrices(*roles), *block.matrices()))
+        neighbour = next(matrix for matrix in neighbours if not matrix.is_dense)
+        names = [name for name in dense if name.endswith(roles)]
+        model = model.mapped_fused(partial(quantized_like, neighbour), names)
+    return model
+
+
+def give_each_layer_one_format(draft: Draft) -> None:
+    """Quantize the dense experts where that is allowed; otherwise dequantize the others of their layers."""
+    model, blocks = draft.model, mixed_blocks(draft.model)
+    if not draft.options.allow_lossy:
+        shaping.dequantize(draft, [name for block in blocks for name in block.matrices()], report=False)
+        return
+    for block, names in blocks.items():
+        model = _quantized(model, block, names)
+    dense = [name for names in blocks.values() for name in names]
+    origins, count = [draft.model.matrices[name].codes.origin for name in dense], count_experts(dense)
+    description = f"Quantized {count} dense expert{'' if count == 1 else 's'} to the format of the others"
+    if draft.apply(model, "experts-unquantized", description, "lossy"):
+        fix = "convert quantized them by plain rounding; added_error gives the largest error."
+        detail = f"In the source: {count} of the experts are dense among quantized ones."
+        draft.notes.append(finding("experts-unquantized", origins, detail, severity="info", fix=fix))
