@@ -6,8 +6,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 .PHONY: demo test benchmark docs
 
 demo: $(VENV)/product
-	$(BIN)/ckptfix convert examples/gptoss-nvfp4 build/demo --force
-	$(BIN)/ckptfix verify build/demo --reference examples/gptoss-bf16
+	$(BIN)/ckptfix convert examples/gptoss-trained-nvfp4 build/demo --force
+	$(BIN)/ckptfix verify build/demo --reference examples/gptoss-trained-bf16
 
 test: $(VENV)/development
 	$(BIN)/ruff check .

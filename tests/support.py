@@ -22,6 +22,8 @@ DATA = ROOT / "tests" / "data"
 EXAMPLE = ROOT / "examples" / "gptoss-nvfp4"
 SHARED = Path(os.environ.get("CKPTFIX_SHARED", ROOT.parent / "shared"))
 REFERENCE = ROOT / "examples" / "gptoss-bf16"
+TRAINED_EXAMPLE = ROOT / "examples" / "gptoss-trained-nvfp4"
+TRAINED_REFERENCE = ROOT / "examples" / "gptoss-trained-bf16"
 GPTQ = DATA / "corpus" / "gptoss-square-onecomp140-g64"
 NEMOTRON = DATA / "corpus" / "nemotron-modelopt049-mixed"
 
@@ -36,6 +38,14 @@ _NEMOTRON_VARIANTS = """
     modelopt049-mixed modelopt049-nvfp4"""
 CORPUS = [f"gptoss-square-{variant}" for variant in _GPT_OSS_VARIANTS.split()]
 CORPUS += [f"nemotron-{variant}" for variant in _NEMOTRON_VARIANTS.split()]
+TRAINED = [
+    "gptoss-trained-modelopt049-nvfp4",
+    "gptoss-trained-onecomp140-g64",
+    "nemotron-trained-modelopt049-nvfp4-kvcast",
+    "nemotron-trained-llmcompressor015-gptq-nvfp4",
+    "nemotron-trained-llmcompressor015-awq",
+    "nemotron-trained-llmcompressor015-nvfp4-fp8kv",
+]
 
 
 def shared(path):
@@ -54,7 +64,15 @@ def corpus(name):
     return committed if committed.exists() else shared(f"corpus/{name}")
 
 
+def trained(name):
+    """A trained model, or a real producer's quantization of one."""
+    committed = {"gptoss-trained-modelopt049-nvfp4": TRAINED_EXAMPLE, "gptoss-trained-bf16": TRAINED_REFERENCE}
+    return committed.get(name) or shared(f"trained/{name}")
+
+
 def reference_of(name):
+    if "-trained-" in name:
+        return trained(f"{name.partition('-')[0]}-trained-bf16")
     return corpus("nemotron-bf16" if name.startswith("nemotron") else "gptoss-square-bf16")
 
 

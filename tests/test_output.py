@@ -206,6 +206,8 @@ def test_a_stale_destination_needs_force(change, copy, out, monkeypatch):
         _change_one_weight(source if change == "source" else out)
     if change == "recipe":
         monkeypatch.setattr("ckptfix.operations.destination.RECIPE_REVISION", 10**6)
+        assert ckptfix.convert(source, out).current  # A new recipe that gives the same bytes makes nothing stale.
+        monkeypatch.setattr("ckptfix.mappers.plugin.SWIGLU_LIMIT", 7)
     (out / "notes.txt").write_text("mine")
     before = files_of(out)
     assert codes(ckptfix.convert(source, out, **options)) == {"destination-stale"}

@@ -284,6 +284,14 @@ CONFIG: tuple[Code, ...] = (
         "automatic",
     ),
     Code(
+        "dtype-float16",
+        "warning",
+        "The config asks for gpt-oss to be served in float16.",
+        "vLLM refuses that for MXFP4, and in other formats the activations are reported to overflow.",
+        "Serve with --dtype bfloat16, or relabel it: ckptfix convert SRC DST",
+        "automatic",
+    ),
+    Code(
         "embeddings-tied",
         "error",
         "tie_word_embeddings is set.",

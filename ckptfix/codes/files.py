@@ -114,8 +114,8 @@ FILES: tuple[Code, ...] = (
     Code(
         "stop-token-missing",
         "warning",
-        "The gpt-oss stop token 200012 is not in eos_token_id.",
-        "Generation runs on after a tool call.",
+        "gpt-oss's stop token for tool calls, 200012, is not in eos_token_id.",
+        "Generation runs on where it should stop.",
         CONVERT,
         "automatic",
     ),

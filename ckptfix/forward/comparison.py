@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -24,12 +25,21 @@ from ckptfix.models.model import Model
 from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement, ModuleError
 from ckptfix.transforms.restore import restored
 
-# Sharp attention and squared activations magnify the error of their weights. docs/limits.md has the measurements.
-_MAGNIFICATION = 3.0
-# An output of zero has an error of 1, and an unrelated one of 1.4.
-_LIMITS = (0.02, 0.8)
-# What a part adds is judged against no less than this share of the hidden state: some add next to nothing.
-_NEGLIGIBLE = 0.02
+
+class _Allowance(NamedTuple):
+    """How much error a kind of part may add. docs/limits.md has the measurements."""
+
+    magnification: float
+    """Of the noise that its formats allow its weights."""
+    most: float
+    """An output of zero has an error of 1, and an unrelated one of 1.4."""
+    negligible: float
+    """What it adds is judged against no less than this share of the hidden state: some parts add next to nothing."""
+
+
+# A sharp softmax magnifies the error of its weights, most where a head attends to nothing and adds little.
+_ATTENTION, _OTHER_PARTS = _Allowance(2.0, 0.7, 0.2), _Allowance(1.3, 0.5, 0.02)
+_LEAST_LIMIT = 0.02
 _SETTINGS_LIMIT = 0.002
 _ROUTING_LIMIT = 0.75
 _SETTINGS_ROUTING_LIMIT = 0.98
@@ -69,7 +79,11 @@ def _shared_experts(ours: Update, theirs: Update) -> torch.Tensor | None:
     return both / max(ours.routing.shape[-1], theirs.routing.shape[-1])
 
 
-def _noise_limit(*sides: Iterable[tuple[str, Matrix]]) -> float:
+def _allowance(kind: str) -> _Allowance:
+    return _ATTENTION if kind == "attention" else _OTHER_PARTS
+
+
+def _noise_limit(kind: str, *sides: Iterable[tuple[str, Matrix]]) -> float:
     variance = 0.0
     for side in sides:
         by_role: dict[str, float] = {}
@@ -77,7 +91,7 @@ def _noise_limit(*sides: Iterable[tuple[str, Matrix]]) -> float:
             role, own = name.rpartition(".")[2], sum(NOISE[step] ** 2 for step in matrix.history)
             by_role[role] = max(by_role.get(role, 0.0), own)
         variance += sum(by_role.values())
-    return min(max(_MAGNIFICATION * math.sqrt(variance), _LIMITS[0]), _LIMITS[1])
+    return min(max(_allowance(kind).magnification * math.sqrt(variance), _LEAST_LIMIT), _allowance(kind).most)
 
 
 def _settings_errors(ours: Update, control: Update) -> torch.Tensor:
@@ -138,12 +152,12 @@ class _Comparison:
         return torch.cat([own, *[_widened(given, self.ours.width)] * copies])
 
     def _step(self, index: int, own: torch.Tensor, given: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        name = self.ours.parts[index].name
+        name, kind, _ = self.ours.parts[index]
         ours, theirs = self.ours.update(index, self._inputs(own, given)), self.theirs.update(index, given)
         wanted = require_finite(name, theirs.values, _REFERENCE)[0]
         own, after = own + require_finite(name, ours.values)[_OWN], given + wanted
         self.figures[name].add(
-            added=_errors(ours.values[_WEIGHTS_ONLY], wanted, _NEGLIGIBLE * _lengths(given[0])),
+            added=_errors(ours.values[_WEIGHTS_ONLY], wanted, _allowance(kind).negligible * _lengths(given[0])),
             harm=_lengths(ours.values[_SERVED] - _widened(wanted, self.ours.width)) / (_lengths(after[0]) + _TINY),
             settings=_settings_errors(ours, self.control.update(index, given)) if self.control else None,
             routing=_shared_experts(ours, theirs),
@@ -201,15 +215,15 @@ class _Comparison:
     def _judge_parts(self, outcome: Outcome) -> None:
         name = self.ours.layers.embedding
         # No later part would show it, as each is given the reference's states.
-        if name in self.figures and (error := float(self.figures[name]["drift"].median())) > _LIMITS[0]:
+        if name in self.figures and (error := float(self.figures[name]["drift"].median())) > _LEAST_LIMIT:
             outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}, by {error:.0%}.")
         for index, part in enumerate(self.ours.parts):
             if part.name in self.figures:
-                limit = _noise_limit(self.ours.matrices(index).items(), self.theirs.matrices(index).items())
+                limit = _noise_limit(part.kind, self.ours.matrices(index).items(), self.theirs.matrices(index).items())
                 self._judge_part(outcome, part.name, part.kind, limit)
         if _HEAD in self.figures:
             # Centring takes away what all logits share, but none of their noise.
-            limit = max(_noise_limit([(_HEAD, self.ours.head)], [(_HEAD, self.theirs.head)]), 0.05)
+            limit = max(_noise_limit("head", [(_HEAD, self.ours.head)], [(_HEAD, self.theirs.head)]), 0.05)
             self._judge_part(outcome, _HEAD, "head", limit)
 
     def _ranking(self, layers: list[LayerBehaviour]) -> list[ModuleError]:

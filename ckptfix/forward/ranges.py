@@ -8,9 +8,9 @@ from ckptfix.findings import Finding, finding
 from ckptfix.forward.arithmetic import Range
 from ckptfix.reports.behaviour import InputRange
 
-# Sound NVFP4 rounding costs a tenth of the inputs. Other text than the calibration's may always clip a little.
-_NOTABLE_ERROR = 0.15
-_GROSS_ERROR = 0.4
+# Sound NVFP4 rounding costs a tenth of the inputs. On other text than the calibration's, squared ReLUs clip by 18%.
+_NOTABLE_ERROR = 0.25
+_GROSS_ERROR = 0.45
 # Sound FP8 costs keys and values 3%, and attention magnifies what the keys lose.
 _NOTABLE_CACHE_ERROR = 0.1
 _GROSS_CACHE_ERROR = 0.25

@@ -22,6 +22,7 @@ from ckptfix.storage.documents import Document, section
 
 PLUGIN_DIALECTS = {module.DIALECT.name: module.DIALECT for module in (plugin_nvfp4, plugin_marlin, plugin_cutlass)}
 _BY_SUFFIX = {".qweight": gptq.DIALECT, "weight_packed": compressed_tensors.DIALECT, "blocks": openai_mxfp4.DIALECT}
+_ROTATION_KEYS = ("rotated", "transform_config", "rotation_config", "spinquant_config")
 _READ_METHODS = (*gptq.METHODS, compressed_tensors_config.METHOD, "mxfp4", "gpt_oss_mxfp4", None)
 
 
@@ -41,8 +42,9 @@ def _refuse_unread_schemes(checkpoint: Checkpoint, config: Document) -> None:
         raise unsupported((CONFIG, "quantization_config"), "The checkpoint is AWQ, which is not read.")
     if method not in _READ_METHODS and not str(method).startswith("modelopt"):
         raise unsupported((CONFIG, "quant_method"), f"The quantization method {str(method)[:40]} is not read.")
-    if config.get("rotated") is True or config.get("transform_config"):
-        raise unsupported((CONFIG, "quantization_config"), "The weights are rotated, and need transforms at run time.")
+    if rotations := [key for key in _ROTATION_KEYS if config.get(key)]:
+        detail = f"The weights are rotated ({rotations[0]}), and need transforms at run time."
+        raise unsupported((CONFIG, "quantization_config", *rotations), detail)
     if method in gptq.METHODS and config.get("checkpoint_format", "gptq") not in ("gptq", "gptq_v2", None):
         detail = f"The GPTQ checkpoint format {str(config['checkpoint_format'])[:40]} is not read."
         raise unsupported((CONFIG, "checkpoint_format"), detail)

@@ -114,8 +114,9 @@ class Architecture:
         limits.enforce(value, most, f"as {key}", "config.json")
         return value
 
-    def require_positive(self, key: str) -> None:
-        value = self.config.get(key, 1)
+    def require_positive(self, key: str, settings: Document | None = None) -> None:
+        """In `settings`, or else in the config. Absent is fine, as there is a default; null is not."""
+        value = (self.config if settings is None else settings).get(key, 1)
         if type(value) not in (int, float) or not 0 < value < 1e30:
             raise invalid_setting(key, value, "a positive number")
 

@@ -13,6 +13,12 @@ TOOL_CALL_TOKEN = 200012
 _DOTTED = re.compile(r"(\.experts\.(?:gate_up|down)_proj)\.(\w+)$")
 
 
+def _check_settings(plan: Architecture) -> None:
+    settings = _behaviour(plan.config)
+    for key in ("swiglu_limit", "swiglu_alpha", "rope_theta", "sliding_window"):
+        plan.require_positive(key, settings)
+
+
 def _fill(plan: Architecture) -> None:
     hidden, experts = plan.size("hidden"), plan.number("num_local_experts")
     plan.number("num_experts_per_tok", plan.number("experts_per_token", min(4, experts)), most=experts)
@@ -25,6 +31,7 @@ def _fill(plan: Architecture) -> None:
         plan.add_matrix(layer, f"{layer}.mlp.router", "router", Size(experts), hidden, bias=True)
         block = Block(f"{layer}.mlp.experts", experts, ("gate_proj", "up_proj", "down_proj"))
         plan.add_experts(layer, block, hidden, bias=True)
+    _check_settings(plan)
     plan.add_embeddings("model.embed_tokens.weight", "model.norm.weight")
 
 

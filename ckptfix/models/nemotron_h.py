@@ -13,6 +13,7 @@ _MIXERS = {
     **dict.fromkeys(("E", "moe"), "moe"),
     **dict.fromkeys(("-", "mlp"), "mlp"),
 }
+_ACTIVATIONS = ("relu2", "silu", "swish", "relu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "quick_gelu")
 _EMBEDDINGS = re.compile(r"^backbone\.(embedding|embed_tokens)\.")
 
 
@@ -92,7 +93,17 @@ def _add_draft_step(plan: Architecture, step: int) -> None:
         plan.add_tensor(layer, f"{layer}.{norm}.weight", "norm", hidden)
 
 
+def _check_settings(plan: Architecture) -> None:
+    settings = _behaviour(plan.config)
+    for key in ("mlp_hidden_act", "mamba_hidden_act"):
+        if settings[key] not in _ACTIVATIONS:
+            raise invalid_setting(key, settings[key], f"an activation, such as {' or '.join(_ACTIVATIONS[:2])}")
+    if settings["sliding_window"] is not None:
+        plan.require_positive("sliding_window")
+
+
 def _fill(plan: Architecture) -> None:
+    _check_settings(plan)
     kinds = mixers(plan.config)
     if plan.number("num_hidden_layers", len(kinds)) != len(kinds):
         wanted = f"{len(kinds)}, the length of the layer pattern"

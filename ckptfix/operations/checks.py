@@ -32,14 +32,12 @@ class FileChecks:
         return [*self.structure, *(item for items in self.values.values() for item in items), *self.side_scales]
 
 
-def check_files(
-    reading: Reading, context: Context, known_finite: Container[str] = (), *, is_served: bool = True
-) -> FileChecks:
+def check_files(reading: Reading, context: Context, known_finite: Container[str] = ()) -> FileChecks:
     model = reading.model
     structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents)]
     structure += [*scale_sets.check_act_order(model), *check_unquantized(model)]
     side_scales = [item for _, item in scale_sets.check_input_scales(model)]
-    side_scales += check_kv_cache(model, is_served)
+    side_scales += check_kv_cache(model)
     original = unpadded(model)
     if not model.has_data:
         return FileChecks(structure, {}, side_scales)

@@ -11,13 +11,16 @@ from ckptfix.forward.outcome import Outcome, Setting, run_alone
 from ckptfix.forward.perplexity import Losses
 from ckptfix.forward.prompts import Prompts
 from ckptfix.mappers.reading import Reading
-from ckptfix.operations.remedies import Rereading, rereadings
+from ckptfix.models.model import Model
+from ckptfix.operations.remedies import rereadings
 
-# Below this, no misreading could make a model several times better.
-SUSPICIOUS_PERPLEXITY = 30.0
+# A model that does better on the built-in texts is taken to be sound, and no misreading is tried.
+SUSPICIOUS_PERPLEXITY = 10.0
+SOUND_PERPLEXITY = 30.0
 # Guessing gives a perplexity of the vocabulary's size. These are powers of that size, for the best predicted text.
-HIGH_POWER, GARBAGE_POWER = 0.5, 0.65
-LEAST_RESTORATION = 3.0
+HIGH_POWER, GARBAGE_POWER = 0.4, 0.55
+# A misreading must lower the perplexity so many times: to that of a sound model, or else out of the range of garbage.
+RESTORATION_TO_SOUND, RESTORATION = 1.25, 3.0
 MOST_OVER_REFERENCE, NOTABLY_OVER_REFERENCE = 3.0, 1.5
 _TRIAL_TOKENS = 512
 _MISREADINGS = {
@@ -40,30 +43,36 @@ class Judge:
         return self.reading.model.architecture.number("vocab_size")
 
     def _on_trial_text(self, losses: Losses) -> Losses:
-        """The losses on the built-in texts; with no tokenizer, on the first of the user's tokens."""
+        """The weights' own losses on the built-in texts; with no tokenizer, on the first of the user's tokens."""
         prompts = self.built_in if self.built_in.is_text else next(losses.prompts.batches(_TRIAL_TOKENS))
-        if prompts.ids == losses.prompts.ids:
+        if prompts.ids == losses.prompts.ids and self.setting.kernels is None:
             return losses
-        return run_alone(self.reading.model, prompts, self.setting, "Running the trial text").losses
+        return self._run(self.reading.model, prompts, "Running the trial text")
 
-    def _best_rereading(self, prompts: Prompts, good_enough: float) -> tuple[float, Rereading] | None:
-        """The lowest perplexity that a misreading gives. Input and KV scales are left out, as they fit one reading."""
-        trials, weights_only = [], replace(self.setting, kernels=None)
+    def _run(self, model: Model, prompts: Prompts, activity: str) -> Losses:
+        """Input and KV scales are left out: they have their own checks, and fit only one reading."""
+        return run_alone(model, prompts, replace(self.setting, kernels=None), activity).losses
+
+    def _restores(self, before: float, after: Losses) -> bool:
+        if (perplexity := after.perplexity()) is None:
+            return False
+        if perplexity <= SOUND_PERPLEXITY:
+            return perplexity * RESTORATION_TO_SOUND <= before
+        return perplexity * RESTORATION <= before and after.lowest_perplexity() <= self._vocabulary**GARBAGE_POWER
+
+    def _misreading(self, prompts: Prompts, perplexity: float) -> Finding | None:
+        """The one that restores the model best."""
+        best, lowest = None, perplexity
         for rereading in rereadings(self.reading):
-            losses = run_alone(rereading.model, prompts, weights_only, f"Trying {' '.join(rereading.options)}").losses
-            if (perplexity := losses.perplexity()) is not None:
-                trials.append((perplexity, rereading))
-                if perplexity < good_enough:
+            losses = self._run(rereading.model, prompts, f"Trying {' '.join(rereading.options)}")
+            if self._restores(perplexity, losses) and (found := losses.perplexity() or lowest) < lowest:
+                best, lowest = rereading, found
+                if lowest <= min(SUSPICIOUS_PERPLEXITY, perplexity / RESTORATION):
                     break
-        return min(trials, key=lambda trial: trial[0], default=None)
-
-    def _misreading(self, losses: Losses, perplexity: float) -> Finding | None:
-        best = self._best_rereading(losses.prompts, min(SUSPICIOUS_PERPLEXITY, perplexity / LEAST_RESTORATION))
-        if best is None or best[0] > min(perplexity / LEAST_RESTORATION, self._vocabulary**GARBAGE_POWER):
+        if best is None:
             return None
-        restored, rereading = best
-        detail = f"The perplexity is {perplexity:.3g}, and {restored:.3g} once {_MISREADINGS[rereading.code]}."
-        return finding(rereading.code, rereading.options[1], detail, fix=rereading.fix)
+        detail = f"The perplexity is {perplexity:.3g}, and {lowest:.3g} once {_MISREADINGS[best.code]}."
+        return finding(best.code, best.matrices, detail, fix=best.fix)
 
     def alone(self, losses: Losses) -> list[Finding]:
         """For a checkpoint with no reference."""
@@ -72,7 +81,7 @@ class Judge:
         losses = self._on_trial_text(losses)
         if (perplexity := losses.perplexity() or 0) <= SUSPICIOUS_PERPLEXITY:
             return []
-        if cause := self._misreading(losses, perplexity):
+        if cause := self._misreading(losses.prompts, perplexity):
             return [cause]
         lowest, vocabulary = losses.lowest_perplexity(), self._vocabulary
         detail = (

@@ -6,7 +6,6 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.verdict import PLUGIN_LAYOUTS, judge
 from ckptfix.findings import Finding, Refusal, errors, finding
 from ckptfix.mappers.reading import Reading, read_model
-from ckptfix.models.gpt_oss import TOOL_CALL_TOKEN
 from ckptfix.models.model import Model
 from ckptfix.operations.checks import FileChecks, check_against_kernel, check_files
 from ckptfix.operations.choice import Candidate, choose
@@ -49,14 +48,15 @@ def _settled(reading: Reading, reference: Model | None, options: Options) -> Rea
     return reading if order in (None, reading.gate_up) else read_model(reading.checkpoint, order)
 
 
-def _generation_config(documents: dict[str, Document]) -> Document | None:
-    """The file with gpt-oss's missing stop token added, or None where it can be copied."""
-    if not list(side_files.check_stop_tokens(documents)):
+def _generation_config(draft: Draft, documents: dict[str, Document], reference: Source | None) -> Document | None:
+    """The file with its missing stop tokens added, or None where it can be copied."""
+    # A source with no such file gets the reference's whole.
+    donor = reference if GENERATION_CONFIG in documents else None
+    if not (missing := side_files.missing_stop_tokens(documents, donor)):
         return None
-    return {
-        **documents.get(GENERATION_CONFIG, {}),
-        "eos_token_id": [*side_files.stop_tokens(documents), TOOL_CALL_TOKEN],
-    }
+    if donor and any(side_files.check_stop_tokens_against(documents, donor)):
+        draft.steps.append(Step("stop-token-missing", "Took stop tokens from the reference"))
+    return {**documents.get(GENERATION_CONFIG, {}), "eos_token_id": [*side_files.stop_tokens(documents), *missing]}
 
 
 def _gather_side_files(draft: Draft, source: Source, reference: Source | None) -> dict[str, Source]:
@@ -133,7 +133,7 @@ def _require_same_model(draft: Draft, reference: Model) -> None:
 
 def _plan_files(reading: Reading, candidate: Candidate, source: Source, reference: Source | None) -> list[PlannedFile]:
     documents, copied = candidate.checkpoint.documents, _gather_side_files(candidate.draft, source, reference)
-    if generation := _generation_config(reading.checkpoint.documents):
+    if generation := _generation_config(candidate.draft, reading.checkpoint.documents, reference):
         documents[GENERATION_CONFIG] = generation
     files = plan_checkpoint(candidate.checkpoint, candidate.draft.options.max_shard_size)
     return files + [plan_copy(owner, file) for file, owner in sorted(copied.items()) if file not in documents]

@@ -24,6 +24,8 @@ class Rereading:
     code: str
     options: tuple[str, ...]
     model: Model
+    matrices: list[str]
+    """The stored names of those that it changes."""
 
     @property
     def fix(self) -> str:
@@ -34,12 +36,17 @@ def _convert_with(options: tuple[str, ...]) -> str:
     return f"Run: ckptfix convert SRC DST {shlex.join(options)}"
 
 
+def _stored_names(model: Model, misreading: Misreading) -> list[str]:
+    return [model.matrices[name].codes.origin for name in misreading.matrices(model)]
+
+
 def _other_orders(reading: Reading) -> Iterator[Rereading]:
     for order in GATE_UP_ORDERS:
         if order != reading.gate_up:
             is_swap = {order, reading.gate_up} == {"gate-first", "up-first"}
             model = restored(read_model(reading.checkpoint, order).model)
-            yield Rereading(_GATE_UP_CODES[0 if is_swap else 1], ("--source-gate-up", order), model)
+            names = _stored_names(model, Misreading(_GATE_UP_CODES[0]))
+            yield Rereading(_GATE_UP_CODES[0 if is_swap else 1], ("--source-gate-up", order), model, names)
 
 
 def rereadings(reading: Reading) -> Iterator[Rereading]:
@@ -48,7 +55,9 @@ def rereadings(reading: Reading) -> Iterator[Rereading]:
     if model.architecture.is_gpt_oss:
         yield from _other_orders(reading)
     for misreading in whole_model_misreadings(model):
-        yield Rereading(misreading.code, ("--undo", str(misreading)), misreading.undone(model))
+        yield Rereading(
+            misreading.code, ("--undo", str(misreading)), misreading.undone(model), _stored_names(model, misreading)
+        )
 
 
 def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) -> list[Finding]:

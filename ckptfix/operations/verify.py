@@ -25,8 +25,10 @@ from ckptfix.storage.sources import Folder, PathLike, Source, locate
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import ReferenceCheck, compare
-from ckptfix.validators.side_files import check_side_files, usable_files
+from ckptfix.validators.side_files import check_side_files, check_stop_tokens_against, usable_files
 
+# With these, the weights are whole, and transformers runs them correctly.
+_FAULTS_ONLY_WHEN_SERVED = ("embeddings-tied", "kv-scales-uncalibrated")
 _REMEDIES_FOR_THE_ORIGINAL = ("hash-mismatch", "side-file-changed", "padding-not-zero")
 
 
@@ -49,7 +51,8 @@ def _against_reference(request: _Request, reading: Reading, context: Context) ->
     except Refusal as refusal:
         return ReferenceCheck(list(refusal.findings), not_checked=["weights against the reference: it cannot be read"])
     result = compare(model, reference, context.team, context.progress, request.min_cosine)
-    return replace(result, findings=with_remedies(result, reading, reference))
+    stop_tokens = check_stop_tokens_against(reading.checkpoint.documents, request.reference)
+    return replace(result, findings=[*with_remedies(result, reading, reference), *stop_tokens])
 
 
 def _check_given_order(reading: Reading, deployment: Deployment) -> list[Finding]:
@@ -97,8 +100,9 @@ def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, c
         reading = load(source, request.gate_up, headers_only=request.quick)
         model, verdict = reading.model, judge(reading.model, deployment)
         compared = _against_reference(request, reading, context)
-        checks = check_files(reading, context, _known_finite(model, compared), is_served=deployment.vllm is not None)
-        findings = [*checks.findings, *verdict.findings]
+        findings = [*check_files(reading, context, _known_finite(model, compared)).findings, *verdict.findings]
+        if deployment.vllm is None:
+            findings = [replace(f, severity="warning") if f.code in _FAULTS_ONLY_WHEN_SERVED else f for f in findings]
         findings += _check_given_order(reading, deployment)
         findings += check_against_kernel(model, verdict, context)
         findings += check_side_files(model.config, usable_files(source), source)

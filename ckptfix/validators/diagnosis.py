@@ -145,7 +145,9 @@ def _fits_with_own_factors(case: _Case, axis: Literal["rows", "columns"]) -> boo
     theirs = case.reference.matrices[slot.name]
     lines = (Lines.rows if axis == "rows" else Lines.columns)(sums_of(case.matrix, theirs))
     factors, is_strong = lines.slopes().astype(np.float32), lines.energy >= np.median(lines.energy)
-    if not (lines.are_uneven() and (factors[is_strong] > 0.01).all()):
+    is_uneven = np.std(factors) > case.difference.limit if case.matrix.is_dense else lines.are_uneven(1)
+    # Strong smoothing leaves a few columns with nothing but zeros.
+    if not (is_uneven and (factors[is_strong] > 0.01).mean() > 0.98):
         return False
     tolerance = Tolerance(compensated=[slot.name] if case.difference.is_compensated else [])
     refitted = measure(slot, case.matrix, with_factors(theirs, **{axis: factors}), tolerance)

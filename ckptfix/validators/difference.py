@@ -196,7 +196,7 @@ def _with_lines_judged(whole: Difference, sums: Sums, ours: Matrix, theirs: Matr
         worst_rows=tuple(sorted(((int(row), float(errors[row])) for row in worst), key=lambda item: -item[1])),
         damaged_rows=damaged_rows,
         damaged_columns=damaged_columns,
-        has_uneven_columns=whole.relative_error > _ROUNDING and columns.are_uneven(),
+        has_uneven_columns=whole.relative_error > _ROUNDING and columns.are_uneven(packing.column_window),
         effective_size=rows.length * rows.energy.size,
         typical_error=rows.typical_error(packing.row_window),
     )

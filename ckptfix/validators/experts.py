@@ -32,7 +32,7 @@ def check_copies(model: Model, block: Block, match_reference: Container[str] = (
     for role, copies in by_role.items():
         for expert, original in copies.items():
             is_whole = all(others.get(expert) == original for others in by_role.values())
-            if is_whole or 2 * len(copies) >= block.count:
+            if is_whole or len(copies) >= max(2, block.count / 2):
                 name = block.matrix(expert, role)
                 yield finding("experts-duplicated", (model.matrices[name].codes.origin, name))
 

@@ -14,7 +14,7 @@ from ckptfix.validators.values import check_scalar
 
 _DROP_THEM = "Calibrate the KV cache again, or drop its scales: ckptfix convert SRC DST --allow-lossy"
 # The largest key or value that a scale leaves room for, over their typical size. docs/limits.md has the measurements.
-LEAST_ROOM = 0.2
+LEAST_ROOM = 0.3
 _LARGEST_KEY = 2e3
 # No calibration, however wrong, leaves room for values outside this range.
 _CONCEIVABLE = (1e-8, 1e8)
@@ -57,14 +57,13 @@ def _absent_names(model: Model) -> list[str]:
     return absent if is_on_projection else list(map(on_attention, absent))
 
 
-def check_kv_cache(model: Model, is_served: bool = True) -> Iterator[Finding]:
-    """An FP8 label with no scales at all is sound, and means scales of 1. `is_served` is false under --vllm none."""
+def check_kv_cache(model: Model) -> Iterator[Finding]:
+    """An FP8 label with no scales at all is sound, and means scales of 1."""
     if model.kv_cache not in (None, "fp8"):
         detail = f"The config declares a KV cache in {model.kv_cache}, and ckptfix judges only FP8 and bf16 caches."
         yield finding("kv-cache-unsupported", "kv_cache_quant_algo", detail)
     elif is_uninitialized(model):
-        names = [scale.origin for scale in model.kv_scales.values()]
-        yield finding("kv-scales-uncalibrated", names, severity="error" if is_served else "warning")
+        yield finding("kv-scales-uncalibrated", [scale.origin for scale in model.kv_scales.values()])
     elif model.kv_scales:
         if absent := _absent_names(model):
             yield finding("kv-scales-missing", ("kv_cache_quant_algo", *absent))

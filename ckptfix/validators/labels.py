@@ -7,6 +7,7 @@ import numpy as np
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.memory import unpack
 from ckptfix.formats.schemes import Integer, Nvfp4, describe
+from ckptfix.mappers.detection import PLUGIN_DIALECTS
 from ckptfix.mappers.dialect import Declaration, Label
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.architecture import Slot
@@ -100,6 +101,14 @@ def _check_presence(reading: Reading) -> Iterator[Finding]:
         yield finding("label-mismatch", (CONFIG, _KEY), detail)
 
 
+def _check_dtype(model: Model) -> Iterator[Finding]:
+    """vLLM serves in the config's dtype. MXFP4 and the plugin take only bfloat16."""
+    keys = [key for key in ("dtype", "torch_dtype") if model.config.get(key) == "float16"]
+    if keys and model.architecture.is_gpt_oss:
+        is_refused = model.dialect in ("mxfp4", *PLUGIN_DIALECTS)
+        yield finding("dtype-float16", (CONFIG, *keys), severity="error" if is_refused else "warning")
+
+
 def _representatives(model: Model) -> list[Slot]:
     """One matrix for each thing that a label could get wrong, so that 6,000 like experts are judged once."""
     chosen: dict[tuple[object, ...], Slot] = {}
@@ -112,6 +121,7 @@ def _representatives(model: Model) -> list[Slot]:
 def check_labels(reading: Reading) -> Iterator[Finding]:
     model, slots = reading.model, _representatives(reading.model)
     yield from _check_presence(reading)
+    yield from _check_dtype(model)
     labels = [[declaration.label(slot) for slot in slots] for declaration in reading.declarations]
     for declaration, own in zip(reading.declarations, labels, strict=True):
         labelled = [(slot, label) for slot, label in zip(slots, own, strict=True) if label]

@@ -17,6 +17,9 @@ MOST_SPREAD_IN_MOST_LINES, MOST_SPREAD = 0.006, 0.04
 _MEDIAN_DEVIATION = 0.675
 # A long row can lose less of its slope by chance, so less damage shows in it.
 _SLOPE_LOST_TO_ROUNDING, _DEVIATIONS = 0.07, 5
+# Where a few outliers rule each line, its slope is their rounding error, and no factor.
+_FEWEST_FOR_A_FACTOR = 16
+_WEAK = 0.1
 _WEAKEST_JUDGED = 0.02
 
 
@@ -28,6 +31,16 @@ def effective_count(energies: np.ndarray) -> float:
     """How many lines the energy is spread over; far fewer than there are where outliers hold most of it."""
     count = float(energies.sum() ** 2 / np.square(energies).sum())
     return count if math.isfinite(count) else 1.0
+
+
+def _strongest_nearby(energies: np.ndarray, window: int) -> np.ndarray:
+    if window == 1:
+        return energies
+    return np.maximum.reduceat(energies, np.arange(0, energies.size, window)).repeat(window)[: energies.size]
+
+
+def are_strong(energies: np.ndarray, window: int) -> np.ndarray:
+    return np.asarray(energies > _WEAK * _strongest_nearby(energies, window))
 
 
 @dataclass(frozen=True)
@@ -72,9 +85,7 @@ class Lines:
 
     def yardsticks(self, window: int, least_share: float = 1.0) -> np.ndarray:
         """For each line, the energy of the strongest that shares its scales, or else this share of a usual one's."""
-        energy = self.energy
-        if window > 1:
-            energy = np.maximum.reduceat(energy, np.arange(0, energy.size, window)).repeat(window)[: energy.size]
+        energy = _strongest_nearby(self.energy, window)
         usual = max(median(energy), float(energy.mean()) / 100, 1e-290)
         return np.asarray(np.maximum(energy, least_share * usual))
 
@@ -90,23 +101,28 @@ class Lines:
         """The relative error with every line counted once, so that a few outliers do not rule it."""
         return math.sqrt(float(np.mean(np.square(self.errors(window)))))
 
+    def strong(self, window: int) -> "Lines":
+        """All but the lines that are far weaker than one that shares their scales, and so round to zero."""
+        is_strong = are_strong(self.energy, window)
+        return Lines(self.energy[is_strong], self.miss[is_strong], self.overlap[is_strong], self.length)
+
     def spread_of_factors(self) -> tuple[float, float]:
         """How much the slopes differ beyond twice what chance gives: in most lines, and as a root mean square.
 
         Only slopes over the median count: rounding beside an outlier lowers a line's slope, and never raises it.
         """
-        total, usual, has_energy = float(self.energy.sum()), self.median_slope(), self.energy > 0
-        if not (0 < total < math.inf and usual > 0):
+        total, usual = float(self.energy.sum()), self.median_slope()
+        if not (0 < total < math.inf and usual > 0) or min(self.length, self.energy.size) < _FEWEST_FOR_A_FACTOR:
             return 0.0, 0.0
         excess = np.maximum(self.slopes() - usual, 0)
-        in_most = median(excess[excess > 0]) / _MEDIAN_DEVIATION - 2 * median(self.chances()[has_energy])
+        in_most = median(excess[excess > 0]) / _MEDIAN_DEVIATION - 2 * median(self.chances())
         chance = math.sqrt(float(self.residuals().sum()) / total / self.length)
         in_all = math.sqrt(2 * float(np.sum(self.energy * np.square(excess))) / total) - 2 * chance
         return in_most / usual, in_all / usual
 
-    def are_uneven(self) -> bool:
+    def are_uneven(self, window: int) -> bool:
         """Whether the lines have factors of their own, as they do where smoothing reached only one side."""
-        in_most, in_all = self.spread_of_factors()
+        in_most, in_all = self.strong(window).spread_of_factors()
         return in_most > MOST_SPREAD_IN_MOST_LINES or in_all > MOST_SPREAD
 
 

@@ -1,5 +1,6 @@
 """The files beside the weights that a server needs: tokenizer, chat template, custom code and stop tokens."""
 
+import shlex
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Refusal, finding
@@ -67,10 +68,29 @@ def check_side_files(config: Document, files: dict[str, Source], source: Source)
 
 def stop_tokens(documents: dict[str, Document]) -> list[object]:
     tokens = documents.get(GENERATION_CONFIG, {}).get("eos_token_id", documents[CONFIG].get("eos_token_id"))
-    return tokens if isinstance(tokens, list) else [tokens]
+    return [token for token in (tokens if isinstance(tokens, list) else [tokens]) if token is not None]
+
+
+def missing_stop_tokens(documents: dict[str, Document], reference: Source | None = None) -> list[object]:
+    """Those that the reference has, and the one that gpt-oss's first release left out."""
+    tokens = stop_tokens(documents)
+    wanted: list[object] = []
+    if reference:
+        files = [file for file in (CONFIG, GENERATION_CONFIG) if file in reference.sizes]
+        wanted += stop_tokens({file: read_document(reference, file) for file in files})
+    if END_OF_TURN_TOKEN in (*tokens, *wanted) and TOOL_CALL_TOKEN not in wanted:
+        wanted.append(TOOL_CALL_TOKEN)
+    return [token for token in wanted if token not in tokens]
 
 
 def check_stop_tokens(documents: dict[str, Document]) -> Iterator[Finding]:
-    tokens = stop_tokens(documents)
-    if END_OF_TURN_TOKEN in tokens and TOOL_CALL_TOKEN not in tokens:
+    if missing_stop_tokens(documents):
         yield finding("stop-token-missing", (GENERATION_CONFIG, "eos_token_id"))
+
+
+def check_stop_tokens_against(documents: dict[str, Document], reference: Source) -> Iterator[Finding]:
+    known = missing_stop_tokens(documents)
+    if lost := [token for token in missing_stop_tokens(documents, reference) if token not in known]:
+        detail = f"The reference has stop tokens that are gone here: {str(lost)[:80]}."
+        fix = f"Run: ckptfix convert SRC DST --reference {shlex.quote(reference.name)}"
+        yield finding("stop-token-missing", (GENERATION_CONFIG, "eos_token_id"), detail, fix=fix)

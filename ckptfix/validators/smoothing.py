@@ -14,14 +14,15 @@ from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, constant
 from ckptfix.storage.numeric import floats
 from ckptfix.validators.difference import Difference, sums_of
-from ckptfix.validators.lines import Lines, median
+from ckptfix.validators.lines import Lines, are_strong, median
 from ckptfix.workers import Team
 
 # More than a rounding to bf16 moves a channel.
 _LEAST_FACTOR = 0.01
 _SAMPLED_READERS, _SAMPLED_ROWS = 8, 32
 _DEVIATIONS = 6
-_RELATED_COSINE = 0.2
+_GROUP = 64
+_RELATED_COSINE = 0.05
 
 
 @dataclass(frozen=True)
@@ -104,16 +105,22 @@ def _row_factors(ours: Matrix, theirs: Matrix, rows: Lines) -> np.ndarray:
     if not (ours.bias and theirs.bias):
         return factors
     exact = floats(ours.bias) / floats(theirs.bias)
-    return np.where(np.abs(exact - factors) < _DEVIATIONS * rows.chances() + 0.03 * factors, exact, factors)
+    common = median((factors / exact)[np.isfinite(exact) & (exact > 0)])  # A wrong scale is left for the comparison.
+    agrees = np.abs(exact * common - factors) < _DEVIATIONS * rows.chances() + _LEAST_FACTOR * factors
+    return np.where(agrees, exact, factors / common) if agrees.mean() > 0.5 else factors
 
 
 def _is_explained(found: np.ndarray, expected: np.ndarray) -> bool:
-    """Whether the reader's factors are the expected ones, exactly or but for one that is common to all."""
+    """Whether the reader's factors are near the expected ones, or rise and fall with them as chance would not."""
     logs, expected_logs = np.log(found), np.log(expected)
-    for ours, theirs in ((logs, expected_logs), (logs - median(logs), expected_logs - median(expected_logs))):
-        if np.square(ours - theirs).sum() < 0.5 * np.square(ours).sum():
-            return True
-    return False
+    is_near = np.square(logs - expected_logs).sum() < 0.5 * np.square(logs).sum()
+    return bool(is_near or np.corrcoef(logs, expected_logs)[0, 1] > min(4 / np.sqrt(logs.size), 0.9))
+
+
+def _fitting_power(found: np.ndarray, factors: np.ndarray, exact: int) -> int:
+    """Producers that take the activation for a linear one use a power of 1. Small factors do not show which it was."""
+    as_exact, as_linear = (np.mean(np.square(np.log(found * factors**power))) for power in (exact, 1))
+    return 1 if as_linear < 0.1 * as_exact else exact
 
 
 def _move_factors(model: Model, reference: Model, link: _Link) -> tuple[Matrix, Matrix, int] | None:
@@ -123,12 +130,13 @@ def _move_factors(model: Model, reference: Model, link: _Link) -> tuple[Matrix, 
     columns = Lines.columns(sums_of(model.matrices[link.reader], reader))
     factors, found = _row_factors(model.matrices[link.source], source, rows), columns.slopes()
     is_intact = (factors > 0) & (rows.residuals() < np.square(factors) * rows.energy)
-    usable = is_intact[link.row_of_column] & (found > 0.01)
+    usable = is_intact[link.row_of_column] & (found > 0) & are_strong(np.square(found) * columns.energy, _GROUP)
     own = factors[link.row_of_column]
-    powers = [power for power in {1, link.exact_power or 1} if _is_explained(found[usable], own[usable] ** -power)]
-    if not powers:
+    if usable.sum() < 2:
         return None
-    power = min(powers, key=lambda power: np.var(np.log(found[usable] * own[usable] ** power)))
+    power = _fitting_power(found[usable], own[usable], link.exact_power or 1)
+    if not _is_explained(found[usable], own[usable] ** -power):
+        return None
     # A damaged row says nothing of its factor, so that is taken from the column that reads it.
     from_reader = np.ones_like(factors)
     from_reader[link.row_of_column] = np.where(found > 0.01, found, 1) ** (-1 / power)
@@ -149,7 +157,8 @@ def undo_projection_smoothing(model: Model, reference: Model, differences: list[
     for name in model.matrices:
         if name in by_name and (link := _link(model, name)):
             pair = (by_name[link.source], by_name[link.reader])
-            is_off = any(item.shows_a_fault or not item.is_near for item in pair)
+            involved = (*pair, by_name.get(f"{link.source}.bias", pair[0]))
+            is_off = any(item.shows_a_fault or not item.is_near for item in involved)
             if is_off and all(item.cosine > _RELATED_COSINE for item in pair):
                 links.append(link)
 

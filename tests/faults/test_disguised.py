@@ -73,7 +73,8 @@ def test_tied_embeddings_are_written_out(copy, out):
     with editing_tensors(folder) as tensors, editing_json(folder / "config.json") as config:
         del tensors["lm_head.weight"]
         config["tie_word_embeddings"] = True
-    assert_found(folder, "embeddings-tied", "tie_word_embeddings")
+    assert_found(folder, "embeddings-tied", "tie_word_embeddings", vllm="0.35")
+    assert_found(folder, "embeddings-tied", "tie_word_embeddings", "warning")  # transformers does tie them.
     assert_repaired(folder, folder, out)
     assert torch.equal(tensors_of(out)["lm_head.weight"], tensors_of(out)["model.embed_tokens.weight"])
 

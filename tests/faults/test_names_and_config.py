@@ -158,12 +158,7 @@ BOTH = ("config.json", "hf_quant_config.json")
         (BOTH, lambda q, _: q.update(quant_algo="FP8"), "label-mismatch", EXPERTS),
         (BOTH, lambda q, key: q[key].remove("lm_head"), "exclude-list-wrong", "lm_head"),
         (BOTH, lambda q, key: q[key].append("model.layers.0.mlp*"), "exclude-list-wrong", EXPERTS),
-        (
-            BOTH,
-            lambda q, _: q.update(kv_cache_quant_algo="FP8"),
-            "kv-scales-missing",
-            "model.layers.0.self_attn.k_proj.k_scale",
-        ),
+        (BOTH[1:], lambda q, _: q.update(kv_cache_quant_algo="FP8"), "label-conflict", "hf_quant_config.json"),
     ],
 )
 def test_a_config_that_disagrees_is_rewritten_from_the_tensors(files, edit, code, name, copy, out):

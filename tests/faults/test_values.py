@@ -219,17 +219,6 @@ def test_an_all_zero_expert(source, name, part, copy, out):
     assert_refused(folder, out, "matrix-blank", allow_lossy=True)
 
 
-def test_kv_scales_are_carried_or_their_declaration_dropped(copy, tmp_path):
-    source, name = corpus("nemotron-modelopt049-mamba-conservative-fp8kv"), "backbone.layers.2.mixer.v_proj.v_scale"
-    assert ckptfix.convert(source, tmp_path / "kept", to="marlin").serve[-2:] == ["--kv-cache-dtype", "fp8"]
-    assert tensors_of(tmp_path / "kept")[name] == tensors_of(source)[name]
-    folder = copy(source)
-    with editing_tensors(folder) as tensors:
-        del tensors[name]
-    assert_found(folder, "kv-scales-missing", name)
-    assert "--kv-cache-dtype" not in assert_repaired(folder, source, tmp_path / "dropped").serve
-
-
 def test_scales_that_marlin_would_lose_are_counted(copy, out, tmp_path):
     folder, name = copy(EXAMPLE), f"{EXPERTS}.gate_up_proj_weight_scale"
     with editing_tensors(folder) as tensors:
