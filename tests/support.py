@@ -59,6 +59,8 @@ def shared(path):
 
 def corpus(name):
     """A real producer's checkpoint: committed, or else from the reference material."""
+    if "-trained-" in name:
+        return trained(name)
     examples = {"gptoss-square-modelopt049-nvfp4": EXAMPLE, "gptoss-square-bf16": REFERENCE}
     committed = examples.get(name, DATA / "corpus" / name)
     return committed if committed.exists() else shared(f"corpus/{name}")

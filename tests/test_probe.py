@@ -15,7 +15,7 @@ from ckptfix.serving.probe import client
 from ckptfix.serving.probe.connection import KEY_VARIABLES
 from ckptfix.serving.probe.distance import distance
 from tests import support
-from tests.gpu.test_probe import DEEP, PROMPTS, SERVERS, prepare
+from tests.gpu.test_probe import DEEP, SERVERS, prepare
 from tests.loopback import RECORDINGS, recording, replaying, saved_values
 from tests.support import GPTQ, codes, editing_json, editing_tensors
 
@@ -77,8 +77,8 @@ def test_real_servers_are_told_apart(server, tmp_path):
     """From the weights where that is quick, so that the forward pass and the noise it measures are tested too."""
     expected = saved_values(server.name, tmp_path)
     if server.source not in DEEP and server.to != "nan" and is_at_hand(server.source):
-        (tmp_path / "prompts.json").write_text(json.dumps(PROMPTS))
         checkpoint, _ = prepare(server, tmp_path, "0.34.0", "sm90", support.corpus)
+        (tmp_path / "prompts.json").write_text(json.dumps(json.loads(expected.read_text())["prompts"]))
         assert ckptfix.probe(ckpt=checkpoint, save=expected, prompts=tmp_path / "prompts.json", device="cpu").ok
     report = probe(recording(server.name), expected, moe_backend=server.backend)
     assert codes(report) == ({server.fails_with} if server.fails_with else set())

@@ -18,10 +18,12 @@ from dataclasses import dataclass
 from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 from safetensors import safe_open
+from tokenizers import Tokenizer
 
 import ckptfix
 from benchmarks.checkpoints import make_checkpoint
@@ -43,6 +45,15 @@ class Outcome:
     distributions: np.ndarray | None = None
 
 
+def is_trained(name):
+    return "-trained-" in name
+
+
+def folder_of(name):
+    """Of a producer's checkpoint. The trained ones lie beside the corpus."""
+    return (CORPUS.parent / "trained" if is_trained(name) else CORPUS) / name
+
+
 def release(version):
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
@@ -58,6 +69,11 @@ def cosines(first, second):
     return (first * second).sum(axis=-1) / (np.linalg.norm(first, axis=-1) * np.linalg.norm(second, axis=-1))
 
 
+def has_answers(case):
+    """Whether the producer's own logits are at hand."""
+    return case.source not in MADE and not is_trained(case.source)
+
+
 class Bench:
     def __init__(self, folder, vllm, gpu):
         self.folder, self.vllm, self.gpu = folder, vllm, gpu
@@ -69,7 +85,8 @@ class Bench:
     def reason_to_skip(self, case):
         if release(self.vllm) < release(case.oldest_vllm):
             return f"needs vLLM {case.oldest_vllm}"
-        needed = [] if case.source in MADE else [CORPUS / case.source, CORPUS / f"{case.source}.expected"]
+        needed = [] if case.source in MADE else [folder_of(case.source)]
+        needed += [CORPUS / f"{case.source}.expected"] if has_answers(case) else []
         needed += [TOKENIZER] if case.mode == "server" else []
         return next((f"{path} is absent" for path in needed if not path.exists()), None)
 
@@ -114,7 +131,7 @@ class Bench:
 
     def _source(self, name):
         if name not in MADE:
-            return CORPUS / name
+            return folder_of(name)
         source, (family, scheme, layers, sizes) = self.folder / name, MADE[name]
         with self._locks[source]:
             if not source.exists():
@@ -130,6 +147,9 @@ class Bench:
         return self.folder / name, report
 
     def _prompts(self, case):
+        if is_trained(case.source):
+            ids = Tokenizer.from_file(str(folder_of(case.source) / "tokenizer.json")).encode(topics["execmodel"]).ids
+            return [ids[:160], ids[160:320]]
         if case.source in MADE:
             return np.random.default_rng(0).integers(3, VOCABULARY, (2, 48)).tolist()
         with safe_open(CORPUS / f"{case.source}.expected" / "expected.safetensors", "np") as expected:
@@ -137,7 +157,7 @@ class Bench:
 
     def _reference(self, case, source, output, fidelity):
         """The producer's own logits where the weights were kept; otherwise those of the decoded weights."""
-        if fidelity != "lossy" and case.source not in MADE:
+        if fidelity != "lossy" and has_answers(case):
             with safe_open(CORPUS / f"{case.source}.expected" / "expected.safetensors", "np") as expected:
                 names = expected.keys()
                 return expected.get_tensor("logits_exported" if "logits_exported" in names else "logits")
@@ -162,11 +182,15 @@ class Bench:
 
     def _serve(self, case, figures):
         source = self._source(case.source)
-        output, report = self._convert(source, case.to, **{"no_plugin": not case.plugin, **case.convert})
-        assert report.serve[:2] == ["vllm", "serve"]
-        flags = [*report.serve[3:], *case.flags, *(["--tokenizer", str(TOKENIZER)] if case.mode == "server" else [])]
+        output, fidelity, serve = source, "exact", ["vllm", "serve", str(source)]
+        if case.to != "exported":
+            output, report = self._convert(source, case.to, **{"no_plugin": not case.plugin, **case.convert})
+            fidelity, serve = report.fidelity, report.serve
+        assert serve[:2] == ["vllm", "serve"]
+        flags = [*serve[3:], *case.flags, *(["--tokenizer", str(TOKENIZER)] if case.mode == "server" else [])]
         job = {"checkpoint": str(output), "flags": flags, "mode": case.mode, "prompts": self._prompts(case)}
-        job |= {"vocabulary": VOCABULARY, "turns": str(self.folder / "turns")}
+        vocabulary = json.loads((source / "config.json").read_text())["vocab_size"]
+        job |= {"vocabulary": vocabulary, "turns": str(self.folder / "turns")}
         work = self.folder / "jobs" / case.name
         work.mkdir(parents=True)
         (work / "job.json").write_text(json.dumps(job))
@@ -176,7 +200,7 @@ class Bench:
         log, start = self.results / f"{self.vllm}-{case.name}.log", time.perf_counter()
         self._call([HERE / "run_engine.py", work / "job.json"], log, environment | case.environment)
         served = (work / "facts.json").exists()
-        figures |= {"served": served, "fidelity": report.fidelity, "wall_s": round(time.perf_counter() - start)}
+        figures |= {"served": served, "fidelity": fidelity, "wall_s": round(time.perf_counter() - start)}
         if not served:
             return Outcome(output, log.read_text(), served, figures)
 
@@ -186,7 +210,7 @@ class Bench:
         if loading := re.search(r"Model loading took ([\d.]+) GiB.*?([\d.]+) seconds", log.read_text()):
             figures |= {"weights_gib": float(loading[1]), "load_s": float(loading[2])}
         arrays = np.load(work / "distributions.npz")
-        by_position = cosines(arrays["prefill"], self._reference(case, source, output, report.fidelity)[:, :-1])
+        by_position = cosines(arrays["prefill"], self._reference(case, source, output, fidelity)[:, :-1])
         figures |= {"median": np.median(by_position), "mean": by_position.mean()}
         if "decoded" in arrays:
             figures["decode_median"] = np.median(cosines(arrays["decoded"], arrays["decoded_as_prefill"]))

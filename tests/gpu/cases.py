@@ -14,7 +14,7 @@ _SMALL_NEMOTRON |= {
     "n_groups": 2,
 }
 MADE = {FULL_SIZE: ("gpt-oss", "nvfp4", 1, {}), NEMOTRON_GPTQ: ("nemotron", "gptq", 3, _SMALL_NEMOTRON)}
-"""Sources with random weights: the family, format, layers and changed sizes. The others are corpus folders."""
+"""Sources with random weights: the family, format, layers and changed sizes. The others are the producers'."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Case:
     label: str
     source: str
     to: str
+    """A target of `convert`, or `exported` for the source as it is."""
     plugin: bool = False
     convert: dict = field(default_factory=dict)
     flags: tuple[str, ...] = ()
@@ -75,6 +76,30 @@ MXFP4_WITH_PLUGIN = with_plugin("plugin-loaded", MXFP4, "mxfp4")
 MXFP4_WITHOUT_PLUGIN = Case("plugin-absent", MXFP4, "mxfp4")
 NEEDS_PLUGIN = Case("plugin-absent", GPT_OSS, "nvfp4", convert={"no_plugin": False})
 
+TRAINED_NVFP4, TRAINED_ONECOMP = "gptoss-trained-modelopt049-nvfp4", "gptoss-trained-onecomp140-g64"
+TRAINED_KVCAST = "nemotron-trained-modelopt049-nvfp4-kvcast"
+TRAINED_UNCALIBRATED = "nemotron-trained-llmcompressor015-nvfp4-fp8kv"
+LOSSY = {"allow_lossy": True}
+# Tuning Mamba's Triton kernels and compiling Humming's linear one each take minutes, at every start.
+QUICK_START = {"VLLM_TRITON_FORCE_FIRST_CONFIG": "1", "VLLM_DISABLED_KERNELS": "HummingNvFp4LinearKernel"}
+QUICK_ON_MARLIN = {"flags": ON_MARLIN, "environment": QUICK_START}
+UNCALIBRATED_KV = stock("trained-uncalibrated-kv", TRAINED_UNCALIBRATED, "exported", **QUICK_ON_MARLIN)
+WITH_FP8_KV = [
+    FP8_KV,
+    stock("trained-kvcast", TRAINED_KVCAST, "modelopt", **QUICK_ON_MARLIN),
+    with_plugin("trained-kvcast", TRAINED_KVCAST, "marlin", environment=QUICK_START),
+    stock("fp8-kv", FP8_KV.source, "int8", flags=ON_MARLIN, median=0.9995),
+    stock("nemotron-fp8-kv", "nemotron-modelopt049-mamba-conservative-fp8kv", "int8", median=0.9995, **QUICK_ON_MARLIN),
+]
+TRAINED = [
+    stock("trained-onecomp", TRAINED_ONECOMP, "int4", convert=LOSSY),
+    stock("trained-onecomp-on-marlin", TRAINED_ONECOMP, "int4", convert=LOSSY, flags=ON_MARLIN),
+    stock("trained-onecomp-dense-layers", TRAINED_ONECOMP, "int4"),
+    with_plugin("trained", TRAINED_NVFP4, "nvfp4"),
+    stock("trained-uncalibrated-kv", TRAINED_UNCALIBRATED, "modelopt", **QUICK_ON_MARLIN),
+    stock("trained-awq", "nemotron-trained-llmcompressor015-awq", "int4", **QUICK_ON_MARLIN),
+]
+
 # The cases that compile the most come first, as they run side by side.
 SERVED = [
     stock("full-size", FULL_SIZE, "humming", mode="graphs"),
@@ -94,7 +119,8 @@ SERVED = [
     with_plugin("modelopt049", GPT_OSS, "nvfp4", mode="server"),
     with_plugin("fallback", GPT_OSS, "nvfp4", environment=FALLBACK, mode="graphs"),
     with_plugin("onecomp-g64", GPTQ["onecomp-g64"], "marlin", mode="graphs"),
-    FP8_KV,
+    *TRAINED,
+    *WITH_FP8_KV,
     *(with_plugin(label, source, to) for label, source in GPT_OSS_NVFP4.items() for to in PLUGIN_TARGETS),
     *(with_plugin(order, GPT_OSS, "nvfp4", convert={"gate_up": order}) for order in ("gate-first", "up-first")),
     with_plugin("nemotron-mixed", "nemotron-modelopt049-mixed", "marlin"),

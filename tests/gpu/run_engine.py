@@ -49,14 +49,15 @@ def distributions(positions, vocabulary):
 
 
 def describe_model(model):
-    kernels, kv_scales = set(), []
+    kernels, kv_scales, kv_dtypes = set(), [], set()
     for module in model.modules():
         method = getattr(module, "quant_method", None)
         if hasattr(method, "moe"):
             kernels.add(type(getattr(getattr(method, "moe_kernel", None), "fused_experts", method)).__name__)
         if hasattr(module, "_k_scale_float"):
             kv_scales.append([module._k_scale_float, module._v_scale_float])
-    return {"kernels": sorted(kernels), "kv_scales": kv_scales}
+            kv_dtypes.add(module.kv_cache_dtype)
+    return {"kernels": sorted(kernels), "kv_scales": kv_scales, "kv_dtypes": sorted(kv_dtypes)}
 
 
 def time_decoding(llm, prompt):

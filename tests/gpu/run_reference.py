@@ -6,13 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 
 def main():
     checkpoint, prompts, out = sys.argv[1:]
+    config = AutoConfig.from_pretrained(checkpoint)
+    if hasattr(config, "chunk_size"):
+        config.chunk_size = 256  # Some releases compute Mamba wrongly after its first chunk.
     model, loading = AutoModelForCausalLM.from_pretrained(
         checkpoint,
+        config=config,
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",

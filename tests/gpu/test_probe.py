@@ -25,6 +25,7 @@ import pytest
 
 import ckptfix
 from benchmarks.checkpoints import make_checkpoint
+from ckptfix.forward.prompts import choose_prompts
 from ckptfix.mappers import compressed_tensors
 from ckptfix.operations.loading import load
 from ckptfix.storage.arrays import constant
@@ -32,7 +33,8 @@ from ckptfix.storage.plan import plan_checkpoint
 from ckptfix.storage.sources import locate
 from ckptfix.storage.writer import write_file
 from ckptfix.workers import Team
-from tests.gpu.bench import CORPUS, TOKENIZER, find_deployment, outside_pytest
+from tests.gpu import cases
+from tests.gpu.bench import CORPUS, TOKENIZER, find_deployment, folder_of, is_trained, outside_pytest
 from tests.gpu.cases import VOCABULARY
 
 pytestmark = pytest.mark.gpu
@@ -69,6 +71,7 @@ class Server:
     backend: str | None = "marlin"
     fails_with: str | None = None
     flags: tuple[str, ...] = ("--enforce-eager",)
+    allow_lossy: bool = False
 
 
 SERVERS = [
@@ -82,6 +85,9 @@ SERVERS = [
     Server("nemotron-w4a4", "nemotron-modelopt049-nvfp4", "modelopt", "emulation"),
     Server("deep-gptoss-int4", "deep-gpt-oss", "int4"),
     Server("deep-gptoss-unpadded", "deep-gpt-oss", "unpadded", "triton", "server-differs"),
+    Server("trained-nvfp4", cases.TRAINED_NVFP4, "nvfp4", None),
+    Server("trained-onecomp", cases.TRAINED_ONECOMP, "int4", allow_lossy=True),
+    Server("trained-kvcast", cases.TRAINED_KVCAST, "modelopt"),
     # Through 52 random layers, bf16 rounding alone leaves nothing of the predictions.
     Server("deep-nemotron", "deep-nemotron", "modelopt", fails_with="probe-inconclusive"),
 ]
@@ -106,7 +112,7 @@ def write_unpadded(source, folder, poisoned=False):
         write_file(file, folder / file.name, Team(1), lambda count: None)
 
 
-def prepare(server, folder, vllm, gpu, corpus=CORPUS.joinpath):
+def prepare(server, folder, vllm, gpu, corpus=folder_of):
     """The checkpoint, and the flags that serve it."""
     output = folder / server.name
     if server.source in DEEP:
@@ -118,10 +124,17 @@ def prepare(server, folder, vllm, gpu, corpus=CORPUS.joinpath):
         write_unpadded(source, output, poisoned=server.to == "nan")
         flags = []
     else:
-        report = ckptfix.convert(source, output, to=server.to, vllm=vllm, gpu=gpu)
+        report = ckptfix.convert(source, output, to=server.to, allow_lossy=server.allow_lossy, vllm=vllm, gpu=gpu)
         assert report.ok, report.findings
         flags = report.serve[3:]
     return output, [*flags, *(["--moe-backend", server.backend] if server.backend else []), *server.flags]
+
+
+def prompts_of(server, checkpoint):
+    """A trained model gets the built-in texts, as a user's probe does."""
+    return (
+        list(map(list, choose_prompts(None, [locate(checkpoint)], 2048).ids)) if is_trained(server.source) else PROMPTS
+    )
 
 
 def ask(url, path, body=None):
@@ -142,7 +155,8 @@ def serving(checkpoint, flags, environment, log):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(checkpoint), *flags]
-    command += [*SMALL_ENGINE.split(), "--port", str(port), "--tokenizer", str(TOKENIZER)]
+    command += [*SMALL_ENGINE.split(), "--port", str(port)]
+    command += [] if (checkpoint / "tokenizer.json").exists() else ["--tokenizer", str(TOKENIZER)]
     with log.open("w") as output:
         process = subprocess.Popen(
             command, env=outside_pytest(environment), stdout=output, stderr=subprocess.STDOUT, start_new_session=True
@@ -161,13 +175,13 @@ def serving(checkpoint, flags, environment, log):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def record(url):
+def record(url, prompts):
     """The exchanges of a probe, and those of three requests that a server refuses."""
     prefill = {"model": "model", "max_tokens": 1, "temperature": 0, "prompt_logprobs": 20}
-    decode = {"model": "model", "prompt": PROMPTS[0][:16], "max_tokens": 32, "temperature": 0, "logprobs": 20}
+    decode = {"model": "model", "prompt": prompts[0][:16], "max_tokens": 32, "temperature": 0, "logprobs": 20}
     decode |= {"ignore_eos": True, "return_tokens_as_token_ids": True}
     exchanges = [ask(url, "/v1/models"), ask(url, "/version")]
-    exchanges += [ask(url, "/v1/completions", prefill | {"prompt": prompt}) for prompt in PROMPTS]
+    exchanges += [ask(url, "/v1/completions", prefill | {"prompt": prompt}) for prompt in prompts]
     if exchanges[-1]["status"] != 200:
         return exchanges  # Generating from NaN stops vLLM's engine.
     exchanges.append(ask(url, "/v1/completions", decode))
@@ -184,12 +198,14 @@ def record(url):
 def serve_and_probe(server, folder, results, vllm, gpu):
     checkpoint, flags = prepare(server, folder, vllm, gpu)
     prompts, expected = folder / f"{server.name}-prompts.json", results / f"{server.name}.expected.json"
-    prompts.write_text(json.dumps(PROMPTS))
+    ids = prompts_of(server, checkpoint)
+    prompts.write_text(json.dumps(ids))
     probe = [sys.executable, "-m", "ckptfix", "probe"]
     # In a process of its own, while the server starts.
-    saving = subprocess.Popen([*probe, str(checkpoint), "--save", str(expected), "--prompts", str(prompts)])
+    given = [] if is_trained(server.source) else ["--prompts", str(prompts)]
+    saving = subprocess.Popen([*probe, str(checkpoint), "--save", str(expected), *given])
     with serving(checkpoint, flags, quick_start(server), results / f"{server.name}.log") as url:
-        recording = {"vllm": vllm, "gpu": gpu, "flags": flags, "exchanges": record(url)}
+        recording = {"vllm": vllm, "gpu": gpu, "flags": flags, "exchanges": record(url, ids)}
         (results / f"{server.name}.json.xz").write_bytes(lzma.compress(json.dumps(recording).encode()))
         assert saving.wait() == 0 or server.to == "nan"
         # A checkpoint that holds NaN has no expected values, so that server is held to those of the sound one.

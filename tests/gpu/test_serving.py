@@ -5,7 +5,7 @@ import pytest
 from safetensors import safe_open
 
 from tests.gpu import cases
-from tests.gpu.bench import Bench, find_deployment
+from tests.gpu.bench import Bench, find_deployment, folder_of
 
 pytestmark = pytest.mark.gpu
 
@@ -53,20 +53,27 @@ def test_distributions(bench, case):
         assert f"on Marlin, routing weights {where} the kernel" in outcome.log
     else:
         assert "ckptfix: " not in outcome.log
-        (kernel,) = outcome.figures["kernels"]
-        assert outcome.figures["predicted_kernel"] in kernel.lower()
+        kernels = outcome.figures["kernels"]
+        assert len(kernels) == 1 or "dense-layers" in case.label
+        assert any(outcome.figures["predicted_kernel"] in kernel.lower() for kernel in kernels)
 
 
-@for_each([cases.FP8_KV])
+@for_each(cases.WITH_FP8_KV)
 def test_kv_scales_reach_attention(bench, case):
     outcome = bench.outcome(case)
     assert outcome.served, outcome.log[-4000:]
-    with safe_open(next(outcome.checkpoint.glob("*.safetensors")), "pt") as shard:
-        stored = [
-            [shard.get_tensor(f"model.layers.{layer}.self_attn.{part}_proj.{part}_scale").item() for part in "kv"]
-            for layer in range(2)
-        ]
-    np.testing.assert_allclose(outcome.figures["kv_scales"], stored, rtol=2**-8)
+    assert outcome.figures["kv_dtypes"] == ["fp8"]
+    with safe_open(next(folder_of(case.source).glob("*.safetensors")), "pt") as shard:
+        names = sorted(name for name in shard.keys() if name.endswith(("k_scale", "v_scale")))  # noqa: SIM118
+        stored = [shard.get_tensor(name).item() for name in names]
+    np.testing.assert_allclose(np.ravel(outcome.figures["kv_scales"]), stored or 1, rtol=2**-8)
+
+
+@for_each([cases.UNCALIBRATED_KV])
+def test_uninitialized_kv_scales_are_served_wrongly(bench, case):
+    outcome = bench.outcome(case)
+    assert outcome.served, outcome.log[-4000:]
+    assert not outcome.figures["median"] >= 0.999
 
 
 @for_each([cases.NEEDS_PLUGIN])
