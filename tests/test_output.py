@@ -207,7 +207,7 @@ def test_a_stale_destination_needs_force(change, copy, out, monkeypatch):
     if change == "recipe":
         monkeypatch.setattr("ckptfix.operations.destination.RECIPE_REVISION", 10**6)
         assert ckptfix.convert(source, out).current  # A new recipe that gives the same bytes makes nothing stale.
-        monkeypatch.setattr("ckptfix.mappers.plugin.SWIGLU_LIMIT", 7)
+        monkeypatch.setattr("ckptfix.storage.plan.encode_document", lambda document: json.dumps(document).encode())
     (out / "notes.txt").write_text("mine")
     before = files_of(out)
     assert codes(ckptfix.convert(source, out, **options)) == {"destination-stale"}
