@@ -63,9 +63,9 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
     from ckptfix.forward.prompts import choose_prompts
     from ckptfix.forward.runner import computing
     from ckptfix.operations.loading import load
+    from ckptfix.probe.computing import compute_expected
     from ckptfix.progress import Progress
-    from ckptfix.serving.probe.computing import compute_expected
-    from ckptfix.storage.sources import locate
+    from ckptfix.storage.locating import locate
     from ckptfix.workers import Team
 
     model, other = (load(locate(folder)).model for folder in (checkpoint, reference))

@@ -27,7 +27,7 @@ from ckptfix.operations.loading import load
 from ckptfix.operations.remedies import rereadings
 from ckptfix.progress import Progress
 from ckptfix.storage.arrays import constant
-from ckptfix.storage.sources import locate
+from ckptfix.storage.locating import locate
 from ckptfix.validators import runs
 from ckptfix.validators.compensation import share_out_of_order
 from ckptfix.validators.difference import Difference, Packing, Tolerance, measure, sums_of

@@ -25,13 +25,26 @@ __all__ = [
     "verify",
 ]
 
+_HOMES = {
+    "findings": ("CkptfixError", "Finding"),
+    "reports": ("ConvertReport", "InspectReport", "ProbeReport", "VerifyReport"),
+    "operations.convert": ("convert",),
+    "operations.inspect": ("inspect",),
+    "operations.probe": ("probe",),
+    "operations.verify": ("verify",),
+}
+
+# Python binds a subpackage to its parent when it first loads, and `ckptfix.probe` must stay the public function.
+import_module("ckptfix.probe")
+globals().pop("probe", None)
+
 
 def __getattr__(name: str) -> Any:
     # vLLM imports this package in each of its processes to find the plugin, so nothing loads until it is used.
-    if name not in __all__:
-        raise AttributeError(f"module 'ckptfix' has no attribute {name!r}")
-    home = f"operations.{name}" if name.islower() else "reports" if name.endswith("Report") else "findings"
-    return getattr(import_module(f"ckptfix.{home}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"ckptfix.{home}"), name)
+    raise AttributeError(f"module 'ckptfix' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

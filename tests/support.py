@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ckptfix.operations.loading import load
+from ckptfix.storage.locating import locate
 from ckptfix.storage.numeric import floats
-from ckptfix.storage.sources import locate
 from ckptfix.transforms.restore import restored
 
 ROOT = Path(__file__).parent.parent

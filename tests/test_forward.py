@@ -15,7 +15,7 @@ from ckptfix.forward.arithmetic import quantized
 from ckptfix.forward.prompts import Prompts, choose_prompts
 from ckptfix.operations.loading import load
 from ckptfix.progress import Progress
-from ckptfix.storage.sources import locate
+from ckptfix.storage.locating import locate
 from ckptfix.transforms import padding
 from ckptfix.workers import Team
 from tests import support

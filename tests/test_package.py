@@ -21,20 +21,20 @@ LAYERS = [
     {"validators"},
     {"reports"},
     {"forward"},
-    {"serving"},
+    {"plugin", "probe"},
     {"operations"},
     {"cli"},
     {"__init__", "__main__"},
 ]
 HOMES = {
-    "vllm": ("serving/plugin/",),
+    "vllm": ("plugin/",),
     "typer": ("cli/",),
     "rich": ("cli/",),
     "numba": ("formats/kernels/",),
     "huggingface_hub": ("storage/hub.py",),
     "transformers": ("forward/",),
     "torch": (
-        "serving/plugin/",
+        "plugin/",
         "forward/",
         "distributed.py",
         "formats/definitions.py",
@@ -83,9 +83,7 @@ def unpacked_wheel(tmp_path_factory):
 def test_the_wheel_has_its_types_licence_and_entry_points(unpacked_wheel):
     (about,) = unpacked_wheel.glob("*.dist-info")
     assert (unpacked_wheel / "ckptfix" / "py.typed").exists() and (about / "licenses" / "LICENSE").exists()
-    assert (
-        "[vllm.general_plugins]\nckptfix = ckptfix.serving.plugin:register" in (about / "entry_points.txt").read_text()
-    )
+    assert "[vllm.general_plugins]\nckptfix = ckptfix.plugin:register" in (about / "entry_points.txt").read_text()
 
 
 def test_kernels_are_cached_where_neither_the_install_nor_the_home_folder_is_writable(unpacked_wheel, tmp_path):

@@ -13,7 +13,7 @@ from ckptfix.findings import UsageError
 from ckptfix.forward import comparison
 from ckptfix.forward.prompts import choose_prompts
 from ckptfix.forward.texts import EXCHANGES
-from ckptfix.storage.sources import locate
+from ckptfix.storage.locating import locate
 from tests import support
 from tests.support import TRAINED_EXAMPLE, TRAINED_REFERENCE, codes, editing_tensors, named, trained
 

@@ -11,9 +11,9 @@ import pytest
 
 import ckptfix
 from ckptfix.findings import EnvironmentFailure, UsageError
-from ckptfix.serving.probe import client
-from ckptfix.serving.probe.connection import KEY_VARIABLES
-from ckptfix.serving.probe.distance import distance
+from ckptfix.probe import client
+from ckptfix.probe.connection import KEY_VARIABLES
+from ckptfix.probe.distance import distance
 from tests import support
 from tests.gpu.test_probe import DEEP, SERVERS, prepare
 from tests.loopback import RECORDINGS, recording, replaying, saved_values

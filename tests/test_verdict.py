@@ -15,8 +15,8 @@ from ckptfix.engines.verdict import judge, working_tp_degrees
 from ckptfix.mappers import compressed_tensors, plugin_nvfp4
 from ckptfix.mappers.reading import read_model
 from ckptfix.storage.checkpoint import open_checkpoint
+from ckptfix.storage.locating import locate
 from ckptfix.storage.plan import headers_of
-from ckptfix.storage.sources import locate
 from ckptfix.transforms.grouping import regrouped
 from tests.engine.sources import make_source
 
@@ -172,7 +172,7 @@ def test_nemotron_on_blackwell_s_default_kernel(models, release):
 
 
 @pytest.mark.parametrize("vllm", ["0.27.1", "0.35.0"])
-def test_convert_adds_the_way_round_and_records_it(folders, tmp_path, vllm):
+def test_convert_adds_the_workaround_and_records_it(folders, tmp_path, vllm):
     report = ckptfix.convert(folders["nemotron"], tmp_path / "out", vllm=vllm, gpu="b200")
     assert report.ok
     assert "--moe-backend flashinfer_cutlass" in " ".join(report.serve)
@@ -260,7 +260,7 @@ def test_an_unknown_release_is_judged_as_the_nearest(models, vllm, serves):
     assert (not errors(verdict)) == serves
 
 
-def test_every_claim_has_evidence_and_every_way_round_works(models):
+def test_every_claim_has_evidence_and_every_workaround_works(models):
     deployments = [on(release, sm) for release in EVERY_RELEASE for sm in GENERATIONS]
     deployments += [on(release, 100, tp=2, dp=2, ep=True) for release in EVERY_RELEASE]
     deployments += [on(34, 100, moe_backend=backend) for backend in (*BACKENDS, "unheard_of")]

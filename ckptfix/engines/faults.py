@@ -70,14 +70,14 @@ RULES = (
         measured=(34, 35),
         where=stored("bias"),
         fix="ckptfix convert pads the hidden size, so that Marlin runs them.",
-        way_round="humming",
+        workaround="humming",
     ),
     Rule(
         "kernel-drops-bias",
         lambda c: c.gpt_oss and not c.quantized and c.kernel == "flashinfer_cutlass",
         "{vllm} would run these dense experts on FlashInfer CUTLASS, which takes their interleaved rows for halves.",
         where=stored("bias"),
-        way_round="triton",
+        workaround="triton",
         fix="From 0.25, vLLM chooses Triton for them unless told otherwise.",
     ),
     Rule(
@@ -92,7 +92,7 @@ RULES = (
         where=config_key("group_size"),
         severity="warning",
         fix="Leaving that variable unset does as well.",
-        way_round="marlin",
+        workaround="marlin",
     ),
     Rule(
         "engine-fault",
@@ -100,7 +100,7 @@ RULES = (
         "Only Marlin takes experts with one scale for each row; on {c.kernel}, vLLM stops at start-up.",
         where=stored("scales"),
         fix="ckptfix convert regroups them exactly.",
-        way_round="marlin",
+        workaround="marlin",
     ),
     Rule(
         "engine-fault",
@@ -111,7 +111,7 @@ RULES = (
         reported=_NEMOTRON_REPORT,
         where=_BACKEND,
         fix="The report found FlashInfer CUTLASS right on the same GPU.",
-        way_round="flashinfer_cutlass",
+        workaround="flashinfer_cutlass",
     ),
     Rule(
         "engine-fault",
@@ -123,7 +123,7 @@ RULES = (
         where=_BACKEND,
         severity="warning",
         fix="The report found FlashInfer CUTLASS right on the same GPU.",
-        way_round="flashinfer_cutlass",
+        workaround="flashinfer_cutlass",
     ),
     Rule(
         "engine-fault",
@@ -134,7 +134,7 @@ RULES = (
         reported=(26,),
         where=config_key("hidden_size", "--ep"),
         fix="Leaving out --ep avoids it, as does vLLM 0.33. ckptfix convert --pad-hidden 256 removes its cause.",
-        way_round="marlin",
+        workaround="marlin",
     ),
     Rule(
         "engine-fault",

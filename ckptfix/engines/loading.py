@@ -32,9 +32,9 @@ def _borrows_shared_label(case: Case) -> bool:
     config = case.model.quantization_config
     excluded, listed = texts(config.get("ignore", config.get("exclude_modules"))), section(config, "quantized_layers")
     return any(
-        any(name.startswith(block.removesuffix("experts")) for name in listed)
-        and not any(entry in block or fnmatchcase(block, entry) for entry in excluded)
-        for block in case.part.modules
+        any(name.startswith(expert_group.removesuffix("experts")) for name in listed)
+        and not any(entry in expert_group or fnmatchcase(expert_group, entry) for entry in excluded)
+        for expert_group in case.part.modules
     )
 
 
@@ -49,7 +49,7 @@ def _lists_experts_singly(case: Case) -> bool:
     if case.quantized == ("Linear" in targets):
         return False
     listed = targets if case.quantized else texts(config.get("ignore"))
-    return any(f"{block}.0.up_proj" in listed for block in case.part.modules)
+    return any(f"{expert_group}.0.up_proj" in listed for expert_group in case.part.modules)
 
 
 def _kv_scales(case: Case) -> list[str]:
@@ -175,7 +175,7 @@ MODELOPT = (
         "parameters-unfilled",
         lambda c: c.experts and quantizes_activations(c) and not c.traits.has_input_scale,
         "{vllm} would run these experts on {c.kernel}, which reads input scales, and there are none.",
-        way_round="marlin",
+        workaround="marlin",
     ),
     Rule(
         "engine-cannot-load",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptfix.formats.schemes import Dense, Format
-from ckptfix.models.architecture import Block
+from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.documents import section, whole_number
@@ -76,9 +76,9 @@ def _traits(kind: str, role: str, joined: list[Matrix], channels: bool, stored_a
     )
 
 
-def _block(model: Model, block: Block, channels: bool) -> tuple[Traits, list[Matrix]]:
-    joined = [model.matrices[name] for name in block.matrices()]
-    first_expert = joined[: len(block.roles)]
+def _block(model: Model, expert_group: ExpertGroup, channels: bool) -> tuple[Traits, list[Matrix]]:
+    joined = [model.matrices[name] for name in expert_group.matrices()]
+    first_expert = joined[: len(expert_group.roles)]
     apart = bool(_KEY_OF_ONE_PROJECTION.search(first_expert[-1].codes.origin))
     return _traits("experts", "experts", joined, channels, apart), first_expert
 
@@ -86,9 +86,9 @@ def _block(model: Model, block: Block, channels: bool) -> tuple[Traits, list[Mat
 def _modules(model: Model) -> Iterator[tuple[str, Traits, list[Matrix]]]:
     """MTP layers are left out: only speculative decoding loads them."""
     channels = _declares_channels(model)
-    for block in model.architecture.blocks:
-        if not block.name.startswith("mtp."):
-            yield block.name, *_block(model, block, channels)
+    for expert_group in model.architecture.expert_groups:
+        if not expert_group.name.startswith("mtp."):
+            yield expert_group.name, *_block(model, expert_group, channels)
     for name, slot in model.architecture.matrices.items():
         if slot.expert is not None or slot.is_draft or name not in model.matrices or slot.role in _FUSED_ROLES[1:]:
             continue

@@ -23,7 +23,7 @@ class Rule:
     where: Callable[[Case], Sequence[str]] = lambda case: case.part.keys("codes")
     severity: Severity | None = None
     fix: str | None = None
-    way_round: str | None = None
+    workaround: str | None = None
     """The --moe-backend that avoids it."""
 
     def applies(self, case: Case) -> bool:
@@ -35,7 +35,7 @@ class Rule:
     def report(self, case: Case, way_round_works: bool) -> Finding:
         detail, fix = self.says.format(c=case, vllm=f"vLLM 0.{case.release}"), self.fix
         if way_round_works:
-            fix = f"Serve with --moe-backend {self.way_round}. {fix or ''}".strip()
+            fix = f"Serve with --moe-backend {self.workaround}. {fix or ''}".strip()
         evidence = self.evidence(case.release)
         return finding(self.code, self.where(case), detail, severity=self.severity, fix=fix, evidence=evidence)
 

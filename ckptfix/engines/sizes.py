@@ -119,7 +119,7 @@ PARALLEL = (
     ),
     Rule(
         "parallel-impossible",
-        lambda c: c.dialect == "humming" and c.deployment.ep and c.model.architecture.blocks[0].count < c.gpus,
+        lambda c: c.dialect == "humming" and c.deployment.ep and c.model.architecture.expert_groups[0].count < c.gpus,
         "There are fewer experts than the {c.gpus} ranks, and the humming method cannot hold none.",
         where=config_key("--ep"),
     ),

@@ -52,7 +52,9 @@ class _Trial:
 
     def has_way_round(self, rule: Rule) -> bool:
         """Whether the rule's backend clears it here, and brings no new trouble."""
-        return rule.way_round is not None and self.changed(moe_backend=rule.way_round).rules() <= self.rules() - {rule}
+        return rule.workaround is not None and self.changed(moe_backend=rule.workaround).rules() <= self.rules() - {
+            rule
+        }
 
     def report(self, rule: Rule, case: Case) -> Finding:
         return rule.report(case, self.has_way_round(rule))
@@ -90,7 +92,7 @@ def judge(model: Model, deployment: Deployment) -> Verdict:
     if deployment.origins.get("gpu") == "assumed":
         findings += _on_other_gpus(trial)
     # A backend that the user named is theirs to change.
-    ways = [rule.way_round for rule, _ in met if not deployment.moe_backend and trial.has_way_round(rule)]
+    ways = [rule.workaround for rule, _ in met if not deployment.moe_backend and trial.has_way_round(rule)]
     experts = sorted((case for case in trial.cases() if case.experts), key=lambda case: not case.quantized)
     return Verdict(
         fold(findings),

@@ -7,7 +7,7 @@ import torch
 
 from ckptfix.forward.arithmetic import Arithmetic
 from ckptfix.forward.weights import Weights, fetch
-from ckptfix.models.architecture import Block
+from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.matrix import Matrix, can_fuse, fuse
 from ckptfix.models.model import Model
 from ckptfix.workers import Team
@@ -18,15 +18,17 @@ Activation = Callable[[torch.Tensor], torch.Tensor]
 class StreamedExperts(torch.nn.Module):
     """Decodes each expert that a token is routed to, uses it once for all such tokens, and lets it go."""
 
-    def __init__(self, model: Model, block: Block, activation: Activation, arithmetic: Arithmetic, team: Team) -> None:
+    def __init__(
+        self, model: Model, expert_group: ExpertGroup, activation: Activation, arithmetic: Arithmetic, team: Team
+    ) -> None:
         """`activation` takes gate and up interleaved, where there is a gate."""
         super().__init__()
-        self.model, self.block, self.arithmetic, self.team = model, block, arithmetic, team
+        self.model, self.expert_group, self.arithmetic, self.team = model, expert_group, arithmetic, team
         self.activate = activation
         self.routing: torch.Tensor | None = None
 
     def _matrices(self, expert: int) -> list[Matrix]:
-        return [self.model.matrices[self.block.matrix(expert, role)] for role in self.block.roles]
+        return [self.model.matrices[self.expert_group.matrix(expert, role)] for role in self.expert_group.roles]
 
     def _fetch(self, expert: int, device: torch.device) -> list[Weights]:
         *first, down = self._matrices(expert)
@@ -35,7 +37,7 @@ class StreamedExperts(torch.nn.Module):
         return [fetch(matrix, device) for matrix in (*first, down)]
 
     def _entering(self, expert: int, role: str, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
-        name = self.block.matrix(expert, role)
+        name = self.expert_group.matrix(expert, role)
         return self.arithmetic.entering(self.model.architecture.matrices[name], self.model.matrices[name], rows, owners)
 
     def _project(self, rows: torch.Tensor, weights: Weights, owners: torch.Tensor) -> torch.Tensor:
@@ -56,7 +58,7 @@ class StreamedExperts(torch.nn.Module):
             for expert, (*first, down) in zip(used, decoded, strict=True):
                 tokens, places = (chosen == expert).nonzero(as_tuple=True)
                 owners = all_owners[tokens]
-                inputs = [self._entering(expert, role, hidden[tokens], owners) for role in self.block.roles[:-1]]
+                inputs = [self._entering(expert, role, hidden[tokens], owners) for role in self.expert_group.roles[:-1]]
                 halves = [self._project(rows, weights, owners) for rows, weights in zip(inputs, first, strict=False)]
                 inner = self._entering(expert, "down_proj", self.activate(torch.stack(halves, -1).flatten(1)), owners)
                 result.index_add_(0, tokens, self._project(inner, down, owners) * shares[tokens, places, None])

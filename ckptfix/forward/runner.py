@@ -176,9 +176,9 @@ class Runner:
         with _in_transformers(), torch.device("meta"):
             mixer, call = self.layers.mixer(index, max(self.prompts.lengths))
             if part.kind == "moe":
-                block = next(block for block in self.model.architecture.blocks if block.name == f"{part.name}.experts")
+                expert_group = self.model.architecture.expert_group(f"{part.name}.experts")
                 activation = self.layers.activation(mixer.experts)
-                mixer.experts = StreamedExperts(self.model, block, activation, self.arithmetic, self.team)
+                mixer.experts = StreamedExperts(self.model, expert_group, activation, self.arithmetic, self.team)
         self._fill(mixer.eval(), part.name)
         normed = self._normed(part.norm, hidden)
         cache = _Fp8Cache(self.model, part.name, self.arithmetic) if self.model.kv_cache == "fp8" else None

@@ -26,7 +26,7 @@ from ckptfix.mappers.integers import is_act_order, zero_points_fit
 from ckptfix.mappers.kv_scales import on_attention
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
 from ckptfix.mappers.writing import assemble
-from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, Computed, constant
@@ -109,13 +109,13 @@ def read_matrix(reader: Reader, slot: Slot) -> Matrix:
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
-    block, parameter, rows = projection.block.name, projection.parameter, projection.rows
+    expert_group, parameter, rows = projection.expert_group.name, projection.parameter, projection.rows
     matrices = []
     for expert in range(projection.count):
-        prefix = f"{block}.{expert}.{parameter}_"
+        prefix = f"{expert_group}.{expert}.{parameter}_"
         matrix = _read_integers(reader, prefix, rows, projection.columns)
         matrices.append(replace(matrix, bias=reader.take(f"{prefix}bias", (rows,))))
-    name, scheme = f"{block}.{parameter}_weight_zero_point", matrices[0].format
+    name, scheme = f"{expert_group}.{parameter}_weight_zero_point", matrices[0].format
     if name in reader:
         shape = (projection.count, projection.columns // scheme.group_size, ceil_div(rows, scheme.codes_per_word))
         if any(matrix.format != scheme for matrix in matrices):
@@ -125,11 +125,11 @@ def _read_projection(reader: Reader, projection: Projection) -> Experts:
     return Experts(matrices)
 
 
-def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
-    fused = any(f"{block.name}.{expert}.w2_weight_packed" in reader for expert in range(block.count))
+def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
+    fused = any(f"{expert_group.name}.{expert}.w2_weight_packed" in reader for expert in range(expert_group.count))
     if fused and reader.architecture.is_gpt_oss:
-        return read_fused(reader, block, _read_projection)
-    return dense.read_block(reader, block)
+        return read_fused(reader, expert_group, _read_projection)
+    return dense.read_experts(reader, expert_group)
 
 
 def _packed_zeros(matrix: Matrix) -> Array | None:
@@ -154,16 +154,16 @@ def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
     return prefixed(f"{name}.", parts)
 
 
-def _write_block(model: Model, block: Block) -> dict[str, Array]:
+def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
-    for projection in projections(model, block):
+    for projection in projections(model, expert_group):
         experts = fused_experts(model, projection)
         for index, expert in enumerate(experts):
             # No weight_shape: vLLM would send it through a three-dimensional slice and fail.
             parts = present(weight_packed=expert.codes, weight_scale=expert.scales, bias=expert.bias)
-            tensors |= prefixed(f"{block.name}.{index}.{projection.parameter}_", parts)
+            tensors |= prefixed(f"{expert_group.name}.{index}.{projection.parameter}_", parts)
         if experts[0].zeros is not None:
-            name = f"{block.name}.{projection.parameter}_weight_zero_point"
+            name = f"{expert_group.name}.{projection.parameter}_weight_zero_point"
             tensors[name] = stacked([_packed_zeros(expert) for expert in experts])
     return tensors
 
@@ -175,8 +175,8 @@ def _write_kv_scale(name: str, scale: Array) -> dict[str, Array]:
 def write(model: Model) -> Checkpoint:
     """Integer matrices only."""
     config = compressed_tensors_config.write_config(model)
-    write_block = _write_block if model.architecture.is_gpt_oss else None
-    return assemble(model, config, write_matrix, write_block, _write_kv_scale)
+    write_experts = _write_experts if model.architecture.is_gpt_oss else None
+    return assemble(model, config, write_matrix, write_experts, _write_kv_scale)
 
 
-DIALECT = Dialect("compressed-tensors", read_matrix, _read_block, compressed_tensors_config.declarations)
+DIALECT = Dialect("compressed-tensors", read_matrix, _read_experts, compressed_tensors_config.declarations)

@@ -13,7 +13,7 @@ from ckptfix.mappers.fused import (
     stacked,
 )
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array
@@ -40,37 +40,39 @@ def read_projection(reader: Reader, projection: Projection) -> Experts:
     return Experts([Matrix.dense(weights[expert].T, biases[expert]) for expert in range(projection.count)])
 
 
-def is_split(reader: Reader, block: Block) -> bool:
+def is_split(reader: Reader, expert_group: ExpertGroup) -> bool:
     """Whether the block is stored as a gate, an up and a down matrix for each expert."""
     suffixes = ("bias", "weight", "qweight", "weight_packed")
-    return any(f"{name}.{suffix}" in reader for name in block.matrices("down_proj") for suffix in suffixes)
+    return any(f"{name}.{suffix}" in reader for name in expert_group.matrices("down_proj") for suffix in suffixes)
 
 
-def _read_stacked_ungated(reader: Reader, block: Block) -> dict[str, Matrix]:
+def _read_stacked_ungated(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix]:
     """Nemotron's experts as transformers holds them in memory, which vLLM's loader does not know."""
     matrices: dict[str, Matrix] = {}
-    for role in block.roles:
-        shape = reader.architecture.matrices[block.matrix(0, role)].shape
-        weights = reader.take(f"{block.name}.{role}", (block.count, *shape))
+    for role in expert_group.roles:
+        shape = reader.architecture.matrices[expert_group.matrix(0, role)].shape
+        weights = reader.take(f"{expert_group.name}.{role}", (expert_group.count, *shape))
         reader.findings.append(finding("tensor-misnamed", weights.origin))
-        matrices |= {block.matrix(expert, role): Matrix.dense(weights[expert]) for expert in range(block.count)}
+        matrices |= {
+            expert_group.matrix(expert, role): Matrix.dense(weights[expert]) for expert in range(expert_group.count)
+        }
     return matrices
 
 
-def read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
+def read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
     if not reader.architecture.is_gpt_oss:
-        return _read_stacked_ungated(reader, block) if f"{block.name}.up_proj" in reader else None
-    return None if is_split(reader, block) else read_fused(reader, block, read_projection)
+        return _read_stacked_ungated(reader, expert_group) if f"{expert_group.name}.up_proj" in reader else None
+    return None if is_split(reader, expert_group) else read_fused(reader, expert_group, read_projection)
 
 
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
     return prefixed(f"{name}.", present(weight=matrix.codes, bias=matrix.bias))
 
 
-def write_block(model: Model, block: Block) -> dict[str, Array]:
+def write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     """For gpt-oss."""
     tensors = {}
-    for projection in projections(model, block):
+    for projection in projections(model, expert_group):
         experts = fused_experts(model, projection)
         tensors[projection.name] = stacked([expert.codes.T for expert in experts])
         tensors[f"{projection.name}_bias"] = stacked([expert.bias for expert in experts])
@@ -81,4 +83,4 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
     return []
 
 
-DIALECT = Dialect("dense", read_matrix, read_block, _declarations)
+DIALECT = Dialect("dense", read_matrix, read_experts, _declarations)

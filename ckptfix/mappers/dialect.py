@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.storage.checkpoint import Checkpoint
 
@@ -50,7 +50,7 @@ class Declaration:
 class Dialect:
     name: str
     read_matrix: Callable[[Reader, Slot], Matrix]
-    read_block: Callable[[Reader, Block], dict[str, Matrix] | None]
+    read_experts: Callable[[Reader, ExpertGroup], dict[str, Matrix] | None]
     """The experts of one layer, or None where they are stored one matrix at a time."""
     declarations: Callable[[Checkpoint], list[Declaration]]
     """Empty where no config names this dialect."""

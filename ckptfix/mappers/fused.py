@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import Block
+from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.matrix import GateUp, Matrix, fuse, split
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, stack
@@ -15,19 +15,19 @@ from ckptfix.storage.numeric import cast
 class Projection:
     """One of the two matrix products of a block."""
 
-    block: Block
+    expert_group: ExpertGroup
     gated: bool
     rows: int
     columns: int
 
     @property
     def count(self) -> int:
-        return self.block.count
+        return self.expert_group.count
 
     @property
     def name(self) -> str:
         """As transformers has it."""
-        return f"{self.block.name}.{'gate_up_proj' if self.gated else 'down_proj'}"
+        return f"{self.expert_group.name}.{'gate_up_proj' if self.gated else 'down_proj'}"
 
     @property
     def parameter(self) -> str:
@@ -48,10 +48,10 @@ class Experts:
     input_scale: Array | None = None
 
 
-def projections(model: Model | Reader, block: Block) -> Iterator[Projection]:
-    inner, hidden = model.architecture.matrices[block.matrix(0, "up_proj")].shape
-    yield Projection(block, True, 2 * inner, hidden)
-    yield Projection(block, False, hidden, inner)
+def projections(model: Model | Reader, expert_group: ExpertGroup) -> Iterator[Projection]:
+    inner, hidden = model.architecture.matrices[expert_group.matrix(0, "up_proj")].shape
+    yield Projection(expert_group, True, 2 * inner, hidden)
+    yield Projection(expert_group, False, hidden, inner)
 
 
 def _scalar_of(scalars: Array, expert: int, half: int) -> Array:
@@ -61,10 +61,13 @@ def _scalar_of(scalars: Array, expert: int, half: int) -> Array:
 
 
 def read_fused(
-    reader: Reader, block: Block, read: Callable[[Reader, Projection], Experts], order: GateUp = "interleaved"
+    reader: Reader,
+    expert_group: ExpertGroup,
+    read: Callable[[Reader, Projection], Experts],
+    order: GateUp = "interleaved",
 ) -> dict[str, Matrix]:
     matrices = {}
-    for projection in projections(reader, block):
+    for projection in projections(reader, expert_group):
         experts = read(reader, projection)
         scalars = {name: array for name in ("global_scale", "input_scale") if (array := getattr(experts, name))}
         roles = ("gate_proj", "up_proj") if projection.gated else ("down_proj",)
@@ -72,22 +75,22 @@ def read_fused(
             halves = split(whole, reader.gate_up or order) if projection.gated else (whole,)
             for half, (role, matrix) in enumerate(zip(roles, halves, strict=True)):
                 own = {name: _scalar_of(array, expert, half) for name, array in scalars.items()}
-                matrices[block.matrix(expert, role)] = replace(matrix, **own)  # type: ignore[arg-type]
+                matrices[expert_group.matrix(expert, role)] = replace(matrix, **own)  # type: ignore[arg-type]
     return matrices
 
 
 def fused_experts(model: Model, projection: Projection, order: GateUp = "interleaved") -> list[Matrix]:
-    block = projection.block
+    expert_group = projection.expert_group
     if not projection.gated:
-        return [model.matrices[name] for name in block.matrices("down_proj")]
-    pairs = zip(block.matrices("gate_proj"), block.matrices("up_proj"), strict=True)
+        return [model.matrices[name] for name in expert_group.matrices("down_proj")]
+    pairs = zip(expert_group.matrices("gate_proj"), expert_group.matrices("up_proj"), strict=True)
     return [fuse(model.matrices[gate], model.matrices[up], order) for gate, up in pairs]
 
 
 def expert_scalars(model: Model, projection: Projection, part: str) -> list[list[Array]]:
     """`global_scale` or `input_scale` of each expert's gate and up, or of its down projection."""
     roles = ("gate_proj", "up_proj") if projection.gated else ("down_proj",)
-    names = [[projection.block.matrix(expert, role) for role in roles] for expert in range(projection.count)]
+    names = [[projection.expert_group.matrix(expert, role) for role in roles] for expert in range(projection.count)]
     return [[getattr(model.matrices[name], part) for name in expert] for expert in names]
 
 

@@ -13,7 +13,7 @@ from ckptfix.mappers import dense
 from ckptfix.mappers.dialect import Declaration, Dialect, Label
 from ckptfix.mappers.integers import BAND, is_act_order, zero_points_fit
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
-from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.storage.arrays import Array, Computed
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
@@ -163,14 +163,14 @@ def _bias(reader: Reader, slot: Slot) -> Array | None:
     return reader.bias(slot)
 
 
-def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
-    matrices = dense.read_block(reader, block)
+def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
+    matrices = dense.read_experts(reader, expert_group)
     if matrices is not None and reader.architecture.is_gpt_oss:
         detail = "The experts, which are most of the model, are dense under a GPTQ label."
-        where = matrices[block.matrix(0, "gate_proj")].codes.origin
+        where = matrices[expert_group.matrix(0, "gate_proj")].codes.origin
         reader.findings.append(finding("label-mismatch", where, detail, severity="warning"))
         # OneComp saves experts so when it has quantized them and then dequantized them again.
-        return {name: replace(matrix, lineage=("int4",)) for name, matrix in matrices.items()}
+        return {name: replace(matrix, earlier_formats=("int4",)) for name, matrix in matrices.items()}
     return matrices
 
 
@@ -203,4 +203,4 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
     return [_declaration(file, config) for file, config in settings_by_file(checkpoint)]
 
 
-DIALECT = Dialect("gptq", _read_matrix, _read_block, _declarations)
+DIALECT = Dialect("gptq", _read_matrix, _read_experts, _declarations)

@@ -9,7 +9,7 @@ from ckptfix.mappers.dialect import Declaration, Dialect, Label
 from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused
 from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.mappers.writing import assemble
-from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, Computed
@@ -62,14 +62,14 @@ def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
     matrices = []
     for expert in range(projection.count):
-        prefix = f"{projection.block.name}.{expert}.{projection.parameter}_"
+        prefix = f"{projection.expert_group.name}.{expert}.{projection.parameter}_"
         matrix = _read(reader, prefix, projection.rows, projection.columns, transposed=True)
         matrices.append(replace(matrix, bias=reader.take(f"{prefix}bias", (projection.rows,))))
     return Experts(matrices)
 
 
-def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
-    return read_fused(reader, block, _read_projection) if reader.architecture.is_gpt_oss else None
+def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
+    return read_fused(reader, expert_group, _read_projection) if reader.architecture.is_gpt_oss else None
 
 
 def _engine_name(slot: Slot) -> str:
@@ -96,13 +96,13 @@ def _write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
     return prefixed(f"{name}.", present(weight=as_words(matrix.codes), weight_scale=matrix.scales, bias=matrix.bias))
 
 
-def _write_block(model: Model, block: Block) -> dict[str, Array]:
+def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
-    for projection in projections(model, block):
+    for projection in projections(model, expert_group):
         for index, expert in enumerate(fused_experts(model, projection)):
             scales = expert.scales and expert.scales.T
             parts = present(weight=as_words(expert.codes).T, weight_scale=scales, bias=expert.bias)
-            tensors |= prefixed(f"{block.name}.{index}.{projection.parameter}_", parts)
+            tensors |= prefixed(f"{expert_group.name}.{index}.{projection.parameter}_", parts)
     return tensors
 
 
@@ -117,7 +117,7 @@ def write(model: Model) -> Checkpoint:
         "scale_dtype": "bfloat16",
         "ignore": ["lm_head", "router", *dict.fromkeys(_engine_name(slot) for slot in unquantized)],
     }
-    return assemble(model, config, _write_matrix, _write_block)
+    return assemble(model, config, _write_matrix, _write_experts)
 
 
-DIALECT = Dialect(METHOD, _read_matrix, _read_block, _declarations)
+DIALECT = Dialect(METHOD, _read_matrix, _read_experts, _declarations)

@@ -19,7 +19,7 @@ from ckptfix.mappers.fused import (
 )
 from ckptfix.mappers.reader import Reader
 from ckptfix.mappers.writing import assemble
-from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array
@@ -72,7 +72,7 @@ def _read_mxfp4_experts(reader: Reader, projection: Projection) -> Experts:
     biases = dense.read_biases(reader, projection)
     values = [Matrix(Mxfp4(), codes[e], scales[e]).decoded("BF16").T for e in range(count)]
     matrices = [Matrix.dense(values[e], biases[e]) for e in range(count)]
-    return Experts([replace(matrix, lineage=("mxfp4",), decoded_from=Mxfp4()) for matrix in matrices])
+    return Experts([replace(matrix, earlier_formats=("mxfp4",), decoded_from=Mxfp4()) for matrix in matrices])
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
@@ -92,10 +92,10 @@ def _read_projection(reader: Reader, projection: Projection) -> Experts:
     )
 
 
-def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
-    if reader.architecture.is_gpt_oss and not dense.is_split(reader, block):
-        return read_fused(reader, block, _read_projection)
-    return dense.read_block(reader, block)
+def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
+    if reader.architecture.is_gpt_oss and not dense.is_split(reader, expert_group):
+        return read_fused(reader, expert_group, _read_projection)
+    return dense.read_experts(reader, expert_group)
 
 
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
@@ -113,9 +113,9 @@ def _one_scalar_if_alike(model: Model, projection: Projection, part: str) -> Arr
     return stacked(scalars)
 
 
-def _write_block(model: Model, block: Block) -> dict[str, Array]:
+def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors = {}
-    for projection in projections(model, block):
+    for projection in projections(model, expert_group):
         experts = fused_experts(model, projection)
         parts = present(
             bias=stacked([expert.bias for expert in experts]),
@@ -137,10 +137,10 @@ def _per_expert_scales(tensors: dict[str, Array]) -> list[Finding]:
 
 def write(model: Model) -> Checkpoint:
     config, side_file = modelopt_config.write_configs(model)
-    checkpoint = assemble(model, config, write_matrix, _write_block if model.architecture.is_gpt_oss else None)
+    checkpoint = assemble(model, config, write_matrix, _write_experts if model.architecture.is_gpt_oss else None)
     checkpoint.documents[modelopt_config.SIDE_FILE] = side_file
     checkpoint.findings += _per_expert_scales(checkpoint.tensors)
     return checkpoint
 
 
-DIALECT = Dialect("modelopt", read_matrix, _read_block, modelopt_config.declarations)
+DIALECT = Dialect("modelopt", read_matrix, _read_experts, modelopt_config.declarations)

@@ -45,16 +45,16 @@ def tidy_names(
 
 def explain_unclaimed(unclaimed: dict[str, Array], architecture: Architecture) -> Iterator[Finding]:
     layers = {slot.layer for slot in architecture.tensors.values()}
-    blocks = {block.name: block.count for block in architecture.blocks}
+    expert_groups = {expert_group.name: expert_group.count for expert_group in architecture.expert_groups}
     for name, array in unclaimed.items():
         layer, expert, (module, _, suffix) = _LAYER.match(name), _EXPERT.match(name), name.rpartition(".")
         if layer and layer[0] not in layers:
             detail = "The tensors hold more layers than the config says."
             yield finding("count-mismatch", ("num_hidden_layers", array.origin), detail)
-        elif expert and int(expert[2]) >= blocks.get(expert[1], 1 << 30):
+        elif expert and int(expert[2]) >= expert_groups.get(expert[1], 1 << 30):
             detail = "The tensors hold more experts than the config says."
             yield finding("count-mismatch", (expert_count_key(architecture), array.origin), detail)
-        elif module in architecture.matrices or module in blocks or "pre_quant" in name:
+        elif module in architecture.matrices or module in expert_groups or "pre_quant" in name:
             # Beside a weight, an unknown tensor most likely changes its value, so dropping it is never offered.
             scheme = " (AWQ)" if "pre_quant" in name else ""
             detail = f"ckptfix does not know what {suffix[:40]}{scheme} does to the weights beside it."

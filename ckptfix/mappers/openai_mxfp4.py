@@ -6,7 +6,7 @@ from ckptfix.mappers.dialect import Declaration, Dialect, Label
 from ckptfix.mappers.fused import Experts, Projection, fused_experts, projections, read_fused, stacked
 from ckptfix.mappers.reader import Reader
 from ckptfix.mappers.writing import assemble
-from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array
@@ -29,8 +29,8 @@ def _read_projection(reader: Reader, projection: Projection) -> Experts:
     return Experts([Matrix(Mxfp4(), codes[expert], scales[expert], bias=biases[expert]) for expert in range(count)])
 
 
-def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
-    return read_fused(reader, block, _read_projection) if reader.architecture.is_gpt_oss else None
+def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
+    return read_fused(reader, expert_group, _read_projection) if reader.architecture.is_gpt_oss else None
 
 
 def _label(slot: Slot) -> Label:
@@ -42,9 +42,9 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
     return [Declaration(CONFIG, _label)] if declared else []
 
 
-def _write_block(model: Model, block: Block) -> dict[str, Array]:
+def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors = {}
-    for projection in projections(model, block):
+    for projection in projections(model, expert_group):
         experts = fused_experts(model, projection)
         blocks = (projection.rows, projection.columns // Mxfp4.group_size, _BLOCK_BYTES)
         tensors[f"{projection.name}_blocks"] = stacked([expert.codes.reshaped(blocks) for expert in experts])
@@ -55,7 +55,7 @@ def _write_block(model: Model, block: Block) -> dict[str, Array]:
 
 def write(model: Model) -> Checkpoint:
     config = {"modules_to_not_convert": _DENSE_MODULES, "quant_method": "mxfp4"}
-    return assemble(model, config, write_block=_write_block)
+    return assemble(model, config, write_experts=_write_experts)
 
 
-DIALECT = Dialect("mxfp4", dense.read_matrix, _read_block, _declarations)
+DIALECT = Dialect("mxfp4", dense.read_matrix, _read_experts, _declarations)

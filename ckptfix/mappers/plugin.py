@@ -10,9 +10,9 @@ from ckptfix.mappers import compressed_tensors, modelopt
 from ckptfix.mappers.dialect import Declaration, Label, kv_cache_format
 from ckptfix.mappers.fused import Projection, expert_scalars, stacked
 from ckptfix.mappers.reader import Reader, unsupported
-from ckptfix.mappers.writing import BlockWriter, assemble, quantized_modules
+from ckptfix.mappers.writing import ExpertWriter, assemble, quantized_modules
 from ckptfix.models import family_of, gpt_oss
-from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.gpt_oss import SWIGLU_ALPHA, SWIGLU_LIMIT
 from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp, Matrix
 from ckptfix.models.model import Model
@@ -36,11 +36,13 @@ def read_matrix(reader: Reader, slot: Slot) -> Matrix:
     return compressed_tensors.read_matrix(reader, slot) if packed else modelopt.read_matrix(reader, slot)
 
 
-def read_ungated(reader: Reader, block: Block, read: Callable[[Reader, Slot], Matrix]) -> dict[str, Matrix] | None:
+def read_ungated(
+    reader: Reader, expert_group: ExpertGroup, read: Callable[[Reader, Slot], Matrix]
+) -> dict[str, Matrix] | None:
     """Nemotron's experts, which are stored one by one. A block that the config does not list is dense."""
-    if block.name not in section(reader.quantization_config, "modules"):
+    if expert_group.name not in section(reader.quantization_config, "modules"):
         return None
-    return {name: read(reader, reader.architecture.matrices[name]) for name in block.matrices()}
+    return {name: read(reader, reader.architecture.matrices[name]) for name in expert_group.matrices()}
 
 
 def _fixed_settings(config: Document) -> Document:
@@ -83,7 +85,7 @@ def _module_entry(matrix: Matrix) -> Document:
     return {"format": matrix.format.name, **groups, "input_scale": matrix.input_scale is not None}
 
 
-def write(model: Model, layout: str, order: GateUp, ranks: int, write_block: BlockWriter) -> Checkpoint:
+def write(model: Model, layout: str, order: GateUp, ranks: int, write_experts: ExpertWriter) -> Checkpoint:
     config = {
         **_fixed_settings(model.config),
         "layout_version": LAYOUT_VERSION,
@@ -96,4 +98,4 @@ def write(model: Model, layout: str, order: GateUp, ranks: int, write_block: Blo
     if model.kv_cache and not model.kv_scales:  # The plugin takes an absent tensor for a lost one.
         one = constant(np.array(1, np.float32), "F32")
         model = replace(model, kv_scales=dict.fromkeys(model.architecture.kv_scale_names(), one))
-    return assemble(model, config, _write_matrix, write_block)
+    return assemble(model, config, _write_matrix, write_experts)

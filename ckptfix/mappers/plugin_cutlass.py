@@ -20,7 +20,7 @@ from ckptfix.mappers.fused import (
     stacked,
 )
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, Computed, Shape
@@ -43,7 +43,7 @@ def _unswizzled(codes: Array, tiles: Array) -> Matrix:
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
-    prefix, count = f"{projection.block.name}.{projection.parameter}_", projection.count
+    prefix, count = f"{projection.expert_group.name}.{projection.parameter}_", projection.count
     codes, tiles = _take(reader, prefix, (count,), projection.rows, projection.columns)
     biases = reader.take(f"{prefix}bias", (count, projection.rows))
     return Experts(
@@ -59,10 +59,10 @@ def _read_expert(reader: Reader, slot: Slot) -> Matrix:
     return replace(matrix, global_scale=global_scale, input_scale=reader.optional_scalars(f"{slot.name}.input_scale"))
 
 
-def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
+def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
     if reader.architecture.is_gpt_oss:
-        return read_fused(reader, block, _read_projection, plugin.stored_order(reader.quantization_config))
-    return plugin.read_ungated(reader, block, _read_expert)
+        return read_fused(reader, expert_group, _read_projection, plugin.stored_order(reader.quantization_config))
+    return plugin.read_ungated(reader, expert_group, _read_expert)
 
 
 def _swizzled(matrix: Matrix) -> Array | None:
@@ -70,19 +70,19 @@ def _swizzled(matrix: Matrix) -> Array | None:
     return scales and Computed(scales.dtype, layouts.swizzled_shape(*scales.shape), layouts.swizzle, scales)
 
 
-def _alphas(model: Model, block: Block, *roles: str) -> list[Array]:
+def _alphas(model: Model, expert_group: ExpertGroup, *roles: str) -> list[Array]:
     """The kernel quantizes a layer's activations by its largest input scale, and each expert's alpha undoes that."""
-    inputs = [scale for name in block.matrices(*roles) if (scale := model.matrices[name].input_scale)]
+    inputs = [scale for name in expert_group.matrices(*roles) if (scale := model.matrices[name].input_scale)]
     largest = cache(lambda: np.float32(max(map(scalar, inputs))))
-    weights = [model.matrices[name].global_scale for name in block.matrices(roles[0])] if inputs else []
+    weights = [model.matrices[name].global_scale for name in expert_group.matrices(roles[0])] if inputs else []
     return [elementwise(scale, "F32", lambda value: value * largest()) for scale in weights if scale]
 
 
-def _write_ungated_block(model: Model, block: Block) -> dict[str, Array]:
+def _write_separate_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
-    for role in block.roles:
-        alphas = _alphas(model, block, role)
-        for expert, name in enumerate(block.matrices(role)):
+    for role in expert_group.roles:
+        alphas = _alphas(model, expert_group, role)
+        for expert, name in enumerate(expert_group.matrices(role)):
             matrix = model.matrices[name]
             parts = present(
                 weight=matrix.codes,
@@ -95,11 +95,11 @@ def _write_ungated_block(model: Model, block: Block) -> dict[str, Array]:
     return tensors
 
 
-def _write_gated_block(model: Model, block: Block) -> dict[str, Array]:
+def _write_stacked_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
-    for projection in projections(model, block):
+    for projection in projections(model, expert_group):
         experts = fused_experts(model, projection, "up-first")
-        alphas = _alphas(model, block, *(("gate_proj", "up_proj") if projection.gated else ("down_proj",)))
+        alphas = _alphas(model, expert_group, *(("gate_proj", "up_proj") if projection.gated else ("down_proj",)))
         parts = present(
             weight=stacked([expert.codes for expert in experts]),
             weight_scale=stacked([_swizzled(expert) for expert in experts]),
@@ -108,13 +108,13 @@ def _write_gated_block(model: Model, block: Block) -> dict[str, Array]:
             alpha=stacked(alphas) if alphas else None,
             bias=stacked([expert.bias for expert in experts]),
         )
-        tensors |= prefixed(f"{block.name}.{projection.parameter}_", parts)
+        tensors |= prefixed(f"{expert_group.name}.{projection.parameter}_", parts)
     return tensors
 
 
 def write(model: Model, ranks: int) -> Checkpoint:
-    write_block = _write_gated_block if model.architecture.is_gpt_oss else _write_ungated_block
-    return plugin.write(model, "cutlass", "up-first", ranks, write_block)
+    write_experts = _write_stacked_experts if model.architecture.is_gpt_oss else _write_separate_experts
+    return plugin.write(model, "cutlass", "up-first", ranks, write_experts)
 
 
-DIALECT = Dialect("cutlass", plugin.read_matrix, _read_block, plugin.declarations)
+DIALECT = Dialect("cutlass", plugin.read_matrix, _read_experts, plugin.declarations)

@@ -18,7 +18,7 @@ from ckptfix.mappers.fused import (
 )
 from ckptfix.mappers.humming import as_bytes, as_words
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import Block, Slot
+from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, Computed, Shape
@@ -52,7 +52,7 @@ def _take_global_scale(reader: Reader, prefix: str, scales: Array, *shapes: Shap
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
-    prefix, count, rows = f"{projection.block.name}.{projection.parameter}_", projection.count, projection.rows
+    prefix, count, rows = f"{projection.expert_group.name}.{projection.parameter}_", projection.count, projection.rows
     tiles, scales = _take_tiles(reader, prefix, (count,), rows, projection.columns)
     biases = reader.take(f"{prefix}bias", (count, rows), ("BF16",))
     plain_biases = [Computed("BF16", (rows,), layouts.from_marlin_bias, biases[e]) for e in range(count)]
@@ -73,10 +73,10 @@ def _read_expert(reader: Reader, slot: Slot) -> Matrix:
     return replace(_untiled(tiles, scales), global_scale=global_scale, input_scale=input_scale)
 
 
-def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
+def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
     if reader.architecture.is_gpt_oss:
-        return read_fused(reader, block, _read_projection, plugin.stored_order(reader.quantization_config))
-    return plugin.read_ungated(reader, block, _read_expert)
+        return read_fused(reader, expert_group, _read_projection, plugin.stored_order(reader.quantization_config))
+    return plugin.read_ungated(reader, expert_group, _read_expert)
 
 
 def _tiled(matrix: Matrix) -> dict[str, Array]:
@@ -91,24 +91,24 @@ def _tiled(matrix: Matrix) -> dict[str, Array]:
     )
 
 
-def _write_block(model: Model, block: Block) -> dict[str, Array]:
+def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
     if not model.architecture.is_gpt_oss:
-        for name in block.matrices():
+        for name in expert_group.matrices():
             matrix = model.matrices[name]
             tensors |= prefixed(f"{name}.", _tiled(matrix) | present(input_scale=matrix.input_scale))
         return tensors
-    for projection in projections(model, block):
+    for projection in projections(model, expert_group):
         experts = [_tiled(expert) for expert in fused_experts(model, projection)]
         parts = {suffix: stacked([expert[suffix] for expert in experts]) for suffix in experts[0]}
         parts |= present(input_scale=plugin.broadcast_scalars(model, projection, "input_scale"))
-        tensors |= prefixed(f"{block.name}.{projection.parameter}_", parts)
+        tensors |= prefixed(f"{expert_group.name}.{projection.parameter}_", parts)
     return tensors
 
 
 def write(model: Model, ranks: int) -> Checkpoint:
     """The block scales must have been through `transforms.marlin_scales`."""
-    return plugin.write(model, "marlin", "interleaved", ranks, _write_block)
+    return plugin.write(model, "marlin", "interleaved", ranks, _write_experts)
 
 
-DIALECT = Dialect("marlin", plugin.read_matrix, _read_block, plugin.declarations)
+DIALECT = Dialect("marlin", plugin.read_matrix, _read_experts, plugin.declarations)

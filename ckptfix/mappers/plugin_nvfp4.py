@@ -15,7 +15,7 @@ from ckptfix.mappers.fused import (
     stacked,
 )
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import Block
+from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.matrix import GateUp, Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array
@@ -23,19 +23,19 @@ from ckptfix.storage.checkpoint import Checkpoint
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
-    prefix = f"{projection.block.name}.{projection.parameter}_"
+    prefix = f"{projection.expert_group.name}.{projection.parameter}_"
     return modelopt.read_nvfp4_experts(reader, projection, f"{prefix}weight", prefix)
 
 
-def _read_block(reader: Reader, block: Block) -> dict[str, Matrix] | None:
+def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
     if not reader.architecture.is_gpt_oss:
         return None
-    return read_fused(reader, block, _read_projection, plugin.stored_order(reader.quantization_config))
+    return read_fused(reader, expert_group, _read_projection, plugin.stored_order(reader.quantization_config))
 
 
-def _write_block(order: GateUp, model: Model, block: Block) -> dict[str, Array]:
+def _write_experts(order: GateUp, model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
-    for projection in projections(model, block):
+    for projection in projections(model, expert_group):
         experts = fused_experts(model, projection, order)
         parts = present(
             weight=stacked([expert.codes.T for expert in experts]),
@@ -44,12 +44,12 @@ def _write_block(order: GateUp, model: Model, block: Block) -> dict[str, Array]:
             input_scale=plugin.broadcast_scalars(model, projection, "input_scale"),
             bias=stacked([expert.bias for expert in experts]),
         )
-        tensors |= prefixed(f"{block.name}.{projection.parameter}_", parts)
+        tensors |= prefixed(f"{expert_group.name}.{projection.parameter}_", parts)
     return tensors
 
 
 def write(model: Model, order: GateUp, ranks: int) -> Checkpoint:
-    return plugin.write(model, "nvfp4", order, ranks, partial(_write_block, order))
+    return plugin.write(model, "nvfp4", order, ranks, partial(_write_experts, order))
 
 
-DIALECT = Dialect("nvfp4", plugin.read_matrix, _read_block, plugin.declarations)
+DIALECT = Dialect("nvfp4", plugin.read_matrix, _read_experts, plugin.declarations)

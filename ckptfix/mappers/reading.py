@@ -14,7 +14,7 @@ from ckptfix.mappers.kv_scales import declared_kv_cache, read_kv_scales
 from ckptfix.mappers.plugin import stored_order
 from ckptfix.mappers.reader import Reader
 from ckptfix.models import family_of, nemotron_h
-from ckptfix.models.architecture import Architecture, Block
+from ckptfix.models.architecture import Architecture, ExpertGroup
 from ckptfix.models.matrix import GateUp, Matrix, can_fuse, fuse, split
 from ckptfix.models.model import RECORD, Model
 from ckptfix.storage.arrays import Array
@@ -103,23 +103,23 @@ class _Walk:
             except Refusal as refusal:
                 self.failures += refusal.findings
 
-    def read_block(self, block: Block) -> None:
-        if (fused := self.dialect.read_block(self.reader, block)) is not None:
+    def read_experts(self, expert_group: ExpertGroup) -> None:
+        if (fused := self.dialect.read_experts(self.reader, expert_group)) is not None:
             self.matrices |= fused
             return
-        self.read_matrices(block.matrices())
-        if "gate_proj" in block.roles and not self.failures:
+        self.read_matrices(expert_group.matrices())
+        if "gate_proj" in expert_group.roles and not self.failures:
             self.met_split_experts = True
-            for gate, up in zip(block.matrices("gate_proj"), block.matrices("up_proj"), strict=True):
+            for gate, up in zip(expert_group.matrices("gate_proj"), expert_group.matrices("up_proj"), strict=True):
                 pair = _reinterpret(self.matrices[gate], self.matrices[up], self.split_order, self.reader.has_data)
                 self.matrices[gate], self.matrices[up] = pair
 
     def read_all(self) -> dict[str, Array]:
         architecture, tensors = self.reader.architecture, {}
         self.read_matrices([name for name, slot in architecture.matrices.items() if slot.expert is None])
-        for block in architecture.blocks:
+        for expert_group in architecture.expert_groups:
             with self.recording_failure():
-                self.read_block(block)
+                self.read_experts(expert_group)
         for name, slot in architecture.tensors.items():
             with self.recording_failure():
                 tensors[name] = self.reader.take(name, slot.shape)
@@ -134,11 +134,15 @@ def _orders(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, Arr
     return checkpoint.orders
 
 
-def _with_lineages(matrices: dict[str, Matrix], architecture: Architecture) -> dict[str, Matrix]:
+def _with_earlier_formats(matrices: dict[str, Matrix], architecture: Architecture) -> dict[str, Matrix]:
     recorded = section(architecture.config, RECORD, "quantized_as")
-    lineages = {kind: tuple(name for name in texts(formats)[:8] if name in NOISE) for kind, formats in recorded.items()}
+    formats_by_kind = {
+        kind: tuple(name for name in texts(formats)[:8] if name in NOISE) for kind, formats in recorded.items()
+    }
     return {
-        name: replace(matrices[name], lineage=lineages[slot.kind]) if slot.kind in lineages else matrices[name]
+        name: replace(matrices[name], earlier_formats=formats_by_kind[slot.kind])
+        if slot.kind in formats_by_kind
+        else matrices[name]
         for name, slot in architecture.matrices.items()
         if name in matrices
     }
@@ -167,7 +171,7 @@ def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading
     overrules_engine = architecture.is_gpt_oss and not walk.met_split_experts and order != fused_order
     if walk.met_split_experts and (dialect is gptq.DIALECT or gate_up):
         reader.findings.append(finding("gate-up-reading", "meta.quantizer", _SPLIT_READINGS[order]))
-    matrices = _with_lineages(walk.matrices, architecture)
+    matrices = _with_earlier_formats(walk.matrices, architecture)
     declarations, findings = dialect.declarations(checkpoint), reader.findings + unclaimed
     model = Model(
         architecture,

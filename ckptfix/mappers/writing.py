@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ckptfix.mappers import dense
-from ckptfix.models.architecture import Block
+from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import RECORD, Model
 from ckptfix.storage.arrays import Array
@@ -12,7 +12,7 @@ from ckptfix.storage.documents import Document
 from ckptfix.storage.numeric import cast
 
 MatrixWriter = Callable[[str, Matrix], dict[str, Array]]
-BlockWriter = Callable[[Model, Block], dict[str, Array]]
+ExpertWriter = Callable[[Model, ExpertGroup], dict[str, Array]]
 KvScaleWriter = Callable[[str, Array], dict[str, Array]]
 
 
@@ -27,11 +27,11 @@ def _config(model: Model, quantization_config: Document | None) -> Document:
     config["dtype"] = "bfloat16"
     if "torch_dtype" in config:
         config["torch_dtype"] = "bfloat16"
-    lineages: dict[str, list[str]] = {}
+    formats_by_kind: dict[str, list[str]] = {}
     for slot in model.slots():
-        if len(lineage := model.matrices[slot.name].lineage) > len(lineages.get(slot.kind, ())):
-            lineages[slot.kind] = list(lineage)
-    record = {**model.record, "quantized_as": lineages, "reordered": bool(model.orders)}
+        if len(earlier_formats := model.matrices[slot.name].earlier_formats) > len(formats_by_kind.get(slot.kind, ())):
+            formats_by_kind[slot.kind] = list(earlier_formats)
+    record = {**model.record, "quantized_as": formats_by_kind, "reordered": bool(model.orders)}
     if record := {key: value for key, value in record.items() if value}:
         config[RECORD] = record
     return config if quantization_config is None else {**config, "quantization_config": quantization_config}
@@ -45,19 +45,19 @@ def assemble(
     model: Model,
     quantization_config: Document | None = None,
     write_matrix: MatrixWriter = dense.write_matrix,
-    write_block: BlockWriter | None = None,
+    write_experts: ExpertWriter | None = None,
     write_kv_scale: KvScaleWriter = _write_kv_scale,
 ) -> Checkpoint:
     """Quantized matrices go to `write_matrix`, and blocks of quantized experts to `write_block` if there is one."""
     tensors = dict(model.tensors)
     for name, scale in model.kv_scales.items():
         tensors |= write_kv_scale(name, scale)
-    blocks = {block.name: block for block in model.architecture.blocks}
+    expert_groups = {expert_group.name: expert_group for expert_group in model.architecture.expert_groups}
     for module, names in model.modules().items():
         is_dense = model.matrices[names[0]].is_dense
-        block_writer = (dense.write_block if model.architecture.is_gpt_oss else None) if is_dense else write_block
-        if module in blocks and block_writer:
-            tensors |= block_writer(model, blocks[module])
+        expert_writer = (dense.write_experts if model.architecture.is_gpt_oss else None) if is_dense else write_experts
+        if module in expert_groups and expert_writer:
+            tensors |= expert_writer(model, expert_groups[module])
         else:
             for name in names:
                 tensors |= (dense.write_matrix if is_dense else write_matrix)(name, model.matrices[name])

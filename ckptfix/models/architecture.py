@@ -51,7 +51,7 @@ class Slot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
+class ExpertGroup:
     """The routed experts of one layer."""
 
     name: str
@@ -95,7 +95,7 @@ class Architecture:
     config: Document
     matrices: dict[str, Slot] = field(default_factory=dict)
     tensors: dict[str, Slot] = field(default_factory=dict)
-    blocks: list[Block] = field(default_factory=list)
+    expert_groups: list[ExpertGroup] = field(default_factory=list)
     attentions: list[str] = field(default_factory=list)
     """The prefix of each set of q, k, v and o projections."""
     sizes: dict[Axis, int] = field(default_factory=dict)
@@ -144,16 +144,16 @@ class Architecture:
         self.add_matrix(layer, f"{prefix}.o_proj", "attention", hidden, queries, bias)
         self.attentions.append(prefix)
 
-    def add_experts(self, layer: str, block: Block, width: Size, bias: bool) -> None:
-        total = len(self.matrices) + block.count * len(block.roles)
+    def add_experts(self, layer: str, expert_group: ExpertGroup, width: Size, bias: bool) -> None:
+        total = len(self.matrices) + expert_group.count * len(expert_group.roles)
         limits.enforce(total, limits.MATRICES, "matrices or more", "config.json")
         inner = self.size("intermediate")
-        sizes = {role: (width, inner) if role == "down_proj" else (inner, width) for role in block.roles}
-        for expert in range(block.count):
-            for role in block.roles:
-                name = block.matrix(expert, role)
+        sizes = {role: (width, inner) if role == "down_proj" else (inner, width) for role in expert_group.roles}
+        for expert in range(expert_group.count):
+            for role in expert_group.roles:
+                name = expert_group.matrix(expert, role)
                 self.matrices[name] = Slot(name, "experts", sizes[role], layer, bias, expert)
-        self.blocks.append(block)
+        self.expert_groups.append(expert_group)
 
     def add_embeddings(self, embedding: str, final_norm: str) -> None:
         vocabulary, hidden = Size(self.number("vocab_size")), self.size("hidden")
@@ -161,14 +161,18 @@ class Architecture:
         self.add_tensor("", final_norm, "norm", hidden)
         self.add_matrix("", "lm_head", "lm_head", vocabulary, hidden)
 
+    def expert_group(self, name: str) -> ExpertGroup:
+        """Return the routed experts of this name, which is the `module` of each of their slots."""
+        return next(expert_group for expert_group in self.expert_groups if expert_group.name == name)
+
     def fused_sets(self) -> Iterator[list[str]]:
         """Matrices that the engine joins into one, and that must therefore share a format and a global scale."""
         for prefix in self.attentions:
             yield [f"{prefix}.{role}" for role in ("q_proj", "k_proj", "v_proj")]
-        for block in self.blocks:
-            if "gate_proj" in block.roles:
-                for expert in range(block.count):
-                    yield [block.matrix(expert, "gate_proj"), block.matrix(expert, "up_proj")]
+        for expert_group in self.expert_groups:
+            if "gate_proj" in expert_group.roles:
+                for expert in range(expert_group.count):
+                    yield [expert_group.matrix(expert, "gate_proj"), expert_group.matrix(expert, "up_proj")]
 
     def kv_scale_names(self) -> list[str]:
         served = [prefix for prefix in self.attentions if not prefix.startswith("mtp.")]

@@ -2,7 +2,7 @@
 
 import re
 
-from ckptfix.models.architecture import Architecture, Block, Family, Size, Slot
+from ckptfix.models.architecture import Architecture, ExpertGroup, Family, Size, Slot
 from ckptfix.storage import limits
 from ckptfix.storage.documents import Document, section
 
@@ -29,8 +29,8 @@ def _fill(plan: Architecture) -> None:
         plan.add_tensor(layer, f"{layer}.self_attn.sinks", "other", Size(plan.number("num_attention_heads")))
         plan.add_tensor(layer, f"{layer}.post_attention_layernorm.weight", "norm", hidden)
         plan.add_matrix(layer, f"{layer}.mlp.router", "router", Size(experts), hidden, bias=True)
-        block = Block(f"{layer}.mlp.experts", experts, ("gate_proj", "up_proj", "down_proj"))
-        plan.add_experts(layer, block, hidden, bias=True)
+        expert_group = ExpertGroup(f"{layer}.mlp.experts", experts, ("gate_proj", "up_proj", "down_proj"))
+        plan.add_experts(layer, expert_group, hidden, bias=True)
     _check_settings(plan)
     plan.add_embeddings("model.embed_tokens.weight", "model.norm.weight")
 

@@ -34,7 +34,7 @@ class Matrix:
     group_of_column: Array | None = None
     """[in], only where the columns are not grouped in order."""
     bias: Array | None = None
-    lineage: tuple[str, ...] = ()
+    earlier_formats: tuple[str, ...] = ()
     """The formats that these values went through before this one, each of which added its noise."""
     decoded_from: Format | None = None
     """The format on disk, where it is one that can only be decoded on reading."""
@@ -54,7 +54,7 @@ class Matrix:
     @property
     def history(self) -> tuple[str, ...]:
         """The names of all the formats that the values have been through, this one last."""
-        return (*self.lineage, self.format.name)
+        return (*self.earlier_formats, self.format.name)
 
     @property
     def was_quantized(self) -> bool:
@@ -93,8 +93,8 @@ class Matrix:
 
     def reformatted(self, scheme: Format, codes: Array, scales: Array | None = None) -> Matrix:
         """Other codes for the same weights, with a note of the format that they leave behind."""
-        lineage = self.lineage if self.is_dense else (*self.lineage, self.format.name)
-        return Matrix(scheme, codes, scales, bias=self.bias, lineage=lineage)
+        earlier_formats = self.earlier_formats if self.is_dense else (*self.earlier_formats, self.format.name)
+        return Matrix(scheme, codes, scales, bias=self.bias, earlier_formats=earlier_formats)
 
 
 class _Decoded(Array):
@@ -125,7 +125,7 @@ def scaled(matrix: Matrix, rows: np.ndarray | None = None, columns: np.ndarray |
     bias = matrix.bias
     if bias and rows is not None:
         bias = Computed("F32", bias.shape, lambda stored: stored * rows, cast(bias, "F32"))
-    return Matrix(Dense("F32"), values, bias=bias, lineage=matrix.history)
+    return Matrix(Dense("F32"), values, bias=bias, earlier_formats=matrix.history)
 
 
 def gate_up_rows(rows: int, order: GateUp) -> tuple[slice, slice]:

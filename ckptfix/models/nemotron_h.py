@@ -2,7 +2,7 @@
 
 import re
 
-from ckptfix.models.architecture import Architecture, Block, Family, Kind, Size, Slot, invalid_setting
+from ckptfix.models.architecture import Architecture, ExpertGroup, Family, Kind, Size, Slot, invalid_setting
 from ckptfix.storage import limits
 from ckptfix.storage.documents import Document
 
@@ -62,7 +62,7 @@ def _add_moe(plan: Architecture, layer: str) -> None:
     if latent := plan.number("moe_latent_size", 0, least=0):
         width = Size(latent)
         _add_projections(plan, layer, ("fc1_latent_proj", "fc2_latent_proj"), "latent", width)
-    plan.add_experts(layer, Block(f"{mixer}.experts", experts, ("up_proj", "down_proj")), width, bias=False)
+    plan.add_experts(layer, ExpertGroup(f"{mixer}.experts", experts, ("up_proj", "down_proj")), width, bias=False)
     if (shared := plan.number("n_shared_experts", 1, least=0)) > 1:
         raise invalid_setting("n_shared_experts", shared, "0 or 1, as vLLM and transformers disagree on more")
     if shared:

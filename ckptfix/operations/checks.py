@@ -41,8 +41,8 @@ def check_files(reading: Reading, context: Context, known_finite: Container[str]
     original = unpadded(model)
     if not model.has_data:
         return FileChecks(structure, {}, side_scales)
-    for block in model.architecture.blocks:
-        structure += check_copies(model, block, known_finite)
+    for expert_group in model.architecture.expert_groups:
+        structure += check_copies(model, expert_group, known_finite)
     if original is not model:
         structure += check_padding(model, original)
     side_scales += [item for _, item in scale_sets.unshared_global_scales(model)]

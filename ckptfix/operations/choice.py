@@ -7,7 +7,7 @@ from ckptfix.findings import Finding, Refusal, errors, finding
 from ckptfix.formats.schemes import Fp8, Integer, Mxfp4, Nvfp4, ScaledFp4
 from ckptfix.mappers.reading import read_model
 from ckptfix.models.model import Model
-from ckptfix.operations.dense_experts import mixed_blocks
+from ckptfix.operations.dense_experts import partly_dense_groups
 from ckptfix.operations.draft import Draft, Unsuitable
 from ckptfix.operations.targets import TARGETS, run_recipe
 from ckptfix.storage.checkpoint import Checkpoint
@@ -61,7 +61,7 @@ def _plan(base: Draft, target: str) -> Candidate:
 
 def _preferences(model: Model) -> tuple[str, ...]:
     is_gpt_oss = model.architecture.is_gpt_oss
-    counts_dense = is_gpt_oss and not mixed_blocks(model)
+    counts_dense = is_gpt_oss and not partly_dense_groups(model)
     experts = {type(matrix.format) for matrix in model.served_experts() if counts_dense or not matrix.is_dense}
     formats = experts or {type(matrix.format) for matrix in model.matrices.values() if not matrix.is_dense}
     if formats == {Integer}:
@@ -143,7 +143,7 @@ def choose(base: Draft) -> Candidate:
     except Unsuitable as reason:
         detail = f"--to {target} cannot be made from this source: {reason}."
         raise Refusal(finding("target-unsuitable", "--to", detail, fix=_ways_forward(base))) from None
-    keeps_dense_experts = mixed_blocks(base.model) and not base.options.allow_lossy
+    keeps_dense_experts = partly_dense_groups(base.model) and not base.options.allow_lossy
     if keeps_dense_experts and target == "auto" and not candidate.faults:
         # With dense experts in most layers, padding can make the quantized target the larger one.
         candidate = min([candidate, *_serving(base, ("bf16",))], key=lambda item: item.size)

@@ -21,9 +21,10 @@ from ckptfix.operations.targets import RECIPE_REVISION, TARGETS
 from ckptfix.reports import ConvertReport, OutputFile, Step, plain, worst_fidelity
 from ckptfix.reports.comparison import summarize
 from ckptfix.storage.checkpoint import MANIFEST
+from ckptfix.storage.locating import locate
 from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.storage.plan import PlannedFile
-from ckptfix.storage.sources import PathLike, Source, locate
+from ckptfix.storage.sources import PathLike, Source
 from ckptfix.storage.staging import Staging, locked_staging, sweep
 from ckptfix.transforms.misreadings import Misreading
 from ckptfix.validators.hashes import layout_of

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ckptfix.findings import finding
-from ckptfix.models.architecture import Block
+from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.model import Model
 from ckptfix.operations import shaping
 from ckptfix.operations.draft import Draft
@@ -11,14 +11,18 @@ from ckptfix.transforms.precision import quantized_like
 from ckptfix.validators.experts import count_experts, dense_among_quantized
 
 
-def mixed_blocks(model: Model) -> dict[Block, list[str]]:
+def partly_dense_groups(model: Model) -> dict[ExpertGroup, list[str]]:
     """Each block that has both kinds of expert, with its dense matrices."""
-    return {block: names for block in model.architecture.blocks if (names := dense_among_quantized(model, block))}
+    return {
+        expert_group: names
+        for expert_group in model.architecture.expert_groups
+        if (names := dense_among_quantized(model, expert_group))
+    }
 
 
-def _quantized(model: Model, block: Block, dense: list[str]) -> Model:
-    for roles in (block.roles[:-1], block.roles[-1:]):
-        neighbours = (model.matrices[name] for name in (*block.matrices(*roles), *block.matrices()))
+def _quantized(model: Model, expert_group: ExpertGroup, dense: list[str]) -> Model:
+    for roles in (expert_group.roles[:-1], expert_group.roles[-1:]):
+        neighbours = (model.matrices[name] for name in (*expert_group.matrices(*roles), *expert_group.matrices()))
         neighbour = next(matrix for matrix in neighbours if not matrix.is_dense)
         names = [name for name in dense if name.endswith(roles)]
         model = model.mapped_fused(partial(quantized_like, neighbour), names)
@@ -27,13 +31,15 @@ def _quantized(model: Model, block: Block, dense: list[str]) -> Model:
 
 def give_each_layer_one_format(draft: Draft) -> None:
     """Quantize the dense experts where that is allowed; otherwise dequantize the others of their layers."""
-    model, blocks = draft.model, mixed_blocks(draft.model)
+    model, expert_groups = draft.model, partly_dense_groups(draft.model)
     if not draft.options.allow_lossy:
-        shaping.dequantize(draft, [name for block in blocks for name in block.matrices()], report=False)
+        shaping.dequantize(
+            draft, [name for expert_group in expert_groups for name in expert_group.matrices()], report=False
+        )
         return
-    for block, names in blocks.items():
-        model = _quantized(model, block, names)
-    dense = [name for names in blocks.values() for name in names]
+    for expert_group, names in expert_groups.items():
+        model = _quantized(model, expert_group, names)
+    dense = [name for names in expert_groups.values() for name in names]
     origins, count = [draft.model.matrices[name].codes.origin for name in dense], count_experts(dense)
     description = f"Quantized {count} dense expert{'' if count == 1 else 's'} to the format of the others"
     if draft.apply(model, "experts-unquantized", description, "lossy"):

@@ -49,8 +49,8 @@ def _fp8_halves_differ(draft: Draft, names: list[str]) -> bool:
 def _keep_formats(draft: Draft, sizes: shaping.Sizes) -> None:
     repair_side_scales(draft)
     changes: dict[str, Matrix] = {}
-    for block in draft.model.architecture.blocks:
-        names = block.matrices()
+    for expert_group in draft.model.architecture.expert_groups:
+        names = expert_group.matrices()
         held = _held([draft.model.matrices[name] for name in names])
         if held and not _fp8_halves_differ(draft, names):
             changes.update(zip(names, held, strict=True))
@@ -97,9 +97,9 @@ def _prepare_for_plugin(draft: Draft) -> None:
     if not experts or not all(isinstance(matrix.format, Nvfp4) for matrix in experts):
         kinds = "NVFP4 or symmetric int4" if draft.target == "marlin" else "NVFP4"
         raise Unsuitable(f"it holds {kinds} experts, and these are {expert_formats(draft)}")
-    for block in model.architecture.blocks:  # The plugin has no FP8 experts, which an MTP layer may be.
-        if not all(isinstance(model.matrices[name].format, Nvfp4) for name in block.matrices()):
-            shaping.dequantize(draft, block.matrices())
+    for expert_group in model.architecture.expert_groups:  # The plugin has no FP8 experts, which an MTP layer may be.
+        if not all(isinstance(model.matrices[name].format, Nvfp4) for name in expert_group.matrices()):
+            shaping.dequantize(draft, expert_group.matrices())
     _keep_formats(draft, marlin_sizes(draft, _GROUP, _GROUP))
 
 

@@ -17,7 +17,8 @@ from ckptfix.reports import InspectReport, ModuleSummary
 from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.storage.documents import section, texts
-from ckptfix.storage.sources import PathLike, locate
+from ckptfix.storage.locating import locate
+from ckptfix.storage.sources import PathLike
 from ckptfix.transforms.padding import unpadded
 
 
@@ -90,7 +91,7 @@ def _describe(name: str, reading: Reading) -> InspectReport:
         dialect=model.dialect,
         producer=_producer(reading),
         layers=_layer_count(model),
-        experts=max((block.count for block in architecture.blocks), default=0),
+        experts=max((expert_group.count for expert_group in architecture.expert_groups), default=0),
         sizes=_sizes(architecture),
         original_sizes=_sizes(unpadded(model).architecture),
         gate_up=reading.gate_up if architecture.is_gpt_oss else None,

@@ -24,8 +24,10 @@ _LINEARS_FITTED = "Regrouped or widened linears, exactly, to forms that the kern
 
 def quantized_experts(draft: Draft) -> list[str]:
     """The matrices of every block that has any quantized one."""
-    blocks = (block.matrices() for block in draft.model.architecture.blocks)
-    return [name for names in blocks if not all(draft.model.matrices[n].is_dense for n in names) for name in names]
+    expert_groups = (expert_group.matrices() for expert_group in draft.model.architecture.expert_groups)
+    return [
+        name for names in expert_groups if not all(draft.model.matrices[n].is_dense for n in names) for name in names
+    ]
 
 
 def keep_expert_codes(draft: Draft, widths: tuple[int, ...]) -> list[str]:

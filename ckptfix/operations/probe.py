@@ -8,13 +8,14 @@ from pathlib import Path
 from ckptfix.engines.deployment import resolve_deployment
 from ckptfix.findings import Finding, Refusal, environment_failures, errors, fold, usage_error
 from ckptfix.operations.context import Context, working
+from ckptfix.probe.client import Client
+from ckptfix.probe.connection import Connection, NotFinite
+from ckptfix.probe.expected import Expected, is_replaceable, read_expected, write_expected
+from ckptfix.probe.judgement import Setup, blamed, judge, judge_decoding
+from ckptfix.probe.suspects import likely_fault
 from ckptfix.reports import ProbeReport
-from ckptfix.serving.probe.client import Client
-from ckptfix.serving.probe.connection import Connection, NotFinite
-from ckptfix.serving.probe.expected import Expected, is_replaceable, read_expected, write_expected
-from ckptfix.serving.probe.judgement import Setup, blamed, judge, judge_decoding
-from ckptfix.serving.probe.suspects import likely_fault
-from ckptfix.storage.sources import PathLike, Source, locate
+from ckptfix.storage.locating import locate
+from ckptfix.storage.sources import PathLike, Source
 
 _LONGEST_WAIT = 7 * 86400
 _DECODE_PROMPT, _DECODE_STEPS = 16, 32
@@ -69,7 +70,7 @@ def _compute(
     from ckptfix.forward.outcome import Setting
     from ckptfix.forward.runner import computing
     from ckptfix.operations.garbage import Judge
-    from ckptfix.serving.probe.computing import compute_expected
+    from ckptfix.probe.computing import compute_expected
 
     folder = source.download()
     reading = load(folder, order)

@@ -67,7 +67,9 @@ def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) ->
         named = {name for name, cause in result.causes.items() if cause == code}
         order = order_that_fits(reading, reference) if code in _GATE_UP_CODES else None
         is_everywhere = all(
-            name in result.causes for block in model.architecture.blocks for name in block.matrices("up_proj")
+            name in result.causes
+            for expert_group in model.architecture.expert_groups
+            for name in expert_group.matrices("up_proj")
         )
         if order and order != reading.gate_up and is_everywhere:
             fixes[code] = _convert_with(("--source-gate-up", order))

@@ -148,7 +148,10 @@ def repair_side_scales(draft: Draft) -> None:
     guessed = repairs.with_largest_input_scales(draft.model, [name for name, _ in faults])
     _guess(draft, guessed, [item for _, item in faults], "Took the layer's largest input scale for absent or bad ones")
     model, architecture = draft.model, draft.model.architecture
-    for names in [*architecture.fused_sets(), *(block.matrices() for block in architecture.blocks)]:
+    for names in [
+        *architecture.fused_sets(),
+        *(expert_group.matrices() for expert_group in architecture.expert_groups),
+    ]:
         matrices = [model.matrices[name] for name in names]
         if all(isinstance(m.format, Nvfp4) for m in matrices) and len({m.input_scale is None for m in matrices}) > 1:
             model = repairs.without_input_scales(model, names)

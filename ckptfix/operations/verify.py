@@ -20,8 +20,9 @@ from ckptfix.operations.remedies import with_remedies
 from ckptfix.reports import VerifyReport
 from ckptfix.reports.comparison import summarize
 from ckptfix.storage.documents import Document, section, texts
+from ckptfix.storage.locating import locate
 from ckptfix.storage.manifest import Manifest, read_manifest
-from ckptfix.storage.sources import Folder, PathLike, Source, locate
+from ckptfix.storage.sources import Folder, PathLike, Source
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import ReferenceCheck, compare

@@ -2,20 +2,16 @@
 
 import errno
 import os
-import re
 import stat
 from pathlib import Path
 from typing import Protocol
 
 import xxhash
 
-from ckptfix.findings import usage_error
-
 PathLike = str | os.PathLike[str]
 TEMPLATE_FOLDER = "additional_chat_templates"
 # Weights in other containers would only bloat the output, and a pickle is never opened.
 FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".onnx", ".h5", ".msgpack", ".bin.index.json")
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?", re.ASCII)
 
 
 class Source(Protocol):
@@ -82,17 +78,3 @@ class Folder:
         statuses = [(file, self.path(file).stat()) for file in self._files() if self.path(file).is_file()]
         facts = [(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for file, status in statuses]
         return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
-
-
-def locate(place: PathLike, role: str = "CKPT") -> Source:
-    """A folder, a file in that folder, or a Hub id. Nothing is downloaded yet."""
-    text = os.fspath(place)
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
-    if text and os.path.lexists(path):
-        return Folder(path if path.is_dir() else path.parent)
-    hub_id = _HUB_ID.fullmatch(text) if isinstance(place, str) else None
-    if hub_id is None:
-        raise usage_error(text, f"{role} is not a folder, a file in one, or a Hub id (org/name).", "Check the path.")
-    from ckptfix.storage.hub import HubRepository
-
-    return HubRepository(hub_id[1], hub_id[2]).or_cached()

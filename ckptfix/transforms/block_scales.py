@@ -56,10 +56,11 @@ def for_marlin(model: Model, team: Team) -> tuple[Model, dict[str, int]]:
     Marlin lifts the scales of a layer's projection by a power of two, then sets those still too small to zero.
     """
     sets = [
-        block.matrices(*roles)
-        for block in model.architecture.blocks
-        for roles in (block.roles[:-1], block.roles[-1:])
-        if model.has_data and all(isinstance(model.matrices[name].format, Nvfp4) for name in block.matrices(*roles))
+        expert_group.matrices(*roles)
+        for expert_group in model.architecture.expert_groups
+        for roles in (expert_group.roles[:-1], expert_group.roles[-1:])
+        if model.has_data
+        and all(isinstance(model.matrices[name].format, Nvfp4) for name in expert_group.matrices(*roles))
     ]
     outcomes = team.map(lambda names: _marlin_factor([model.matrices[name] for name in names]), sets)
     changes: dict[str, Matrix] = {}
@@ -88,8 +89,8 @@ def with_shared_global_scale(matrices: Sequence[Matrix]) -> tuple[list[Matrix], 
         return all(np.array_equal(E4M3_VALUES[from_float32(v.astype(np.float32), "F8_E4M3")], v) for v in moved)
 
     exact = next(filter(is_exact, sorted(set(scales))), None)
-    reach = max(float(values_used(index).max()) * own for index, own in enumerate(scales))
-    shared = exact or float(np.float32(reach / E4M3_MAX))
+    largest_weight = max(float(values_used(index).max()) * own for index, own in enumerate(scales))
+    shared = exact or float(np.float32(largest_weight / E4M3_MAX))
 
     def moved(matrix: Matrix, own: float) -> Matrix:
         if own == shared or matrix.global_scale is None:

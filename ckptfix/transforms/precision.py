@@ -129,5 +129,10 @@ def with_folded_scales(matrix: Matrix) -> Matrix:
         return widen_scales(stored, scales.dtype, factors, "BF16")
 
     folded = Computed("BF16", scales.shape, fold, scales, *filter(None, [factor]))
-    lineage = (*matrix.lineage, *["mxfp4"] * isinstance(matrix.format, Mxfp4))  # Its noise is above plain FP4's.
-    return Matrix(ScaledFp4(matrix.format.group_size), matrix.codes, folded, bias=matrix.bias, lineage=lineage)
+    earlier_formats = (
+        *matrix.earlier_formats,
+        *["mxfp4"] * isinstance(matrix.format, Mxfp4),
+    )  # Its noise is above plain FP4's.
+    return Matrix(
+        ScaledFp4(matrix.format.group_size), matrix.codes, folded, bias=matrix.bias, earlier_formats=earlier_formats
+    )

@@ -59,10 +59,10 @@ def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
     """Give each faulty matrix the largest sound input scale of its kind in its layer, or none where none is sound."""
     slots = model.architecture.matrices
     peers: dict[tuple[str, bool], list[str]] = {}
-    for block in model.architecture.blocks:
+    for expert_group in model.architecture.expert_groups:
         peers |= {
-            (block.name, True): block.matrices("down_proj"),
-            (block.name, False): block.matrices(*block.roles[:-1]),
+            (expert_group.name, True): expert_group.matrices("down_proj"),
+            (expert_group.name, False): expert_group.matrices(*expert_group.roles[:-1]),
         }
     for prefix in model.architecture.attentions:
         trio = [f"{prefix}.{part}_proj" for part in "qkv"]

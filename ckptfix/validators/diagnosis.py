@@ -88,7 +88,14 @@ def _transposed(case: _Case) -> bool:
 
 def _experts_reordered(case: _Case) -> bool:
     slot = case.difference.slot
-    count = next((block.count for block in case.model.architecture.blocks if block.name == slot.module), 0)
+    count = next(
+        (
+            expert_group.count
+            for expert_group in case.model.architecture.expert_groups
+            if expert_group.name == slot.module
+        ),
+        0,
+    )
     ours = case.band(case.model, rows=4)
     others = (expert for expert in range(count) if expert != slot.expert)
     return any(case.fits(ours, case.band(case.reference, expert=expert, rows=4)) for expert in others)

@@ -117,7 +117,7 @@ def error_limit(ours: Matrix, theirs: Matrix, is_compensated: bool = False) -> f
     def variance(matrix: Matrix) -> float:
         coarse = isinstance(matrix.format, Integer) and matrix.format.group_size > 128
         own = max(noise[matrix.format.name], 1.6 * NOISE[matrix.format.name]) if coarse else noise[matrix.format.name]
-        return own**2 + sum(noise[name] ** 2 for name in matrix.lineage)
+        return own**2 + sum(noise[name] ** 2 for name in matrix.earlier_formats)
 
     return max(math.sqrt(variance(ours) + variance(theirs)), _ROUNDING)
 

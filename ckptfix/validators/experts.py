@@ -5,14 +5,14 @@ from collections.abc import Container, Iterator
 import numpy as np
 
 from ckptfix.findings import Finding, finding
-from ckptfix.models.architecture import Block
+from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.model import Model
 from ckptfix.validators.values import first_codes, stored_codes
 
 
-def _copies(model: Model, block: Block, role: str) -> dict[int, int]:
+def _copies(model: Model, expert_group: ExpertGroup, role: str) -> dict[int, int]:
     """For each expert whose codes repeat an earlier one's, that earlier one. The first bytes clear nearly all."""
-    codes = [stored_codes(model.matrices[name].codes) for name in block.matrices(role)]
+    codes = [stored_codes(model.matrices[name].codes) for name in expert_group.matrices(role)]
     first_with: dict[bytes, int] = {}
     copies = {}
     for expert, own in enumerate(codes):
@@ -24,22 +24,22 @@ def _copies(model: Model, block: Block, role: str) -> dict[int, int]:
     return copies
 
 
-def check_copies(model: Model, block: Block, match_reference: Container[str] = ()) -> Iterator[Finding]:
+def check_copies(model: Model, expert_group: ExpertGroup, match_reference: Container[str] = ()) -> Iterator[Finding]:
     """Report whole experts that are repeated, and a projection in which half of the experts are."""
-    if all(name in match_reference for name in block.matrices()):
+    if all(name in match_reference for name in expert_group.matrices()):
         return
-    by_role = {role: _copies(model, block, role) for role in block.roles}
+    by_role = {role: _copies(model, expert_group, role) for role in expert_group.roles}
     for role, copies in by_role.items():
         for expert, original in copies.items():
             is_whole = all(others.get(expert) == original for others in by_role.values())
-            if is_whole or len(copies) >= max(2, block.count / 2):
-                name = block.matrix(expert, role)
+            if is_whole or len(copies) >= max(2, expert_group.count / 2):
+                name = expert_group.matrix(expert, role)
                 yield finding("experts-duplicated", (model.matrices[name].codes.origin, name))
 
 
-def dense_among_quantized(model: Model, block: Block) -> list[str]:
+def dense_among_quantized(model: Model, expert_group: ExpertGroup) -> list[str]:
     """The block's dense matrices, if it has quantized ones too."""
-    names = block.matrices()
+    names = expert_group.matrices()
     dense = [name for name in names if model.matrices[name].is_dense]
     return dense if len(dense) < len(names) else []
 
@@ -50,7 +50,9 @@ def count_experts(names: list[str]) -> int:
 
 
 def check_unquantized(model: Model) -> Iterator[Finding]:
-    if names := [name for block in model.architecture.blocks for name in dense_among_quantized(model, block)]:
-        total = sum(block.count for block in model.architecture.blocks)
+    if names := [
+        name for expert_group in model.architecture.expert_groups for name in dense_among_quantized(model, expert_group)
+    ]:
+        total = sum(expert_group.count for expert_group in model.architecture.expert_groups)
         detail = f"{count_experts(names)} of the {total} experts are dense among quantized ones."
         yield finding("experts-unquantized", [model.matrices[name].codes.origin for name in names], detail)

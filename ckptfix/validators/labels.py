@@ -28,29 +28,29 @@ def _fills_groups_of(matrix: Matrix, size: int) -> bool:
     return bool(extreme.reshape(-1, size).any(axis=1).mean() > 0.95)
 
 
-def _check_groups(model: Model, matrix: Matrix, label: Label, borne_out: set[Label]) -> Finding | None:
+def _check_groups(model: Model, matrix: Matrix, label: Label, confirmed: set[Label]) -> Finding | None:
     """Where it is the tensor and not the config that is wrong, relabelling would hide the damage."""
     scheme, declared = matrix.format, label.group_size or 0
-    if matrix.zeros and label.symmetric and label in borne_out:
+    if matrix.zeros and label.symmetric and label in confirmed:
         detail = "The zero points of a few matrices are off centre, where the config and the others are symmetric."
         return finding("zero-point-implausible", matrix.zeros.origin, detail)
     # GPTQ's g_idx has already vouched for its groups.
     if matrix.scales and declared > 0 and scheme.group_size != declared and model.dialect != "gptq":
         too_few = model.has_data and declared < scheme.group_size and _fills_groups_of(matrix, declared)
-        if too_few or label in borne_out:
+        if too_few or label in confirmed:
             detail = f"The scales are for groups of {scheme.group_size}, and the codes for groups of {declared}."
             return finding("tensor-shape", matrix.scales.origin, detail)
     return None
 
 
-def _bears_out(matrix: Matrix, label: Label) -> bool:
+def _matches(matrix: Matrix, label: Label) -> bool:
     scheme, columns = matrix.stored_format, matrix.shape[1]
     same_groups = not label.group_size or min(scheme.group_size, columns) == min(label.group_size, columns)
     return scheme.name == label.format and same_groups and not (label.symmetric and matrix.zeros)
 
 
 def _check_matrix(
-    model: Model, slot: Slot, label: Label, declaration: Declaration, borne_out: set[Label]
+    model: Model, slot: Slot, label: Label, declaration: Declaration, confirmed: set[Label]
 ) -> Finding | None:
     matrix, file = model.matrices[slot.name], declaration.file
     scheme, is_dense = matrix.stored_format, matrix.is_dense and not matrix.decoded_from
@@ -60,22 +60,26 @@ def _check_matrix(
         truth, claim = ("dense", "quantized") if is_dense else ("quantized", "dense")
         detail = f"{file} has these modules as {claim}, and they are {truth}."
         return finding("exclude-list-wrong", (file, declaration.list_key, slot.module, matrix.codes.origin), detail)
-    if not _bears_out(matrix, label):
-        if label.format == scheme.name and (damage := _check_groups(model, matrix, label, borne_out)):
+    if not _matches(matrix, label):
+        if label.format == scheme.name and (damage := _check_groups(model, matrix, label, confirmed)):
             return damage
         claim = label.format + f" g{label.group_size}" * bool(label.group_size) + " symmetric" * bool(label.symmetric)
         detail = f"{file} says {claim}, and the tensors are {describe(scheme)}."
         return finding("label-mismatch", (file, slot.module), detail)
-    if label.input_scale and not matrix.input_scale and (slot.expert is None or not _block_has_inputs(model, slot)):
+    if (
+        label.input_scale
+        and not matrix.input_scale
+        and (slot.expert is None or not _any_expert_has_input_scale(model, slot))
+    ):
         return finding("weight-only-mislabelled", (file, "quant_algo", slot.module))
     if isinstance(scheme, Integer) and label.symmetric is False and scheme.symmetric:
         return finding("tensor-missing", f"{slot.name}.weight_zero_point")
     return None
 
 
-def _block_has_inputs(model: Model, slot: Slot) -> bool:
-    block = next(block for block in model.architecture.blocks if block.name == slot.module)
-    return any(model.matrices[name].input_scale for name in block.matrices())
+def _any_expert_has_input_scale(model: Model, slot: Slot) -> bool:
+    expert_group = model.architecture.expert_group(slot.module)
+    return any(model.matrices[name].input_scale for name in expert_group.matrices())
 
 
 def _check_lists(model: Model, declaration: Declaration) -> Iterator[Finding]:
@@ -125,8 +129,8 @@ def check_labels(reading: Reading) -> Iterator[Finding]:
     labels = [[declaration.label(slot) for slot in slots] for declaration in reading.declarations]
     for declaration, own in zip(reading.declarations, labels, strict=True):
         labelled = [(slot, label) for slot, label in zip(slots, own, strict=True) if label]
-        borne_out = {label for slot, label in labelled if _bears_out(model.matrices[slot.name], label)}
-        yield from filter(None, (_check_matrix(model, slot, label, declaration, borne_out) for slot, label in labelled))
+        confirmed = {label for slot, label in labelled if _matches(model.matrices[slot.name], label)}
+        yield from filter(None, (_check_matrix(model, slot, label, declaration, confirmed) for slot, label in labelled))
         yield from _check_lists(model, declaration)
     for declaration, own in zip(reading.declarations[1:], labels[1:], strict=True):
         differing = [slot.module for slot, a, b in zip(slots, labels[0], own, strict=True) if a and b and a != b]

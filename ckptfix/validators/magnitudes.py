@@ -14,14 +14,14 @@ _FAR_FROM_EXPERTS, _FAR_FROM_LAYERS, _NEAR = 300, 3000, 10
 _TOO_SMALL = "The scales imply weights hundreds of times smaller than those of the matrices like it."
 
 
-def _is_sound(reach: float) -> bool:
-    return ABSURDLY_SMALL < reach < ABSURDLY_LARGE
+def _is_sound(largest_weight: float) -> bool:
+    return ABSURDLY_SMALL < largest_weight < ABSURDLY_LARGE
 
 
-def _peers(model: Model, reaches: Mapping[str, float]) -> dict[str, tuple[float, int]]:
+def _peers(model: Model, largest_weights: Mapping[str, float]) -> dict[str, tuple[float, int]]:
     """For each matrix with a global scale of its own: what is usual for its kind, and how far from that is absurd."""
     groups: dict[tuple[str, ...], list[str]] = {}
-    for name in reaches:
+    for name in largest_weights:
         slot, scale = model.architecture.matrices[name], model.matrices[name].global_scale
         if scale:
             # gpt-oss's experts mostly share one scale, so theirs are held against all the layers' projections.
@@ -30,23 +30,23 @@ def _peers(model: Model, reaches: Mapping[str, float]) -> dict[str, tuple[float,
     usual: dict[str, tuple[float, int]] = {}
     for key, names in groups.items():
         # The lower median of distinct values: a shared scale counts once, and of two the wrong one is the larger.
-        sound = {reaches[name] for name in names if _is_sound(reaches[name])}
+        sound = {largest_weights[name] for name in names if _is_sound(largest_weights[name])}
         if sound:
             usual |= dict.fromkeys(names, (median_low(sound), _FAR_FROM_EXPERTS if key else _FAR_FROM_LAYERS))
     return usual
 
 
-def check_magnitudes(model: Model, reaches: Mapping[str, float]) -> Iterator[tuple[str, Finding]]:
+def check_magnitudes(model: Model, largest_weights: Mapping[str, float]) -> Iterator[tuple[str, Finding]]:
     """`reaches` has the largest weight that each quantized matrix's scales allow."""
-    peers = _peers(model, reaches)
-    for name, reach in reaches.items():
-        matrix, (usual, far) = model.matrices[name], peers.get(name, (reach, 1))
+    peers = _peers(model, largest_weights)
+    for name, largest_weight in largest_weights.items():
+        matrix, (usual, far) = model.matrices[name], peers.get(name, (largest_weight, 1))
         stored = matrix.global_scale or matrix.scales
-        if stored is None or reach == 0:
+        if stored is None or largest_weight == 0:
             continue
-        if not _is_sound(reach) or reach > usual * far:
-            inverse = reach / scalar(stored) ** 2 if matrix.global_scale else 0
+        if not _is_sound(largest_weight) or largest_weight > usual * far:
+            inverse = largest_weight / scalar(stored) ** 2 if matrix.global_scale else 0
             low, high = (usual / _NEAR, usual * _NEAR) if far == _FAR_FROM_EXPERTS else _ORDINARY
             yield name, finding("scale-inverted" if low < inverse < high else "scale-implausible", stored.origin)
-        elif reach < usual / far:  # An expert that training left dead can be so small, so this is no error.
+        elif largest_weight < usual / far:  # An expert that training left dead can be so small, so this is no error.
             yield name, finding("scale-implausible", stored.origin, _TOO_SMALL, severity="warning")

@@ -39,7 +39,7 @@ def suspect_columns(rows: Lines, columns: Lines, word: int, window: int) -> np.n
 def _largest_in_group(wanted: np.ndarray, matrix: Matrix, columns: np.ndarray) -> np.ndarray:
     """For each weight in these columns. Dequantized integers may have had any grouping, so there the row counts."""
     size = matrix.format.group_size
-    if not size or any(name.startswith("int") for name in matrix.lineage):
+    if not size or any(name.startswith("int") for name in matrix.earlier_formats):
         size = wanted.shape[1]
     group_of = matrix.group_of_column.read() if matrix.group_of_column else np.arange(wanted.shape[1]) // size
     groups, place = np.unique(group_of[columns], return_inverse=True)

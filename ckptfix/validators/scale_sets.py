@@ -25,8 +25,8 @@ def _input_scale_name(model: Model, name: str, sibling: str) -> str:
 
 
 def check_input_scales(model: Model) -> Iterator[tuple[str, Finding]]:
-    for block in model.architecture.blocks:
-        names = [name for name in block.matrices() if model.matrices[name].global_scale]
+    for expert_group in model.architecture.expert_groups:
+        names = [name for name in expert_group.matrices() if model.matrices[name].global_scale]
         if calibrated := [name for name in names if model.matrices[name].input_scale]:
             for name in names:
                 if model.matrices[name].input_scale is None:
@@ -49,8 +49,11 @@ def _check_ranges(model: Model, quantizes_activations: bool) -> Iterator[Finding
 def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
     yield from _check_ranges(model, quantizes_activations)
     # The two projections see different activations, so equal input scales in every expert mean a copy.
-    for block in model.architecture.blocks:
-        ups, downs = ([model.matrices[name].input_scale for name in block.matrices(role)] for role in block.roles[-2:])
+    for expert_group in model.architecture.expert_groups:
+        ups, downs = (
+            [model.matrices[name].input_scale for name in expert_group.matrices(role)]
+            for role in expert_group.roles[-2:]
+        )
         pairs = zip(ups, downs, strict=True)
         if all(up and down and scalar(up) == scalar(down) and is_usable_scale(scalar(up)) for up, down in pairs):
             where = [down.origin for down in downs if down]

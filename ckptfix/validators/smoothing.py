@@ -38,7 +38,7 @@ class Smoothing:
 def with_factors(matrix: Matrix, rows: np.ndarray | None = None, columns: np.ndarray | None = None) -> Matrix:
     """The producer rounded both the factors and the product to bf16."""
     moved = scaled(matrix, rows, columns)
-    return replace(moved, lineage=(*moved.lineage, "bf16"))
+    return replace(moved, earlier_formats=(*moved.earlier_formats, "bf16"))
 
 
 def _follows(ours: Matrix, theirs: Matrix, factors: np.ndarray) -> bool:

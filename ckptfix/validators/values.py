@@ -111,11 +111,11 @@ def _check_scales(matrix: Matrix, scans: dict[Array, _Scan]) -> Iterator[Finding
         yield from check_scalar(matrix.global_scale, "A global scale", _NO_REPAIR)
 
 
-def _reach(matrix: Matrix, scans: dict[Array, _Scan]) -> float | None:
+def _largest_weight(matrix: Matrix, scans: dict[Array, _Scan]) -> float | None:
     """The largest weight that the scales allow, where they are sound enough to say."""
     factor = scalar(matrix.global_scale) if matrix.global_scale else 1.0
-    reach = _largest_code(matrix) * max((result.largest for result in scans.values()), default=1.0) * factor
-    return reach if not matrix.is_dense and is_usable_scale(factor) and reach < inf else None
+    largest_weight = _largest_code(matrix) * max((result.largest for result in scans.values()), default=1.0) * factor
+    return largest_weight if not matrix.is_dense and is_usable_scale(factor) and largest_weight < inf else None
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class _Scanner:
             if not is_router and _is_constant(matrix.codes):
                 found.append(finding("matrix-blank", matrix.codes.origin))
             self.progress.advance(_scanned_bytes(matrix))
-            yield name, found, _reach(matrix, scans)
+            yield name, found, _largest_weight(matrix, scans)
 
     def tensor(self, name: str) -> _Outcome:
         array = self.model.tensors[name]
@@ -166,7 +166,9 @@ def scan_values(model: Model, team: Team, progress: Progress, known_finite: Cont
     tasks += [units[start : start + _UNITS_IN_A_TASK] for start in range(0, len(units), _UNITS_IN_A_TASK)]
     outcomes = [outcome for share in team.map(_Scanner(model, known_finite, progress).run, tasks) for outcome in share]
     faults = {name: found for name, found, _ in outcomes if found}
-    for name, item in check_magnitudes(model, {name: reach for name, _, reach in outcomes if reach is not None}):
+    for name, item in check_magnitudes(
+        model, {name: largest_weight for name, _, largest_weight in outcomes if largest_weight is not None}
+    ):
         faults.setdefault(name, []).append(item)
     return faults
 

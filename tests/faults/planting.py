@@ -41,7 +41,7 @@ class Victim:
     def __init__(self, folder, reference, seed):
         self.folder, self.reference, self.model = folder, reference, model_of(folder)
         self.random = random.Random(seed)
-        blocks = self.model.architecture.blocks
+        blocks = self.model.architecture.expert_groups
         self.block = self.random.choice([b for b in blocks if not any(self.matrix(n).is_dense for n in b.matrices())])
         self.expert = self.random.randrange(self.block.count)
         self.attention = self.random.choice(self.model.architecture.attentions)

@@ -29,8 +29,8 @@ from ckptfix.forward.prompts import choose_prompts
 from ckptfix.mappers import compressed_tensors
 from ckptfix.operations.loading import load
 from ckptfix.storage.arrays import constant
+from ckptfix.storage.locating import locate
 from ckptfix.storage.plan import plan_checkpoint
-from ckptfix.storage.sources import locate
 from ckptfix.storage.writer import write_file
 from ckptfix.workers import Team
 from tests.gpu import cases

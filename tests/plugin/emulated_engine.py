@@ -15,10 +15,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from ckptfix.serving.plugin import register
-from ckptfix.serving.plugin.description import ModuleFormat
-from ckptfix.serving.plugin.guard import decode
-from ckptfix.serving.plugin.repack import Quantized
+from ckptfix.plugin import register
+from ckptfix.plugin.description import ModuleFormat
+from ckptfix.plugin.guard import decode
+from ckptfix.plugin.repack import Quantized
 from tests.engine import pretend_gpu
 from tests.engine.cpu_loader import build_model
 from tests.plugin import model_of_marlin

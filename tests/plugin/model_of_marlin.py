@@ -3,9 +3,9 @@
 import torch
 
 from ckptfix.formats import layout_definitions as layouts
-from ckptfix.serving.plugin.description import ModuleFormat
-from ckptfix.serving.plugin.guard import RoutingWeights, decode, expert_outputs
-from ckptfix.serving.plugin.repack import MARLIN_FP8_SCALE_FACTOR, Quantized
+from ckptfix.plugin.description import ModuleFormat
+from ckptfix.plugin.guard import RoutingWeights, decode, expert_outputs
+from ckptfix.plugin.repack import MARLIN_FP8_SCALE_FACTOR, Quantized
 
 NVFP4 = ModuleFormat("nvfp4", 16, input_scale=True)
 

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptfix.formats import layout_definitions as layouts
-from ckptfix.serving.plugin.description import Description, ModuleFormat, Swiglu
-from ckptfix.serving.plugin.expert_share import PROJECTIONS, ExpertShare
-from ckptfix.serving.plugin.guard import EXPERTS, KnownCase, RoutingWeights, decode, expert_outputs
-from ckptfix.serving.plugin.refusal import Refusal
-from ckptfix.serving.plugin.repack import Quantized, divide_down_bias, experts_to_cutlass
+from ckptfix.plugin.description import Description, ModuleFormat, Swiglu
+from ckptfix.plugin.expert_share import PROJECTIONS, ExpertShare
+from ckptfix.plugin.guard import EXPERTS, KnownCase, RoutingWeights, decode, expert_outputs
+from ckptfix.plugin.refusal import CannotServe
+from ckptfix.plugin.repack import Quantized, divide_down_bias, experts_to_cutlass
 from tests.plugin.model_of_marlin import NVFP4, experts_kernel, relative_error, same_bytes, to_plain
 
 BLOCK = "model.layers.0.mlp.experts"
@@ -68,7 +68,7 @@ def store_projection(plain, description, gated):
     return {"weight": weight, "weight_scale": scale, "weight_scale_2": global_scale, **stored}
 
 
-class Block:
+class ExpertGroup:
     def __init__(self, description, hidden=128, intermediate=512, seed=0):
         self.description, self.format, self.sizes = description, description.modules[BLOCK], (hidden, intermediate)
         case, gated = KnownCase(self.format, seed), description.swiglu is not None
@@ -108,7 +108,7 @@ class Block:
 @every_layout
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])
 def test_tensor_parallel_ranks_hold_the_whole_block(description, ranks):
-    block = Block(description)
+    block = ExpertGroup(description)
     shares = [block.for_marlin(rank=rank, ranks=ranks) for rank in range(ranks)]
     for index, axis in ((0, 1), (1, 2)):
         pieces = [decode(to_plain(share[index], block.format), block.format) for share in shares]
@@ -121,7 +121,7 @@ def test_tensor_parallel_ranks_hold_the_whole_block(description, ranks):
     "placement", [[(0, 1), (2, 3)], [(0, 2), (1, 3)], [(0,), (1,), (2,), (3,)], [(0, 1), (2,), (3,)]]
 )
 def test_expert_parallel_ranks_hold_the_whole_block(description, placement):
-    block = Block(description, hidden=192, intermediate=128)
+    block = ExpertGroup(description, hidden=192, intermediate=128)
     maps = [torch.tensor([local.index(e) if e in local else -1 for e in range(EXPERTS)]) for local in placement]
     block.assert_adds_up(
         block.output(*block.for_marlin(local_experts=local), expert_map)
@@ -135,18 +135,18 @@ def test_expert_parallel_ranks_hold_the_whole_block(description, placement):
 )
 def test_any_allowed_size_and_split_adds_up(name, hidden_tiles, tiles_a_rank, ranks, seed):
     intermediate = ranks * tiles_a_rank * (128 if hidden_tiles % 2 else 64)
-    block = Block(DESCRIPTIONS[name], 64 * hidden_tiles, intermediate, seed)
+    block = ExpertGroup(DESCRIPTIONS[name], 64 * hidden_tiles, intermediate, seed)
     block.assert_adds_up(block.output(*block.for_marlin(rank=rank, ranks=ranks)) for rank in range(ranks))
 
 
 def test_the_marlin_layout_is_served_as_loaded():
-    share, tensors = Block(DESCRIPTIONS["gpt-oss marlin"]).load()
+    share, tensors = ExpertGroup(DESCRIPTIONS["gpt-oss marlin"]).load()
     assert share.for_marlin(tensors, "w13").weight is tensors["w13_weight"]
 
 
 @pytest.mark.parametrize("name", ["gpt-oss cutlass", "nemotron cutlass"])
 def test_flashinfer_gets_the_stored_bytes_and_the_largest_input_scale_of_any_rank(name):
-    block = Block(DESCRIPTIONS[name], hidden=192)
+    block = ExpertGroup(DESCRIPTIONS[name], hidden=192)
     share, tensors = block.load(local_experts=(0, 1))
     for projection, gated in (("w13", share.is_gpt_oss), ("w2", False)):
         ready = experts_to_cutlass(share.as_loaded(tensors, projection), tensors[f"{projection}_alpha"], gated=gated)
@@ -157,15 +157,15 @@ def test_flashinfer_gets_the_stored_bytes_and_the_largest_input_scale_of_any_ran
 
 @pytest.mark.parametrize(("hidden", "intermediate", "ranks"), [(192, 256, 4), (128, 192, 2), (192, 192, 1)])
 def test_a_split_that_marlin_cannot_take_is_refused(hidden, intermediate, ranks):
-    with pytest.raises(Refusal, match=rf"{BLOCK}.*padded for --tp 1.*again with --tp {ranks}"):
+    with pytest.raises(CannotServe, match=rf"{BLOCK}.*padded for --tp 1.*again with --tp {ranks}"):
         ExpertShare(BLOCK, describe("nvfp4"), EXPERTS, hidden, intermediate, (0,), 0, ranks)
 
 
 @pytest.mark.parametrize(("name", "key"), [("gpt-oss nvfp4", "w2_weight_scale"), ("nemotron marlin", "3.down_proj.w")])
 def test_a_missing_tensor_is_named(name, key):
-    block = Block(DESCRIPTIONS[name])
+    block = ExpertGroup(DESCRIPTIONS[name])
     del block.stored["w2_weight_scale"]
-    with pytest.raises(Refusal, match=f"Nothing was loaded for .*{BLOCK}.{key}"):
+    with pytest.raises(CannotServe, match=f"Nothing was loaded for .*{BLOCK}.{key}"):
         block.load()
 
 
@@ -181,9 +181,9 @@ def test_a_missing_tensor_is_named(name, key):
     ],
 )
 def test_a_damaged_tensor_is_refused(key, damage, message):
-    block = Block(DESCRIPTIONS["gpt-oss nvfp4"])
+    block = ExpertGroup(DESCRIPTIONS["gpt-oss nvfp4"])
     block.stored[key] = damage(block.stored[key])
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(CannotServe, match=message):
         block.for_marlin()
 
 

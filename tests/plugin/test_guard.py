@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ckptfix.serving.plugin import guard
-from ckptfix.serving.plugin.description import ModuleFormat, Swiglu
-from ckptfix.serving.plugin.guard import RoutingWeights
-from ckptfix.serving.plugin.refusal import Refusal
+from ckptfix.plugin import guard
+from ckptfix.plugin.description import ModuleFormat, Swiglu
+from ckptfix.plugin.guard import RoutingWeights
+from ckptfix.plugin.refusal import CannotServe
 from tests.plugin import model_of_marlin
 from tests.plugin.model_of_marlin import NVFP4, experts_kernel
 
@@ -45,7 +45,7 @@ def test_a_kernel_that_raises_gets_the_fallback():
 
 def test_the_fallback_is_checked_when_it_is_forced():
     assert choose(TODAY, obstacle="asked for") is RoutingWeights.OUTSIDE
-    with pytest.raises(Refusal, match="inside: asked for; outside: relative error"):
+    with pytest.raises(CannotServe, match="inside: asked for; outside: relative error"):
         choose(lambda *arguments: TODAY(*arguments) * 2, obstacle="asked for")
 
 
@@ -65,7 +65,7 @@ WRONG_KERNELS = {
 
 @pytest.mark.parametrize("kernel", WRONG_KERNELS.values(), ids=WRONG_KERNELS)
 def test_a_kernel_that_is_wrong_both_ways_is_refused(kernel):
-    with pytest.raises(Refusal, match=r"does not give the right answer.*--no-plugin"):
+    with pytest.raises(CannotServe, match=r"does not give the right answer.*--no-plugin"):
         choose(kernel)
 
 
@@ -78,7 +78,7 @@ def test_linear_kernels_are_checked_too(module_format):
         return right(replace(marlin, scale=marlin.scale.float().roll(1, -1).to(marlin.scale.dtype)), *rest)
 
     guard.check_marlin_linear(right, module_format, CPU)
-    with pytest.raises(Refusal, match=f"{module_format.name} linear kernel"):
+    with pytest.raises(CannotServe, match=f"{module_format.name} linear kernel"):
         guard.check_marlin_linear(other_scale_order, module_format, CPU)
 
 

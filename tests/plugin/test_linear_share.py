@@ -5,11 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptfix.serving.plugin.description import ModuleFormat
-from ckptfix.serving.plugin.guard import KnownCase, decode
-from ckptfix.serving.plugin.linear_share import LinearShare
-from ckptfix.serving.plugin.refusal import Refusal
-from ckptfix.serving.plugin.repack import linear_to_marlin
+from ckptfix.plugin.description import ModuleFormat
+from ckptfix.plugin.guard import KnownCase, decode
+from ckptfix.plugin.linear_share import LinearShare
+from ckptfix.plugin.refusal import CannotServe
+from ckptfix.plugin.repack import linear_to_marlin
 from tests.plugin.model_of_marlin import NVFP4, to_plain
 
 FP8 = ModuleFormat("fp8")
@@ -47,7 +47,7 @@ def test_fused_fp8_layers_keep_a_scale_each():
 
 def test_fused_nvfp4_layers_must_share_their_global_scale():
     share = fused(NVFP4)
-    with pytest.raises(Refusal, match="differ in weight_scale_2"):
+    with pytest.raises(CannotServe, match="differ in weight_scale_2"):
         share.for_marlin(share.allocate() | {"weight_scale_2": torch.tensor([0.1, 0.1, 0.2])})
 
 
@@ -57,7 +57,7 @@ def test_one_missing_shard_is_named():
         share.accept("weight", torch.zeros(outputs, 128, dtype=torch.float8_e4m3fn), shard)
         if shard != "k":
             share.accept("weight_scale", torch.ones(1, dtype=torch.float16), shard)
-    with pytest.raises(Refusal, match=r"Nothing was loaded for k_proj\.weight_scale\. "):
+    with pytest.raises(CannotServe, match=r"Nothing was loaded for k_proj\.weight_scale\. "):
         share.check_filled()
 
 
@@ -72,10 +72,10 @@ def test_one_missing_shard_is_named():
     ],
 )
 def test_a_tensor_of_another_shape_or_dtype_is_named(module_format, key, stored):
-    with pytest.raises(Refusal, match=f"k_proj.{key} is "):
+    with pytest.raises(CannotServe, match=f"k_proj.{key} is "):
         fused(module_format).accept(key, stored, "k")
 
 
 def test_a_split_through_a_group_is_refused():
-    with pytest.raises(Refusal, match=r"o_proj.*splits a group of 128"):
+    with pytest.raises(CannotServe, match=r"o_proj.*splits a group of 128"):
         LinearShare(ModuleFormat("int4", 128), {None: ("o_proj", 192)}, 256, (192,), 64)

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ckptfix.serving.plugin.description import layer_name, read_description
-from ckptfix.serving.plugin.inventory import Inventory
-from ckptfix.serving.plugin.refusal import Refusal
-from ckptfix.serving.plugin.releases import check_release, explaining_mismatch
+from ckptfix.plugin.description import layer_name, read_description
+from ckptfix.plugin.inventory import Inventory
+from ckptfix.plugin.refusal import CannotServe
+from ckptfix.plugin.releases import check_release, explaining_mismatch
 
 NVFP4 = {"format": "nvfp4", "group_size": 16, "input_scale": False}
 LAYER = "model.layers.0"
@@ -67,7 +67,7 @@ def load(names, model=GPT_OSS, **changes):
     ],
 )
 def test_a_config_that_cannot_be_served_is_refused(changes, message):
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(CannotServe, match=message):
         load(NAMES, **changes)
 
 
@@ -75,19 +75,19 @@ def test_a_config_that_cannot_be_served_is_refused(changes, message):
     ("changes", "message"), [({"model_type": "llama"}, "llama"), ({"tie_word_embeddings": True}, "tie")]
 )
 def test_another_model_is_refused(changes, message):
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(CannotServe, match=message):
         load(NAMES, SimpleNamespace(**vars(GPT_OSS) | changes))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_any_missing_tensor_is_named(name):
-    with pytest.raises(Refusal, match=f"lacks {name}. "):
+    with pytest.raises(CannotServe, match=f"lacks {name}. "):
         load(other for other in NAMES if other != name)
 
 
 @pytest.mark.parametrize("name", [f"{EXPERTS}.w13_alpha", f"{LAYER}.self_attn.o_proj.weight_scale", "model.layers.1.x"])
 def test_an_unused_tensor_is_named(name):
-    with pytest.raises(Refusal, match=f"holds {name}, "):
+    with pytest.raises(CannotServe, match=f"holds {name}, "):
         load([*NAMES, name])
     load(NAMES).note(name)  # Once the model is loaded, a draft model's names pass.
 
@@ -119,10 +119,10 @@ def test_releases():
     assert check_release("0.25.1") is check_release("0.35.0rc1+cu130") is None
     for unknown in ("0.36.0", "1.0.0", "0.1.dev1+g1234", "dev"):
         assert f"0.25 to 0.35, and this is {unknown}" in check_release(unknown)
-    with pytest.raises(Refusal, match=r"this is 0\.24\.0.*--no-plugin"):
+    with pytest.raises(CannotServe, match=r"this is 0\.24\.0.*--no-plugin"):
         check_release("0.24.0")
 
 
 def test_a_changed_interface_is_explained():
-    with pytest.raises(Refusal, match=r"does not fit vLLM .*ImportError: moved"), explaining_mismatch():
+    with pytest.raises(CannotServe, match=r"does not fit vLLM .*ImportError: moved"), explaining_mismatch():
         raise ImportError("moved")

@@ -22,13 +22,13 @@ def run(program):
 
 
 def test_registering_imports_nothing_heavy():
-    program = "before = set(sys.modules)\nimport ckptfix.serving.plugin as plugin\nplugin.register()\n"
+    program = "before = set(sys.modules)\nimport ckptfix.plugin as plugin\nplugin.register()\n"
     method, *imported = run(STAND_INS + program + "print(*registered, *set(sys.modules) - before)").stdout.split()
     assert method == "ckptfix"
     assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == {"ckptfix"}
-    assert not [name for name in imported if name.startswith(("ckptfix.formats", "ckptfix.serving.plugin.vllm_e"))]
+    assert not [name for name in imported if name.startswith(("ckptfix.formats", "ckptfix.plugin.vllm_e"))]
 
 
 def test_a_vllm_that_moved_the_interface_still_starts():
-    result = run("import sys\nsys.modules['vllm'] = None\nfrom ckptfix.serving.plugin import register\nregister()")
+    result = run("import sys\nsys.modules['vllm'] = None\nfrom ckptfix.plugin import register\nregister()")
     assert "does not fit vLLM" in result.stderr

@@ -35,13 +35,13 @@ def _nearest_int8(value: Any) -> Any:
 def _propose(largest: np.ndarray, attempt: int, fp4: int, scales: np.ndarray) -> None:
     """The first attempt is the power of two that clips nothing, which is exact for weights that were MXFP4."""
     if attempt == 0 or fp4:
-        reach, shrink = f32(6) if fp4 else f32(127), f32(0.5) if attempt else f32(1)
+        largest_weight, shrink = f32(6) if fp4 else f32(127), f32(0.5) if attempt else f32(1)
         for i in range(scales.size):
-            scales[i] = _power_of_two_above(max(largest[i] / reach, f32(_SMALLEST_SCALE))) * shrink
+            scales[i] = _power_of_two_above(max(largest[i] / largest_weight, f32(_SMALLEST_SCALE))) * shrink
     else:
-        reach = f32(_INT8_LANDINGS[attempt - 1])
+        largest_weight = f32(_INT8_LANDINGS[attempt - 1])
         for i in range(scales.size):
-            bits = bits_of_float(max(largest[i] / reach, f32(_SMALLEST_SCALE)))
+            bits = bits_of_float(max(largest[i] / largest_weight, f32(_SMALLEST_SCALE)))
             scales[i] = float_from_bits(i32(i32(bits + 0x8000) & 0x7FFF0000))
 
 

@@ -15,8 +15,8 @@ import torch
 from ckptfix.formats.layout_definitions import unpack_nibbles
 
 from .description import ModuleFormat, Swiglu
-from .refusal import Refusal
-from .releases import KNOWN, WAY_ROUND, installed_release
+from .refusal import CannotServe
+from .releases import KNOWN, WORKAROUND, installed_release
 from .repack import Quantized, divide_down_bias, experts_to_marlin, linear_to_marlin
 
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -173,8 +173,8 @@ def check_marlin_linear(
         raise refusal(f"Marlin's {module_format.name} linear kernel", fault)
 
 
-def refusal(kernel: str, fault: str) -> Refusal:
-    return Refusal(
+def refusal(kernel: str, fault: str) -> CannotServe:
+    return CannotServe(
         f"In vLLM {installed_release()}, {kernel} does not give the right answer on a known case ({fault}), so ckptfix "
-        f"will not serve with it. The plugin was written for {KNOWN}. {WAY_ROUND}"
+        f"will not serve with it. The plugin was written for {KNOWN}. {WORKAROUND}"
     )

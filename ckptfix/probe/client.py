@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckptfix.findings import EnvironmentFailure, usage_error
+from ckptfix.probe.connection import Connection, NotFinite, NotReady
+from ckptfix.probe.distance import TOP, Top
 from ckptfix.progress import Progress
-from ckptfix.serving.probe.connection import Connection, NotFinite, NotReady
-from ckptfix.serving.probe.distance import TOP, Top
 
 _MODELS, _COMPLETIONS = "/v1/models", "/v1/completions"
 _SECONDS_BETWEEN_TRIES = 1.0

@@ -18,7 +18,7 @@ from vllm.utils.flashinfer import flashinfer_cutlass_fused_moe, has_flashinfer_c
 from . import guard
 from .description import Swiglu
 from .expert_share import PROJECTIONS, ExpertShare
-from .refusal import Refusal
+from .refusal import CannotServe
 from .repack import Quantized, experts_to_cutlass
 from .vllm_marlin import run_locally
 
@@ -92,7 +92,7 @@ def check_usable(share: ExpertShare) -> None:
         ),
     }
     if unmet := [need for need, met in needs.items() if not met]:
-        raise Refusal(f"{OPT_IN}=1 needs {', and '.join(unmet)}. Unset it to serve on Marlin.")
+        raise CannotServe(f"{OPT_IN}=1 needs {', and '.join(unmet)}. Unset it to serve on Marlin.")
 
 
 def prepare(
@@ -148,5 +148,7 @@ def _check_kernel(share: ExpertShare, moe_config: Any, activation: MoEActivation
         for batch in map(case.batch, guard.TOKEN_COUNTS)
     )
     if fault := guard.find_fault(trials, TOLERANCE):
-        raise Refusal(f"FlashInfer's CUTLASS kernel is wrong on a known case ({fault}). Unset {OPT_IN} to use Marlin.")
+        raise CannotServe(
+            f"FlashInfer's CUTLASS kernel is wrong on a known case ({fault}). Unset {OPT_IN} to use Marlin."
+        )
     _checked.add(swiglu)

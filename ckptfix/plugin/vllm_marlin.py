@@ -15,7 +15,7 @@ from vllm.scalar_type import ScalarType
 
 from .description import ModuleFormat, Swiglu
 from .guard import Batch, RoutingWeights
-from .refusal import Refusal
+from .refusal import CannotServe
 from .releases import still_taken
 from .repack import Quantized
 
@@ -45,7 +45,9 @@ class OutsideExperts(InsideExperts):
         self.locks = marlin_make_workspace_new(self.w1_scale.device, _LOCKS_PER_SM)
 
     def set_lora_context(self, *args: Any, **kwargs: Any) -> None:
-        raise Refusal("LoRA on the experts needs Marlin to apply the routing weights, which ckptfix cannot allow here.")
+        raise CannotServe(
+            "LoRA on the experts needs Marlin to apply the routing weights, which ckptfix cannot allow here."
+        )
 
     def apply(
         self,

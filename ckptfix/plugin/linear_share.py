@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from .description import ModuleFormat
-from .refusal import Refusal, some_names
+from .refusal import CannotServe, some_names
 from .repack import Quantized, check_global_scale, check_scales, linear_to_marlin
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -32,7 +32,7 @@ class LinearShare:
     def __post_init__(self) -> None:
         multiple = self.format.group_size or 1
         if self.local_inputs % multiple:
-            raise Refusal(
+            raise CannotServe(
                 f"{self.name}: this --tensor-parallel-size leaves a rank {self.local_inputs} of its {self.inputs} "
                 f"inputs, which splits a group of {multiple}. Convert the checkpoint again with that --tp."
             )
@@ -59,11 +59,13 @@ class LinearShare:
         dtype = self._dtype(key)
         if key == "weight_shape":
             if stored.tolist() != [outputs, self.inputs]:
-                raise Refusal(f"{module}.{key} is {stored.tolist()}, and config.json implies {[outputs, self.inputs]}.")
+                raise CannotServe(
+                    f"{module}.{key} is {stored.tolist()}, and config.json implies {[outputs, self.inputs]}."
+                )
         else:
             shapes = [(outputs, self._columns(key, self.inputs))] if self.is_matrix(key) else [(), (1,)]
             if stored.shape not in shapes or stored.dtype not in (_FLOATS if dtype in _FLOATS else (dtype,)):
-                raise Refusal(
+                raise CannotServe(
                     f"{module}.{key} is {stored.dtype} {list(stored.shape)}, where config.json implies {dtype} "
                     f"{list(shapes[0])}. Run `ckptfix verify` on the checkpoint."
                 )
@@ -75,7 +77,7 @@ class LinearShare:
     def check_filled(self) -> None:
         wanted = {(key, shard) for key in self.format.linear_keys for shard in self.modules}
         if unfilled := {f"{self.modules[shard][0]}.{key}" for key, shard in wanted - self._filled}:
-            raise Refusal(f"Nothing was loaded for {some_names(unfilled)}. Run `ckptfix verify` on the checkpoint.")
+            raise CannotServe(f"Nothing was loaded for {some_names(unfilled)}. Run `ckptfix verify` on the checkpoint.")
 
     def for_marlin(self, tensors: Mapping[str, torch.Tensor]) -> Quantized:
         weight, scale = tensors[self.format.linear_keys[0]].view(torch.uint8), tensors["weight_scale"]
@@ -87,7 +89,9 @@ class LinearShare:
         marlin = linear_to_marlin(plain, self.format)
         check_global_scale(marlin, self.name)
         if global_scales is not None and (global_scales != global_scales[0]).any():
-            raise Refusal(f"{self.name} are fused, and differ in weight_scale_2. Run `ckptfix convert` on them again.")
+            raise CannotServe(
+                f"{self.name} are fused, and differ in weight_scale_2. Run `ckptfix convert` on them again."
+            )
         return marlin
 
     def _columns(self, key: str, inputs: int) -> int:

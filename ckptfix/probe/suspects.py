@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ckptfix.engines.case import PLUGIN_LAYOUTS
 from ckptfix.engines.deployment import Deployment
-from ckptfix.serving.probe.expected import Traits
+from ckptfix.probe.expected import Traits
 
 _MARLIN_ALIGNMENT = 128
 _TRTLLM_ALIGNMENT = 256

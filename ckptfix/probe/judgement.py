@@ -11,10 +11,10 @@ from itertools import accumulate
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Finding, errors, finding
+from ckptfix.probe.distance import Top, distances, likeliest, quantile
+from ckptfix.probe.expected import Expected
+from ckptfix.probe.suspects import Suspect, dropped_biases, likely_fault
 from ckptfix.reports.behaviour import ServerAgreement
-from ckptfix.serving.probe.distance import Top, distances, likeliest, quantile
-from ckptfix.serving.probe.expected import Expected
-from ckptfix.serving.probe.suspects import Suspect, dropped_biases, likely_fault
 
 # How many times the imitated noise a right server may show. docs/behaviour.md has the measurements.
 _MARGINS = {"bf16": 3.0, "fp8": 2.0, "fp4": 2.0}

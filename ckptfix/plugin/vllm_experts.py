@@ -14,10 +14,10 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivati
 
 from .expert_share import PROJECTIONS, ExpertShare
 from .guard import Batch, RoutingWeights, choose_routing, marlin_experts_fault
-from .refusal import Refusal
+from .loading import STACK_PREFIX, Loading, logger
+from .refusal import CannotServe
 from .releases import explaining_mismatch
 from .repack import Quantized, divide_down_bias
-from .vllm_config import STACK_PREFIX, CkptfixConfig, logger
 from .vllm_marlin import marlin_experts, run_locally
 
 FORCE_ROUTING = "CKPTFIX_ROUTING_WEIGHTS"
@@ -34,13 +34,13 @@ def _say_once(level: str, message: str) -> None:
 
 
 class CkptfixExpertsMethod(FusedMoEMethodBase):
-    def __init__(self, config: CkptfixConfig, block: str, moe_config: Any) -> None:
+    def __init__(self, loading: Loading, block: str, moe_config: Any) -> None:
         super().__init__(moe_config)
-        self.config = config
+        self.loading = loading
         self.block = block
         self.uses_flashinfer = os.environ.get("CKPTFIX_FLASHINFER_CUTLASS") == "1"
         if os.environ.get(FORCE_ROUTING, "") not in ("", "outside"):
-            raise Refusal(f"{FORCE_ROUTING} is {os.environ[FORCE_ROUTING]!r}. Set it to 'outside', or not at all.")
+            raise CannotServe(f"{FORCE_ROUTING} is {os.environ[FORCE_ROUTING]!r}. Set it to 'outside', or not at all.")
 
     def create_weights(
         self,
@@ -56,7 +56,7 @@ class CkptfixExpertsMethod(FusedMoEMethodBase):
             slots = {layer._map_global_expert_id_to_local_expert_id(e): e for e in range(self.moe.num_experts)}
             self.share = ExpertShare(
                 self.block,
-                self.config.description,
+                self.loading.description,
                 experts=self.moe.num_experts,
                 hidden=hidden_size,
                 intermediate=intermediate_size_per_partition * split.tp_size,
@@ -66,7 +66,7 @@ class CkptfixExpertsMethod(FusedMoEMethodBase):
             )
             expected = "swigluoai" if self.share.is_gpt_oss else "relu2_no_mul"
             if self.moe.activation.value != expected:
-                raise Refusal(f"{self.block} has the activation {self.moe.activation.value}, and not {expected}.")
+                raise CannotServe(f"{self.block} has the activation {self.moe.activation.value}, and not {expected}.")
             if self.uses_flashinfer:
                 from . import vllm_flashinfer
 
@@ -94,9 +94,9 @@ class CkptfixExpertsMethod(FusedMoEMethodBase):
         return True
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self.config.check_loaded(self.block, self.share)
+        self.loading.check_loaded(self.block, self.share)
         tensors = {name: getattr(layer, self.prefix + name).data for name in self.share.names}
-        if self.config.weights_are_random:
+        if self.loading.weights_are_random:
             tensors = {name: torch.ones_like(tensor) for name, tensor in tensors.items()}
         with explaining_mismatch():
             prepare = self._prepare_flashinfer if self.uses_flashinfer else self._prepare_marlin
@@ -132,10 +132,10 @@ class CkptfixExpertsMethod(FusedMoEMethodBase):
             _say_once("info", f"{summary}.")
         else:
             _say_once("warning", f"{summary}, which is slower ({obstacle or fault_of(RoutingWeights.INSIDE)}).")
-        return marlin_experts(mode, w13, w2, self.share.format, self.config.description.swiglu, self.moe), w13, w2
+        return marlin_experts(mode, w13, w2, self.share.format, self.loading.description.swiglu, self.moe), w13, w2
 
     def _fault(self, device: torch.device, mode: RoutingWeights) -> str | None:
-        kind = (self.share.format, self.config.description.swiglu)
+        kind = (self.share.format, self.loading.description.swiglu)
 
         def run(mode: RoutingWeights, w13: Quantized, w2: Quantized, batch: Batch) -> torch.Tensor:
             return run_locally(marlin_experts(mode, w13, w2, *kind, self.moe), self.moe.activation, w13, w2, batch)
@@ -152,7 +152,7 @@ class CkptfixExpertsMethod(FusedMoEMethodBase):
             allow_new_interface=True,
         )
         if exchange.activation_format != FusedMoEActivationFormat.Standard:
-            raise Refusal(
+            raise CannotServe(
                 f"The ckptfix plugin does not serve through {type(exchange).__name__}, which groups tokens by expert. "
                 "Leave --all2all-backend at its default."
             )

@@ -3,7 +3,7 @@
 Modules named `vllm_*` import vLLM. The rest are plain Python and torch, and hold everything that decides a number.
 """
 
-QUANT_METHOD = "ckptfix"
+from .description import QUANT_METHOD
 
 
 def register() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptfix.findings import UsageError, usage_error
-from ckptfix.serving.probe.distance import TOP, Top
+from ckptfix.probe.distance import TOP, Top
 
 FORMAT = "ckptfix-probe"
 VERSION = 1

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .refusal import Refusal
+from .refusal import CannotServe
 
+QUANT_METHOD = "ckptfix"
 LAYOUT_VERSION = 1
 GROUP_SIZES: dict[str, tuple[int | None, ...]] = {
     "nvfp4": (16,),
@@ -84,7 +85,9 @@ class Description:
             if re.search(r"\.[qkv]_proj$", module):
                 siblings = [f"{module.rpartition('.')[0]}.{part}_proj" for part in "qkv"]
                 if any(self.modules.get(sibling) != module_format for sibling in siblings):
-                    raise Refusal(f"vLLM fuses {', '.join(siblings)}, so they must be quantized alike, and are not.")
+                    raise CannotServe(
+                        f"vLLM fuses {', '.join(siblings)}, so they must be quantized alike, and are not."
+                    )
         return formats
 
 
@@ -96,14 +99,14 @@ def layer_name(name: str) -> str:
 
 def read_description(config: Mapping[str, Any]) -> Description:
     if config.get("layout_version") != LAYOUT_VERSION:
-        raise Refusal(
+        raise CannotServe(
             f"quantization_config.layout_version is {config.get('layout_version')!r}, and this ckptfix serves "
             f"version {LAYOUT_VERSION}. Install the ckptfix that wrote the checkpoint, or convert it again."
         )
     try:
         return _read(config)
     except (KeyError, TypeError, AttributeError) as error:
-        raise Refusal(f"quantization_config is incomplete ({error!r}). Run `ckptfix verify` on it.") from error
+        raise CannotServe(f"quantization_config is incomplete ({error!r}). Run `ckptfix verify` on it.") from error
 
 
 def _read(config: Mapping[str, Any]) -> Description:
@@ -117,7 +120,7 @@ def _read(config: Mapping[str, Any]) -> Description:
         gate_up = _one_of("gate_up", config["gate_up"], GATE_UP_ORDERS[layout])
     modules = {name: _read_module(name, entry, layout) for name, entry in config["modules"].items()}
     if not modules:
-        raise Refusal("quantization_config.modules is empty. A dense checkpoint needs no quantization_config.")
+        raise CannotServe("quantization_config.modules is empty. A dense checkpoint needs no quantization_config.")
     return Description(layout, gate_up, int(config["tp"]), kv_cache == "fp8", swiglu, modules)
 
 
@@ -133,5 +136,5 @@ def _read_module(name: str, entry: Mapping[str, Any], layout: str) -> ModuleForm
 def _one_of(key: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     if value not in allowed:
         choices = " or ".join(map(repr, allowed))
-        raise Refusal(f"quantization_config.{key} is {value!r}, where the ckptfix plugin serves {choices}.")
+        raise CannotServe(f"quantization_config.{key} is {value!r}, where the ckptfix plugin serves {choices}.")
     return value

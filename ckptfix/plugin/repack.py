@@ -9,7 +9,7 @@ import torch
 from ckptfix.formats import layout_definitions as layouts
 
 from .description import ModuleFormat
-from .refusal import Refusal
+from .refusal import CannotServe
 
 # Marlin moves an E4M3 code's bits into a bfloat16 without correcting the exponent; the scale makes up for it.
 MARLIN_FP8_SCALE_FACTOR = 2.0**120
@@ -37,12 +37,14 @@ def check_scales(plain: Quantized, name: str) -> None:
     """Marlin would turn a NaN or a negative NVFP4 block scale into an ordinary wrong number."""
     scale = plain.scale.float()
     if not scale.isfinite().all() or (plain.global_scale is not None and (scale < 0).any()):
-        raise Refusal(f"{name} has scales that are negative or not finite. Run `ckptfix verify` on the checkpoint.")
+        raise CannotServe(f"{name} has scales that are negative or not finite. Run `ckptfix verify` on the checkpoint.")
 
 
 def check_global_scale(marlin: Quantized, name: str) -> None:
     if marlin.global_scale is not None and not marlin.global_scale.isfinite().all():
-        raise Refusal(f"{name} has a global scale that is not finite, or too large for Marlin. Run `ckptfix verify`.")
+        raise CannotServe(
+            f"{name} has a global scale that is not finite, or too large for Marlin. Run `ckptfix verify`."
+        )
 
 
 def matrix_to_marlin(plain: Quantized, module_format: ModuleFormat) -> Quantized:

@@ -15,7 +15,7 @@ import torch
 from ckptfix.formats import layout_definitions as layouts
 
 from .description import Description, ModuleFormat
-from .refusal import Refusal, some_names
+from .refusal import CannotServe, some_names
 from .repack import Quantized, check_global_scale, check_scales, experts_to_marlin
 
 PROJECTIONS = ("w13", "w2")
@@ -40,10 +40,12 @@ class ExpertShare:
 
     def __post_init__(self) -> None:
         if self.hidden % 64 or self.hidden % (self.format.group_size or 1):
-            raise Refusal(f"{self.block}: the hidden size, {self.hidden}, is not a multiple of 64 and of the group.")
+            raise CannotServe(
+                f"{self.block}: the hidden size, {self.hidden}, is not a multiple of 64 and of the group."
+            )
         multiple = math.lcm(128 if self.hidden % 128 else 64, self.format.group_size or 1)
         if self.intermediate % (self.ranks * multiple):
-            raise Refusal(
+            raise CannotServe(
                 f"{self.block}: an intermediate size of {self.intermediate} over {self.ranks} ranks does not give each "
                 f"the multiple of {multiple} that Marlin needs. The checkpoint was padded for --tp "
                 f"{self.description.tp}. Convert it again with --tp {self.ranks}, or pass --enable-expert-parallel."
@@ -78,7 +80,9 @@ class ExpertShare:
         doubled = name == "w13_input_scale" or (name == "w13_weight_scale_2" and self.description.layout != "marlin")
         self._check(f"{self.block}.{name}", name, stored, (self.experts, *((2,) if doubled else self._stored(name))))
         if doubled and name == "w13_weight_scale_2" and not torch.equal(stored[:, 0], stored[:, 1]):
-            raise Refusal(f"{self.block}.{name} differs between gate and up, and the kernel takes one scale for both.")
+            raise CannotServe(
+                f"{self.block}.{name} differs between gate and up, and the kernel takes one scale for both."
+            )
         for expert, matrix in enumerate(stored.amax(dim=1) if doubled else stored):
             self.load(name, destination, matrix, expert)
 
@@ -95,7 +99,7 @@ class ExpertShare:
     def check_filled(self) -> None:
         wanted = {(name, expert) for name in self.names for expert in self.local_experts}
         if unfilled := {self._key(name, expert) for name, expert in wanted - self._filled}:
-            raise Refusal(f"Nothing was loaded for {some_names(unfilled)}. Run `ckptfix verify` on the checkpoint.")
+            raise CannotServe(f"Nothing was loaded for {some_names(unfilled)}. Run `ckptfix verify` on the checkpoint.")
 
     def as_loaded(self, tensors: Mapping[str, torch.Tensor], projection: str) -> Quantized:
         keys = ("weight_scale_2", "bias")
@@ -148,7 +152,7 @@ class ExpertShare:
     def _check(self, key: str, name: str, stored: torch.Tensor, shape: tuple[int, ...]) -> None:
         dtype = self._dtype(name)
         if stored.shape != shape or stored.dtype not in (_FLOATS if dtype in _FLOATS else (dtype,)):
-            raise Refusal(
+            raise CannotServe(
                 f"{key} is {stored.dtype} {list(stored.shape)}, where config.json and the {self.description.layout} "
                 f"layout imply {dtype} {list(shape)}. Run `ckptfix verify` on the checkpoint."
             )

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
-from .refusal import Refusal
+from .refusal import CannotServe
 
 OLDEST = (0, 25)
 NEWEST = (0, 35)
 KNOWN = f"vLLM {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}"
-WAY_ROUND = "Upgrade ckptfix, use one of those releases, or convert again with `ckptfix convert --no-plugin`."
+WORKAROUND = "Upgrade ckptfix, use one of those releases, or convert again with `ckptfix convert --no-plugin`."
 
 
 def installed_release() -> str:
@@ -30,7 +30,7 @@ def check_release(version: str) -> str | None:
         return None
     # A source build without its tags calls itself 0.1.devN, whatever its age.
     if release is not None and (0, 1) < release < OLDEST:
-        raise Refusal(f"The ckptfix plugin needs {KNOWN}, and this is {version}. {WAY_ROUND}")
+        raise CannotServe(f"The ckptfix plugin needs {KNOWN}, and this is {version}. {WORKAROUND}")
     return (
         f"The ckptfix plugin was written for {KNOWN}, and this is {version}. It checks each kernel on a known case "
         "and stops if one is wrong. Check the running server too, with `ckptfix probe`."
@@ -40,7 +40,7 @@ def check_release(version: str) -> str | None:
 def describe_mismatch(error: Exception) -> str:
     return (
         f"The ckptfix plugin was written for {KNOWN} and does not fit vLLM {installed_release()} "
-        f"({type(error).__name__}: {error}). {WAY_ROUND}"
+        f"({type(error).__name__}: {error}). {WORKAROUND}"
     )
 
 
@@ -50,7 +50,7 @@ def explaining_mismatch() -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError, TypeError) as error:
-        raise Refusal(describe_mismatch(error)) from error
+        raise CannotServe(describe_mismatch(error)) from error
 
 
 def still_taken(function: Callable[..., Any], **retired: Any) -> dict[str, Any]:

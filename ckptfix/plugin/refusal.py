@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 
-class Refusal(ValueError):
-    """The checkpoint cannot be served rightly here. The message names the cause and the way forward."""
+class CannotServe(ValueError):
+    """The checkpoint cannot be served correctly here. The message names the cause and the way forward."""
 
 
 def some_names(names: Iterable[str], shown: int = 8) -> str:

@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from .description import Description
-from .refusal import Refusal, some_names
+from .refusal import CannotServe, some_names
 
 # vLLM itself rejects any other first component, apart from Nemotron's `mtp.`, which only a draft model reads.
 _ROOTS = ("model.", "backbone.", "lm_head.")
@@ -28,17 +28,21 @@ class Inventory:
         self._finished = False
 
         if config.model_type not in ("gpt_oss", "nemotron_h"):
-            raise Refusal(f"The ckptfix plugin serves gpt_oss and nemotron_h, and model_type is {config.model_type}.")
+            raise CannotServe(
+                f"The ckptfix plugin serves gpt_oss and nemotron_h, and model_type is {config.model_type}."
+            )
         if (config.model_type == "gpt_oss") != (description.swiglu is not None):
-            raise Refusal("quantization_config.swiglu must be given for gpt_oss, and for no other model_type.")
+            raise CannotServe("quantization_config.swiglu must be given for gpt_oss, and for no other model_type.")
         if getattr(config, "tie_word_embeddings", False):
-            raise Refusal(f"tie_word_embeddings is set, and vLLM does not tie {config.model_type}'s lm_head.")
+            raise CannotServe(f"tie_word_embeddings is set, and vLLM does not tie {config.model_type}'s lm_head.")
         if config.model_type == "gpt_oss":
             self._add_gpt_oss(config)
         else:
             self._add_nemotron(config)
         if unplaced := [name for name in self._unplaced_modules if not name.startswith("mtp.")]:
-            raise Refusal(f"quantization_config.modules lists what vLLM cannot quantize here: {some_names(unplaced)}.")
+            raise CannotServe(
+                f"quantization_config.modules lists what vLLM cannot quantize here: {some_names(unplaced)}."
+            )
         if skips_remote_experts:
             self.optional |= set(filter(_ONE_EXPERT.search, self.required))
             self.required -= self.optional
@@ -48,12 +52,14 @@ class Inventory:
         if self._finished or not name.startswith(_ROOTS):
             return
         if name not in self.required and name not in self.optional:
-            raise Refusal(f"The checkpoint holds {name}, for which the model has no use. Run `ckptfix verify` on it.")
+            raise CannotServe(
+                f"The checkpoint holds {name}, for which the model has no use. Run `ckptfix verify` on it."
+            )
         self._seen.add(name)
 
     def finish(self) -> None:
         if not self._finished and (missing := self.required - self._seen):
-            raise Refusal(f"The checkpoint lacks {some_names(missing)}. Run `ckptfix verify` on it.")
+            raise CannotServe(f"The checkpoint lacks {some_names(missing)}. Run `ckptfix verify` on it.")
         self._finished = True
 
     def _add(self, prefix: str, *keys: str) -> None:
@@ -87,7 +93,9 @@ class Inventory:
             self._add_attention(f"{layer}.self_attn", bias=True)
             block = f"{layer}.mlp.experts"
             if block not in self.description.modules:
-                raise Refusal(f"quantization_config.modules lacks {block}: gpt-oss's experts must all be quantized.")
+                raise CannotServe(
+                    f"quantization_config.modules lacks {block}: gpt-oss's experts must all be quantized."
+                )
             for key in (*self._expert_keys(block), "bias"):
                 self._add(block, f"w13_{key}", f"w2_{key}")
 

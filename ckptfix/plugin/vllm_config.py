@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from . import QUANT_METHOD
-from .description import Description, layer_name, read_description
+from .description import QUANT_METHOD, Description, layer_name, read_description
 from .inventory import Inventory
+from .loading import STACK_PREFIX, Loading, logger
 from .releases import check_release, explaining_mismatch, installed_release
 
-# Under vLLM's own logger, to share its handler and level.
-logger = logging.getLogger("vllm.ckptfix")
-
-# gpt-oss's loader transposes and slices any key that holds `.w13_weight` or the like, as if it were dense. Under this
-# prefix a key reaches the loader of its parameter untouched.
-STACK_PREFIX = "stacked_"
 _STACKED_EXPERTS = re.compile(r"\.mlp\.experts\.(w13|w2)_")
 
 
@@ -38,8 +31,7 @@ class CkptfixConfig(QuantizationConfig):
         super().__init__()
         self.description = description
         self.formats = description.formats_by_layer()
-        self.inventory: Inventory | None = None
-        self.weights_are_random = False
+        self.loading = Loading(description)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> CkptfixConfig:
@@ -81,34 +73,29 @@ class CkptfixConfig(QuantizationConfig):
                 return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
             modules = sorted(module for module in self.description.modules if layer_name(module) == name)
             if name.endswith(".experts"):
-                return CkptfixExpertsMethod(self, modules[0], layer.moe_config)
-            return CkptfixLinearMethod(self, modules)
+                return CkptfixExpertsMethod(self.loading, modules[0], layer.moe_config)
+            return CkptfixLinearMethod(self.loading, modules)
 
     def get_cache_scale_mapper(self) -> Any:
         """vLLM's rules for KV scales, after the watcher and the new names of gpt-oss's experts."""
         with explaining_mismatch():
             from vllm.model_executor.models.utils import WeightsMapper
 
-            rules: dict[Any, str | None] = {_NameWatcher(self.inventory): None} if self.inventory else {}
+            inventory = self.loading.inventory
+            rules: dict[Any, str | None] = {_NameWatcher(inventory): None} if inventory else {}
             rules[_STACKED_EXPERTS] = rf".mlp.experts.routed_experts.{STACK_PREFIX}\1_"
             return WeightsMapper(orig_to_new_regex=rules) | super().get_cache_scale_mapper()
 
-    def check_loaded(self, module: str, share: Any) -> None:
-        """Called by each quantized layer once the weights are in. A draft model reads only part of the checkpoint."""
-        if self.weights_are_random:
-            return
-        if self.inventory and module.startswith(("model.", "backbone.")):
-            self.inventory.finish()
-        share.check_filled()
-
     def _begin_loading(self) -> None:
-        if self.inventory is not None:
+        if self.loading.inventory is not None:
             return
         from vllm.config import get_current_vllm_config
 
         engine = get_current_vllm_config()
-        self.weights_are_random = engine.load_config.load_format == "dummy"
+        self.loading.weights_are_random = engine.load_config.load_format == "dummy"
         filtered = engine.parallel_config.enable_expert_parallel and engine.parallel_config.enable_ep_weight_filter
-        self.inventory = Inventory(self.description, engine.model_config.hf_config, skips_remote_experts=filtered)
+        self.loading.inventory = Inventory(
+            self.description, engine.model_config.hf_config, skips_remote_experts=filtered
+        )
         if engine.kernel_config.moe_backend not in ("auto", "marlin"):
             logger.warning("ckptfix chooses the kernel of quantized experts itself; --moe-backend does not apply.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinear
@@ -16,12 +16,10 @@ from vllm.scalar_type import scalar_types
 from .description import ModuleFormat
 from .guard import check_marlin_linear
 from .linear_share import LinearShare
-from .refusal import Refusal
+from .loading import Loading
+from .refusal import CannotServe
 from .releases import explaining_mismatch, still_taken
 from .repack import Quantized
-
-if TYPE_CHECKING:
-    from .vllm_config import CkptfixConfig
 
 _ACT_ORDER_OFF = still_taken(marlin_utils.apply_gptq_marlin_linear, g_idx=None, g_idx_sort_indices=None, is_k_full=True)
 
@@ -66,11 +64,11 @@ def _check_kernel(module_format: ModuleFormat, device: torch.device) -> None:
 
 
 class CkptfixLinearMethod(LinearMethodBase):
-    def __init__(self, config: CkptfixConfig, modules: list[str]) -> None:
+    def __init__(self, loading: Loading, modules: list[str]) -> None:
         """`modules` are the names in the checkpoint of what this layer holds: one, or k, q and v."""
-        self.config = config
+        self.loading = loading
         self.modules = modules
-        self.format = config.description.modules[modules[0]]
+        self.format = loading.description.modules[modules[0]]
 
     def create_weights(
         self,
@@ -84,7 +82,9 @@ class CkptfixLinearMethod(LinearMethodBase):
     ) -> None:
         self.outputs = sum(output_partition_sizes)
         if self.modules[0].endswith(".in_proj") and len(output_partition_sizes) == 1 and self.outputs != output_size:
-            raise Refusal(f"{self.modules[0]} is quantized, so --tensor-parallel-size must divide Mamba's n_groups.")
+            raise CannotServe(
+                f"{self.modules[0]} is quantized, so --tensor-parallel-size must divide Mamba's n_groups."
+            )
         stored: dict[str | None, tuple[str, int]]
         if isinstance(layer, QKVParallelLinear):
             parent = self.modules[0].rpartition(".")[0]
@@ -117,9 +117,9 @@ class CkptfixLinearMethod(LinearMethodBase):
             self.share.place_scalar(parameter.data, stored, shard)
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        self.config.check_loaded(self.modules[0], self.share)
+        self.loading.check_loaded(self.modules[0], self.share)
         tensors = {key: getattr(layer, key).data for key in self.format.linear_keys}
-        if self.config.weights_are_random:
+        if self.loading.weights_are_random:
             tensors = {key: torch.ones_like(tensor) for key, tensor in tensors.items()}
         marlin = self.share.for_marlin(tensors)
         for key in tensors:

@@ -13,9 +13,9 @@ from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.ranges import is_clipped
 from ckptfix.forward.runner import Runner, computing
 from ckptfix.models.model import Model
+from ckptfix.probe.distance import TOP, Top, distances
+from ckptfix.probe.expected import ARITHMETICS, Expected, Traits
 from ckptfix.progress import Progress
-from ckptfix.serving.probe.distance import TOP, Top, distances
-from ckptfix.serving.probe.expected import ARITHMETICS, Expected, Traits
 from ckptfix.workers import Team
 
 # The plugin serves these on Marlin whatever the GPU, and Marlin reads no input scale.
