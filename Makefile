@@ -22,7 +22,7 @@ benchmark: $(VENV)/product
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(VENV)/product
-	$(BIN)/python -m ckptfix.codes.markdown > docs/codes.md
+	$(BIN)/python -m ckptfix.reports.codes_page > docs/codes.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

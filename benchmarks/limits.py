@@ -24,7 +24,6 @@ from ckptfix.forward.runner import computing
 from ckptfix.models.matrix import Matrix, scaled
 from ckptfix.models.model import Model
 from ckptfix.operations.loading import load
-from ckptfix.operations.remedies import rereadings
 from ckptfix.progress import Progress
 from ckptfix.storage.arrays import constant
 from ckptfix.storage.locating import locate
@@ -34,6 +33,7 @@ from ckptfix.validators.difference import Difference, Packing, Tolerance, measur
 from ckptfix.validators.kv_cache import typical_output
 from ckptfix.validators.lines import Lines
 from ckptfix.validators.reference import measure_against
+from ckptfix.validators.rereadings import rereadings
 from ckptfix.workers import Team
 
 Figures = Iterator[tuple[str, str, float]]

@@ -1,11 +1,12 @@
 """What ckptfix has to say about a checkpoint, and the error that carries it when work cannot go on."""
 
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ckptfix.codes import CODES, Severity
+from ckptfix.remedies import Invocation, Remedy
 
 _RANK = {"error": 0, "warning": 1, "info": 2}
 
@@ -21,6 +22,28 @@ class Finding:
     fix: str
     evidence: str | None = None
     """For a claim about the engine: `measured`, `source` or `reported`."""
+    rule: str | None = None
+    """For a claim about the engine: the id of its rule, which `explain` and `--ignore` take."""
+    command: list[str] | None = field(default=None, compare=False)
+    """The remedy as arguments to run. Its only placeholder is DST, where the user has named none."""
+    remedy: Remedy | None = field(default=None, repr=False, compare=False, metadata={"json": False})
+    """What `fix` and `command` are made from."""
+
+    def with_remedy(self, fix: Remedy | str) -> "Finding":
+        """Return this finding with another remedy."""
+        remedy = Remedy(fix) if isinstance(fix, str) else fix
+        return replace(self, fix=remedy.text(), command=None, remedy=remedy)
+
+    def for_invocation(self, invocation: Invocation) -> "Finding":
+        """Return this finding with the run's paths and options in its remedy."""
+        if self.remedy is None or self.remedy.command is None:
+            return self
+        command = self.remedy.arguments(invocation) if self.remedy.command.can_run(invocation) else None
+        return replace(self, fix=self.remedy.text(invocation), command=command)
+
+    def named_in(self, names: Container[str]) -> str | None:
+        """Return its code or its rule, if `names` has one of them."""
+        return next((name for name in (self.code, self.rule) if name and name in names), None)
 
 
 def finding(
@@ -29,14 +52,17 @@ def finding(
     detail: str | None = None,
     *,
     severity: Severity | None = None,
-    fix: str | None = None,
+    fix: Remedy | str | None = None,
     evidence: str | None = None,
+    rule: str | None = None,
 ) -> Finding:
-    """A finding in the catalogue's words; `detail` stands in for its general summary."""
+    """Make a finding in the catalogue's words. `detail` takes the place of the code's general summary."""
     entry = CODES[code]
     names = (where,) if isinstance(where, str) else tuple(where)
     message = f"{detail or entry.summary} {entry.effect}".strip()
-    return Finding(code, severity or entry.severity, names, message, fix or entry.fix, evidence)
+    return Finding(code, severity or entry.severity, names, message, "", evidence, rule).with_remedy(
+        fix or entry.remedy
+    )
 
 
 def fold(findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -83,7 +109,7 @@ class EnvironmentFailure(CkptfixError):
     exit_code = 3
 
 
-def usage_error(option: str, detail: str, fix: str | None = None) -> UsageError:
+def usage_error(option: str, detail: str, fix: Remedy | str | None = None) -> UsageError:
     return UsageError(finding("usage", option, detail, fix=fix))
 
 

@@ -13,7 +13,7 @@ import typer.main
 import ckptfix
 from ckptfix.cli.app import app
 from ckptfix.codes import CODES
-from ckptfix.operations.targets import TARGETS
+from ckptfix.targets import TARGETS
 from tests.support import DATA
 
 RECORD = DATA / "contract.json"

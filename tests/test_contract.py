@@ -6,7 +6,7 @@ import json
 import pytest
 
 import ckptfix
-from ckptfix.operations.targets import TARGETS
+from ckptfix.targets import TARGETS
 from tests import contract
 from tests.support import DATA, EXAMPLE, REFERENCE, codes, decoded, run_json
 

@@ -13,7 +13,7 @@ import yaml
 
 import ckptfix
 from ckptfix.cli.app import app
-from ckptfix.codes.markdown import page
+from ckptfix.reports.codes_page import page
 from tests.loopback import recording, replaying
 from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, run_cli
 

@@ -13,8 +13,8 @@ from ckptfix.formats import definitions, layout_definitions, layouts, memory, qu
 from ckptfix.formats.floats import E4M3_VALUES, from_float32, largest_magnitude, to_float32
 from ckptfix.formats.packed import Packed, decode, sum_differences
 from ckptfix.formats.schemes import Dense, Fp8, Integer, Mxfp4, Nvfp4, ceil_div
-from ckptfix.models.architecture import Size, Slot
 from ckptfix.models.matrix import Matrix
+from ckptfix.models.slots import Size, Slot
 from ckptfix.storage.arrays import constant
 from ckptfix.validators.difference import measure
 from tests.support import DATA

@@ -9,7 +9,7 @@ import pytest
 
 import ckptfix
 from benchmarks.checkpoints import NEMOTRON
-from ckptfix.models import architecture_of
+from ckptfix.models import family_of
 from tests import stand_ins
 from tests.support import codes, shared
 
@@ -53,7 +53,9 @@ def test_lightning_is_judged_without_torch(tmp_path):
 def test_nano(tmp_path):
     config, side = (published(f"nemotron-3-nano-nvfp4/{file}.json") for file in ("config", "hf_quant_config"))
     excluded = side["quantization"]["exclude_modules"]
-    tensors = stand_ins.nemotron_tensors(architecture_of(config), lambda name: name not in excluded, kv_scales=True)
+    tensors = stand_ins.nemotron_tensors(
+        family_of(config).architecture(config), lambda name: name not in excluded, kv_scales=True
+    )
     folder = stand_ins.write_sparse(tmp_path / "nano", config, tensors)
     (folder / "hf_quant_config.json").write_text(json.dumps(side))
     assert_no_false_alarm(folder)
@@ -63,7 +65,7 @@ def test_nano(tmp_path):
 
 def test_super(tmp_path):
     config = published("nemotron-3-super/config.json")
-    tensors = stand_ins.nemotron_tensors(architecture_of(config), lambda name: False, kv_scales=False)
+    tensors = stand_ins.nemotron_tensors(family_of(config).architecture(config), lambda name: False, kv_scales=False)
     folder = stand_ins.write_sparse(tmp_path / "super", config, tensors)
     assert_no_false_alarm(folder)
     assert ckptfix.inspect(folder).parameters == pytest.approx(123.6e9, rel=0.01)
@@ -72,6 +74,8 @@ def test_super(tmp_path):
 def test_400_000_tensors(tmp_path):
     config = NEMOTRON | {"hybrid_override_pattern": "ME" * 98, "n_routed_experts": 512}
     config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
-    tensors = stand_ins.nemotron_tensors(architecture_of(config), lambda name: name != "lm_head", kv_scales=False)
+    tensors = stand_ins.nemotron_tensors(
+        family_of(config).architecture(config), lambda name: name != "lm_head", kv_scales=False
+    )
     assert len(tensors) > 400_000
     assert codes(ckptfix.verify(stand_ins.write_sparse(tmp_path / "ultra", config, tensors), quick=True)) == set()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ckptfix
-from ckptfix.operations.targets import TARGETS
+from ckptfix.targets import TARGETS
 from tests.support import CORPUS, EXAMPLE, GPTQ, NEMOTRON, ROOT, codes, corpus, decoded, named, reference_of
 
 KINDS = {

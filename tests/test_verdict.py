@@ -8,10 +8,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import ckptfix
-from ckptfix.engines.case import EVERY_RELEASE, GENERATIONS
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.kernels import BACKENDS
-from ckptfix.engines.verdict import judge, working_tp_degrees
+from ckptfix.engines.vllm.engine import Vllm
+from ckptfix.engines.vllm.kernels import BACKENDS
+from ckptfix.engines.vllm.releases import EVERY_RELEASE, GENERATIONS
 from ckptfix.mappers import compressed_tensors, plugin_nvfp4
 from ckptfix.mappers.reading import read_model
 from ckptfix.storage.checkpoint import open_checkpoint
@@ -20,6 +20,7 @@ from ckptfix.storage.plan import headers_of
 from ckptfix.transforms.grouping import regrouped
 from tests.engine.sources import make_source
 
+judge, working_tp_degrees = Vllm().judge, Vllm().working_tp_degrees
 SOURCES = {
     "nvfp4": ("gpt-oss", "nvfp4", {}),
     "gptq": ("gpt-oss", "gptq", {}),
@@ -156,7 +157,7 @@ def test_skipped_keys_are_named_as_stored(models):
 def test_unpadded_integers_lose_their_biases_off_hopper(models, sm):
     verdict = judge(models["int4-unpadded"], on(34, sm))
     assert (verdict.kernel, errors(verdict).keys()) == ("triton", {"kernel-drops-bias"})
-    assert verdict.avoiding.moe_backend == "humming"
+    assert verdict.workaround.moe_backend == "humming"
     assert "engine-cannot-load" in errors(judge(models["int4-unpadded"], on(34, sm, moe_backend="marlin")))
 
 
@@ -166,7 +167,7 @@ def test_nemotron_on_blackwell_s_default_kernel(models, release):
     fault = errors(verdict)["engine-fault"]
     assert (verdict.kernel, fault.evidence) == ("flashinfer_trtllm", "reported")
     assert "--moe-backend flashinfer_cutlass" in fault.fix
-    for elsewhere in (verdict.avoiding, on(release, 90), on(release, 120)):
+    for elsewhere in (verdict.workaround, on(release, 90), on(release, 120)):
         assert not judge(models["nemotron"], elsewhere).findings
     assert not judge(models["nemotron-512"], on(release, 100)).findings
 
@@ -192,7 +193,7 @@ def test_mxfp4_with_dp_and_ep_on_blackwell(models):
     assert errors(judge(models["mxfp4"], replace(reported, vllm="0.32.0")))["engine-fault"].evidence == "source"
     for change in ({"gpu": "sm90"}, {"ep": False}, {"dp": 1, "tp": 2}, {"vllm": "0.35.0"}):
         assert not judge(models["mxfp4"], replace(reported, **change)).findings
-    assert not judge(models["mxfp4"], verdict.avoiding).findings
+    assert not judge(models["mxfp4"], verdict.workaround).findings
     assert not judge(models["mxfp4-256"], reported).findings
 
 
@@ -269,5 +270,5 @@ def test_every_claim_has_evidence_and_every_workaround_works(models):
             verdict = judge(model, deployment)
             claims = [item for item in verdict.findings if item.code != "backend-unknown"]
             assert all(item.evidence and item.where and item.fix for item in claims)
-            if verdict.avoiding:
-                assert len(judge(model, verdict.avoiding).findings) < len(verdict.findings)
+            if verdict.workaround:
+                assert len(judge(model, verdict.workaround).findings) < len(verdict.findings)

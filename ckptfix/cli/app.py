@@ -14,8 +14,8 @@ from ckptfix import __version__
 from ckptfix.cli import convert, explain, inspect, probe, verify
 from ckptfix.cli.output import emit_failure
 from ckptfix.cli.progress import progress_display
+from ckptfix.context import HOST, Host
 from ckptfix.findings import CkptfixError, Finding, finding
-from ckptfix.operations.context import HOST, Host
 from ckptfix.workers import Team, launched_rank
 
 app = typer.Typer(

@@ -8,9 +8,9 @@ from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, emit
 from ckptfix.models.matrix import GATE_UP_ORDERS
 from ckptfix.operations.convert import convert
-from ckptfix.operations.targets import TARGETS
 from ckptfix.reports import ConvertReport
 from ckptfix.reports.words import counted, describe_deployment, tally
+from ckptfix.targets import TARGETS
 from ckptfix.transforms.misreadings import KINDS
 from ckptfix.units import format_bytes
 
@@ -57,9 +57,11 @@ def _show(screen: Screen, report: ConvertReport) -> None:
     if not report.ok:
         screen.verdict(False, f"REFUSED: {tally(report)}. Nothing was written.")
         return
-    screen.verdict(True, _outcome(report) + " Serve it with:" * bool(report.serve))
     if report.serve:
+        screen.verdict(True, f"{_outcome(report)} Serve it with:")
         screen.command(report.serve)
+    else:
+        screen.verdict(True, _outcome(report))
     for item in report.findings:
         if item.code == "plugin-needed":
             screen.paragraph(f"{item.message} {item.fix}")
@@ -107,5 +109,30 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Write a checkpoint that serves correctly."""
-    arguments = {name: value for name, value in locals().items() if name != "as_json"}
-    emit(convert(**arguments), as_json, _show)
+    result = convert(
+        src,
+        dst,
+        to=to,
+        vllm=vllm,
+        gpu=gpu,
+        tp=tp,
+        dp=dp,
+        ep=ep,
+        moe_backend=moe_backend,
+        no_plugin=no_plugin,
+        gate_up=gate_up,
+        source_gate_up=source_gate_up,
+        pad_hidden=pad_hidden,
+        pad_intermediate=pad_intermediate,
+        weight_only=weight_only,
+        reference=reference,
+        allow_lossy=allow_lossy,
+        undo=undo or (),
+        min_cosine=min_cosine,
+        ignore=ignore or (),
+        max_shard_size=max_shard_size,
+        workers=workers,
+        dry_run=dry_run,
+        force=force,
+    )
+    emit(result, as_json, _show)

@@ -9,20 +9,39 @@ import typer
 
 from ckptfix.cli import options
 from ckptfix.cli.output import SEVERITY_STYLES, Screen, emit
-from ckptfix.codes import CODES, GROUPS, Code
+from ckptfix.codes import CODES, GROUPS, Code, Severity
 from ckptfix.codes.entry import REPAIRS
+from ckptfix.engines.interface import RuleDescription
+from ckptfix.engines.registry import RULES
 from ckptfix.findings import usage_error
 from ckptfix.reports import Report
 
 EXAMPLES = """\b
 Examples:
   ckptfix explain
-  ckptfix explain scale-not-finite"""
+  ckptfix explain scale-not-finite
+  ckptfix explain vllm-triton-drops-biases"""
+_NAMES = (*CODES, *RULES)
+
+
+@dataclass(frozen=True)
+class _CodeDescription:
+    name: str
+    severity: Severity
+    summary: str
+    effect: str
+    fix: str
+    repair: str
+
+    @classmethod
+    def of(cls, code: Code) -> "_CodeDescription":
+        return cls(code.name, code.severity, code.summary, code.effect, code.fix, code.repair)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Explanation(Report):
-    codes: tuple[Code, ...]
+    codes: tuple[_CodeDescription, ...]
+    rules: tuple[RuleDescription, ...]
 
 
 def _show_list(screen: Screen, report: _Explanation) -> None:
@@ -33,18 +52,23 @@ def _show_list(screen: Screen, report: _Explanation) -> None:
             summary = textwrap.shorten(code.summary, screen.width - column - 2, placeholder="...")
             screen.line("  ", (code.name.ljust(column), SEVERITY_STYLES[code.severity]), summary)
         screen.line()
-    screen.line("For one of them, run: ckptfix explain CODE")
+    screen.line("For one of them and its engine rules, run: ckptfix explain CODE")
 
 
-def _show_one(screen: Screen, report: _Explanation) -> None:
+def _show_code(screen: Screen, report: _Explanation) -> None:
     (code,) = report.codes
     screen.line((code.name, "bold"), " (usually ", (code.severity, SEVERITY_STYLES[code.severity]), ")")
-    for lead, text in (
-        ("What", code.summary),
-        ("Effect", code.effect),
-        ("Fix", code.fix),
-        ("convert", REPAIRS[code.repair]),
-    ):
+    rules = ", ".join(rule.name for rule in report.rules)
+    texts = {"What": code.summary, "Effect": code.effect, "Fix": code.fix, "convert": REPAIRS[code.repair]}
+    for lead, text in (texts | {"Rules": rules}).items():
+        screen.paragraph(text, f"  {lead:9}")
+
+
+def _show_rule(screen: Screen, report: _Explanation) -> None:
+    (code,), (rule,) = report.codes, report.rules
+    screen.line((rule.name, "bold"), " (", (rule.severity, SEVERITY_STYLES[rule.severity]), f" {rule.code})")
+    texts = {"What": rule.summary, "Effect": code.effect, "Where": rule.releases, "Evidence": rule.evidence}
+    for lead, text in (texts | {"Fix": rule.fix}).items():
         screen.paragraph(text, f"  {lead:9}")
 
 
@@ -52,14 +76,21 @@ def command(
     code: Annotated[
         str | None,
         typer.Argument(
-            metavar="[CODE]", help="A finding code. Default: list them all.", autocompletion=options.offering(CODES)
+            metavar="[CODE]",
+            help="A finding code, or an engine rule. Default: list the codes.",
+            autocompletion=options.offering(_NAMES),
         ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Explain a finding code, or list them all."""
-    if code is not None and code not in CODES:
-        near = get_close_matches(code, CODES, n=1)
+    """Explain a finding code or an engine rule, or list the codes."""
+    if code is None:
+        codes, rules, show = list(CODES.values()), list(RULES.values()), _show_list
+    elif code in CODES:
+        codes, rules, show = [CODES[code]], [rule for rule in RULES.values() if rule.code == code], _show_code
+    elif code in RULES:
+        codes, rules, show = [CODES[RULES[code].code]], [RULES[code]], _show_rule
+    else:
+        near = get_close_matches(code, _NAMES, n=1)
         raise usage_error(code, "There is no such finding code.", f"Run: ckptfix explain {' '.join(near)}".strip())
-    chosen = (CODES[code],) if code else tuple(CODES.values())
-    emit(_Explanation(ok=True, codes=chosen), as_json, _show_one if code else _show_list)
+    emit(_Explanation(ok=True, codes=tuple(map(_CodeDescription.of, codes)), rules=tuple(rules)), as_json, show)

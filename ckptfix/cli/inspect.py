@@ -12,13 +12,13 @@ from ckptfix.units import format_bytes, format_count
 EXAMPLES = """\b
 Examples:
   ckptfix inspect ./export
-  ckptfix inspect openai/gpt-oss-20b --json"""
+  ckptfix inspect org/model --json"""
 
 
 def _facts(report: InspectReport) -> dict[str, str]:
     original = report.original_sizes
     sizes = (
-        f"{key} {size}" + f" (padded from {original[key]})" * (size != original[key])
+        f"{key} {size}" if size == original[key] else f"{key} {size} (padded from {original[key]})"
         for key, size in report.sizes.items()
     )
     degrees = [", ".join(map(str, tp)) or "none" for tp in (report.tp, report.tp_with_ep)]
@@ -31,7 +31,7 @@ def _facts(report: InspectReport) -> dict[str, str]:
         "KV cache": f"{report.kv_cache}, {scales}" if report.kv_cache else "",
         "Sizes": ", ".join(sizes),
         "Stored": f"{stored}, {format_count(report.parameters)} parameters",
-        "TP degrees": f"{degrees[0]}; with EP: {degrees[1]}",
+        "TP degrees": f"{degrees[0]}; with EP: {degrees[1]}" if report.tp or report.tp_with_ep else "none known",
     }
 
 

@@ -7,6 +7,7 @@ import typer
 
 from ckptfix.codes import CODES
 from ckptfix.engines.deployment import GPUS
+from ckptfix.engines.registry import RULES
 from ckptfix.models.matrix import GATE_UP_ORDERS
 
 
@@ -59,6 +60,8 @@ Prompts = Annotated[
 MinCosine = Annotated[
     float | None, option("--min-cosine", "X", "The least cosine for a matrix. Default: what suits its format.")
 ]
-Ignore = Annotated[list[str] | None, option("--ignore", "CODE", "Leave out this finding; repeatable.", CODES)]
+Ignore = Annotated[
+    list[str] | None, option("--ignore", "CODE", "Leave out this code or rule; repeatable.", [*CODES, *RULES])
+]
 Workers = Annotated[int | None, option("--workers", "N", "Threads. Default: the CPU quota, up to 16.")]
 Json = Annotated[bool, option("--json", None, "Print one JSON object on standard output, also on failure.")]

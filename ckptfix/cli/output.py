@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from ckptfix.context import HOST
 from ckptfix.findings import Finding
-from ckptfix.operations.context import HOST
+from ckptfix.remedies import Remedy
 from ckptfix.reports import AnyReport, Report
-from ckptfix.reports.words import EVIDENCE, printable
+from ckptfix.reports.words import describe_evidence, printable
 from ckptfix.workers import launched_rank
 
 if TYPE_CHECKING:
@@ -50,8 +51,8 @@ class Screen:
 
     def paragraph(self, text: str, lead: str = "", style: str = "") -> None:
         """Wrapped under its lead, between words only."""
-        breaks = {"break_long_words": False, "break_on_hyphens": False}
-        for number, line in enumerate(textwrap.wrap(printable(text), self.width - len(lead), **breaks)):  # type: ignore[arg-type]
+        lines = textwrap.wrap(printable(text), self.width - len(lead), break_long_words=False, break_on_hyphens=False)
+        for number, line in enumerate(lines):
             self.line((" " * len(lead) if number else lead, "dim"), (line, style))
 
     def table(
@@ -67,27 +68,30 @@ class Screen:
     def findings(self, findings: Iterable[Finding]) -> None:
         for item in findings:
             self.line()
-            evidence = f"  ({EVIDENCE.get(item.evidence, item.evidence)})" if item.evidence else ""
+            evidence = f"  ({describe_evidence(item)})" if item.evidence else ""
             self.line((item.severity, SEVERITY_STYLES[item.severity]), " ", (item.code, "bold"), (evidence, "dim"))
             self.paragraph(item.message, "  ")
             shown = item.where if len(item.where) <= _NAMES_SHOWN + 1 else item.where[:_NAMES_SHOWN]
             more = [f"and {len(item.where) - len(shown):,} more"] if len(shown) < len(item.where) else []
             self.paragraph(", ".join([*(name[:300] for name in shown), *more]), "  in:  ")
-            self._remedy(item.fix)
+            self._remedy(item)
 
-    def _remedy(self, fix: str) -> None:
-        """A command stays on one line, and each of a list of choices gets its own."""
-        words, separator, command = fix.partition(": ckptfix ")
-        if len(fix) + len(_FIX) <= self.width or not (separator or ": --to " in fix):
-            self.paragraph(fix, _FIX)
-        elif separator:
-            self.paragraph(f"{words}:", _FIX)
-            self.line(" " * len(_FIX), f"ckptfix {command}")
+    def _remedy(self, item: Finding) -> None:
+        """Print a command on one line, so that it can be pasted, and each of a list of choices on its own."""
+        remedy, indent = item.remedy or Remedy(item.fix), " " * len(_FIX)
+        command = shlex.join(item.command or remedy.arguments())
+        fits = len(_FIX) + len(item.fix) <= self.width
+        if remedy.choices:
+            self.paragraph(remedy.prose, _FIX)
+            for choice in remedy.choices:
+                self.line(indent, choice)
+        elif remedy.leads_into_command and not fits:
+            self.paragraph(remedy.prose, _FIX)
+            self.line(indent, command)
         else:
-            words, _, choices = fix.partition(": ")
-            self.paragraph(f"{words}:", _FIX)
-            for choice in choices.rstrip(".").split("; "):
-                self.line(" " * len(_FIX), choice)
+            self.paragraph(item.fix, _FIX)
+            if item.command and not remedy.leads_into_command:
+                self.line(indent, command)
 
     def not_checked(self, report: Report) -> None:
         if report.not_checked:
@@ -113,7 +117,10 @@ def emit(report: AnyReport, as_json: bool, show: Callable[[Screen, AnyReport], N
     """Print the report and exit with its code. Under torchrun, rank 0 speaks for the job."""
     HOST.get().progress.finish()
     if not launched_rank():
-        _print_json(report) if as_json else show(Screen(), report)
+        if as_json:
+            _print_json(report)
+        else:
+            show(Screen(), report)
     raise typer.Exit(0 if report.ok else 1)
 
 

@@ -86,7 +86,22 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Check that a running server gives the checkpoint's numbers."""
-    arguments = {name: value for name, value in locals().items() if name != "as_json"}
     from ckptfix.operations.probe import probe  # HTTP and TLS would slow the start of every other command.
 
-    emit(probe(**arguments), as_json, _show)
+    result = probe(
+        url,
+        ckpt,
+        save=save,
+        expected=expected,
+        wait=wait,
+        timeout=timeout,
+        model=model,
+        gpu=gpu,
+        moe_backend=moe_backend,
+        kv_cache_dtype=kv_cache_dtype,
+        source_gate_up=source_gate_up,
+        device=device,
+        prompts=prompts,
+        workers=workers,
+    )
+    emit(result, as_json, _show)

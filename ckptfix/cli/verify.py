@@ -16,7 +16,7 @@ Examples:
   ckptfix verify ./served
   ckptfix verify ./served --reference ./bf16 --report report.html
   ckptfix verify ./served --reference ./bf16 --forward
-  ckptfix verify org/model --quick --vllm 0.27.1 --gpu b200 --tp 8
+  ckptfix verify org/model --quick --gpu b200 --tp 8
   ckptfix verify ./export --vllm none"""
 
 
@@ -29,10 +29,11 @@ def _show(screen: Screen, report: VerifyReport) -> None:
     show_forward(screen, report.forward)
     screen.findings(report.findings)
     screen.not_checked(report)
-    serves = report.ok and report.deployment.vllm is not None
-    screen.verdict(report.ok, describe_verdict(report) + " Serve it with:" * serves)
-    if serves:
+    if report.ok and report.deployment.has_engine and report.serve:
+        screen.verdict(True, f"{describe_verdict(report)} Serve it with:")
         screen.command(report.serve)
+    else:
+        screen.verdict(report.ok, describe_verdict(report))
 
 
 def command(
@@ -61,6 +62,26 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Say whether a checkpoint will serve, and why not."""
-    arguments = {name: value for name, value in locals().items() if name != "as_json"}
-    arguments["ignore"] = ignore or ()
-    emit(verify(**arguments), as_json, _show)
+    result = verify(
+        ckpt,
+        reference=reference,
+        vllm=vllm,
+        gpu=gpu,
+        tp=tp,
+        dp=dp,
+        ep=ep,
+        moe_backend=moe_backend,
+        no_plugin=no_plugin,
+        source_gate_up=source_gate_up,
+        quick=quick,
+        forward=forward,
+        device=device,
+        prompts=prompts,
+        min_cosine=min_cosine,
+        max_kl=max_kl,
+        strict=strict,
+        ignore=ignore or (),
+        workers=workers,
+        report=report,
+    )
+    emit(result, as_json, _show)

@@ -1,11 +1,12 @@
 """Codes from the forward pass and the probe of a live server."""
 
 from ckptfix.codes.entry import Code
+from ckptfix.remedies import by_converting, by_verifying
 
 _WRONG = "It serves wrong numbers with no error."
-_ASK_VERIFY = "For the known faults of the deployment, run: ckptfix verify CKPT --vllm VERSION --gpu GPU"
+_ASK_VERIFY = by_verifying("For the known faults of the deployment, add its --vllm and --gpu to:")
 _BETTER_PROMPTS = "Compute the expected values with --prompts, on text that the model predicts well."
-_CALIBRATE = "Calibrate the model again, or drop the input scales: ckptfix convert SRC DST --weight-only"
+_CALIBRATE = by_converting("Calibrate the model again, or drop the input scales:", "--weight-only")
 
 BEHAVIOUR: tuple[Code, ...] = (
     Code(
@@ -90,7 +91,7 @@ BEHAVIOUR: tuple[Code, ...] = (
         "server-uniform",
         "error",
         "The server finds every token equally likely, as when its hidden states are zero or have overflowed.",
-        "Greedy decoding then repeats token 0, which gpt-oss prints as '!'.",
+        "Greedy decoding then repeats token 0, which many tokenizers print as '!'.",
         _ASK_VERIFY,
     ),
     Code(

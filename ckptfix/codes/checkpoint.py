@@ -1,6 +1,15 @@
 """Codes for faults in the tensors and the config."""
 
-from ckptfix.codes.entry import CONVERT, CONVERT_LOSSY, EXPORT_AGAIN, Code
+from ckptfix.codes.entry import (
+    CONVERT,
+    CONVERT_LOSSY,
+    CONVERT_ORIGINAL,
+    DROP_KV_SCALES,
+    DROP_OR_GUESS_INPUT_SCALES,
+    EXPORT_AGAIN,
+    Code,
+)
+from ckptfix.remedies import Remedy, by_converting
 
 NAMES: tuple[Code, ...] = (
     Code(
@@ -22,7 +31,7 @@ NAMES: tuple[Code, ...] = (
         "error",
         "The config has no place for these tensors.",
         "The engine skips them or refuses to load.",
-        "If the model does not need them, drop them: ckptfix convert SRC DST --allow-lossy",
+        by_converting("If the model does not need them, drop them:", "--allow-lossy"),
         "lossy",
     ),
     Code(
@@ -118,14 +127,14 @@ VALUES: tuple[Code, ...] = (
         "warning",
         "Some block scales are too small for Marlin, which sets them to zero.",
         "Those blocks of weights are lost.",
-        "To keep them, run: ckptfix convert SRC DST --to humming (gpt-oss) or --to bf16",
+        by_converting("To keep them, use --to humming where the family has that layout, or run:", "--to", "bf16"),
     ),
     Code(
         "input-scale-missing",
         "error",
         "Some experts have no input scale, as when calibration never reached them.",
         "A kernel that quantizes activations reads uninitialized memory.",
-        "Run ckptfix convert with --weight-only, or with --allow-lossy to take the layer's largest.",
+        DROP_OR_GUESS_INPUT_SCALES,
         "lossy",
     ),
     Code(
@@ -133,14 +142,14 @@ VALUES: tuple[Code, ...] = (
         "warning",
         "The down projection's input scale is a copy of the gate and up projection's, not calibrated.",
         "A kernel that quantizes activations clips them.",
-        "Run: ckptfix convert SRC DST --weight-only",
+        by_converting("Run:", "--weight-only"),
     ),
     Code(
         "kv-scale-too-small",
         "error",
         "A KV scale leaves no room for keys or values of the size that the weights give.",
         "The FP8 cache clips them, and the model serves wrong numbers with no error.",
-        "Calibrate the KV cache again, or drop its scales: ckptfix convert SRC DST --allow-lossy",
+        DROP_KV_SCALES,
         "lossy",
     ),
     Code(
@@ -148,7 +157,7 @@ VALUES: tuple[Code, ...] = (
         "error",
         "The KV scales are uninitialized memory: the producer never calibrated them.",
         "The weights are not affected, but an FP8 KV cache with these scales loses every key and value.",
-        "To serve the same weights with a bf16 cache, run: ckptfix convert SRC DST",
+        by_converting("To serve the same weights with a bf16 cache, run:"),
         "automatic",
     ),
     Code(
@@ -163,7 +172,7 @@ VALUES: tuple[Code, ...] = (
         "warning",
         "Some experts are dense among quantized ones, as when calibration never reached them.",
         "An engine needs one format for all the experts of a layer.",
-        "To quantize just those, run: ckptfix convert SRC DST --allow-lossy",
+        by_converting("To quantize just those, run:", "--allow-lossy"),
         "lossy",
     ),
     Code(
@@ -185,7 +194,7 @@ VALUES: tuple[Code, ...] = (
         "act-order",
         "warning",
         "The columns were quantized out of order (g_idx).",
-        "vLLM refuses such a checkpoint from 0.30, and ignores the order in 0.35.",
+        "Recent releases of vLLM refuse such a checkpoint, or ignore the order.",
         CONVERT,
         "automatic",
     ),
@@ -209,7 +218,7 @@ VALUES: tuple[Code, ...] = (
         "error",
         "Rows that ckptfix added as padding are not zero.",
         "They change the model's output.",
-        "Convert the original again: ckptfix convert SRC DST --force",
+        Remedy("Convert the original again:", CONVERT_ORIGINAL),
     ),
 )
 
@@ -231,9 +240,9 @@ CONFIG: tuple[Code, ...] = (
     Code(
         "architecture-unknown",
         "error",
-        "The model is neither gpt-oss nor Nemotron-H.",
+        "The model is of no family that ckptfix knows.",
         "ckptfix cannot say whether it serves.",
-        "Use a checkpoint whose model_type is gpt_oss or nemotron_h.",
+        "Use a checkpoint whose model_type is one of those that the finding names.",
     ),
     Code(
         "label-mismatch",
@@ -272,7 +281,7 @@ CONFIG: tuple[Code, ...] = (
         "error",
         "Some layers have scales for the FP8 KV cache, and others have lost theirs.",
         "Those layers would be cached with a scale of 1, or with another tensor's.",
-        "Export the model again, or drop the KV scales: ckptfix convert SRC DST --allow-lossy",
+        by_converting("Export the model again, or drop the KV scales:", "--allow-lossy"),
         "lossy",
     ),
     Code(
@@ -280,15 +289,15 @@ CONFIG: tuple[Code, ...] = (
         "warning",
         "The config declares a KV cache format other than FP8, which ckptfix does not judge.",
         "vLLM's NVFP4 cache is reported to corrupt the output on sm_120.",
-        "Serve with --kv-cache-dtype bfloat16, or remove the label: ckptfix convert SRC DST",
+        by_converting("Serve with --kv-cache-dtype bfloat16, or remove the label:"),
         "automatic",
     ),
     Code(
         "dtype-float16",
         "warning",
-        "The config asks for gpt-oss to be served in float16.",
+        "The config asks for float16, in which this family overflows.",
         "vLLM refuses that for MXFP4, and in other formats the activations are reported to overflow.",
-        "Serve with --dtype bfloat16, or relabel it: ckptfix convert SRC DST",
+        by_converting("Serve with --dtype bfloat16, or relabel it:"),
         "automatic",
     ),
     Code(

@@ -1,6 +1,7 @@
 """Codes for what vLLM would do with a checkpoint on a deployment."""
 
 from ckptfix.codes.entry import CONVERT, Code
+from ckptfix.remedies import by_converting
 
 ENGINE: tuple[Code, ...] = (
     Code(
@@ -25,7 +26,7 @@ ENGINE: tuple[Code, ...] = (
         "error",
         "The checkpoint needs the ckptfix plugin.",
         "vLLM without it refuses the method by name.",
-        "Install ckptfix beside vLLM, or run: ckptfix convert SRC DST --no-plugin",
+        by_converting("Install ckptfix beside vLLM, or run:", "--no-plugin", without=("--to",)),
         "automatic",
     ),
     Code(
@@ -33,7 +34,7 @@ ENGINE: tuple[Code, ...] = (
         "error",
         "The kernel cannot take these sizes, or the split cuts a group.",
         "vLLM stops at start-up, or serves wrong numbers.",
-        "Run ckptfix convert with the same --tp, --dp and --ep.",
+        by_converting("Run ckptfix convert with the same --tp, --dp and --ep."),
         "automatic",
     ),
     Code(
@@ -56,14 +57,21 @@ ENGINE: tuple[Code, ...] = (
         "error",
         "This deployment meets a known fault in vLLM.",
         "",
-        "Use the way round that the finding names.",
+        "Use the workaround that the finding names.",
     ),
     Code(
         "setting-ignored",
         "error",
-        "vLLM ignores this setting and uses gpt-oss's own value.",
+        "vLLM ignores this setting and uses the family's usual value.",
         "The served model differs from the stored one.",
         "Restore the setting from the original config.json.",
+    ),
+    Code(
+        "engine-not-judged",
+        "info",
+        "ckptfix does not know how the engine loads this family, and has not judged whether it serves.",
+        "",
+        "Start the server and check its answers yourself; the checks of the files still hold.",
     ),
     Code(
         "backend-unknown",

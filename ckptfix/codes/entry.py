@@ -3,23 +3,38 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ckptfix.remedies import Command, Remedy, by_converting
+
 Severity = Literal["error", "warning", "info"]
 
 
 @dataclass(frozen=True)
 class Code:
+    """One kind of finding, and the words for it."""
+
     name: str
     severity: Severity
     """The usual severity. A finding may lower or raise it to suit the deployment."""
     summary: str
     effect: str
     """What it would do when served."""
-    fix: str
+    remedy: Remedy | str
     repair: Literal["none", "automatic", "lossy"] = "none"
     """Whether `convert` mends it: by itself, only with --allow-lossy, or not at all."""
 
+    @property
+    def fix(self) -> str:
+        """The remedy as one line, with placeholders for the paths."""
+        return self.remedy if isinstance(self.remedy, str) else self.remedy.text()
 
-CONVERT = "Run: ckptfix convert SRC DST"
-CONVERT_LOSSY = "Export the model again, or accept a guess: ckptfix convert SRC DST --allow-lossy"
+
+# A target that was asked for and failed is left out, so that `auto` finds one that serves.
+CONVERT = by_converting("Run:", without=("--to",))
+CONVERT_ORIGINAL = Command("convert", ("--force",), needs_original=True)
+CONVERT_LOSSY = by_converting("Export the model again, or accept a guess:", "--allow-lossy")
 EXPORT_AGAIN = "Download or export the checkpoint again."
+DROP_KV_SCALES = by_converting("Calibrate the KV cache again, or drop its scales:", "--allow-lossy")
+DROP_OR_GUESS_INPUT_SCALES = by_converting(
+    "Run ckptfix convert with --weight-only, or with --allow-lossy to take the layer's largest.", "--weight-only"
+)
 REPAIRS = {"none": "", "automatic": "Repairs it.", "lossy": "Repairs it with --allow-lossy, where a repair exists."}

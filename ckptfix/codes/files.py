@@ -1,6 +1,7 @@
 """Codes for faults in the files themselves."""
 
-from ckptfix.codes.entry import CONVERT, Code
+from ckptfix.codes.entry import CONVERT, CONVERT_ORIGINAL, Code
+from ckptfix.remedies import Command, Remedy
 
 FILES: tuple[Code, ...] = (
     Code(
@@ -87,14 +88,14 @@ FILES: tuple[Code, ...] = (
         "error",
         "The file is not the one that ckptfix wrote.",
         "It would serve wrong numbers, or not load.",
-        "Copy it again, or run: ckptfix convert SRC DST --force",
+        Remedy("Copy it again, or run:", CONVERT_ORIGINAL),
     ),
     Code(
         "side-file-changed",
         "warning",
         "The file differs from the one that ckptfix wrote.",
         "",
-        "If the change was not meant, delete the file and run: ckptfix convert SRC DST --force",
+        Remedy("If the change was not meant, delete the file and run:", CONVERT_ORIGINAL),
     ),
     Code(
         "manifest-invalid",
@@ -108,13 +109,13 @@ FILES: tuple[Code, ...] = (
         "warning",
         "A tokenizer, chat template or auto_map file is absent.",
         "The server may not start, or may not take chat requests.",
-        "Take it from a copy of the model that has it: ckptfix convert SRC DST --reference REF",
+        Remedy("Take it from a copy of the model that has it:", Command("convert", needs_reference=True)),
         "automatic",
     ),
     Code(
         "stop-token-missing",
         "warning",
-        "gpt-oss's stop token for tool calls, 200012, is not in eos_token_id.",
+        "A token at which the model must stop is not in eos_token_id.",
         "Generation runs on where it should stop.",
         CONVERT,
         "automatic",

@@ -1,6 +1,7 @@
 """Codes for what stops or qualifies a run of ckptfix itself."""
 
 from ckptfix.codes.entry import Code
+from ckptfix.remedies import by_converting
 
 OPERATION: tuple[Code, ...] = (
     Code("usage", "error", "The command is not used rightly.", "", "Run the command with --help."),
@@ -16,7 +17,7 @@ OPERATION: tuple[Code, ...] = (
         "error",
         "The conversion would guess or lose precision.",
         "",
-        "Pass --allow-lossy, or choose an exact target.",
+        by_converting("Pass --allow-lossy, or choose an exact target.", "--allow-lossy"),
     ),
     Code(
         "modules-dequantized",
@@ -38,14 +39,14 @@ OPERATION: tuple[Code, ...] = (
         "warning",
         "vLLM does not serve this layout; it is for other engines.",
         "",
-        "For vLLM, leave out --to.",
+        by_converting("For vLLM, leave out --to.", without=("--to",)),
     ),
     Code(
         "scale-per-expert",
         "warning",
         "The experts' global scales differ, so they are written one for each expert where ModelOpt writes a scalar.",
         "An engine that expects the scalar fails to load them.",
-        "For vLLM, use --to nvfp4.",
+        by_converting("For vLLM, use --to nvfp4.", "--to", "nvfp4"),
     ),
     Code(
         "hidden-size-padded",
@@ -66,7 +67,7 @@ OPERATION: tuple[Code, ...] = (
         "error",
         "DST holds a conversion that is not current.",
         "",
-        "Pass --force to replace it, or choose another DST.",
+        by_converting("Pass --force to replace it, or choose another DST.", "--force"),
     ),
     Code(
         "destination-occupied",

@@ -1,6 +1,7 @@
 """Codes for differences from a reference, by cause."""
 
 from ckptfix.codes.entry import EXPORT_AGAIN, Code
+from ckptfix.remedies import by_verifying
 
 REFERENCE: tuple[Code, ...] = (
     Code(
@@ -106,7 +107,7 @@ REFERENCE: tuple[Code, ...] = (
         "warning",
         "Matrices are further from the reference than GPTQ's error compensation usually takes them, and no fault fits.",
         "The weights alone cannot say whether that does harm.",
-        "To decide on real activations, run ckptfix verify with --reference and --forward.",
+        by_verifying("To decide on real activations, run ckptfix verify with --reference and --forward.", "--forward"),
     ),
     Code(
         "scales-differ",

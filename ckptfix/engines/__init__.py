@@ -1,1 +1,1 @@
-"""What each vLLM release and GPU does with each layout, as data with its evidence."""
+"""What each serving engine does with each layout, on each release and GPU. `registry` lists the engines."""

@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import Any
 
 from ckptfix.findings import UsageError, usage_error
+from ckptfix.remedies import Flags, flags_of
 
 NEWEST_VLLM = "0.35.0"
 GPUS = {
@@ -23,11 +24,14 @@ GPUS = {
     121: ("gb10", "dgxspark"),
 }
 _VERSION = re.compile(r"v?(\d{1,3})\.(\d{1,3})(\.\d{1,4})?[\w.+-]{0,60}", re.ASCII)
+_SPELLINGS_OF_NONE = {"vllm": "none", "moe_backend": "auto"}
 _TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
 class Deployment:
+    """The engine, GPU and parallel sizes that a checkpoint is judged for."""
+
     vllm: str | None = NEWEST_VLLM
     """None judges the files alone."""
     gpu: str = "sm90"
@@ -50,12 +54,34 @@ class Deployment:
         return int(self.gpu[2:])
 
     @property
+    def has_engine(self) -> bool:
+        return self.vllm is not None
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.dp
+
+    @property
     def expert_ranks(self) -> int:
         """How many ranks share each expert's intermediate axis."""
-        return 1 if self.ep else self.tp * self.dp
+        return 1 if self.ep else self.gpus
 
     def settings(self) -> dict[str, Any]:
+        """Return each setting by its keyword, as the manifest stores them."""
         return {name: getattr(self, name) for name in _PARSERS}
+
+    def was_given(self, name: str) -> bool:
+        """Whether the user chose this setting for this run."""
+        return self.origins.get(name) in ("flag", "environment")
+
+    def flags(self) -> Flags:
+        """Return the flags with which another ckptfix command has the same deployment."""
+        chosen = {}
+        for name, value in self.settings().items():
+            is_default = name not in _DETECTORS and value == getattr(Deployment, name)
+            if self.was_given(name) or (self.origins.get(name) == "recorded" and not is_default):
+                chosen[name] = _SPELLINGS_OF_NONE.get(name) if value is None else value
+        return flags_of(**chosen)
 
 
 def _vllm(value: Any) -> str | None:
@@ -123,6 +149,9 @@ def _present_gpu() -> str | None:
         return None
 
 
+_DETECTORS = {"vllm": _installed_vllm, "gpu": _present_gpu}
+
+
 def _resolve(name: str, flags: Mapping[str, Any], recorded: Mapping[str, Any]) -> tuple[Any, str]:
     variable, option, parse = f"CKPTFIX_{name.upper()}", f"--{name.replace('_', '-')}", _PARSERS[name]
     for label, value, origin in (
@@ -134,11 +163,10 @@ def _resolve(name: str, flags: Mapping[str, Any], recorded: Mapping[str, Any]) -
                 return parse(value), origin
             except ValueError as error:
                 raise _bad_value(label, value, error) from None
-    detect = {"vllm": _installed_vllm, "gpu": _present_gpu}.get(name, lambda: None)
     try:
         if name in recorded:
             return parse(recorded[name]), "recorded"
-        if found := detect():
+        if name in _DETECTORS and (found := _DETECTORS[name]()):
             return parse(found), "detected"
     except ValueError:
         pass

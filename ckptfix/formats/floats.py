@@ -71,7 +71,8 @@ def from_float32(values: np.ndarray, dtype: str) -> np.ndarray:
         magnitude = np.minimum(np.abs(np.nan_to_num(values)), E4M3_MAX)
         exponent = np.frexp(np.maximum(magnitude, 2.0**-6))[1]
         byte = (exponent + 5) * 8 + np.rint(np.ldexp(magnitude, 4 - exponent))
-        return (np.where(np.isnan(values), E4M3_NAN, byte) + 128 * np.signbit(values)).astype(np.uint8)
+        codes: np.ndarray = (np.where(np.isnan(values), E4M3_NAN, byte) + 128 * np.signbit(values)).astype(np.uint8)
+        return codes
     with np.errstate(over="ignore"):
         return values.astype(CONTAINERS[dtype], copy=False)
 

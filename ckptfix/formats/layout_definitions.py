@@ -50,7 +50,7 @@ def marlin_tile(packed: torch.Tensor) -> torch.Tensor:
     outputs, inputs = packed.shape[-2], packed.shape[-1] * 2
     sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
     codes = _reorder(unpack_nibbles(packed), 2, _TILE_PLAIN, _TILE_MARLIN, sizes)
-    return pack_nibbles(codes).view(torch.int32).unflatten(-1, (inputs // 16, 2 * outputs))
+    return torch.unflatten(pack_nibbles(codes).view(torch.int32), -1, (inputs // 16, 2 * outputs))
 
 
 def marlin_untile(tiles: torch.Tensor) -> torch.Tensor:
@@ -58,7 +58,7 @@ def marlin_untile(tiles: torch.Tensor) -> torch.Tensor:
     outputs, inputs = tiles.shape[-1] // 2, tiles.shape[-2] * 16
     sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
     codes = _reorder(unpack_nibbles(tiles.contiguous().view(torch.uint8)), 2, _TILE_MARLIN, _TILE_PLAIN, sizes)
-    return pack_nibbles(codes).unflatten(-1, (outputs, inputs // 2))
+    return torch.unflatten(pack_nibbles(codes), -1, (outputs, inputs // 2))
 
 
 def marlin_tile_8bit(codes: torch.Tensor) -> torch.Tensor:
@@ -66,7 +66,7 @@ def marlin_tile_8bit(codes: torch.Tensor) -> torch.Tensor:
     outputs, inputs = codes.shape[-2:]
     sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
     tiles = _reorder(codes, 2, _TILE_PLAIN, _TILE_MARLIN_8BIT, sizes)
-    return tiles.view(torch.int32).unflatten(-1, (inputs // 16, 4 * outputs))
+    return torch.unflatten(tiles.view(torch.int32), -1, (inputs // 16, 4 * outputs))
 
 
 def marlin_untile_8bit(tiles: torch.Tensor) -> torch.Tensor:
@@ -74,7 +74,7 @@ def marlin_untile_8bit(tiles: torch.Tensor) -> torch.Tensor:
     outputs, inputs = tiles.shape[-1] // 4, tiles.shape[-2] * 16
     sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
     codes = _reorder(tiles.contiguous().view(torch.uint8), 2, _TILE_MARLIN_8BIT, _TILE_PLAIN, sizes)
-    return codes.unflatten(-1, (outputs, inputs))
+    return torch.unflatten(codes, -1, (outputs, inputs))
 
 
 def marlin_permute_bias(bias: torch.Tensor) -> torch.Tensor:

@@ -50,7 +50,8 @@ def unpack(words: np.ndarray, bits: int) -> np.ndarray:
     if bits == 8:
         return packed
     wide = packed.astype("<u2")
-    return ((wide | (wide << 4)) & 0x0F0F).view(np.uint8)
+    nibbles: np.ndarray = ((wide | (wide << 4)) & 0x0F0F).view(np.uint8)
+    return nibbles
 
 
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:

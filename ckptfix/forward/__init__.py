@@ -7,20 +7,18 @@ import re
 from importlib import import_module
 
 from ckptfix.findings import EnvironmentFailure, finding, missing_extra, usage_error
-
-_NEEDED = (
-    "torch",
-    "transformers.models.gpt_oss.modeling_gpt_oss",
-    "transformers.models.nemotron_h.modeling_nemotron_h",
-)
+from ckptfix.models import known_families
 
 
 def choose_device(name: str | None, purpose: str) -> str:
-    """The device to run on, once it is sure that the pass can run at all."""
+    """Return the device to run on. Raises if torch or transformers is missing or broken."""
     if name is not None and not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", str(name), re.ASCII):
         raise usage_error("--device", f"--device is {str(name)[:40]!r}; it must be auto, cpu, cuda or cuda:N.")
     try:
-        torch, *_ = map(import_module, _NEEDED)
+        torch = import_module("torch")
+        for family in known_families():
+            if family.layers_module:
+                import_module(family.layers_module)
     except ImportError as error:
         raise missing_extra("forward", purpose) from error
     except Exception as error:  # Its optional companions, such as kernels, break transformers in many ways.

@@ -8,8 +8,8 @@ import torch
 
 from ckptfix.formats.floats import E4M3_MAX, FP4_MAX, is_usable_scale
 from ckptfix.formats.schemes import Fp8, Nvfp4
-from ckptfix.models.architecture import Slot
 from ckptfix.models.matrix import Matrix
+from ckptfix.models.slots import Slot
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.numeric import scalar
 
@@ -60,7 +60,7 @@ def quantized(values: torch.Tensor, scheme: str, largest: float | None = None) -
     if scheme == "fp8":
         return _to_e4m3(values / limit * E4M3_MAX) * limit / E4M3_MAX
     width = values.shape[-1]
-    groups = torch.nn.functional.pad(values, (0, -width % _FP4_GROUP)).unflatten(-1, (-1, _FP4_GROUP))
+    groups = torch.unflatten(torch.nn.functional.pad(values, (0, -width % _FP4_GROUP)), -1, (-1, _FP4_GROUP))
     steps = _to_e4m3(groups.abs().amax(-1, keepdim=True) / limit * E4M3_MAX) * limit / (E4M3_MAX * FP4_MAX)
     return (_to_e2m1(groups / steps.clamp_min(_TINY)) * steps).flatten(-2)[..., :width]
 

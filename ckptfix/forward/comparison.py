@@ -63,7 +63,8 @@ def _widened(values: torch.Tensor, width: int) -> torch.Tensor:
 
 
 def _lengths(values: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vector_norm(values, dim=-1)
+    lengths: torch.Tensor = torch.linalg.vector_norm(values, dim=-1)
+    return lengths
 
 
 def _errors(ours: torch.Tensor, theirs: torch.Tensor, floor: torch.Tensor | float = 0.0) -> torch.Tensor:
@@ -136,12 +137,11 @@ class _Figures:
 class _Comparison:
     def __init__(self, model: Model, reference: Model, prompts: Prompts, setting: Setting) -> None:
         device, team, served = setting.device, setting.team, Variant(kernels=setting.kernels)
-        behaviour, original = model.architecture.family.behaviour, restored(model)
-        settings = behaviour(reference.config)
+        original, settings = restored(model), reference.architecture.settings
         variants = (served, served, EXACT) if setting.kernels else (EXACT, EXACT)
         self.ours = Runner(model, prompts, device, team, variants, measures_ranges=True)
         self.theirs = Runner(reference, prompts, device, team)
-        is_plain = original is model and behaviour(model.config) == settings
+        is_plain = original is model and model.architecture.settings == settings
         self.control = None if is_plain else Runner(original, prompts, device, team, settings=settings)
         self.prompts, self.progress = prompts, setting.progress
         self.losses, self.reference_losses = Losses(prompts), Losses(prompts)
@@ -152,7 +152,7 @@ class _Comparison:
         return torch.cat([own, *[_widened(given, self.ours.width)] * copies])
 
     def _step(self, index: int, own: torch.Tensor, given: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        name, kind, _ = self.ours.parts[index]
+        name, kind, _ = self.ours.sublayers[index]
         ours, theirs = self.ours.update(index, self._inputs(own, given)), self.theirs.update(index, given)
         wanted = require_finite(name, theirs.values, _REFERENCE)[0]
         own, after = own + require_finite(name, ours.values)[_OWN], given + wanted
@@ -184,17 +184,17 @@ class _Comparison:
     def _run_batch(self, batch: Prompts) -> None:
         for runner in filter(None, (self.ours, self.theirs, self.control)):
             runner.prompts = batch
-        name = self.ours.layers.embedding
+        name = self.ours.model.architecture.embedding
         given = require_finite(name, self.theirs.embed(), _REFERENCE)
         own = require_finite(name, self.ours.embed()[:1])
         self.figures[name].add(drift=_errors(own[0], given[0]))
-        for index in range(len(self.ours.parts)):
+        for index in range(len(self.ours.sublayers)):
             own, given = self._step(index, own, given)
             self.progress.advance(self.ours.stored_bytes(index) + self.theirs.stored_bytes(index))
         for block in self.ours.token_blocks():
             self._head(own[:, block], given[:, block])
 
-    def _judge_part(self, outcome: Outcome, name: str, kind: str, limit: float) -> None:
+    def _judge_sublayer(self, outcome: Outcome, name: str, kind: str, limit: float) -> None:
         figures = self.figures[name]
         layer = LayerBehaviour(
             name,
@@ -212,19 +212,21 @@ class _Comparison:
             outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}: {'; '.join(faults)}.")
         outcome.layers.append(replace(layer, ok=not faults))
 
-    def _judge_parts(self, outcome: Outcome) -> None:
-        name = self.ours.layers.embedding
+    def _judge_sublayers(self, outcome: Outcome) -> None:
+        name = self.ours.model.architecture.embedding
         # No later part would show it, as each is given the reference's states.
         if name in self.figures and (error := float(self.figures[name]["drift"].median())) > _LEAST_LIMIT:
             outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}, by {error:.0%}.")
-        for index, part in enumerate(self.ours.parts):
-            if part.name in self.figures:
-                limit = _noise_limit(part.kind, self.ours.matrices(index).items(), self.theirs.matrices(index).items())
-                self._judge_part(outcome, part.name, part.kind, limit)
+        for index, sublayer in enumerate(self.ours.sublayers):
+            if sublayer.name in self.figures:
+                limit = _noise_limit(
+                    sublayer.kind, self.ours.matrices(index).items(), self.theirs.matrices(index).items()
+                )
+                self._judge_sublayer(outcome, sublayer.name, sublayer.kind, limit)
         if _HEAD in self.figures:
             # Centring takes away what all logits share, but none of their noise.
             limit = max(_noise_limit("head", [(_HEAD, self.ours.head)], [(_HEAD, self.theirs.head)]), 0.05)
-            self._judge_part(outcome, _HEAD, "head", limit)
+            self._judge_sublayer(outcome, _HEAD, "head", limit)
 
     def _ranking(self, layers: list[LayerBehaviour]) -> list[ModuleError]:
         """Independent errors add in their squares, so that is what each part's share is of."""
@@ -253,10 +255,10 @@ class _Comparison:
             for batch in batches:
                 self._run_batch(batch)
         except NotFinite as error:
-            self._judge_parts(outcome)
+            self._judge_sublayers(outcome)
             outcome.fail("forward-not-finite", error.name, str(error))
             return outcome
-        self._judge_parts(outcome)
+        self._judge_sublayers(outcome)
         outcome.ranges, outcome.ranking = self.ours.ranges(), self._ranking(outcome.layers)
         outcome.logits = self._logit_agreement()
         if (cosine := outcome.logits.cosine) < _DRIFT_COSINE and outcome.first_wrong is None:

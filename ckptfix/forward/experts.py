@@ -7,9 +7,9 @@ import torch
 
 from ckptfix.forward.arithmetic import Arithmetic
 from ckptfix.forward.weights import Weights, fetch
-from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.matrix import Matrix, can_fuse, fuse
 from ckptfix.models.model import Model
+from ckptfix.models.slots import ExpertGroup
 from ckptfix.workers import Team
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
@@ -52,13 +52,15 @@ class StreamedExperts(torch.nn.Module):
         result, all_owners, used = (
             torch.zeros_like(hidden),
             self.arithmetic.even_owners(hidden),
-            chosen.unique().tolist(),
+            torch.unique(chosen).tolist(),
         )
         with closing(self.team.stream(lambda expert: self._fetch(expert, hidden.device), used)) as decoded:
             for expert, (*first, down) in zip(used, decoded, strict=True):
                 tokens, places = (chosen == expert).nonzero(as_tuple=True)
                 owners = all_owners[tokens]
-                inputs = [self._entering(expert, role, hidden[tokens], owners) for role in self.expert_group.roles[:-1]]
+                inputs = [
+                    self._entering(expert, role, hidden[tokens], owners) for role in self.expert_group.input_roles
+                ]
                 halves = [self._project(rows, weights, owners) for rows, weights in zip(inputs, first, strict=False)]
                 inner = self._entering(expert, "down_proj", self.activate(torch.stack(halves, -1).flatten(1)), owners)
                 result.index_add_(0, tokens, self._project(inner, down, owners) * shares[tokens, places, None])

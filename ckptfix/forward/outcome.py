@@ -63,8 +63,8 @@ def require_finite(name: str, values: torch.Tensor, side: str = "The") -> torch.
 
 def _run_batch(runner: Runner, losses: Losses, progress: Progress) -> None:
     hidden = runner.embed()
-    for index, part in enumerate(runner.parts):
-        hidden = require_finite(part.name, hidden + runner.update(index, hidden).values)
+    for index, sublayer in enumerate(runner.sublayers):
+        hidden = require_finite(sublayer.name, hidden + runner.update(index, hidden).values)
         progress.advance(runner.stored_bytes(index))
     for block in runner.token_blocks():
         losses.add(require_finite("lm_head", runner.logits(hidden[:, block])[0]))

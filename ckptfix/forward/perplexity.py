@@ -39,4 +39,4 @@ class Losses:
 
     def lowest_perplexity(self) -> float:
         """That of the prompt which the model predicts best."""
-        return min(map(_exp_of_mean, torch.cat(self._blocks).split(self.prompts.lengths)))
+        return min(map(_exp_of_mean, torch.split(torch.cat(self._blocks), self.prompts.lengths)))

@@ -151,7 +151,7 @@ def _as_chats(encoder: Encoder) -> list[_Prompt]:
 
 
 def _built_in(encoder: Encoder, vocabulary: int) -> Prompts | None:
-    """In the chat format where there is one: gpt-oss, for one, predicts raw text badly."""
+    """In the chat format where there is one, since a model trained on chats may predict raw text badly."""
     raw = tuple(tuple(encoder.text(exchange.answer)[: exchange.length]) for exchange in EXCHANGES)
     # A toy tokenizer turns most words into one unknown token, which would reach few experts.
     if not all(len(set(ids)) > max(1, len(ids) // 8) and max(ids) < vocabulary for ids in raw):

@@ -11,11 +11,12 @@ import transformers
 from ckptfix.findings import CkptfixError, EnvironmentFailure, Refusal, finding
 from ckptfix.forward.arithmetic import EXACT, Arithmetic, Range, Variant, to_bf16
 from ckptfix.forward.experts import StreamedExperts
-from ckptfix.forward.families import layers_of
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.weights import fetch, tensor
+from ckptfix.models.layers import build_layers
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import QKV_ROLES
 from ckptfix.progress import Progress
 from ckptfix.storage.documents import Document
 from ckptfix.workers import Team
@@ -103,9 +104,9 @@ class Runner:
         self.model, self.prompts, self.device, self.team = model, prompts, torch.device(device), team
         self.arithmetic = Arithmetic(variants, measures_ranges)
         with _in_transformers():
-            self.layers = layers_of(model.architecture, settings or model.architecture.family.behaviour(model.config))
-        self.parts = self.layers.parts
-        embedding = model.tensors[self.layers.embedding]
+            self.layers = build_layers(model.architecture, settings or model.architecture.settings)
+        self.sublayers = model.architecture.sublayers
+        embedding = model.tensors[model.architecture.embedding]
         self.head = model.matrices["lm_head"]
         self.width = embedding.shape[1]
         self._names: dict[str, list[str]] = {}
@@ -113,14 +114,14 @@ class Runner:
             self._names.setdefault(".".join(name.split(".")[:4]), []).append(name)
 
     def matrices(self, index: int) -> dict[str, Matrix]:
-        names = self._names[self.parts[index].name]
+        names = self._names[self.sublayers[index].name]
         return {name: self.model.matrices[name] for name in names if name in self.model.matrices}
 
     def stored_bytes(self, index: int) -> int:
         return sum(matrix.codes.nbytes for matrix in self.matrices(index).values())
 
     def embed(self) -> torch.Tensor:
-        table, tokens = self.model.tensors[self.layers.embedding], self.prompts.flat
+        table, tokens = self.model.tensors[self.model.architecture.embedding], self.prompts.flat
         rows = {token: tensor(table[token : token + 1], torch.device("cpu")) for token in set(tokens)}
         hidden = torch.cat([rows[token] for token in tokens]).to(self.device)
         return self.arithmetic.stored(hidden.repeat(len(self.arithmetic.variants), 1, 1))
@@ -138,10 +139,10 @@ class Runner:
 
     def _leaving(self, name: str, module: Any, arguments: Any, result: torch.Tensor) -> torch.Tensor:
         slot, result = self.model.architecture.matrices[name], self.arithmetic.stored(result)
-        return self.arithmetic.attended(slot, result) if slot.role in ("q_proj", "k_proj", "v_proj") else result
+        return self.arithmetic.attended(slot, result) if slot.role in QKV_ROLES else result
 
     def _route_in_bf16(self, router: Any, arguments: Any, result: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        """vLLM has gpt-oss's router logits in bf16, which is where most near ties fall the other way."""
+        """Choose the experts from logits in bf16, which is where most of an engine's near ties fall the other way."""
         logits, shares, chosen = result
         rounded = self.arithmetic.rows_with("bf16", self.arithmetic.even_owners(logits))
         top = to_bf16(logits).topk(chosen.shape[1])
@@ -159,7 +160,7 @@ class Runner:
                 if isinstance(module, torch.nn.Linear):
                     module.register_forward_pre_hook(partial(self._entering, name))
                     module.register_forward_hook(partial(self._leaving, name))
-                elif model.architecture.is_gpt_oss:
+                elif self.layers.has_bf16_router:
                     module.register_forward_hook(self._route_in_bf16)
         for name in self._names[prefix]:
             if name in model.tensors:
@@ -171,33 +172,33 @@ class Runner:
             raise EnvironmentFailure(finding("forward-failed", "transformers", detail, fix=fix))
 
     def update(self, index: int, hidden: torch.Tensor) -> Update:
-        """What `parts[index]` adds to `hidden`. Its weights are gone when this returns."""
-        part = self.parts[index]
+        """What this sublayer adds to `hidden`. Its weights are gone when this returns."""
+        sublayer = self.sublayers[index]
         with _in_transformers(), torch.device("meta"):
-            mixer, call = self.layers.mixer(index, max(self.prompts.lengths))
-            if part.kind == "moe":
-                expert_group = self.model.architecture.expert_group(f"{part.name}.experts")
+            mixer, call = self.layers.module(index, max(self.prompts.lengths))
+            if sublayer.kind == "moe":
+                expert_group = self.model.architecture.expert_group(f"{sublayer.name}.experts")
                 activation = self.layers.activation(mixer.experts)
                 mixer.experts = StreamedExperts(self.model, expert_group, activation, self.arithmetic, self.team)
-        self._fill(mixer.eval(), part.name)
-        normed = self._normed(part.norm, hidden)
-        cache = _Fp8Cache(self.model, part.name, self.arithmetic) if self.model.kv_cache == "fp8" else None
+        self._fill(mixer.eval(), sublayer.name)
+        normed = self._normed(sublayer.norm, hidden)
+        cache = _Fp8Cache(self.model, sublayer.name, self.arithmetic) if self.model.kv_cache == "fp8" else None
         with _in_transformers():
-            if part.kind == "moe":
+            if sublayer.kind == "moe":
                 return Update(call(mixer, normed, None), mixer.experts.routing.view(*hidden.shape[:2], -1))
-            outputs = [call(mixer, prompt, cache) for prompt in normed.split(self.prompts.lengths, 1)]
+            outputs = [call(mixer, prompt, cache) for prompt in torch.split(normed, self.prompts.lengths, 1)]
             return Update(torch.cat(outputs, 1), None)
 
     def total_bytes(self) -> int:
         """What one pass advances its progress by."""
-        return sum(map(self.stored_bytes, range(len(self.parts))))
+        return sum(map(self.stored_bytes, range(len(self.sublayers))))
 
     def ranges(self) -> list[Range]:
         return list((self.arithmetic.ranges or {}).values())
 
     def final_hidden(self, progress: Progress) -> torch.Tensor:
         hidden = self.embed()
-        for index in range(len(self.parts)):
+        for index in range(len(self.sublayers)):
             hidden = self.arithmetic.stored(hidden + self.update(index, hidden).values)
             progress.advance(self.stored_bytes(index))
         return hidden
@@ -208,7 +209,7 @@ class Runner:
         return [slice(start, start + step) for start in range(0, sum(self.prompts.lengths), step)]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        rows = self._normed(self.layers.final_norm, hidden).reshape(-1, self.width)
+        rows = self._normed(self.model.architecture.final_norm, hidden).reshape(-1, self.width)
         rows = self._entering("lm_head", None, (rows,))
         vocabulary, step = self.head.shape[0], max(1, _HEAD_WEIGHTS_AT_ONCE // self.width)
         logits = rows.new_empty(len(rows), vocabulary)

@@ -47,7 +47,7 @@ _PROSE = (
 )
 _ARITHMETIC = "Le train parcourt 240 km en 3 heures. Sa vitesse est donc 240 / 3 = 80, soit 80 km/h."
 
-# The first reaches past gpt-oss's sliding window and Nemotron's Mamba chunk, both 128.
+# The first reaches past a sliding window or a Mamba chunk of 128 tokens.
 EXCHANGES = (
     Exchange("Write a Python class that reads the lines of a file.", _CODE, 160),
     Exchange("What is a function in Python?", _PROSE, 64),

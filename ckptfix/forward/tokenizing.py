@@ -11,7 +11,7 @@ from ckptfix.storage.sources import Source
 TOKENIZER = "tokenizer.json"
 _TEMPLATE, _SETTINGS = "chat_template.jinja", "tokenizer_config.json"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
-# gpt-oss's template writes today's date, which would change every figure from one day to the next.
+# Some templates write today's date, which would change every figure from one day to the next.
 _FIXED_DATE = "{% macro strftime_now(format) %}2025-08-05{% endmacro %}"
 
 

@@ -1,6 +1,6 @@
 """compressed-tensors: NVFP4, MXFP4 and packed integers, each matrix [out, in].
 
-llm-compressor stores gpt-oss's experts as gate, up and down. vLLM takes integer ones as w13 and w2 for each expert.
+llm-compressor splits stacked experts into gate, up and down. vLLM takes integer ones as w13 and w2 for each expert.
 """
 
 from dataclasses import replace
@@ -26,9 +26,9 @@ from ckptfix.mappers.integers import is_act_order, zero_points_fit
 from ckptfix.mappers.kv_scales import on_attention
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
 from ckptfix.mappers.writing import assemble
-from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import ExpertGroup, Slot
 from ckptfix.storage.arrays import Array, Computed, constant
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.storage.numeric import elementwise
@@ -36,7 +36,8 @@ from ckptfix.storage.numeric import elementwise
 
 def _reciprocal(value: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return np.float32(1) / value
+        reciprocal: np.ndarray = np.float32(1) / value
+        return reciprocal
 
 
 def _multiplier(reader: Reader, name: str) -> Array:
@@ -127,7 +128,7 @@ def _read_projection(reader: Reader, projection: Projection) -> Experts:
 
 def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
     fused = any(f"{expert_group.name}.{expert}.w2_weight_packed" in reader for expert in range(expert_group.count))
-    if fused and reader.architecture.is_gpt_oss:
+    if fused and reader.architecture.family.stacks_experts:
         return read_fused(reader, expert_group, _read_projection)
     return dense.read_experts(reader, expert_group)
 
@@ -175,7 +176,7 @@ def _write_kv_scale(name: str, scale: Array) -> dict[str, Array]:
 def write(model: Model) -> Checkpoint:
     """Integer matrices only."""
     config = compressed_tensors_config.write_config(model)
-    write_experts = _write_experts if model.architecture.is_gpt_oss else None
+    write_experts = _write_experts if model.architecture.family.stacks_experts else None
     return assemble(model, config, write_matrix, write_experts, _write_kv_scale)
 
 

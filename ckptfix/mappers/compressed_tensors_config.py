@@ -6,8 +6,8 @@ from collections.abc import Callable
 from ckptfix.formats.schemes import Integer
 from ckptfix.mappers.dialect import Declaration, Label, kv_cache_format
 from ckptfix.mappers.writing import quantized_modules
-from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
+from ckptfix.models.slots import Slot
 from ckptfix.storage import limits
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, texts, whole_number
@@ -32,7 +32,7 @@ def _matcher(entries: list[str]) -> Callable[[Slot], bool]:
         raise _Unjudged from error
 
     def matches(slot: Slot) -> bool:
-        # The engine applies a pattern to its own names, in which Nemotron's `backbone` is `model`.
+        # The engine applies a pattern to its own names, in which `backbone` is `model`.
         names = (slot.name, slot.name.replace("backbone.", "model.", 1))
         listed = not plain.isdisjoint((slot.name, slot.module, "Linear"))
         return listed or any(pattern.match(name) for pattern in patterns for name in names)
@@ -79,7 +79,7 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
 def _target(module: str) -> str:
     if not module.endswith(".experts"):
         return module
-    # vLLM probes names under a block that no checkpoint has, so only a pattern matches them all.
+    # vLLM probes names of experts that no checkpoint has, so only a pattern matches them all.
     root, _, rest = module.partition(".")
     return rf"re:{'mtp' if root == 'mtp' else '(model|backbone)'}\.{re.escape(rest)}(\.|$)"
 

@@ -1,4 +1,4 @@
-"""Unquantized weights, as transformers saves them. gpt-oss's experts are [E, in, out]."""
+"""Unquantized weights, as transformers saves them. Stacked experts are [E, in, out]."""
 
 from ckptfix.findings import finding
 from ckptfix.mappers.dialect import Declaration, Dialect
@@ -13,9 +13,9 @@ from ckptfix.mappers.fused import (
     stacked,
 )
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import ExpertGroup, Slot
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import Checkpoint
 
@@ -26,7 +26,7 @@ def read_matrix(reader: Reader, slot: Slot) -> Matrix:
 
 def is_stored(reader: Reader, slot: Slot, codes_suffix: str) -> bool:
     """Whether a dialect with its own name for the codes has left this matrix dense."""
-    usually_dense = slot.kind in ("router", "lm_head") or slot.is_draft
+    usually_dense = slot.kind in ("router", "lm_head") or slot.is_mtp
     return f"{slot.name}.{codes_suffix}" not in reader and (usually_dense or f"{slot.name}.weight" in reader)
 
 
@@ -41,13 +41,13 @@ def read_projection(reader: Reader, projection: Projection) -> Experts:
 
 
 def is_split(reader: Reader, expert_group: ExpertGroup) -> bool:
-    """Whether the block is stored as a gate, an up and a down matrix for each expert."""
+    """Whether the experts are stored as a gate, an up and a down matrix for each expert."""
     suffixes = ("bias", "weight", "qweight", "weight_packed")
     return any(f"{name}.{suffix}" in reader for name in expert_group.matrices("down_proj") for suffix in suffixes)
 
 
 def _read_stacked_ungated(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix]:
-    """Nemotron's experts as transformers holds them in memory, which vLLM's loader does not know."""
+    """Read ungated experts as transformers holds them in memory, which vLLM's loader does not know."""
     matrices: dict[str, Matrix] = {}
     for role in expert_group.roles:
         shape = reader.architecture.matrices[expert_group.matrix(0, role)].shape
@@ -60,9 +60,13 @@ def _read_stacked_ungated(reader: Reader, expert_group: ExpertGroup) -> dict[str
 
 
 def read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
-    if not reader.architecture.is_gpt_oss:
+    """Read a layer's dense experts where one tensor holds them all; otherwise return None."""
+    family = reader.architecture.family
+    if not family.is_gated:
         return _read_stacked_ungated(reader, expert_group) if f"{expert_group.name}.up_proj" in reader else None
-    return None if is_split(reader, expert_group) else read_fused(reader, expert_group, read_projection)
+    if family.stacks_experts and not is_split(reader, expert_group):
+        return read_fused(reader, expert_group, read_projection)
+    return None
 
 
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
@@ -70,7 +74,7 @@ def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
 
 
 def write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
-    """For gpt-oss."""
+    """Return the tensors of a layer's dense experts, for a family that stacks them."""
     tensors = {}
     for projection in projections(model, expert_group):
         experts = fused_experts(model, projection)

@@ -20,10 +20,12 @@ from ckptfix.mappers.reader import unsupported
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section
 
-PLUGIN_DIALECTS = {module.DIALECT.name: module.DIALECT for module in (plugin_nvfp4, plugin_marlin, plugin_cutlass)}
+_PLUGIN_LAYOUTS = {
+    layout.name: layout for layout in (plugin_nvfp4.DIALECT, plugin_marlin.DIALECT, plugin_cutlass.DIALECT)
+}
 _BY_SUFFIX = {".qweight": gptq.DIALECT, "weight_packed": compressed_tensors.DIALECT, "blocks": openai_mxfp4.DIALECT}
 _ROTATION_KEYS = ("rotated", "transform_config", "rotation_config", "spinquant_config")
-_READ_METHODS = (*gptq.METHODS, compressed_tensors_config.METHOD, "mxfp4", "gpt_oss_mxfp4", None)
+_READ_METHODS = (*gptq.METHODS, compressed_tensors_config.METHOD, *openai_mxfp4.METHODS, None)
 
 
 def quantization_config(checkpoint: Checkpoint) -> Document:
@@ -52,10 +54,10 @@ def _refuse_unread_schemes(checkpoint: Checkpoint, config: Document) -> None:
 
 def _plugin_dialect(config: Document) -> Dialect:
     version, layout = config.get("layout_version"), config.get("layout")
-    if version != plugin.LAYOUT_VERSION or not isinstance(layout, str) or layout not in PLUGIN_DIALECTS:
+    if version != plugin.LAYOUT_VERSION or not isinstance(layout, str) or layout not in _PLUGIN_LAYOUTS:
         detail = f"The layout {str(layout)[:20]}, version {str(version)[:20]}, is not one that this ckptfix knows."
         raise Refusal(finding("format-unsupported", (CONFIG, "layout_version"), detail, fix="Upgrade ckptfix."))
-    return PLUGIN_DIALECTS[layout]
+    return _PLUGIN_LAYOUTS[layout]
 
 
 def detect(checkpoint: Checkpoint, config: Document) -> Dialect:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
+from ckptfix.models.slots import ExpertGroup, Slot
 from ckptfix.storage.checkpoint import Checkpoint
 
 

@@ -1,19 +1,19 @@
-"""gpt-oss experts as most dialects store them: gate and up in one matrix, and the experts along a first axis."""
+"""Stacked experts, as most dialects store them: gate and up in one matrix, and the experts along a first axis."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.matrix import GateUp, Matrix, fuse, split
 from ckptfix.models.model import Model
+from ckptfix.models.slots import ExpertGroup
 from ckptfix.storage.arrays import Array, stack
 from ckptfix.storage.numeric import cast
 
 
 @dataclass(frozen=True)
 class Projection:
-    """One of the two matrix products of a block."""
+    """One of the two matrix products of a layer's experts."""
 
     expert_group: ExpertGroup
     gated: bool

@@ -13,8 +13,8 @@ from ckptfix.mappers import dense
 from ckptfix.mappers.dialect import Declaration, Dialect, Label
 from ckptfix.mappers.integers import BAND, is_act_order, zero_points_fit
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
-from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
+from ckptfix.models.slots import ExpertGroup, Slot
 from ckptfix.storage.arrays import Array, Computed
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, texts, whole_number
@@ -27,7 +27,7 @@ _USUAL_MEAN = 0.3
 
 
 def stores_halves(config: Document) -> bool:
-    """GPTQModel's gpt-oss `gate_proj` and `up_proj` are the two halves of the interleaved matrix."""
+    """Whether `gate_proj` and `up_proj` are the two halves of an interleaved matrix, as GPTQModel splits it."""
     return any("gptqmodel" in entry.lower() for entry in texts(section(config, "meta").get("quantizer")))
 
 
@@ -42,7 +42,7 @@ def _stores_true_zeros(config: Document) -> bool:
 def _module_settings(config: Document, slot: Slot) -> Document:
     """OneComp's settings for one module, over the top-level ones."""
     layers, index = config.get("quantization_bits"), slot.layer.rpartition(".")[2]
-    if not isinstance(layers, list) or not index or slot.is_draft or int(index) >= len(layers):
+    if not isinstance(layers, list) or not index or slot.is_mtp or int(index) >= len(layers):
         return config
     own = section(layers[int(index)], slot.name.removeprefix(f"{slot.layer}."))
     return {**config, **own, **section(own, "params")} if own else config
@@ -116,7 +116,10 @@ def _with_zero_points(reader: Reader, slot: Slot, matrix: Matrix, packed: Array,
     symmetric = _module_settings(reader.quantization_config, slot).get("sym", True) is not False
 
     def zero_points(words: np.ndarray) -> np.ndarray:
-        return ((unpack(words, scheme.bits)[:, :rows] + np.uint8(offset)) & np.uint8(2 * scheme.midpoint - 1)).T
+        zeros: np.ndarray = (
+            (unpack(words, scheme.bits)[:, :rows] + np.uint8(offset)) & np.uint8(2 * scheme.midpoint - 1)
+        ).T
+        return zeros
 
     if offset != (labelled := _labelled_offset(reader.quantization_config)):
         detail = f"The zero points are stored as GPTQ v{2 - offset}, and the config says v{2 - labelled}."
@@ -165,7 +168,7 @@ def _bias(reader: Reader, slot: Slot) -> Array | None:
 
 def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
     matrices = dense.read_experts(reader, expert_group)
-    if matrices is not None and reader.architecture.is_gpt_oss:
+    if matrices is not None and reader.architecture.family.stacks_experts:
         detail = "The experts, which are most of the model, are dense under a GPTQ label."
         where = matrices[expert_group.matrix(0, "gate_proj")].codes.origin
         reader.findings.append(finding("label-mismatch", where, detail, severity="warning"))

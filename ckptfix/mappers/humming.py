@@ -1,4 +1,4 @@
-"""vLLM's `humming` method, for gpt-oss: codes in 32-bit words with bf16 scales, each expert [in, out]."""
+"""vLLM's `humming` method, for stacked experts: codes in 32-bit words with bf16 scales, each expert [in, out]."""
 
 from dataclasses import replace
 
@@ -9,9 +9,9 @@ from ckptfix.mappers.dialect import Declaration, Dialect, Label
 from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused
 from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.mappers.writing import assemble
-from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import QKV_ROLES, ExpertGroup, Slot
 from ckptfix.storage.arrays import Array, Computed
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, texts, whole_number
@@ -69,13 +69,13 @@ def _read_projection(reader: Reader, projection: Projection) -> Experts:
 
 
 def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
-    return read_fused(reader, expert_group, _read_projection) if reader.architecture.is_gpt_oss else None
+    return read_fused(reader, expert_group, _read_projection) if reader.architecture.family.stacks_experts else None
 
 
 def _engine_name(slot: Slot) -> str:
     """`ignore` is matched against parts of vLLM's own module names."""
     name = slot.module.replace(".self_attn.", ".attn.")
-    return name.rpartition(".")[0] + ".qkv_proj" if slot.role in ("q_proj", "k_proj", "v_proj") else name
+    return name.rpartition(".")[0] + ".qkv_proj" if slot.role in QKV_ROLES else name
 
 
 def _declarations(checkpoint: Checkpoint) -> list[Declaration]:

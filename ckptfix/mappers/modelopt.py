@@ -1,4 +1,4 @@
-"""ModelOpt's export: NVFP4, FP8 and MXFP4. Linears are [out, in]; gpt-oss's experts are [E, in, out]."""
+"""ModelOpt's export: NVFP4, FP8 and MXFP4. Linears are [out, in]; stacked experts are [E, in, out]."""
 
 from dataclasses import replace
 
@@ -19,9 +19,9 @@ from ckptfix.mappers.fused import (
 )
 from ckptfix.mappers.reader import Reader
 from ckptfix.mappers.writing import assemble
-from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import ExpertGroup, Slot
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import Checkpoint
 
@@ -93,7 +93,7 @@ def _read_projection(reader: Reader, projection: Projection) -> Experts:
 
 
 def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
-    if reader.architecture.is_gpt_oss and not dense.is_split(reader, expert_group):
+    if reader.architecture.family.stacks_experts and not dense.is_split(reader, expert_group):
         return read_fused(reader, expert_group, _read_projection)
     return dense.read_experts(reader, expert_group)
 
@@ -137,7 +137,9 @@ def _per_expert_scales(tensors: dict[str, Array]) -> list[Finding]:
 
 def write(model: Model) -> Checkpoint:
     config, side_file = modelopt_config.write_configs(model)
-    checkpoint = assemble(model, config, write_matrix, _write_experts if model.architecture.is_gpt_oss else None)
+    checkpoint = assemble(
+        model, config, write_matrix, _write_experts if model.architecture.family.stacks_experts else None
+    )
     checkpoint.documents[modelopt_config.SIDE_FILE] = side_file
     checkpoint.findings += _per_expert_scales(checkpoint.tensors)
     return checkpoint

@@ -6,9 +6,9 @@ from fnmatch import translate
 from ckptfix.formats.schemes import Fp8
 from ckptfix.mappers.dialect import Declaration, Label, kv_cache_format
 from ckptfix.mappers.writing import quantized_modules
-from ckptfix.models.architecture import Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import Slot
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, texts, whole_number
 
@@ -56,7 +56,7 @@ def _declaration(file: str, settings: Document) -> Declaration:
     list_key = "ignore" if "ignore" in settings else "exclude_modules"
     excluded = texts(settings.get(list_key))
     plain = {entry for entry in excluded if "*" not in entry}
-    # The engine lets an entry match any part of a name. Experts listed one by one stand for their block.
+    # The engine lets an entry match any part of a name. Experts listed one by one stand for all of their layer's.
     plain = {re.sub(r"(?<=\.experts)\.\d+\..*", "", entry) for entry in plain}
     patterns = [re.compile(translate(entry)) for entry in excluded if "*" in entry]
     mixed = str(settings.get("quant_algo")).upper() == _MIXED

@@ -12,7 +12,6 @@ _LEFTOVER = re.compile(r"\$|_amax$|_double_scale$|_quantizer[s]?\.(?!.*pre_quant
 _ENGINE_EXPERT = re.compile(r"(?<=\.experts\.)(w13|w2)_(weight$|weight_scale|input_scale|bias)")
 _LAYER = re.compile(r"(?:model|backbone)\.layers\.\d+(?=\.)")
 _EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.")
-_EXPERT_COUNTS = {"gpt_oss": "num_local_experts", "nemotron_h": "n_routed_experts"}
 
 
 def modelopt_spelling(name: str) -> str:
@@ -53,7 +52,7 @@ def explain_unclaimed(unclaimed: dict[str, Array], architecture: Architecture) -
             yield finding("count-mismatch", ("num_hidden_layers", array.origin), detail)
         elif expert and int(expert[2]) >= expert_groups.get(expert[1], 1 << 30):
             detail = "The tensors hold more experts than the config says."
-            yield finding("count-mismatch", (expert_count_key(architecture), array.origin), detail)
+            yield finding("count-mismatch", (architecture.family.expert_count_key, array.origin), detail)
         elif module in architecture.matrices or module in expert_groups or "pre_quant" in name:
             # Beside a weight, an unknown tensor most likely changes its value, so dropping it is never offered.
             scheme = " (AWQ)" if "pre_quant" in name else ""
@@ -61,7 +60,3 @@ def explain_unclaimed(unclaimed: dict[str, Array], architecture: Architecture) -
             yield finding("format-unsupported", array.origin, detail)
         else:
             yield finding("tensor-unexpected", array.origin)
-
-
-def expert_count_key(architecture: Architecture) -> str:
-    return _EXPERT_COUNTS[architecture.family.name]

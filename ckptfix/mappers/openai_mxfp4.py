@@ -1,4 +1,4 @@
-"""OpenAI's gpt-oss layout: MXFP4 experts as [E, out, in/32, 16] blocks, and everything else dense."""
+"""OpenAI's layout: stacked MXFP4 experts as [E, out, in/32, 16] blocks, and everything else dense."""
 
 from ckptfix.formats.schemes import Mxfp4
 from ckptfix.mappers import dense
@@ -6,14 +6,16 @@ from ckptfix.mappers.dialect import Declaration, Dialect, Label
 from ckptfix.mappers.fused import Experts, Projection, fused_experts, projections, read_fused, stacked
 from ckptfix.mappers.reader import Reader
 from ckptfix.mappers.writing import assemble
-from ckptfix.models.architecture import ExpertGroup, Slot
+from ckptfix.models import known_families
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import ExpertGroup, Slot
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import section
 from ckptfix.storage.numeric import relabelled
 
+METHODS = ("mxfp4", *(f"{family.name}_mxfp4" for family in known_families() if family.stacks_experts))
 _BLOCK_BYTES = 16
 _DENSE_MODULES = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 
@@ -30,7 +32,7 @@ def _read_projection(reader: Reader, projection: Projection) -> Experts:
 
 
 def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
-    return read_fused(reader, expert_group, _read_projection) if reader.architecture.is_gpt_oss else None
+    return read_fused(reader, expert_group, _read_projection) if reader.architecture.family.stacks_experts else None
 
 
 def _label(slot: Slot) -> Label:
@@ -38,7 +40,7 @@ def _label(slot: Slot) -> Label:
 
 
 def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
-    declared = section(checkpoint.config, "quantization_config").get("quant_method") in ("mxfp4", "gpt_oss_mxfp4")
+    declared = section(checkpoint.config, "quantization_config").get("quant_method") in METHODS
     return [Declaration(CONFIG, _label)] if declared else []
 
 

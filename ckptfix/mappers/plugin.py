@@ -11,11 +11,10 @@ from ckptfix.mappers.dialect import Declaration, Label, kv_cache_format
 from ckptfix.mappers.fused import Projection, expert_scalars, stacked
 from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.mappers.writing import ExpertWriter, assemble, quantized_modules
-from ckptfix.models import family_of, gpt_oss
-from ckptfix.models.architecture import ExpertGroup, Slot
-from ckptfix.models.gpt_oss import SWIGLU_ALPHA, SWIGLU_LIMIT
+from ckptfix.models import family_of
 from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp, Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import ExpertGroup, Slot
 from ckptfix.storage.arrays import Array, constant
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, whole_number
@@ -36,10 +35,10 @@ def read_matrix(reader: Reader, slot: Slot) -> Matrix:
     return compressed_tensors.read_matrix(reader, slot) if packed else modelopt.read_matrix(reader, slot)
 
 
-def read_ungated(
+def read_separate_experts(
     reader: Reader, expert_group: ExpertGroup, read: Callable[[Reader, Slot], Matrix]
 ) -> dict[str, Matrix] | None:
-    """Nemotron's experts, which are stored one by one. A block that the config does not list is dense."""
+    """Read experts that are stored one by one. Those that the config does not list are dense, and give None."""
     if expert_group.name not in section(reader.quantization_config, "modules"):
         return None
     return {name: read(reader, reader.architecture.matrices[name]) for name in expert_group.matrices()}
@@ -47,9 +46,11 @@ def read_ungated(
 
 def _fixed_settings(config: Document) -> Document:
     """What follows from the model's own config."""
-    alpha, limit = config.get("swiglu_alpha", SWIGLU_ALPHA), config.get("swiglu_limit", SWIGLU_LIMIT)
-    swiglu = {"swiglu": {"alpha": alpha, "beta": 1.0, "limit": limit}} if family_of(config) is gpt_oss.FAMILY else {}
-    return {"quant_method": METHOD, "activation_dtype": "bfloat16", **swiglu}
+    family, fixed = family_of(config), {"quant_method": METHOD, "activation_dtype": "bfloat16"}
+    if family.activation != "clamped swiglu":
+        return fixed
+    settings = family.settings(config)
+    return {**fixed, "swiglu": {"alpha": settings["swiglu_alpha"], "beta": 1.0, "limit": settings["swiglu_limit"]}}
 
 
 def declarations(checkpoint: Checkpoint) -> list[Declaration]:
@@ -76,8 +77,9 @@ def broadcast_scalars(model: Model, projection: Projection, part: str) -> Array 
 
 
 def _write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
-    dialect = compressed_tensors if isinstance(matrix.format, Integer) else modelopt
-    return dialect.write_matrix(name, matrix)
+    if isinstance(matrix.format, Integer):
+        return compressed_tensors.write_matrix(name, matrix)
+    return modelopt.write_matrix(name, matrix)
 
 
 def _module_entry(matrix: Matrix) -> Document:

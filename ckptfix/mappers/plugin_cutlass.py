@@ -20,9 +20,9 @@ from ckptfix.mappers.fused import (
     stacked,
 )
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import ExpertGroup, Slot
 from ckptfix.storage.arrays import Array, Computed, Shape
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.storage.numeric import elementwise, scalar
@@ -60,9 +60,9 @@ def _read_expert(reader: Reader, slot: Slot) -> Matrix:
 
 
 def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
-    if reader.architecture.is_gpt_oss:
+    if reader.architecture.family.stacks_experts:
         return read_fused(reader, expert_group, _read_projection, plugin.stored_order(reader.quantization_config))
-    return plugin.read_ungated(reader, expert_group, _read_expert)
+    return plugin.read_separate_experts(reader, expert_group, _read_expert)
 
 
 def _swizzled(matrix: Matrix) -> Array | None:
@@ -113,7 +113,7 @@ def _write_stacked_experts(model: Model, expert_group: ExpertGroup) -> dict[str,
 
 
 def write(model: Model, ranks: int) -> Checkpoint:
-    write_experts = _write_stacked_experts if model.architecture.is_gpt_oss else _write_separate_experts
+    write_experts = _write_stacked_experts if model.architecture.family.stacks_experts else _write_separate_experts
     return plugin.write(model, "cutlass", "up-first", ranks, write_experts)
 
 

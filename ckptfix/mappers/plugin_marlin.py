@@ -18,9 +18,9 @@ from ckptfix.mappers.fused import (
 )
 from ckptfix.mappers.humming import as_bytes, as_words
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import ExpertGroup, Slot
 from ckptfix.storage.arrays import Array, Computed, Shape
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.storage.numeric import elementwise
@@ -74,9 +74,9 @@ def _read_expert(reader: Reader, slot: Slot) -> Matrix:
 
 
 def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
-    if reader.architecture.is_gpt_oss:
+    if reader.architecture.family.stacks_experts:
         return read_fused(reader, expert_group, _read_projection, plugin.stored_order(reader.quantization_config))
-    return plugin.read_ungated(reader, expert_group, _read_expert)
+    return plugin.read_separate_experts(reader, expert_group, _read_expert)
 
 
 def _tiled(matrix: Matrix) -> dict[str, Array]:
@@ -93,7 +93,7 @@ def _tiled(matrix: Matrix) -> dict[str, Array]:
 
 def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
-    if not model.architecture.is_gpt_oss:
+    if not model.architecture.family.stacks_experts:
         for name in expert_group.matrices():
             matrix = model.matrices[name]
             tensors |= prefixed(f"{name}.", _tiled(matrix) | present(input_scale=matrix.input_scale))

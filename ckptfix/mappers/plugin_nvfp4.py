@@ -1,4 +1,4 @@
-"""The `nvfp4` layout: ModelOpt's gpt-oss bytes under the names of vLLM's parameters, with a scale for each expert."""
+"""The `nvfp4` layout: ModelOpt's stacked experts under the names of vLLM's parameters, with a scale for each expert."""
 
 from functools import partial
 
@@ -15,9 +15,9 @@ from ckptfix.mappers.fused import (
     stacked,
 )
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.matrix import GateUp, Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import ExpertGroup
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import Checkpoint
 
@@ -28,7 +28,7 @@ def _read_projection(reader: Reader, projection: Projection) -> Experts:
 
 
 def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
-    if not reader.architecture.is_gpt_oss:
+    if not reader.architecture.family.stacks_experts:
         return None
     return read_fused(reader, expert_group, _read_projection, plugin.stored_order(reader.quantization_config))
 

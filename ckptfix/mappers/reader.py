@@ -7,9 +7,9 @@ import numpy as np
 
 from ckptfix.findings import Finding, Refusal, finding
 from ckptfix.formats.floats import FLOATS, from_float32, to_float32
-from ckptfix.mappers.names import expert_count_key
-from ckptfix.models.architecture import Architecture, Slot
+from ckptfix.models.architecture import Architecture
 from ckptfix.models.matrix import GateUp
+from ckptfix.models.slots import Slot
 from ckptfix.storage.arrays import Array, Shape
 from ckptfix.storage.documents import Document
 from ckptfix.storage.numeric import elementwise, relabelled
@@ -53,7 +53,9 @@ class Reader:
         if array.shape != shape or array.dtype not in dtypes:
             if ".experts." in name and len(shape) > 2 and array.shape[1:] == shape[1:] and array.dtype in dtypes:
                 detail = f"The tensors hold {array.shape[0]} experts, and the config says {shape[0]}."
-                raise Refusal(finding("count-mismatch", (expert_count_key(self.architecture), array.origin), detail))
+                raise Refusal(
+                    finding("count-mismatch", (self.architecture.family.expert_count_key, array.origin), detail)
+                )
             raise wrong_shape(array, f"{'/'.join(dtypes)} {list(shape)}")
         return self.unclaimed.pop(name)
 

@@ -8,20 +8,21 @@ from dataclasses import dataclass, replace
 from ckptfix.findings import Finding, Refusal, finding, fold
 from ckptfix.formats.schemes import NOISE, ceil_div
 from ckptfix.mappers import gptq, names
-from ckptfix.mappers.detection import PLUGIN_DIALECTS, detect, quantization_config
+from ckptfix.mappers.detection import detect, quantization_config
 from ckptfix.mappers.dialect import Declaration, Dialect
 from ckptfix.mappers.kv_scales import declared_kv_cache, read_kv_scales
 from ckptfix.mappers.plugin import stored_order
 from ckptfix.mappers.reader import Reader
-from ckptfix.models import family_of, nemotron_h
-from ckptfix.models.architecture import Architecture, ExpertGroup
+from ckptfix.models import family_of
+from ckptfix.models.architecture import Architecture, MtpLayout
 from ckptfix.models.matrix import GateUp, Matrix, can_fuse, fuse, split
-from ckptfix.models.model import RECORD, Model
+from ckptfix.models.model import PLUGIN_DIALECTS, RECORD, Model
+from ckptfix.models.slots import ExpertGroup
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import CONFIG, ORDER_FILE, Checkpoint
 from ckptfix.storage.documents import Document, section, texts
 
-_DRAFT_LAYER = re.compile(r"mtp\.layers\.(\d{1,4})\.")
+_MTP_LAYER = re.compile(r"mtp\.layers\.(\d{1,4})\.")
 _TIED = "tie_word_embeddings"
 _SPLIT_READINGS = {
     "gate-first": "gate_proj and up_proj are read as the true gate and up, as OneComp and auto-round write them.",
@@ -43,15 +44,17 @@ class Reading:
     """The user gave that order, and an engine would take another."""
 
 
-def _with_true_draft_count(config: Document, tensors: dict[str, Array], findings: list[Finding]) -> Document:
-    layers = {int(match[1]) for name in tensors if (match := _DRAFT_LAYER.match(name))}
-    stored = ceil_div(max(layers) + 1, len(nemotron_h.mixers(config, draft=True))) if layers else 0
-    declared = config.get(nemotron_h.MTP_COUNT) or 0
+def _with_true_mtp_count(
+    config: Document, mtp: MtpLayout, tensors: dict[str, Array], findings: list[Finding]
+) -> Document:
+    layers = {int(match[1]) for name in tensors if (match := _MTP_LAYER.match(name))}
+    stored = ceil_div(max(layers) + 1, mtp.layers_in_a_step(config)) if layers else 0
+    declared = config.get(mtp.count_key) or 0
     if stored == declared:
         return config
-    detail = f"{nemotron_h.MTP_COUNT} is {str(declared)[:20]}, and the tensors hold {stored}."
-    findings.append(finding("mtp-count-mismatch", (CONFIG, nemotron_h.MTP_COUNT), detail))
-    return {**config, nemotron_h.MTP_COUNT: stored}
+    detail = f"{mtp.count_key} is {str(declared)[:20]}, and the tensors hold {stored}."
+    findings.append(finding("mtp-count-mismatch", (CONFIG, mtp.count_key), detail))
+    return {**config, mtp.count_key: stored}
 
 
 def _untied(architecture: Architecture, tensors: dict[str, Array], findings: list[Finding]) -> Architecture:
@@ -59,9 +62,8 @@ def _untied(architecture: Architecture, tensors: dict[str, Array], findings: lis
     if not architecture.flag(_TIED, False):
         return architecture
     findings.append(finding("embeddings-tied", (CONFIG, _TIED, "lm_head.weight")))
-    embedding = next(name for name, slot in architecture.tensors.items() if slot.kind == "embedding")
-    if embedding in tensors and not any(name.startswith("lm_head.") for name in tensors):
-        tensors["lm_head.weight"] = tensors[embedding]
+    if architecture.embedding in tensors and not any(name.startswith("lm_head.") for name in tensors):
+        tensors["lm_head.weight"] = tensors[architecture.embedding]
     return replace(architecture, config={**architecture.config, _TIED: False})
 
 
@@ -85,7 +87,8 @@ class _Walk:
         self.reader, self.dialect = reader, dialect
         self.matrices: dict[str, Matrix] = {}
         self.failures: list[Finding] = []
-        halves = dialect is gptq.DIALECT and gptq.stores_halves(reader.quantization_config)
+        was_stacked = reader.architecture.family.stacks_experts
+        halves = was_stacked and dialect is gptq.DIALECT and gptq.stores_halves(reader.quantization_config)
         self.split_order: GateUp = reader.gate_up or ("interleaved" if halves else "gate-first")
         self.met_split_experts = False
 
@@ -155,8 +158,8 @@ def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading
     engine_names = dialect.name in (*PLUGIN_DIALECTS, "compressed-tensors", "humming")
     tensors, misnamed = names.tidy_names(checkpoint.tensors, family, engine_names)
     config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-    if family is nemotron_h.FAMILY:
-        config = _with_true_draft_count(config, tensors, findings)
+    if family.mtp:
+        config = _with_true_mtp_count(config, family.mtp, tensors, findings)
     architecture = _untied(family.architecture(config), tensors, findings)
     reader = Reader(architecture, tensors, settings, checkpoint.has_data, gate_up, findings + misnamed)
     walk = _Walk(reader, dialect)
@@ -168,7 +171,7 @@ def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading
         raise Refusal(*(item for item in unclaimed if item.code == "count-mismatch"), *walk.failures, *reader.findings)
     fused_order = stored_order(settings) if dialect.name in PLUGIN_DIALECTS else "interleaved"
     order = walk.split_order if walk.met_split_experts else gate_up or fused_order
-    overrules_engine = architecture.is_gpt_oss and not walk.met_split_experts and order != fused_order
+    overrules_engine = architecture.family.stacks_experts and not walk.met_split_experts and order != fused_order
     if walk.met_split_experts and (dialect is gptq.DIALECT or gate_up):
         reader.findings.append(finding("gate-up-reading", "meta.quantizer", _SPLIT_READINGS[order]))
     matrices = _with_earlier_formats(walk.matrices, architecture)

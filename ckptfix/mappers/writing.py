@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from ckptfix.mappers import dense
-from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import RECORD, Model
+from ckptfix.models.slots import ExpertGroup
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document
@@ -48,14 +48,16 @@ def assemble(
     write_experts: ExpertWriter | None = None,
     write_kv_scale: KvScaleWriter = _write_kv_scale,
 ) -> Checkpoint:
-    """Quantized matrices go to `write_matrix`, and blocks of quantized experts to `write_block` if there is one."""
+    """Name every tensor of the model. Quantized experts go to `write_experts`, or else one by one to `write_matrix`."""
     tensors = dict(model.tensors)
     for name, scale in model.kv_scales.items():
         tensors |= write_kv_scale(name, scale)
     expert_groups = {expert_group.name: expert_group for expert_group in model.architecture.expert_groups}
     for module, names in model.modules().items():
         is_dense = model.matrices[names[0]].is_dense
-        expert_writer = (dense.write_experts if model.architecture.is_gpt_oss else None) if is_dense else write_experts
+        expert_writer = write_experts
+        if is_dense:
+            expert_writer = dense.write_experts if model.architecture.family.stacks_experts else None
         if module in expert_groups and expert_writer:
             tensors |= expert_writer(model, expert_groups[module])
         else:

@@ -1,96 +1,85 @@
-"""The tensors that a config implies, and what each of their axes means."""
+"""The facts that a model family states, and the tensors that they and a config imply."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from ckptfix.findings import Refusal, finding
+from ckptfix.models.slots import QKV_ROLES, Axis, ExpertGroup, Kind, Size, Slot, Sublayer, TensorKind
 from ckptfix.storage import limits
 from ckptfix.storage.documents import Document, whole_number
 
-Axis = Literal["hidden", "intermediate", "shared", "mlp", "hidden twice"]
-"""The axes that can be padded. `hidden twice` is two hidden vectors side by side, as an MTP layer takes."""
-Kind = Literal["experts", "shared experts", "attention", "mamba", "mlp", "latent", "router", "lm_head", "mtp"]
-TensorKind = Literal["embedding", "norm", "other"]
-
-
-class Size(NamedTuple):
-    length: int
-    axis: Axis | None = None
-
-
-class Slot(NamedTuple):
-    """A place for one matrix, logically [out, in], or for one other tensor."""
-
-    name: str
-    kind: Kind | TensorKind
-    sizes: tuple[Size, ...]
-    layer: str
-    """The prefix of its layer, or empty outside the layers."""
-    has_bias: bool = False
-    expert: int | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(size.length for size in self.sizes)
-
-    @property
-    def role(self) -> str:
-        return self.name.rpartition(".")[2]
-
-    @property
-    def module(self) -> str:
-        """The name that a quantization config knows it by: all the experts of a layer are one module."""
-        return self.name if self.expert is None else self.name.rsplit(".", 2)[0]
-
-    @property
-    def is_draft(self) -> bool:
-        return self.layer.startswith("mtp.")
+Activation = Literal["swiglu", "clamped swiglu", "relu2"]
 
 
 @dataclass(frozen=True)
-class ExpertGroup:
-    """The routed experts of one layer."""
+class MtpLayout:
+    """How a config counts the model's multi-token prediction steps."""
 
-    name: str
-    count: int
-    roles: tuple[str, ...]
-
-    def matrix(self, expert: int, role: str) -> str:
-        return f"{self.name}.{expert}.{role}"
-
-    def matrices(self, *roles: str) -> list[str]:
-        return [self.matrix(expert, role) for expert in range(self.count) for role in roles or self.roles]
+    count_key: str
+    layers_in_a_step: Callable[[Document], int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Family:
+    """All that ckptfix knows of a model family. Other code asks for the fact that it needs, never for the name."""
+
     name: str
+    """The config's `model_type`."""
     title: str
     model_class: str
-    fill: Callable[[Architecture], None]
-    respell: Callable[[str], str]
-    """From the other spellings of a tensor's name to the one that the engine expects."""
+    prefix: str
+    """What the names of the layers' tensors start with, such as `model`."""
+    add_tensors: Callable[[Architecture], None]
+    """Lists every tensor that the config implies, and refuses settings that cannot be right."""
     size_keys: Mapping[Axis, str]
+    expert_count_key: str
     epsilon_keys: tuple[str, ...]
-    behaviour: Callable[[Document], Document]
+    """The key of the norms' epsilon, then any others that repeat it."""
+    settings: Callable[[Document], Document]
     """The settings that change the output, by one name each, however the config spells them."""
     norm_before: Callable[[Slot], str | None]
     """The weight of the norm whose output a matrix reads, if it reads one."""
-    activation_degree: int | None
-    """Scaling a row of an up projection by s scales the unit by s to this power. None where no power holds."""
+    activation: Activation
+    """That of the experts."""
+    has_expert_biases: bool = False
+    stacks_experts: bool = False
+    """Whether one tensor holds all of a layer's experts as [E, in, out], with gate and up interleaved."""
+    respell: Callable[[str], str] = str
+    """From the other spellings of a tensor's name to the one that engines expect."""
+    float32_kinds: tuple[Kind | TensorKind, ...] = ()
+    """The kinds of tensor that are float32 on purpose, and stay so in a bf16 output."""
+    overflows_float16: bool = False
+    implied_stop_tokens: Mapping[int, int] = field(default_factory=dict)
+    """A model that stops at one of these tokens must stop at the other too."""
+    mtp: MtpLayout | None = None
+    layers_module: str | None = None
+    """The module whose `build` gives the layers of a forward pass. Without one, that pass is not run."""
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether each expert has a gate projection beside up and down."""
+        return self.activation != "relu2"
+
+    @property
+    def activation_degree(self) -> int | None:
+        """Scaling a row of an up projection by s scales its unit by s to this power. A clamp allows for none."""
+        return {"swiglu": 1, "relu2": 2}.get(self.activation)
 
     def architecture(self, config: Document) -> Architecture:
+        """Work out the tensors that this config implies. Raises Refusal for an impossible setting."""
         architecture = Architecture(self, config)
         architecture.require_positive(self.epsilon_keys[0])
-        self.fill(architecture)
+        self.add_tensors(architecture)
         return architecture
 
 
 @dataclass(eq=False)
 class Architecture:
+    """A slot for every tensor of one model. A family fills it in with the `add_` methods."""
+
     family: Family
     config: Document
     matrices: dict[str, Slot] = field(default_factory=dict)
@@ -99,13 +88,18 @@ class Architecture:
     attentions: list[str] = field(default_factory=list)
     """The prefix of each set of q, k, v and o projections."""
     sizes: dict[Axis, int] = field(default_factory=dict)
+    sublayers: list[Sublayer] = field(default_factory=list)
+    """In the order in which they run, less those of MTP layers."""
+    embedding: str = ""
+    final_norm: str = ""
 
     @property
-    def is_gpt_oss(self) -> bool:
-        return self.family.name == "gpt_oss"
+    def settings(self) -> Document:
+        """The settings that change the output."""
+        return self.family.settings(self.config)
 
     def number(self, key: str, default: int | None = None, least: int = 1, most: int = limits.DIMENSION) -> int:
-        """A whole-number setting; null counts as absent."""
+        """Return a whole-number setting, or refuse it. Null counts as absent."""
         value = default if self.config.get(key) is None else whole_number(self.config[key])
         if value is None or value < least:
             raise invalid_setting(key, self.config.get(key), f"a whole number, at least {least}")
@@ -115,27 +109,38 @@ class Architecture:
         return value
 
     def require_positive(self, key: str, settings: Document | None = None) -> None:
-        """In `settings`, or else in the config. Absent is fine, as there is a default; null is not."""
+        """Refuse a setting that is not a positive number. It may be absent, as there is a default, but not null."""
         value = (self.config if settings is None else settings).get(key, 1)
         if type(value) not in (int, float) or not 0 < value < 1e30:
             raise invalid_setting(key, value, "a positive number")
 
     def flag(self, key: str, default: bool) -> bool:
+        """Return a true-or-false setting, or refuse it."""
         value = self.config.get(key)
         if value not in (True, False, None):
             raise invalid_setting(key, value, "true or false")
         return default if value is None else bool(value)
 
     def size(self, axis: Axis) -> Size:
+        """Return the length of this axis, and note that the model has it."""
         return Size(self.sizes.setdefault(axis, self.number(self.family.size_keys[axis])), axis)
 
     def add_matrix(self, layer: str, name: str, kind: Kind, rows: Size, columns: Size, bias: bool = False) -> None:
+        """Add a linear layer, whose tensors are `name.weight` and `name.bias` when it is dense."""
         self.matrices[name] = Slot(name, kind, (rows, columns), layer, bias)
 
     def add_tensor(self, layer: str, name: str, kind: TensorKind, *sizes: Size) -> None:
+        """Add a tensor that is never quantized, under its whole name."""
         self.tensors[name] = Slot(name, kind, sizes, layer)
 
+    def add_sublayer(self, layer: str, name: str, kind: str, norm: str) -> None:
+        """Add a branch of the residual stream, and the weight of the norm that starts it."""
+        self.add_tensor(layer, f"{norm}.weight", "norm", self.size("hidden"))
+        if not layer.startswith("mtp."):
+            self.sublayers.append(Sublayer(name, kind, norm))
+
     def add_attention(self, layer: str, prefix: str, bias: bool) -> None:
+        """Add the q, k, v and o projections."""
         hidden, heads = self.size("hidden"), self.number("num_attention_heads")
         width = self.number("head_dim", self.number("attention_head_dim", hidden.length // heads or 1))
         queries, keys = Size(heads * width), Size(self.number("num_key_value_heads", heads) * width)
@@ -144,18 +149,25 @@ class Architecture:
         self.add_matrix(layer, f"{prefix}.o_proj", "attention", hidden, queries, bias)
         self.attentions.append(prefix)
 
-    def add_experts(self, layer: str, expert_group: ExpertGroup, width: Size, bias: bool) -> None:
+    def add_experts(self, layer: str, name: str, width: Size) -> None:
+        """Add a layer's routed experts, which take and give vectors of this width."""
+        roles = ("gate_proj", "up_proj", "down_proj") if self.family.is_gated else ("up_proj", "down_proj")
+        expert_group = ExpertGroup(name, self.number(self.family.expert_count_key), roles)
         total = len(self.matrices) + expert_group.count * len(expert_group.roles)
         limits.enforce(total, limits.MATRICES, "matrices or more", "config.json")
         inner = self.size("intermediate")
         sizes = {role: (width, inner) if role == "down_proj" else (inner, width) for role in expert_group.roles}
         for expert in range(expert_group.count):
             for role in expert_group.roles:
-                name = expert_group.matrix(expert, role)
-                self.matrices[name] = Slot(name, "experts", sizes[role], layer, bias, expert)
+                matrix = expert_group.matrix(expert, role)
+                self.matrices[matrix] = Slot(
+                    matrix, "experts", sizes[role], layer, self.family.has_expert_biases, expert
+                )
         self.expert_groups.append(expert_group)
 
     def add_embeddings(self, embedding: str, final_norm: str) -> None:
+        """Add the embedding, the last norm and the output head. The first two are given by their weights' names."""
+        self.embedding, self.final_norm = embedding, final_norm.removesuffix(".weight")
         vocabulary, hidden = Size(self.number("vocab_size")), self.size("hidden")
         self.add_tensor("", embedding, "embedding", vocabulary, hidden)
         self.add_tensor("", final_norm, "norm", hidden)
@@ -166,19 +178,21 @@ class Architecture:
         return next(expert_group for expert_group in self.expert_groups if expert_group.name == name)
 
     def fused_sets(self) -> Iterator[list[str]]:
-        """Matrices that the engine joins into one, and that must therefore share a format and a global scale."""
+        """Yield the matrices that an engine joins into one, which must share a format and a global scale."""
         for prefix in self.attentions:
-            yield [f"{prefix}.{role}" for role in ("q_proj", "k_proj", "v_proj")]
+            yield [f"{prefix}.{role}" for role in QKV_ROLES]
         for expert_group in self.expert_groups:
             if "gate_proj" in expert_group.roles:
                 for expert in range(expert_group.count):
                     yield [expert_group.matrix(expert, "gate_proj"), expert_group.matrix(expert, "up_proj")]
 
     def kv_scale_names(self) -> list[str]:
+        """Return the names of the scales that a calibrated FP8 KV cache has."""
         served = [prefix for prefix in self.attentions if not prefix.startswith("mtp.")]
         return [f"{prefix}.{part}_proj.{part}_scale" for prefix in served for part in "kv"]
 
 
 def invalid_setting(key: str, value: Any, wanted: str) -> Refusal:
+    """Build the error for a setting of config.json that cannot be right."""
     found = "absent" if value is None else ascii(value)[:60]
     return Refusal(finding("config-invalid", ("config.json", key), f"{key} is {found}; it must be {wanted}."))

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ckptfix.models.architecture import Architecture, Slot
+from ckptfix.models.architecture import Architecture
 from ckptfix.models.matrix import Matrix, can_fuse, fuse, split
+from ckptfix.models.slots import Slot
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.documents import Document, section, whole_number
 
 RECORD = "ckptfix"
 """The key of config.json under which `convert` notes what a reader must undo or allow for."""
+PLUGIN_DIALECTS = ("nvfp4", "marlin", "cutlass")
+"""The layouts that an engine loads only through the ckptfix plugin."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +61,7 @@ class Model:
 
     def served_experts(self) -> list[Matrix]:
         """The routed experts' matrices, less those of MTP layers, which only speculative decoding loads."""
-        return [self.matrices[slot.name] for slot in self.slots("experts") if not slot.is_draft]
+        return [self.matrices[slot.name] for slot in self.slots("experts") if not slot.is_mtp]
 
     def modules(self) -> dict[str, list[str]]:
         """The matrices of each module that a quantization config can name."""

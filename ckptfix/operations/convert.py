@@ -4,37 +4,37 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from ckptfix import __version__
+from ckptfix.context import Context, working
 from ckptfix.engines.deployment import Deployment, resolve_deployment
-from ckptfix.engines.verdict import serve_command
-from ckptfix.findings import EnvironmentFailure, Finding, Refusal, finding, fold, usage_error
+from ckptfix.findings import EnvironmentFailure, Refusal, finding, fold, usage_error
 from ckptfix.operations import execution
-from ckptfix.operations.context import Context, working
 from ckptfix.operations.destination import Job, check_separate, earlier_conversion, portable_name, stale, why_stale
-from ckptfix.operations.loading import gate_up_option
-from ckptfix.operations.options import Options, as_list, check_min_cosine, parse_ignore, parse_size
-from ckptfix.operations.planning import Conversion, plan_conversion
-from ckptfix.operations.targets import RECIPE_REVISION, TARGETS
-from ckptfix.reports import ConvertReport, OutputFile, Step, plain, worst_fidelity
+from ckptfix.operations.options import as_list, check_min_cosine, gate_up_option, parse_ignore, parse_size
+from ckptfix.operations.planning import ConversionPlan, plan_conversion
+from ckptfix.operations.record import manifest_of, recorded_report
+from ckptfix.remedies import Invocation, flags_of
+from ckptfix.reports import ConvertReport, OutputFile, worst_fidelity
 from ckptfix.reports.comparison import summarize
 from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.storage.locating import locate
-from ckptfix.storage.manifest import FileRecord, Manifest
+from ckptfix.storage.manifest import Manifest
 from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import PathLike, Source
 from ckptfix.storage.staging import Staging, locked_staging, sweep
+from ckptfix.targets import TARGETS
+from ckptfix.targets.options import Options
 from ckptfix.transforms.misreadings import Misreading
-from ckptfix.validators.hashes import layout_of
 from ckptfix.workers import Team
 
+_SHARD_SIZE = "5GB"
 _NOT_IN_A_DRY_RUN = "the error that lossy steps add, and the comparison with a reference: nothing was written"
 
 
-@dataclass(frozen=True)
-class _Request:
+@dataclass(frozen=True, kw_only=True)
+class _ConvertRequest:
     source: Source
     reference: Source | None
     destination: Path
@@ -44,12 +44,7 @@ class _Request:
     blank: ConvertReport
     """A report with only the request filled in."""
 
-    @property
-    def served_path(self) -> str:
-        path = self.blank.destination
-        return f"./{path}" if path.startswith("-") else path
-
-    def plan(self, context: Context) -> Conversion:
+    def plan(self, context: Context) -> ConversionPlan:
         source, reference = self.source, self.reference
         if not self.blank.dry_run:
             source, reference = source.download(), reference and reference.download()
@@ -59,22 +54,27 @@ class _Request:
         return Job.of(self.source, self.reference, self.options, self.deployment)
 
 
-def _planned_report(request: _Request, conversion: Conversion) -> ConvertReport:
-    draft, stored = conversion.candidate.draft, conversion.candidate.stored
-    for_vllm = draft.deployment.vllm or not request.deployment.vllm
+def _planned_report(request: _ConvertRequest, plan: ConversionPlan) -> ConvertReport:
+    conversion = plan.candidate.conversion
+    not_checked = []
+    if not conversion.model.has_data:
+        not_checked.append("scales and values: only headers were read")
+    if conversion.deployment.has_engine and not plan.candidate.verdict.is_supported:
+        not_checked.append("whether the engine serves it: ckptfix has no profile for this family")
+    flags = plan.serve_flags
     return replace(
         request.blank,
         ok=True,
-        findings=fold(conversion.findings),
-        not_checked=() if draft.model.has_data else ("scales and values: only headers were read",),
-        deployment=draft.deployment,
-        target=draft.target,
-        fidelity=draft.fidelity,
-        changed=conversion.changed,
-        serve=serve_command(request.served_path, stored, draft.deployment) if for_vllm else [],
-        steps=tuple(draft.steps),
-        files=tuple(OutputFile(file.name, file.size) for file in conversion.files),
-        output_bytes=sum(file.size for file in conversion.files),
+        findings=fold(plan.findings),
+        not_checked=tuple(not_checked),
+        deployment=conversion.deployment,
+        target=conversion.target,
+        fidelity=conversion.fidelity,
+        changed=plan.changed,
+        serve=[] if flags is None else conversion.engine.serve_command(request.blank.destination, flags),
+        steps=tuple(conversion.steps),
+        files=tuple(OutputFile(file.name, file.size) for file in plan.files),
+        output_bytes=sum(file.size for file in plan.files),
     )
 
 
@@ -95,58 +95,27 @@ def _with_measurements(report: ConvertReport, measured: execution.Measurements) 
     )
 
 
-def _manifest(job: Job, conversion: Conversion, report: ConvertReport, files: dict[str, FileRecord]) -> Manifest:
-    architecture = conversion.baseline.architecture
-    result = {
-        name: plain(getattr(report, name)) for name in ("target", "fidelity", "added_error", "changed", "findings")
-    }
-    result["layout"] = layout_of(conversion.candidate.checkpoint.config)
-    result["guessed"] = [name for name in ("vllm", "gpu") if report.deployment.origins[name] == "assumed"]
-    result |= {"deployment": report.deployment.settings(), "serve_flags": report.serve[3:] if report.serve else None}
-    sizes = {architecture.family.size_keys[axis]: size for axis, size in architecture.sizes.items()}
-    return Manifest(
-        __version__, RECIPE_REVISION, job.source, job.options, job.deployment, sizes, plain(report.steps), result, files
-    )
-
-
-def _current_report(request: _Request, manifest: Manifest) -> ConvertReport:
-    result: Any = manifest.result
-    try:
-        return replace(
-            request.blank,
-            ok=True,
-            current=True,
-            findings=tuple(Finding(**{**item, "where": tuple(item["where"])}) for item in result["findings"]),
-            deployment=replace(request.deployment, **result["deployment"]),
-            serve=[]
-            if result["serve_flags"] is None
-            else ["vllm", "serve", request.served_path, *result["serve_flags"]],
-            steps=tuple(Step(**step) for step in manifest.steps),
-            files=tuple(OutputFile(name, record.size) for name, record in manifest.files.items()),
-            output_bytes=sum(record.size for record in manifest.files.values()),
-            **{name: result[name] for name in ("target", "fidelity", "added_error", "changed")},
-        )
-    except (KeyError, TypeError) as error:
-        raise Refusal(finding("manifest-invalid", str(request.destination / MANIFEST))) from error
+def _current_report(request: _ConvertRequest, manifest: Manifest) -> ConvertReport:
+    return recorded_report(request.blank, manifest, request.destination)
 
 
 def _write(
-    request: _Request, job: Job, conversion: Conversion, staging: Staging, old: Manifest | None, context: Context
+    request: _ConvertRequest, job: Job, plan: ConversionPlan, staging: Staging, old: Manifest | None, context: Context
 ) -> ConvertReport:
     team = context.team
-    files = execution.write_files(conversion.files, staging, job.identity, context)
+    files = execution.write_files(plan.files, staging, job.identity, context)
     try:
-        measured = execution.check_written(staging.files, conversion, context)
+        measured = execution.check_written(staging.files, plan, context)
         if team.lead(request.job) != job:
             raise EnvironmentFailure(finding("source-changed", request.source.name))
     except (Refusal, EnvironmentFailure) as error:
         if team.rank == 0 and (isinstance(error, Refusal) or error.findings[0].code == "source-changed"):
             staging.clear()  # These files are no use to a rerun.
         raise
-    report = _with_measurements(_planned_report(request, conversion), measured)
+    report = _with_measurements(_planned_report(request, plan), measured)
 
     def commit() -> None:
-        manifest = PlannedFile.of(MANIFEST, _manifest(job, conversion, report, files).encode())
+        manifest = PlannedFile.of(MANIFEST, manifest_of(job, plan, report, files).encode())
         staging.write(job.identity, manifest, team, lambda count: None)
         staging.commit([*old.files, MANIFEST] if old else [])
 
@@ -155,7 +124,7 @@ def _write(
 
 
 def _current_manifest(destination: Path, job: Job, context: Context) -> Manifest | None:
-    """A look without the lock. Anything amiss may be another replica's commit, so it is judged later, under it."""
+    """Look at DST without the lock. Anything amiss may be another replica's commit, and is judged under the lock."""
     with suppress(Refusal, OSError):
         manifest = earlier_conversion(destination)
         if manifest and job.is_recorded_in(manifest) and not why_stale(destination, manifest, job, context):
@@ -164,7 +133,7 @@ def _current_manifest(destination: Path, job: Job, context: Context) -> Manifest
     return None
 
 
-def _convert(request: _Request, context: Context) -> ConvertReport:
+def _convert(request: _ConvertRequest, context: Context) -> ConvertReport:
     team, destination = context.team, request.destination
     job = team.lead(request.job)
     alone = Context(Team(team.workers), context.progress)
@@ -176,29 +145,55 @@ def _convert(request: _Request, context: Context) -> ConvertReport:
             lambda: held.enter_context(locked_staging(destination, lambda: context.progress.note(waiting)))
         )
         old = team.lead(lambda: earlier_conversion(destination))
-        reason = team.lead(lambda: old and why_stale(destination, old, job, alone))
+        reason = team.lead(partial(why_stale, destination, old, job, alone)) if old else None
         if old and not reason and job.is_recorded_in(old):
             return _current_report(request, old)
         if reason and not request.force:
             raise stale(destination, reason)
-        conversion = request.plan(context)
-        if old and not reason and execution.would_write(conversion.files, old, context):
+        plan = request.plan(context)
+        if old and not reason and execution.would_write(plan.files, old, context):
             return _current_report(request, old)
         if old and not request.force:
             if old.source == job.source:
                 raise stale(destination, "another revision of ckptfix's recipe")
             raise stale(destination, "another source, or one that has since changed")
-        return _write(request, job, conversion, staging, old, context)
+        return _write(request, job, plan, staging, old, context)
 
 
-def _dry_run(request: _Request, context: Context) -> ConvertReport:
+def _dry_run(request: _ConvertRequest, context: Context) -> ConvertReport:
     old, alone = earlier_conversion(request.destination), Context(Team(context.team.workers), context.progress)
     report = _planned_report(request, request.plan(context))
     if old and not request.force and (reason := why_stale(request.destination, old, request.job(), alone)):
         foreseen = (replace(item, severity="warning") for item in stale(request.destination, reason).findings)
         report = replace(report, findings=fold([*report.findings, *foreseen]))
-    unmeasured = (_NOT_IN_A_DRY_RUN,) * (report.fidelity == "lossy" or request.reference is not None)
-    return replace(report, not_checked=report.not_checked + unmeasured)
+    if report.fidelity == "lossy" or request.reference is not None:
+        report = replace(report, not_checked=(*report.not_checked, _NOT_IN_A_DRY_RUN))
+    return report
+
+
+def _invocation(request: _ConvertRequest, report: ConvertReport) -> Invocation:
+    options, reference = request.options, request.reference.name if request.reference else None
+    return Invocation(
+        source=report.source,
+        destination=report.destination,
+        is_written=report.ok and not report.dry_run,
+        reference=reference,
+        shared_flags={**request.deployment.flags(), **flags_of(source_gate_up=options.source_gate_up)},
+        convert_flags=flags_of(
+            to=None if options.to == "auto" else options.to,
+            gate_up=options.gate_up,
+            pad_hidden=options.pad_hidden,
+            pad_intermediate=options.pad_intermediate,
+            weight_only=options.weight_only,
+            reference=reference,
+            allow_lossy=options.allow_lossy,
+            undo=options.undo,
+            min_cosine=options.min_cosine,
+            ignore=options.ignore,
+            max_shard_size=None if options.max_shard_size == parse_size(_SHARD_SIZE) else options.max_shard_size,
+            force=request.force,
+        ),
+    )
 
 
 def convert(
@@ -223,7 +218,7 @@ def convert(
     undo: Iterable[str] = (),
     min_cosine: float | None = None,
     ignore: Iterable[str] = (),
-    max_shard_size: str | int = "5GB",
+    max_shard_size: str | int = _SHARD_SIZE,
     workers: int | None = None,
     dry_run: bool = False,
     force: bool = False,
@@ -269,9 +264,18 @@ def convert(
             source_bytes=sum(source.sizes.values()),
         )
         options = replace(options, reference=portable_name(other) if other else None)
-        request = _Request(source, other, destination, options, deployment, force, blank)
+        request = _ConvertRequest(
+            source=source,
+            reference=other,
+            destination=destination,
+            options=options,
+            deployment=deployment,
+            force=force,
+            blank=blank,
+        )
         try:
             report = _dry_run(request, context) if dry_run else _convert(request, context)
+            report = report.ignoring(options.ignore or ())
         except Refusal as refusal:
-            return replace(blank, findings=refusal.findings)
-        return report.ignoring(options.ignore or ())
+            report = replace(blank, findings=refusal.findings)
+        return report.for_invocation(_invocation(request, report))

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import xxhash
 
+from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Refusal, finding, usage_error
-from ckptfix.operations.context import Context
-from ckptfix.operations.options import Options
-from ckptfix.operations.targets import RECIPE_REVISION
 from ckptfix.storage.checkpoint import CONFIG, INDEX, MANIFEST, QUANTIZATION_FILES
 from ckptfix.storage.documents import Document, encode_document
 from ckptfix.storage.manifest import Manifest, read_manifest
 from ckptfix.storage.sources import Folder, Source
 from ckptfix.storage.staging import occupants
+from ckptfix.targets import RECIPE_REVISION
+from ckptfix.targets.options import Options
 from ckptfix.validators.hashes import changed_files, holds_weights
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from safetensors import safe_open
 
+from ckptfix.context import Context
 from ckptfix.findings import EnvironmentFailure, Refusal, finding
 from ckptfix.models.model import Model
-from ckptfix.operations.context import Context
 from ckptfix.operations.loading import load
-from ckptfix.operations.planning import Conversion
+from ckptfix.operations.planning import ConversionPlan
 from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import Folder
@@ -29,11 +29,13 @@ def _share(files: list[PlannedFile], rank: int, ranks: int) -> list[PlannedFile]
     for file in sorted(files, key=lambda file: -file.size):
         taker = loads.index(min(loads))
         loads[taker] += file.size
-        own |= {file.name} if taker == rank else set()
+        if taker == rank:
+            own.add(file.name)
     return [file for file in files if file.name in own]
 
 
 def write_files(files: list[PlannedFile], staging: Staging, identity: str, context: Context) -> dict[str, FileRecord]:
+    """Write the files that an earlier run did not finish, and return each file's size and hash."""
     team, progress = context.team, context.progress
     if len(set(team.gather(lambda: tuple((file.name, file.size) for file in files)))) > 1:
         raise EnvironmentFailure(finding("rank-failed", (), "The ranks planned different outputs from the same paths."))
@@ -70,10 +72,10 @@ def would_write(files: list[PlannedFile], manifest: Manifest, context: Context) 
     )
 
 
-def _reopen(folder: Path, conversion: Conversion) -> None:
-    """With the parser that vLLM uses."""
-    planned, found = conversion.candidate.checkpoint.tensors, 0
-    for file in conversion.files:
+def _reopen(folder: Path, plan: ConversionPlan) -> None:
+    """Reopen each written shard with safetensors, the parser that engines use."""
+    planned, found = plan.candidate.checkpoint.tensors, 0
+    for file in plan.files:
         if file.name.endswith(".safetensors"):
             with safe_open(folder / file.name, framework="numpy") as shard:
                 found += sum(map(planned.__contains__, shard.keys()))
@@ -83,37 +85,37 @@ def _reopen(folder: Path, conversion: Conversion) -> None:
 
 @dataclass(frozen=True)
 class Measurements:
+    """What reading the written files back has shown."""
+
     added_error: float | None = None
     """The largest relative error that a lossy step added to a matrix."""
     against_reference: ReferenceCheck = field(default_factory=lambda: ReferenceCheck([]))
 
 
-def _added_error(written: Model, conversion: Conversion, context: Context) -> float:
-    differences = measure_all(written, conversion.baseline, context.team, context.progress)
+def _added_error(written: Model, plan: ConversionPlan, context: Context) -> float:
+    differences = measure_all(written, plan.baseline, context.team, context.progress)
     if broken := [item.stored_name for item in differences if item.relative_error > 1]:
         raise Refusal(finding("weights-differ", broken, "The written weights are far from the source's."))
-    return max(
-        (item.relative_error for item in differences if not _is_rounded(item.slot.name, conversion)), default=0.0
-    )
+    return max((item.relative_error for item in differences if not _is_rounded(item.slot.name, plan)), default=0.0)
 
 
-def check_written(folder: Path, conversion: Conversion, context: Context) -> Measurements:
+def check_written(folder: Path, plan: ConversionPlan, context: Context) -> Measurements:
     """Read the written files back where there is something to measure. Raises Refusal if they fail."""
-    context.team.lead(lambda: _reopen(folder, conversion))
-    draft, reference = conversion.candidate.draft, conversion.reference
-    if draft.fidelity != "lossy" and reference is None:
+    context.team.lead(lambda: _reopen(folder, plan))
+    conversion, reference = plan.candidate.conversion, plan.reference
+    if conversion.fidelity != "lossy" and reference is None:
         return Measurements()
     written = restored(load(Folder(folder)).model)
-    added_error = _added_error(written, conversion, context) if draft.fidelity == "lossy" else None
+    added_error = _added_error(written, plan, context) if conversion.fidelity == "lossy" else None
     if reference is None:
         return Measurements(added_error)
-    result = compare(written, reference, context.team, context.progress, draft.options.min_cosine)
-    if draft.heeded(result.findings):
-        raise Refusal(*(item for item in result.findings if item.code not in (draft.options.ignore or ())))
+    result = compare(written, reference, context.team, context.progress, conversion.options.min_cosine)
+    if conversion.blocking(result.findings):
+        raise Refusal(*conversion.not_ignored(result.findings))
     return Measurements(added_error, result)
 
 
-def _is_rounded(name: str, conversion: Conversion) -> bool:
+def _is_rounded(name: str, plan: ConversionPlan) -> bool:
     """Only quantized matrices go through lossy steps; what the others gain is rounding, and reported as that."""
-    matrix = conversion.candidate.draft.model.matrices.get(name)
+    matrix = plan.candidate.conversion.model.matrices.get(name)
     return matrix is None or matrix.is_dense

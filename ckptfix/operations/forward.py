@@ -4,15 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.verdict import PLUGIN_LAYOUTS, Verdict, kv_cache_dtype
+from ckptfix.context import Context
+from ckptfix.engines.interface import Verdict
 from ckptfix.findings import Finding, finding, usage_error
 from ckptfix.forward import choose_device
 from ckptfix.forward.prompts import Prompts, choose_prompts, read_prompts
 from ckptfix.mappers.reading import Reading
-from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
-from ckptfix.operations.context import Context
+from ckptfix.models.slots import Slot
 from ckptfix.reports.behaviour import ForwardSummary
 from ckptfix.storage.sources import PathLike, Source
 from ckptfix.transforms.repairs import without_kv_cache
@@ -22,8 +21,6 @@ from ckptfix.validators.reference import check_architecture
 
 if TYPE_CHECKING:
     from ckptfix.forward.outcome import Outcome
-
-_FIRST_SM_WITH = {"fp8": 89, "nvfp4": 100}
 
 
 @dataclass(frozen=True)
@@ -70,20 +67,18 @@ class Served:
     """A model as stored, and what a deployment's kernels round besides its weights."""
 
     model: Model
-    deployment: Deployment
     verdict: Verdict
 
     def quantizes_inputs(self, slot: Slot, scheme: str) -> bool:
         if slot.expert is not None:
-            return self.verdict.quantizes_activations
-        is_stock = self.model.dialect not in PLUGIN_LAYOUTS
-        return self.deployment.vllm is not None and is_stock and self.deployment.sm >= _FIRST_SM_WITH[scheme]
+            return self.verdict.quantizes_expert_inputs
+        return scheme in self.verdict.quantized_linear_inputs
 
     def quantized(self) -> tuple[str, ...]:
-        matrices = [(slot, self.model.matrices[slot.name]) for slot in self.model.slots() if not slot.is_draft]
+        matrices = [(slot, self.model.matrices[slot.name]) for slot in self.model.slots() if not slot.is_mtp]
         found = {
             "activations": any(m.input_scale and self.quantizes_inputs(slot, m.format.name) for slot, m in matrices),
-            "kv_cache": self.deployment.vllm is not None and kv_cache_dtype(self.model) == "fp8",
+            "kv_cache": self.verdict.quantizes_kv_cache,
         }
         return tuple(name for name, is_quantized in found.items() if is_quantized)
 
@@ -104,7 +99,7 @@ def _not_checked(model: Model, prompts: Prompts, has_reference: bool) -> list[st
         texts.append("the perplexity: with no usable tokenizer.json and no --prompts, the token ids are seeded")
     if prompts.why_not_chat:
         texts.append(f"the perplexity in the chat format: {prompts.why_not_chat}")
-    if any(slot.is_draft for slot in model.slots()):
+    if any(slot.is_mtp for slot in model.slots()):
         texts.append("the MTP layers' outputs: the forward pass leaves them out")
     return texts
 
@@ -117,12 +112,12 @@ def _run(
     served: Served,
     context: Context,
 ) -> ForwardCheck:
+    from ckptfix.forward import garbage
     from ckptfix.forward.arithmetic import Kernels
     from ckptfix.forward.comparison import compare
     from ckptfix.forward.outcome import Setting, run_alone
     from ckptfix.forward.ranges import check_cache_ranges, check_input_ranges, most_clipped_first
     from ckptfix.forward.runner import computing
-    from ckptfix.operations import garbage
 
     model, quantized = served.model, served.quantized()
     vocabulary = model.architecture.number("vocab_size")
@@ -167,14 +162,16 @@ def check_forward(
     reference: Model | None,
     sources: list[Source],
     options: ForwardOptions,
-    deployment: Deployment,
     verdict: Verdict,
     context: Context,
 ) -> ForwardCheck:
-    """A tokenizer is taken from the first of `sources` that has one."""
+    """Run tokens through the checkpoint. The tokenizer is taken from the first of `sources` that has one."""
+    family = reading.model.architecture.family
+    if family.layers_module is None:
+        return ForwardCheck(None, [], [f"the forward pass: ckptfix does not know how {family.title}'s layers run"])
     if reference is not None and check_architecture(restored(reading.model), reference):
         return ForwardCheck(None, [], ["the forward pass: the reference is another model"])
     if is_uninitialized(reading.model):  # That is reported already, and would hide whatever else the pass can show.
         reading = replace(reading, model=without_kv_cache(reading.model))
-    served = Served(reading.model, deployment, verdict)
+    served = Served(reading.model, verdict)
     return context.team.lead(lambda: _run(reading, reference, sources, options, served, context))

@@ -3,16 +3,19 @@
 import math
 from dataclasses import replace
 
+from ckptfix.context import working
 from ckptfix.engines.deployment import resolve_deployment
-from ckptfix.engines.verdict import working_tp_degrees
+from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Refusal, errors
 from ckptfix.formats.schemes import describe
 from ckptfix.mappers.modelopt_config import SIDE_FILE
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.architecture import Architecture
+from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
-from ckptfix.operations.context import working
-from ckptfix.operations.loading import gate_up_option, load
+from ckptfix.operations.loading import load
+from ckptfix.operations.options import gate_up_option
+from ckptfix.remedies import Invocation, flags_of
 from ckptfix.reports import InspectReport, ModuleSummary
 from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.checkpoint import MANIFEST
@@ -43,6 +46,15 @@ def _stored_tensors(array: Array | None) -> set[str]:
     return {name for part in array.inputs for name in _stored_tensors(part)}
 
 
+def _format_of(matrix: Matrix) -> str:
+    words = [describe(matrix.stored_format)]
+    if matrix.format.name == "nvfp4" and matrix.input_scale:
+        words.append("W4A4")
+    if matrix.group_of_column:
+        words.append("act-order")
+    return " ".join(words)
+
+
 def _modules(reading: Reading) -> tuple[ModuleSummary, ...]:
     model, stored = reading.model, reading.checkpoint.tensors
     groups: dict[tuple[str, str], tuple[list[int], set[str]]] = {}
@@ -53,15 +65,10 @@ def _modules(reading: Reading) -> tuple[ModuleSummary, ...]:
         names.update(*map(_stored_tensors, arrays))
 
     for slot in model.slots():
-        m = model.matrices[slot.name]
-        scheme = describe(m.stored_format) + " W4A4" * (m.format.name == "nvfp4" and m.input_scale is not None)
-        parts = (m.codes, m.scales, m.zeros, m.global_scale, m.input_scale, m.group_of_column, m.bias)
-        count(
-            "mtp" if slot.is_draft else slot.kind,
-            scheme + " act-order" * bool(m.group_of_column),
-            math.prod(m.shape),
-            *parts,
-        )
+        matrix = model.matrices[slot.name]
+        arrays = (matrix.codes, matrix.scales, matrix.zeros, matrix.global_scale, matrix.input_scale)
+        kind = "mtp" if slot.is_mtp else slot.kind
+        count(kind, _format_of(matrix), math.prod(matrix.shape), *arrays, matrix.group_of_column, matrix.bias)
     for name, array in model.tensors.items():
         count(model.architecture.tensors[name].kind, array.dtype.lower(), math.prod(array.shape), array)
     summaries = (
@@ -76,12 +83,13 @@ def _sizes(architecture: Architecture) -> dict[str, int]:
 
 
 def _layer_count(model: Model) -> int:
-    return len({slot.layer for slot in model.architecture.tensors.values() if slot.layer and not slot.is_draft})
+    return len({slot.layer for slot in model.architecture.tensors.values() if slot.layer and not slot.is_mtp})
 
 
 def _describe(name: str, reading: Reading) -> InspectReport:
     model, architecture, modules = reading.model, reading.model.architecture, _modules(reading)
     deployment = replace(resolve_deployment({}), dp=1, moe_backend=None, no_plugin=False)
+    engine = engine_for(deployment)
     return InspectReport(
         ok=not errors(reading.findings),
         findings=reading.findings,
@@ -94,15 +102,15 @@ def _describe(name: str, reading: Reading) -> InspectReport:
         experts=max((expert_group.count for expert_group in architecture.expert_groups), default=0),
         sizes=_sizes(architecture),
         original_sizes=_sizes(unpadded(model).architecture),
-        gate_up=reading.gate_up if architecture.is_gpt_oss else None,
+        gate_up=reading.gate_up if architecture.family.is_gated else None,
         kv_scales=bool(model.kv_scales),
         kv_cache=model.kv_cache,
         tensors=len(reading.checkpoint.tensors),
         parameters=sum(module.parameters for module in modules),
         bytes=sum(array.nbytes for array in reading.checkpoint.tensors.values()),
         modules=modules,
-        tp=tuple(working_tp_degrees(model, replace(deployment, ep=False))),
-        tp_with_ep=tuple(working_tp_degrees(model, replace(deployment, ep=True))),
+        tp=tuple(engine.working_tp_degrees(model, replace(deployment, ep=False))),
+        tp_with_ep=tuple(engine.working_tp_degrees(model, replace(deployment, ep=True))),
     )
 
 
@@ -115,6 +123,7 @@ def inspect(ckpt: PathLike, *, source_gate_up: str | None = None) -> InspectRepo
     with working(ckpt):
         source = locate(ckpt)
         try:
-            return _describe(source.name, load(source, order, headers_only=True))
+            report = _describe(source.name, load(source, order, headers_only=True))
         except Refusal as refusal:
-            return InspectReport(ok=False, findings=refusal.findings, checkpoint=source.name)
+            report = InspectReport(ok=False, findings=refusal.findings, checkpoint=source.name)
+    return report.for_invocation(Invocation(source=source.name, shared_flags=flags_of(source_gate_up=order)))

@@ -1,37 +1,14 @@
-"""The options of `convert` that decide what is written, and those that it shares with `verify`."""
+"""Check and parse the options of the public functions."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from ckptfix.codes import CODES
+from ckptfix.engines.registry import RULES
 from ckptfix.findings import usage_error
-from ckptfix.models.matrix import GateUp
+from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp
 
-_LARGEST_PAD = 1 << 16
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?) ?(?:([kmgt])(i?))?b?", re.ASCII)
-
-
-@dataclass(frozen=True)
-class Options:
-    to: str
-    gate_up: GateUp | None
-    source_gate_up: GateUp | None
-    pad_hidden: int | None
-    pad_intermediate: int | None
-    weight_only: bool
-    allow_lossy: bool
-    max_shard_size: int
-    reference: str | None
-    # None where not given, as in the manifests that were written before these existed.
-    undo: list[str] | None = None
-    min_cosine: float | None = None
-    ignore: list[str] | None = None
-
-    def __post_init__(self) -> None:
-        for option, value in (("--pad-hidden", self.pad_hidden), ("--pad-intermediate", self.pad_intermediate)):
-            if value is not None and (type(value) is not int or not 1 <= value <= _LARGEST_PAD):
-                raise usage_error(option, f"{option} must be a whole number from 1 to {_LARGEST_PAD}.")
 
 
 def as_list(values: str | Iterable[str] | None) -> list[str]:
@@ -41,8 +18,8 @@ def as_list(values: str | Iterable[str] | None) -> list[str]:
 
 def parse_ignore(ignore: str | Iterable[str] | None) -> list[str]:
     codes = sorted({code for entry in as_list(ignore) for code in entry.split(",")})
-    if unknown := [code for code in codes if code not in CODES]:
-        raise usage_error("--ignore", f"{unknown[0][:60]!r} is not a finding code.", "Run: ckptfix explain")
+    if unknown := [code for code in codes if code not in CODES and code not in RULES]:
+        raise usage_error("--ignore", f"{unknown[0][:60]!r} is not a finding code or a rule.", "Run: ckptfix explain")
     return codes
 
 
@@ -60,3 +37,10 @@ def parse_size(size: str | int) -> int:
     if not match or (count := int(float(match[1]) * (1024 if match[3] else 1000) ** power)) < 1:
         raise usage_error("--max-shard-size", f"--max-shard-size is {str(size)[:40]!r}; write it like 5GB or 500MiB.")
     return count
+
+
+def gate_up_option(value: str | None, option: str) -> GateUp | None:
+    for order in (*GATE_UP_ORDERS, None):
+        if value == order:
+            return order
+    raise usage_error(option, f"{option} is {str(value)[:40]!r}; it must be one of {', '.join(GATE_UP_ORDERS)}.")

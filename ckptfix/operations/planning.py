@@ -2,18 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.verdict import PLUGIN_LAYOUTS, judge
+from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Finding, Refusal, errors, finding
 from ckptfix.mappers.reading import Reading, read_model
-from ckptfix.models.model import Model
-from ckptfix.operations.checks import FileChecks, check_against_kernel, check_files
-from ckptfix.operations.choice import Candidate, choose
-from ckptfix.operations.context import Context
-from ckptfix.operations.draft import Draft
-from ckptfix.operations.loading import load, load_reference, order_that_fits
-from ckptfix.operations.options import Options
-from ckptfix.operations.repair import repair_source
+from ckptfix.models.model import PLUGIN_DIALECTS, Model
+from ckptfix.operations.loading import load, load_reference
 from ckptfix.reports import Step
 from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, MANIFEST, ORDER_FILE, QUANTIZATION_FILES
@@ -21,16 +16,24 @@ from ckptfix.storage.documents import Document
 from ckptfix.storage.manifest import read_manifest
 from ckptfix.storage.plan import PlannedFile, plan_checkpoint, plan_copy
 from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source
+from ckptfix.targets.auto import Candidate, choose
+from ckptfix.targets.conversion import Conversion
+from ckptfix.targets.options import Options
+from ckptfix.targets.repair import repair_source
 from ckptfix.transforms.restore import restored
 from ckptfix.validators import side_files
+from ckptfix.validators.checks import FileChecks, check_against_kernel, check_files
 from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import check_architecture, check_settings
+from ckptfix.validators.rereadings import order_that_fits
 
 _REWRITTEN = (CONFIG, INDEX, MANIFEST, ORDER_FILE, *QUANTIZATION_FILES)
 
 
 @dataclass(frozen=True)
-class Conversion:
+class ConversionPlan:
+    """The files that `convert` will write, and what to check them against."""
+
     candidate: Candidate
     files: list[PlannedFile]
     baseline: Model
@@ -38,9 +41,11 @@ class Conversion:
     reference: Model | None
     findings: list[Finding]
     changed: bool
+    serve_flags: list[str] | None
+    """None where the output is not for the engine, or the engine was not judged."""
 
 
-def _settled(reading: Reading, reference: Model | None, options: Options) -> Reading:
+def _with_order_from_reference(reading: Reading, reference: Model | None, options: Options) -> Reading:
     """Only a note in the config tells GPTQ's two readings of gate and up apart, so a reference overrules it."""
     if reference is None or options.source_gate_up or reading.model.dialect != "gptq":
         return reading
@@ -48,26 +53,28 @@ def _settled(reading: Reading, reference: Model | None, options: Options) -> Rea
     return reading if order in (None, reading.gate_up) else read_model(reading.checkpoint, order)
 
 
-def _generation_config(draft: Draft, documents: dict[str, Document], reference: Source | None) -> Document | None:
+def _generation_config(
+    conversion: Conversion, documents: dict[str, Document], reference: Source | None
+) -> Document | None:
     """The file with its missing stop tokens added, or None where it can be copied."""
     # A source with no such file gets the reference's whole.
     donor = reference if GENERATION_CONFIG in documents else None
     if not (missing := side_files.missing_stop_tokens(documents, donor)):
         return None
     if donor and any(side_files.check_stop_tokens_against(documents, donor)):
-        draft.steps.append(Step("stop-token-missing", "Took stop tokens from the reference"))
+        conversion.steps.append(Step("stop-token-missing", "Took stop tokens from the reference"))
     return {**documents.get(GENERATION_CONFIG, {}), "eos_token_id": [*side_files.stop_tokens(documents), *missing]}
 
 
-def _gather_side_files(draft: Draft, source: Source, reference: Source | None) -> dict[str, Source]:
+def _gather_side_files(conversion: Conversion, source: Source, reference: Source | None) -> dict[str, Source]:
     def is_side_file(file: str) -> bool:
         return file not in _REWRITTEN and not file.endswith((".safetensors", ".safetensors.index.json"))
 
     files = {file: owner for file, owner in side_files.usable_files(source).items() if is_side_file(file)}
-    wanted = (*side_files.TOKENIZER_FILES, *side_files.code_files(draft.model.config), GENERATION_CONFIG)
+    wanted = (*side_files.TOKENIZER_FILES, *side_files.code_files(conversion.model.config), GENERATION_CONFIG)
     offered = side_files.usable_files(reference) if reference else {}
     # Custom code may import its neighbours.
-    needs_code = any(file not in files for file in side_files.code_files(draft.model.config))
+    needs_code = any(file not in files for file in side_files.code_files(conversion.model.config))
     taken = {
         file: owner
         for file, owner in offered.items()
@@ -75,9 +82,9 @@ def _gather_side_files(draft: Draft, source: Source, reference: Source | None) -
         and (file in wanted or file.startswith(f"{TEMPLATE_FOLDER}/") or (needs_code and file.endswith(".py")))
     }
     if taken:
-        draft.steps.append(Step("side-files", f"Took {', '.join(taken)} from the reference"))
+        conversion.steps.append(Step("side-files", f"Took {', '.join(taken)} from the reference"))
     files |= taken
-    draft.notes += side_files.check_side_files(draft.model.config, files, source)
+    conversion.notes += side_files.check_side_files(conversion.model.config, files, source)
     return files
 
 
@@ -94,9 +101,9 @@ def _is_a_copy(reading: Reading, candidate: Candidate) -> bool:
 
 
 def _has_changed(reading: Reading, checks: FileChecks, candidate: Candidate, deployment: Deployment) -> bool:
-    if errors(checks.findings) or errors(judge(reading.model, deployment).findings):
+    if errors(checks.findings) or errors(engine_for(deployment).judge(reading.model, deployment).findings):
         return True
-    if candidate.draft.options.undo or reading.model.kv_cache != candidate.stored.kv_cache:
+    if candidate.conversion.options.undo or reading.model.kv_cache != candidate.stored.kv_cache:
         return True
     same_layout = reading.model.dialect == candidate.stored.dialect
     # An output converted again is unpadded and padded on the way, and comes out as it went in.
@@ -110,56 +117,74 @@ def _has_same_form(reading: Reading, candidate: Candidate) -> bool:
     same_config = reading.checkpoint.config == candidate.checkpoint.config
     return (
         same_config
-        and not candidate.draft.options.source_gate_up
+        and not candidate.conversion.options.source_gate_up
         and form(reading.checkpoint.tensors) == form(candidate.checkpoint.tensors)
     )
 
 
 def _read_source(source: Source, reference: Model | None, options: Options, context: Context) -> Reading:
     headers_only = not isinstance(source, Folder)
-    reading = _settled(load(source, options.source_gate_up, headers_only=headers_only), reference, options)
+    reading = _with_order_from_reference(
+        load(source, options.source_gate_up, headers_only=headers_only), reference, options
+    )
     manifest = read_manifest(source)
     if manifest and (damage := errors(check_hashes(source, manifest, headers_only, context.team, context.progress))):
         raise Refusal(*damage)
     return reading
 
 
-def _require_same_model(draft: Draft, reference: Model) -> None:
-    """Said before the writing, which may take an hour; the weights are compared after it."""
-    mismatch = check_architecture(draft.model, reference)
-    if differences := draft.heeded([mismatch] if mismatch else check_settings(draft.model, reference)):
+def _require_same_model(conversion: Conversion, reference: Model) -> None:
+    """Refuse another model before the writing, which may take an hour. The weights are compared after it."""
+    mismatch = check_architecture(conversion.model, reference)
+    if differences := conversion.blocking([mismatch] if mismatch else check_settings(conversion.model, reference)):
         raise Refusal(*differences)
 
 
 def _plan_files(reading: Reading, candidate: Candidate, source: Source, reference: Source | None) -> list[PlannedFile]:
-    documents, copied = candidate.checkpoint.documents, _gather_side_files(candidate.draft, source, reference)
-    if generation := _generation_config(candidate.draft, reading.checkpoint.documents, reference):
+    documents, copied = candidate.checkpoint.documents, _gather_side_files(candidate.conversion, source, reference)
+    if generation := _generation_config(candidate.conversion, reading.checkpoint.documents, reference):
         documents[GENERATION_CONFIG] = generation
-    files = plan_checkpoint(candidate.checkpoint, candidate.draft.options.max_shard_size)
+    files = plan_checkpoint(candidate.checkpoint, candidate.conversion.options.max_shard_size)
     return files + [plan_copy(owner, file) for file, owner in sorted(copied.items()) if file not in documents]
 
 
 def _output_findings(candidate: Candidate, context: Context) -> list[Finding]:
-    draft, verdict, dialect = candidate.draft, candidate.verdict, candidate.stored.dialect
-    findings = [*draft.notes, *verdict.findings]
-    findings += check_against_kernel(replace(draft.model, dialect=dialect), verdict, context)
-    return findings + [finding("plugin-needed", "quant_method")] * (dialect in PLUGIN_LAYOUTS)
+    conversion, verdict, dialect = candidate.conversion, candidate.verdict, candidate.stored.dialect
+    findings = [*conversion.notes, *verdict.findings]
+    findings += check_against_kernel(replace(conversion.model, dialect=dialect), verdict, context)
+    if dialect in PLUGIN_DIALECTS:
+        findings.append(finding("plugin-needed", "quant_method"))
+    return findings
+
+
+def _serve_flags(candidate: Candidate, asked: Deployment) -> list[str] | None:
+    conversion = candidate.conversion
+    if not candidate.verdict.is_supported or conversion.deployment.has_engine != asked.has_engine:
+        return None
+    return conversion.engine.serve_flags(candidate.stored, conversion.deployment)
 
 
 def plan_conversion(
     source: Source, reference_source: Source | None, options: Options, deployment: Deployment, context: Context
-) -> Conversion:
-    """Of a checkpoint that is still on the Hub, only the headers are read. Raises Refusal."""
+) -> ConversionPlan:
+    """Plan the output. Of a checkpoint that is still on the Hub, only the headers are read. Raises Refusal."""
     reference = None
     if reference_source:
         reference = load_reference(reference_source, headers_only=not isinstance(reference_source, Folder))
     reading = _read_source(source, reference, options, context)
-    checks, base = check_files(reading, context), Draft(reading.model, options, deployment, context)
+    checks, base = check_files(reading, context), Conversion(reading.model, options, deployment, context)
     base.apply(restored(reading.model), "restore", "Undid the padding or reordering of an earlier conversion")
     if reference:
         _require_same_model(base, reference)
     repair_source(base, checks, reference if reference and reference.has_data else None)
     candidate = choose(base)
     files = _plan_files(reading, candidate, source, reference_source)
-    changed = _has_changed(reading, checks, candidate, deployment)
-    return Conversion(candidate, files, base.model, reference, _output_findings(candidate, context), changed)
+    return ConversionPlan(
+        candidate=candidate,
+        files=files,
+        baseline=base.model,
+        reference=reference,
+        findings=_output_findings(candidate, context),
+        changed=_has_changed(reading, checks, candidate, deployment),
+        serve_flags=_serve_flags(candidate, deployment),
+    )

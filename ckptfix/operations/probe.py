@@ -1,18 +1,19 @@
 """`ckptfix.probe`: say whether a running server gives the numbers of the checkpoint's own weights."""
 
 import os
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from ckptfix.context import Context, working
 from ckptfix.engines.deployment import resolve_deployment
-from ckptfix.findings import Finding, Refusal, environment_failures, errors, fold, usage_error
-from ckptfix.operations.context import Context, working
+from ckptfix.engines.registry import engine_for
+from ckptfix.findings import Finding, Refusal, environment_failures, errors, finding, fold, usage_error
+from ckptfix.operations.options import gate_up_option
 from ckptfix.probe.client import Client
 from ckptfix.probe.connection import Connection, NotFinite
 from ckptfix.probe.expected import Expected, is_replaceable, read_expected, write_expected
 from ckptfix.probe.judgement import Setup, blamed, judge, judge_decoding
-from ckptfix.probe.suspects import likely_fault
+from ckptfix.remedies import Invocation, flags_of
 from ckptfix.reports import ProbeReport
 from ckptfix.storage.locating import locate
 from ckptfix.storage.sources import PathLike, Source
@@ -39,7 +40,7 @@ def _check_seconds(option: str, value: float, least: float) -> None:
 
 
 def _check_save_path(path: Path) -> None:
-    """Before the forward pass, which may take minutes."""
+    """Refuse a bad path before the forward pass, which may take minutes."""
     if path.is_dir() or not path.parent.is_dir():
         raise usage_error("--save", f"{path} is a folder, or is in none.", "Name a file in a folder that exists.")
     if path.exists() and not is_replaceable(path):
@@ -52,9 +53,8 @@ def _setup(connection: Connection, gpu: str | None, moe_backend: str | None, kv_
         raise usage_error("--kv-cache-dtype", f"--kv-cache-dtype is {cache[:40]!r}; it must be auto, bfloat16 or fp8.")
     deployment = resolve_deployment({"gpu": gpu, "moe_backend": moe_backend, "vllm": "none"})
     # This machine's GPU says nothing of a server elsewhere.
-    origin = deployment.origins["gpu"]
-    is_known = origin in ("flag", "environment") or (origin == "detected" and connection.is_local)
-    return Setup(deployment, is_known, cache.startswith("fp8"))
+    is_known = deployment.was_given("gpu") or (deployment.origins["gpu"] == "detected" and connection.is_local)
+    return Setup(engine_for(deployment), deployment, gpu_is_known=is_known, fp8_cache=cache.startswith("fp8"))
 
 
 def _compute(
@@ -63,17 +63,20 @@ def _compute(
     """The expected values, the perplexity, and what that says of the checkpoint itself."""
     from ckptfix.forward import choose_device
     from ckptfix.forward.prompts import choose_prompts, read_prompts
-    from ckptfix.operations.loading import gate_up_option, load
+    from ckptfix.operations.loading import load
 
     order, entries = gate_up_option(gate_up, "--source-gate-up"), read_prompts(prompts)
     chosen = choose_device(device, "Computing the expected values")
+    from ckptfix.forward.garbage import Judge
     from ckptfix.forward.outcome import Setting
     from ckptfix.forward.runner import computing
-    from ckptfix.operations.garbage import Judge
     from ckptfix.probe.computing import compute_expected
 
     folder = source.download()
     reading = load(folder, order)
+    if (family := reading.model.architecture.family).layers_module is None:
+        detail = f"ckptfix does not know how {family.title}'s layers run, so it cannot compute what is right."
+        raise Refusal(finding("forward-failed", "model_type", detail, fix="Check the server's answers yourself."))
     vocabulary = reading.model.architecture.number("vocab_size")
     tokens = choose_prompts(entries, [folder], vocabulary, _MOST_TOKENS)
     if sum(tokens.lengths) - len(tokens.ids) < _FEWEST_POSITIONS:
@@ -83,12 +86,12 @@ def _compute(
     built_in = tokens if entries is None else choose_prompts(None, [folder], vocabulary)
     with computing(context.team):
         findings = Judge(reading, built_in, Setting(chosen, context.team, context.progress)).alone(losses)
-    command = f"convert {shlex.quote(source.name)} DST"
-    return expected, losses.perplexity(), [replace(f, fix=f.fix.replace("convert SRC DST", command)) for f in findings]
+    return expected, losses.perplexity(), findings
 
 
 def _examine(report: ProbeReport, client: Client, expected: Expected, setup: Setup) -> ProbeReport:
     url = client.connection.url
+    report = replace(report, model=client.connection.quoted(client.model), server_version=client.version())
     try:
         served = [top for prompt in expected.prompts for top in client.read(prompt)]
         agreement, findings = judge(expected, served, setup, url)
@@ -101,7 +104,7 @@ def _examine(report: ProbeReport, client: Client, expected: Expected, setup: Set
             agreement, more = judge_decoding(expected, agreement, generated, read, url)
             report, findings = replace(report, agreement=agreement), findings + more
     except NotFinite:
-        suspect = likely_fault(expected.traits, setup.deployment, setup.gpu_is_known)
+        suspect = setup.likely_fault(expected)
         findings = [blamed("server-not-finite", url, "The server computes NaN or infinity.", suspect)]
     return replace(
         report, ok=not errors(findings), findings=fold([*report.findings, *findings]), not_checked=(_NOT_CHECKED,)
@@ -157,14 +160,19 @@ def probe(
             if errors(report.findings):  # A server that gave these numbers would be faithful, and of no use.
                 raise Refusal(*report.findings)
         except Refusal as refusal:
-            return replace(report, findings=refusal.findings, not_checked=("any server: nothing says what is right",))
-        report = replace(report, checkpoint=values.checkpoint, positions=len(values.predictions))
-        if save is not None:
-            with environment_failures(save):
-                write_expected(values, Path(save))
-            report = replace(report, saved=os.fspath(save))
-        if not (client and setup):
-            return replace(report, ok=True, not_checked=("any server: no URL was given",))
-        client.connect(model, wait, context.progress)
-        report = replace(report, model=client.connection.quoted(client.model), server_version=client.version())
-        return _examine(report, client, values, setup)
+            report = replace(report, findings=refusal.findings, not_checked=("any server: nothing says what is right",))
+        else:
+            report = replace(report, checkpoint=values.checkpoint, positions=len(values.predictions))
+            if save is not None:
+                with environment_failures(save):
+                    write_expected(values, Path(save))
+                report = replace(report, saved=os.fspath(save))
+            if client and setup:
+                client.connect(model, wait, context.progress)
+                report = _examine(report, client, values, setup)
+            else:
+                report = replace(report, ok=True, not_checked=("any server: no URL was given",))
+    if source is None:  # The saved values name a checkpoint that may be on another machine.
+        return report
+    flags = flags_of(gpu=gpu, moe_backend=moe_backend, source_gate_up=source_gate_up)
+    return report.for_invocation(Invocation(source=source.name, shared_flags=flags))

@@ -1,22 +1,21 @@
 """`ckptfix.verify`: say whether a checkpoint will serve correctly on a deployment, and why not."""
 
-import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ckptfix.context import Context, working
 from ckptfix.engines.deployment import Deployment, resolve_deployment
-from ckptfix.engines.verdict import Verdict, judge, serve_command
+from ckptfix.engines.interface import Verdict
+from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Finding, Refusal, errors, finding, fold, usage_error
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.matrix import GateUp
 from ckptfix.models.model import Model
-from ckptfix.operations.checks import check_against_kernel, check_files
-from ckptfix.operations.context import Context, working
 from ckptfix.operations.forward import ForwardOptions, check_forward, forward_options
-from ckptfix.operations.loading import gate_up_option, load, load_reference
-from ckptfix.operations.options import check_min_cosine, parse_ignore
-from ckptfix.operations.remedies import with_remedies
+from ckptfix.operations.loading import load, load_reference
+from ckptfix.operations.options import check_min_cosine, gate_up_option, parse_ignore
+from ckptfix.remedies import Invocation, by_converting, flags_of
 from ckptfix.reports import VerifyReport
 from ckptfix.reports.comparison import summarize
 from ckptfix.storage.documents import Document, section, texts
@@ -24,26 +23,29 @@ from ckptfix.storage.locating import locate
 from ckptfix.storage.manifest import Manifest, read_manifest
 from ckptfix.storage.sources import Folder, PathLike, Source
 from ckptfix.transforms.restore import restored
+from ckptfix.validators.checks import check_against_kernel, check_files
 from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import ReferenceCheck, compare
+from ckptfix.validators.rereadings import with_remedies
 from ckptfix.validators.side_files import check_side_files, check_stop_tokens_against, usable_files
 
 # With these, the weights are whole, and transformers runs them correctly.
 _FAULTS_ONLY_WHEN_SERVED = ("embeddings-tied", "kv-scales-uncalibrated")
-_REMEDIES_FOR_THE_ORIGINAL = ("hash-mismatch", "side-file-changed", "padding-not-zero")
 
 
-@dataclass(frozen=True)
-class _Request:
+@dataclass(frozen=True, kw_only=True)
+class _VerifyRequest:
     source: Source
     reference: Source | None
     gate_up: GateUp | None
     quick: bool
     min_cosine: float | None
     forward: ForwardOptions | None
+    ignore: list[str]
+    strict: bool
 
 
-def _against_reference(request: _Request, reading: Reading, context: Context) -> ReferenceCheck:
+def _against_reference(request: _VerifyRequest, reading: Reading, context: Context) -> ReferenceCheck:
     if request.reference is None:
         return ReferenceCheck([], not_checked=["the weights themselves: pass --reference to compare them"])
     model = restored(reading.model)
@@ -57,10 +59,11 @@ def _against_reference(request: _Request, reading: Reading, context: Context) ->
 
 
 def _check_given_order(reading: Reading, deployment: Deployment) -> list[Finding]:
+    if not (reading.overrules_engine and deployment.has_engine):
+        return []
     detail = f"Gate and up are {reading.gate_up}, as --source-gate-up says, and vLLM would read them otherwise."
-    fix = f"Run: ckptfix convert SRC DST --source-gate-up {reading.gate_up}"
-    misread = reading.overrules_engine and deployment.vllm is not None
-    return [finding("gate-up-misordered", "--source-gate-up", detail, fix=fix)] if misread else []
+    fix = by_converting("Run:", "--source-gate-up", reading.gate_up)
+    return [finding("gate-up-misordered", "--source-gate-up", detail, fix=fix)]
 
 
 def _known_finite(model: Model, compared: ReferenceCheck) -> set[str]:
@@ -70,20 +73,22 @@ def _known_finite(model: Model, compared: ReferenceCheck) -> set[str]:
 
 
 def _decided(item: Finding) -> Finding:
-    """What the weights alone left open, once the forward pass has found no fault."""
+    """Settle what the weights alone left open, once the forward pass has found no fault."""
     if item.code != "weights-undecided":
         return item
-    return replace(item, severity="info", fix="Nothing to do: the forward pass found these layers' outputs sound.")
+    return replace(item, severity="info").with_remedy(
+        "Nothing to do: the forward pass found these layers' outputs sound."
+    )
 
 
 def _with_forward(
-    report: VerifyReport, request: _Request, reading: Reading, verdict: Verdict, context: Context
+    report: VerifyReport, request: _VerifyRequest, reading: Reading, verdict: Verdict, context: Context
 ) -> VerifyReport:
     if request.forward is None:
         return report
     sources: list[Source] = [source.download() for source in (request.source, request.reference) if source]
     reference = load_reference(sources[1]) if request.reference else None
-    result = check_forward(reading, reference, sources, request.forward, report.deployment, verdict, context)
+    result = check_forward(reading, reference, sources, request.forward, verdict, context)
     if result.summary and result.summary.logits and not errors(result.findings):
         report = replace(report, findings=tuple(map(_decided, report.findings)))
     return _extended(replace(report, forward=result.summary), result.findings, result.not_checked)
@@ -93,35 +98,73 @@ def _extended(report: VerifyReport, findings: Iterable[Finding] = (), not_checke
     return replace(report, findings=(*report.findings, *findings), not_checked=(*report.not_checked, *not_checked))
 
 
-def _check(report: VerifyReport, request: _Request, manifest: Manifest | None, context: Context) -> VerifyReport:
-    source, deployment = request.source if request.quick else request.source.download(), report.deployment
+def _as_without_engine(item: Finding) -> Finding:
+    return replace(item, severity="warning") if item.code in _FAULTS_ONLY_WHEN_SERVED else item
+
+
+def _not_checked(request: _VerifyRequest, model: Model, deployment: Deployment, verdict: Verdict) -> Iterator[str]:
+    if request.quick:
+        yield "scales, values and hashes: --quick reads headers and configs only"
+    if request.forward is None and any(matrix.input_scale for matrix in model.matrices.values()):
+        yield "whether the input scales fit real inputs: pass --forward"
+    if not deployment.has_engine:
+        yield "any engine: --vllm none judges the files alone"
+    elif not verdict.is_supported:
+        yield "whether the engine serves it: ckptfix has no profile for this family"
+
+
+def _check_model(
+    report: VerifyReport, request: _VerifyRequest, source: Source, context: Context
+) -> tuple[VerifyReport, Reading, Verdict]:
+    """Run every check but the forward pass. Raises Refusal for a checkpoint that cannot be read."""
+    deployment, engine = report.deployment, engine_for(report.deployment)
+    reading = load(source, request.gate_up, headers_only=request.quick)
+    model, verdict = reading.model, engine.judge(reading.model, deployment)
+    compared = _against_reference(request, reading, context)
+    findings = [*check_files(reading, context, _known_finite(model, compared)).findings, *verdict.findings]
+    if not deployment.has_engine:
+        findings = list(map(_as_without_engine, findings))
+    findings += _check_given_order(reading, deployment)
+    findings += check_against_kernel(model, verdict, context)
+    findings += check_side_files(model.config, usable_files(source), source)
+    report = replace(report, kernel=verdict.kernel, comparison=summarize(compared.differences))
+    if verdict.is_supported:
+        flags = engine.serve_flags(model, verdict.workaround or deployment)
+        report = replace(report, serve=engine.serve_command(source.name, flags))
+    report = _extended(report, findings, _not_checked(request, model, deployment, verdict))
+    return _extended(report, compared.findings, compared.not_checked), reading, verdict
+
+
+def _stopped(report: VerifyReport, refusal: Refusal) -> VerifyReport:
+    return _extended(report, refusal.findings, ["everything past the faults above, which stop the reading"])
+
+
+def _check(report: VerifyReport, request: _VerifyRequest, manifest: Manifest | None, context: Context) -> VerifyReport:
+    source = request.source if request.quick else request.source.download()
     if manifest:
         report = _extended(report, check_hashes(source, manifest, request.quick, context.team, context.progress))
     try:
-        reading = load(source, request.gate_up, headers_only=request.quick)
-        model, verdict = reading.model, judge(reading.model, deployment)
-        compared = _against_reference(request, reading, context)
-        findings = [*check_files(reading, context, _known_finite(model, compared)).findings, *verdict.findings]
-        if deployment.vllm is None:
-            findings = [replace(f, severity="warning") if f.code in _FAULTS_ONLY_WHEN_SERVED else f for f in findings]
-        findings += _check_given_order(reading, deployment)
-        findings += check_against_kernel(model, verdict, context)
-        findings += check_side_files(model.config, usable_files(source), source)
-        serve = serve_command(source.name, model, verdict.avoiding or deployment)
-        report = _extended(replace(report, kernel=verdict.kernel, serve=serve), findings)
-        if request.quick:
-            report = _extended(
-                report, not_checked=["scales, values and hashes: --quick reads headers and configs only"]
-            )
-        if request.forward is None and any(matrix.input_scale for matrix in model.matrices.values()):
-            report = _extended(report, not_checked=["whether the input scales fit real inputs: pass --forward"])
-        if deployment.vllm is None:
-            report = _extended(report, not_checked=["any engine: --vllm none judges the files alone"])
-        report = replace(report, comparison=summarize(compared.differences))
-        report = _extended(report, compared.findings, compared.not_checked)
-        return _with_forward(report, request, reading, verdict, context)
+        report, reading, verdict = _check_model(report, request, source, context)
     except Refusal as refusal:
-        return _extended(report, refusal.findings, ["everything past the faults above, which stop the reading"])
+        # --ignore does not apply here: it must not pass a checkpoint that was never checked.
+        report = _stopped(report, refusal)
+        return replace(report, ok=False, findings=fold(report.findings))
+    try:
+        report = _with_forward(report, request, reading, verdict, context)
+    except Refusal as refusal:
+        report = _stopped(report, refusal)
+    report = report.ignoring(request.ignore)
+    failing = ("error", "warning") if request.strict else ("error",)
+    findings = fold(report.findings)
+    return replace(report, ok=not any(item.severity in failing for item in findings), findings=findings)
+
+
+def _manifest_of(source: Source) -> tuple[Manifest | None, tuple[Finding, ...]]:
+    """Read the manifest if there is one, or else say why it cannot be read."""
+    try:
+        return read_manifest(source), ()
+    except Refusal as refusal:
+        return None, refusal.findings
 
 
 def _converted_for(manifest: Manifest | None) -> Document:
@@ -129,33 +172,6 @@ def _converted_for(manifest: Manifest | None) -> Document:
     result = manifest.result if manifest else {}
     settings, guessed = section(result, "deployment"), texts(result.get("guessed"))
     return {name: value for name, value in settings.items() if name not in guessed or value is None}
-
-
-def _runnable(item: Finding, report: VerifyReport, gate_up: GateUp | None) -> Finding:
-    """The remedy with this checkpoint and the deployment flags given, so that it can be pasted."""
-    if item.code in _REMEDIES_FOR_THE_ORIGINAL:
-        return item
-    given = {
-        name: value for name, value in report.deployment.settings().items() if report.deployment.origins[name] == "flag"
-    }
-    flags = "".join(
-        f" {option}" + ("" if value is True else f" {value}")
-        for name, value in (given | {"source_gate_up": gate_up}).items()
-        if value and (option := f"--{name.replace('_', '-')}") not in item.fix
-    )
-    return replace(
-        item, fix=item.fix.replace("convert SRC DST", f"convert {shlex.quote(report.checkpoint)} DST{flags}")
-    )
-
-
-def _concluded(report: VerifyReport, ignore: list[str], strict: bool, gate_up: GateUp | None) -> VerifyReport:
-    # Ignoring a fault that stopped the reading must not pass a checkpoint that was never checked.
-    was_read = bool(report.serve)
-    report = report.ignoring(ignore) if was_read else report
-    findings = fold(report.findings)
-    failing = [item for item in findings if item.severity != "info"] if strict else errors(findings)
-    findings = tuple(_runnable(item, report, gate_up) for item in findings)
-    return replace(report, ok=was_read and not failing, findings=findings)
 
 
 def verify(
@@ -196,11 +212,17 @@ def verify(
         options = forward_options(
             forward=forward, quick=quick, device=device, prompts=prompts, max_kl=max_kl, has_reference=other is not None
         )
-        request = _Request(source, other, order, quick, min_cosine, options)
-        try:
-            manifest, unreadable = read_manifest(source), ()
-        except Refusal as refusal:
-            manifest, unreadable = None, refusal.findings  # type: ignore[assignment]
+        request = _VerifyRequest(
+            source=source,
+            reference=other,
+            gate_up=order,
+            quick=quick,
+            min_cosine=min_cosine,
+            forward=options,
+            ignore=ignored,
+            strict=strict,
+        )
+        manifest, unreadable = _manifest_of(source)
         deployment = resolve_deployment(flags, _converted_for(manifest))
         result = VerifyReport(
             ok=False,
@@ -209,7 +231,9 @@ def verify(
             reference=other.name if other else None,
             deployment=deployment,
         )
-        result = _concluded(_check(result, request, manifest, context), ignored, strict, request.gate_up)
+        shared_flags = {**deployment.flags(), **flags_of(source_gate_up=order)}
+        invocation = Invocation(source=source.name, reference=result.reference, shared_flags=shared_flags)
+        result = _check(result, request, manifest, context).for_invocation(invocation)
         if report is not None:
             from ckptfix.reports.page import write_page
 
@@ -218,13 +242,8 @@ def verify(
 
 
 def _check_report_path(path: Path, *sources: Source | None) -> None:
-    files = {
-        s.path(file).resolve()
-        for s in sources
-        if isinstance(s, Folder)
-        for file in s.sizes
-        if not file.endswith(".html")
-    }
+    folders = [source for source in sources if isinstance(source, Folder)]
+    files = {folder.path(file).resolve() for folder in folders for file in folder.sizes if not file.endswith(".html")}
     path.parent.stat()  # A missing folder is said now, and not after minutes of checking.
     if path.is_dir() or path.resolve() in files:
         raise usage_error("--report", "--report names a folder, or a file of the checkpoint.", "Name a new .html file.")

@@ -59,7 +59,8 @@ def decode(plain: Quantized, module_format: ModuleFormat) -> torch.Tensor:
     else:
         values = torch.tensor(FP4_VALUES, dtype=torch.float32, device=codes.device)[codes.long()]
     values = values * plain.scale.float().repeat_interleave(values.shape[-1] // plain.scale.shape[-1], dim=-1)
-    return values if plain.global_scale is None else values * plain.global_scale[..., None, None]
+    weights: torch.Tensor = values if plain.global_scale is None else values * plain.global_scale[..., None, None]
+    return weights
 
 
 def expert_outputs(

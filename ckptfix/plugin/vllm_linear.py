@@ -35,20 +35,22 @@ def marlin_linear(
 ) -> torch.Tensor:
     """vLLM's wrappers find the padding from the shape of `weight`, and pad and trim the activations to suit."""
     shared = {"input": tokens, "weight": weight, "weight_scale": scale, "workspace": workspace, "bias": None}
+    inputs = tokens.shape[-1]
+    product: torch.Tensor
     if module_format.name == "nvfp4":
-        return apply_fp4_marlin_linear(
-            **shared, weight_global_scale=global_scale, size_n=outputs, size_k=tokens.shape[-1]
+        product = apply_fp4_marlin_linear(**shared, weight_global_scale=global_scale, size_n=outputs, size_k=inputs)
+    elif module_format.name == "fp8":
+        product = apply_fp8_marlin_linear(**shared, size_n=outputs, size_k=inputs)
+    else:
+        product = marlin_utils.apply_gptq_marlin_linear(
+            **shared,
+            **_ACT_ORDER_OFF,
+            weight_zp=None,
+            wtype=scalar_types.uint4b8 if module_format.name == "int4" else scalar_types.uint8b128,
+            output_size_per_partition=outputs,
+            input_size_per_partition=inputs,
         )
-    if module_format.name == "fp8":
-        return apply_fp8_marlin_linear(**shared, size_n=outputs, size_k=tokens.shape[-1])
-    return marlin_utils.apply_gptq_marlin_linear(
-        **shared,
-        **_ACT_ORDER_OFF,
-        weight_zp=None,
-        wtype=scalar_types.uint4b8 if module_format.name == "int4" else scalar_types.uint8b128,
-        output_size_per_partition=outputs,
-        input_size_per_partition=tokens.shape[-1],
-    )
+    return product
 
 
 @functools.cache

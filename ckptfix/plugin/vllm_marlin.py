@@ -69,7 +69,7 @@ class OutsideExperts(InsideExperts):
 
         def multiply(inputs: torch.Tensor, stack: Quantized, repeats: int) -> torch.Tensor:
             outputs = stack.scale.shape[-1]
-            return ops.moe_wna16_marlin_gemm(
+            product: torch.Tensor = ops.moe_wna16_marlin_gemm(
                 input=inputs,
                 output=inputs.new_zeros((rows, outputs)),  # The rows of other ranks' experts are never written.
                 b_qweight=stack.weight,
@@ -94,6 +94,7 @@ class OutsideExperts(InsideExperts):
                 is_zp_float=False,
                 **_UNUSED_FEATURES_OFF,
             )
+            return product
 
         activated = hidden_states.new_empty((rows, intermediate))
         first = multiply(hidden_states, Quantized(w1, self.w1_scale, self.g1_alphas, self.w1_bias), top_k)

@@ -6,6 +6,7 @@ and not assumed, by running copies of the tokens with a server's roundings besid
 
 from itertools import accumulate
 
+from ckptfix.engines.interface import CheckpointTraits
 from ckptfix.findings import Refusal, finding
 from ckptfix.forward.arithmetic import EXACT, Variant, has_quantized_inputs
 from ckptfix.forward.perplexity import Losses
@@ -14,8 +15,9 @@ from ckptfix.forward.ranges import is_clipped
 from ckptfix.forward.runner import Runner, computing
 from ckptfix.models.model import Model
 from ckptfix.probe.distance import TOP, Top, distances
-from ckptfix.probe.expected import ARITHMETICS, Expected, Traits
+from ckptfix.probe.expected import ARITHMETICS, Expected
 from ckptfix.progress import Progress
+from ckptfix.remedies import by_verifying
 from ckptfix.workers import Team
 
 # The plugin serves these on Marlin whatever the GPU, and Marlin reads no input scale.
@@ -24,7 +26,7 @@ _WEIGHT_ONLY_DIALECTS = ("nvfp4", "marlin")
 
 def _input_formats(model: Model, with_experts: bool = True) -> set[str]:
     """The formats to which some kernel would round activations."""
-    slots = [slot for slot in model.slots() if not slot.is_draft and (with_experts or slot.expert is None)]
+    slots = [slot for slot in model.slots() if not slot.is_mtp and (with_experts or slot.expert is None)]
     matrices = [model.matrices[slot.name] for slot in slots]
     formats = {matrix.format.name for matrix in matrices if has_quantized_inputs(matrix)}
     return set() if model.dialect in _WEIGHT_ONLY_DIALECTS else formats
@@ -36,7 +38,7 @@ def _variants(model: Model) -> dict[str, Variant]:
     variants = {"exact": EXACT, "bf16": Variant(bf16=True), "fp8": fp8}
     if "nvfp4" in formats:
         variants["fp4"] = fp8._replace(quantized_inputs=tuple(formats))
-    if model.architecture.is_gpt_oss:
+    if model.architecture.family.has_expert_biases:
         variants["no biases"] = Variant(expert_biases=False)
     return variants
 
@@ -52,7 +54,7 @@ def _predictions(runner: Runner, losses: Losses, progress: Progress) -> list[lis
         for own, logits in zip(tops, variants, strict=True):
             if not logits.isfinite().all():
                 detail = "The checkpoint's own forward pass gives NaN or infinity, so no server can be right."
-                raise Refusal(finding("forward-not-finite", (), detail, fix="Run: ckptfix verify CKPT --forward"))
+                raise Refusal(finding("forward-not-finite", (), detail, fix=by_verifying("Run:", "--forward")))
             values, ids = logits.log_softmax(-1).topk(min(TOP, logits.shape[-1]))
             own += [dict(zip(*pair, strict=True)) for pair in zip(ids.tolist(), values.tolist(), strict=True)]
     # A server gives no prompt log-probabilities for what follows a prompt.
@@ -70,7 +72,7 @@ def compute_expected(
         predictions = dict(zip(variants, _predictions(runner, losses, progress), strict=True))
     ranges = [item for item in runner.ranges() if not item.is_cache] if _input_formats(model) else []
     clipped = sorted(filter(is_clipped, ranges), key=lambda item: -item.clipped_energy / item.energy)
-    traits = Traits(
+    traits = CheckpointTraits(
         family=model.architecture.family.name,
         dialect=model.dialect,
         expert_format=next((matrix.format.name for matrix in model.served_experts() if not matrix.is_dense), "dense"),

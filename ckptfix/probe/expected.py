@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from ckptfix.engines.interface import CheckpointTraits
 from ckptfix.findings import UsageError, usage_error
 from ckptfix.probe.distance import TOP, Top
 
@@ -18,25 +19,9 @@ _DIGITS = 4
 
 
 @dataclass(frozen=True)
-class Traits:
-    """What the judgement needs to know of the checkpoint."""
-
-    family: str
-    dialect: str
-    expert_format: str
-    hidden_size: int
-    fp8_inputs: bool
-    fp4_linears: bool
-    """Whether anything but the routed experts may have its inputs rounded to FP4."""
-    fp8_cache: bool
-    worst_input_scale: str
-    """The name of an input scale that clips its inputs, or empty."""
-
-
-@dataclass(frozen=True)
 class Expected:
     checkpoint: str
-    traits: Traits
+    traits: CheckpointTraits
     prompts: list[list[int]]
     predictions: list[Top]
     """After each token of each prompt but its last, in float32."""
@@ -97,13 +82,13 @@ def _predictions(rows: Any) -> list[Top]:
 
 
 def _parsed(document: dict[str, Any]) -> Expected:
-    traits = {item.name: document["traits"][item.name] for item in fields(Traits)}
-    if not all(type(traits[item.name]) is item.type for item in fields(Traits)):
+    traits = {item.name: document["traits"][item.name] for item in fields(CheckpointTraits)}
+    if not all(type(traits[item.name]) is item.type for item in fields(CheckpointTraits)):
         raise TypeError("a trait has the wrong type")
     names = ARITHMETICS if "fp4" in document["noise"] else ARITHMETICS[:2]
     expected = Expected(
         str(document["checkpoint"]),
-        Traits(**traits),
+        CheckpointTraits(**traits),
         [_listed(prompt, int) for prompt in _listed(document["prompts"], list)],
         _predictions(document["predictions"]),
         {name: _listed(document["noise"][name], float, int) for name in names},

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.interface import Engine, Suspect
 from ckptfix.findings import Finding, errors, finding
 from ckptfix.probe.distance import Top, distances, likeliest, quantile
 from ckptfix.probe.expected import Expected
-from ckptfix.probe.suspects import Suspect, dropped_biases, likely_fault
 from ckptfix.reports.behaviour import ServerAgreement
 
 # How many times the imitated noise a right server may show. docs/behaviour.md has the measurements.
@@ -35,9 +35,14 @@ _BLACKWELL = 100
 class Setup:
     """What is known of the server's kernels."""
 
+    engine: Engine
     deployment: Deployment
     gpu_is_known: bool
     fp8_cache: bool
+
+    def likely_fault(self, expected: Expected) -> Suspect:
+        """Name the engine's likeliest fault for this checkpoint."""
+        return self.engine.likely_fault(expected.traits, self.deployment, self.gpu_is_known)
 
 
 def _stretches(expected: Expected) -> Iterator[slice]:
@@ -114,7 +119,8 @@ def _arithmetics(expected: Expected, setup: Setup) -> tuple[str, str | None]:
 
 
 def blamed(code: str, url: str, detail: str, suspect: Suspect) -> Finding:
-    item = finding(code, url, detail, fix=suspect.fix, evidence=suspect.evidence)
+    """Make a finding that names the suspected cause and gives its remedy."""
+    item = finding(code, url, detail, fix=suspect.remedy, evidence=suspect.evidence, rule=suspect.rule)
     return replace(item, message=f"{item.message} {suspect.cause}")
 
 
@@ -146,13 +152,13 @@ def _lacks_biases(expected: Expected, served: list[Top], agreement: ServerAgreem
 def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tuple[ServerAgreement, list[Finding]]:
     known, possible = _arithmetics(expected, setup)
     agreement = _agreement(expected, served, known)
-    suspect = likely_fault(expected.traits, setup.deployment, setup.gpu_is_known)
+    suspect = setup.likely_fault(expected)
     if symptom := _symptom(expected, served):
         return agreement, [blamed(symptom[0], url, symptom[1], suspect)]
     if _lacks_biases(expected, served, agreement):
         # This needs no limit, so it holds where the allowance for quantized activations is wider than the fault.
         detail = "The server's log-probabilities are those of the model without its expert biases."
-        return agreement, [blamed("server-differs", url, detail, dropped_biases(expected.traits))]
+        return agreement, [blamed("server-differs", url, detail, setup.engine.why_biases_are_dropped(expected.traits))]
     excess, power = _excess(agreement), _check_power(expected, known, url)
     if excess is None or errors(power):
         return agreement, power
@@ -160,8 +166,8 @@ def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tupl
         detail = f"{excess} Rounding activations to FP4, as Blackwell's kernels do, would explain it."
         return agreement, [finding("server-gpu-unknown", url, detail)]
     if known == "bf16" and not _excess(_agreement(expected, served, "fp8")):
-        fix = f"If the server runs with --kv-cache-dtype fp8, pass that to the probe too. Otherwise: {suspect.fix}"
-        suspect = Suspect("An FP8 KV cache would explain that much.", fix)
+        first = "If the server runs with --kv-cache-dtype fp8, pass that to the probe too. Otherwise:"
+        suspect = Suspect("An FP8 KV cache would explain that much.", suspect.remedy.after(first))
     return agreement, [blamed("server-differs", url, excess, suspect)]
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Finding
+from ckptfix.remedies import Invocation
 from ckptfix.reports.behaviour import ForwardSummary, ServerAgreement
 
 SCHEMA = 1
@@ -34,13 +35,17 @@ class Report:
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()
 
-    def ignoring(self: AnyReport, codes: Container[str]) -> AnyReport:
-        """The report with the findings of these codes moved to `not_checked`."""
-        found = sorted({item.code for item in self.findings if item.code in codes})
+    def for_invocation(self: AnyReport, invocation: Invocation) -> AnyReport:
+        """Return the report with the run's paths and options in every remedy."""
+        return replace(self, findings=tuple(item.for_invocation(invocation) for item in self.findings))
+
+    def ignoring(self: AnyReport, names: Container[str]) -> AnyReport:
+        """Return the report with the findings of these codes and rules moved to `not_checked`."""
+        found = sorted({name for item in self.findings if (name := item.named_in(names))})
         return replace(
             self,
-            findings=tuple(item for item in self.findings if item.code not in codes),
-            not_checked=(*self.not_checked, *(f"{code}: found, and ignored as asked" for code in found)),
+            findings=tuple(item for item in self.findings if not item.named_in(names)),
+            not_checked=(*self.not_checked, *(f"{name}: found, and ignored as asked" for name in found)),
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ckptfix.reports.behaviour import (
     forward_row,
     ranking_row,
 )
-from ckptfix.reports.words import EVIDENCE, counted, describe_deployment, describe_verdict, printable
+from ckptfix.reports.words import counted, describe_deployment, describe_evidence, describe_verdict, printable
 
 _SHADES = 8
 _NAMES_SHOWN = 4
@@ -34,12 +34,15 @@ def _names(names: Iterable[str]) -> str:
 
 
 def _finding(item: Finding) -> Iterator[str]:
-    evidence = f" <small>{_text(EVIDENCE.get(item.evidence, item.evidence))}</small>" if item.evidence else ""
+    evidence = f" <small>{_text(describe_evidence(item))}</small>" if item.evidence else ""
     yield f'<article class="{item.severity}"><h3><b>{item.severity}</b> {_text(item.code)}{evidence}</h3>'
     yield f"<p>{_text(item.message)}</p>{_names(item.where[:_NAMES_SHOWN])}"
     if rest := item.where[_NAMES_SHOWN:]:
         yield f"<details><summary>and {len(rest):,} more</summary>{_names(rest)}</details>"
-    yield f"<p><strong>Fix.</strong> {_text(item.fix)}</p></article>"
+    yield f"<p><strong>Fix.</strong> {_text(item.fix)}</p>"
+    if item.command and item.remedy and not item.remedy.leads_into_command:
+        yield f"<p><code>{_text(shlex.join(item.command))}</code></p>"
+    yield "</article>"
 
 
 def _cell(items: list[MatrixComparison]) -> str:

@@ -3,9 +3,10 @@
 from collections import Counter
 
 from ckptfix.engines.deployment import Deployment
+from ckptfix.findings import Finding
 from ckptfix.reports import Report, VerifyReport
 
-EVIDENCE = {"measured": "measured on a GPU", "source": "read in vLLM's source", "reported": "reported by others"}
+_EVIDENCE = {"measured": "measured on a GPU", "source": "read in vLLM's source", "reported": "reported by others"}
 _ORIGINS = {
     "assumed": "assumed",
     "detected": "detected",
@@ -23,23 +24,30 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def describe_evidence(item: Finding) -> str:
+    """Name the rule behind a claim about the engine, and how it is known."""
+    evidence = _EVIDENCE.get(item.evidence or "", item.evidence)
+    return ", ".join(filter(None, (item.rule, evidence)))
+
+
 def describe_deployment(deployment: Deployment) -> str:
-    if deployment.vllm is None:
+    """List the settings, each with where it came from."""
+    if not deployment.has_engine:
         return "none; the files alone are judged"
-    settings = {
-        "vllm": f"vLLM {deployment.vllm}",
-        "gpu": deployment.gpu,
-        "tp": f"TP {deployment.tp}",
-        "dp": f"DP {deployment.dp}" * (deployment.dp > 1),
-        "ep": "EP" * deployment.ep,
-        "moe_backend": f"--moe-backend {deployment.moe_backend}" * bool(deployment.moe_backend),
-        "no_plugin": "no plugin" * deployment.no_plugin,
-    }
+    settings = {"vllm": f"vLLM {deployment.vllm}", "gpu": deployment.gpu, "tp": f"TP {deployment.tp}"}
+    if deployment.dp > 1:
+        settings["dp"] = f"DP {deployment.dp}"
+    if deployment.ep:
+        settings["ep"] = "EP"
+    if deployment.moe_backend:
+        settings["moe_backend"] = f"--moe-backend {deployment.moe_backend}"
+    if deployment.no_plugin:
+        settings["no_plugin"] = "no plugin"
     by_origin: dict[str, list[str]] = {}
     for name, text in settings.items():
-        if text:
-            by_origin.setdefault(_ORIGINS.get(deployment.origins.get(name, ""), ""), []).append(text)
-    return "; ".join(", ".join(texts) + f" ({origin})" * bool(origin) for origin, texts in by_origin.items())
+        by_origin.setdefault(_ORIGINS.get(deployment.origins.get(name, ""), ""), []).append(text)
+    groups = ((", ".join(texts), origin) for origin, texts in by_origin.items())
+    return "; ".join(f"{text} ({origin})" if origin else text for text, origin in groups)
 
 
 def tally(report: Report) -> str:
@@ -53,5 +61,9 @@ def describe_verdict(report: VerifyReport) -> str:
         return f"FAILED: {found}."
     if not report.ok:
         return f"FAILED under --strict: {found}."
-    subject = "the files" if report.deployment.vllm is None else "this deployment"
-    return f"OK: no error found for {subject}" + (f"; {found}." if found else ".")
+    ending = f"; {found}." if found else "."
+    if not report.deployment.has_engine:
+        return f"OK: no error found for the files{ending}"
+    if not report.serve:
+        return f"NOT JUDGED for the engine. No error found in the files{ending}"
+    return f"OK: no error found for this deployment{ending}"

@@ -61,4 +61,5 @@ def in_original_order(model: Model) -> Model:
 
 
 def _group_of(size: int, places: np.ndarray) -> np.ndarray:
-    return places // np.int32(size)
+    groups: np.ndarray = places // np.int32(size)
+    return groups

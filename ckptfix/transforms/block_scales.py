@@ -58,7 +58,7 @@ def for_marlin(model: Model, team: Team) -> tuple[Model, dict[str, int]]:
     sets = [
         expert_group.matrices(*roles)
         for expert_group in model.architecture.expert_groups
-        for roles in (expert_group.roles[:-1], expert_group.roles[-1:])
+        for roles in (expert_group.input_roles, expert_group.roles[-1:])
         if model.has_data
         and all(isinstance(model.matrices[name].format, Nvfp4) for name in expert_group.matrices(*roles))
     ]

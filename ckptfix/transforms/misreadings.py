@@ -8,9 +8,9 @@ import numpy as np
 
 from ckptfix.findings import usage_error
 from ckptfix.formats.schemes import Dense, Integer
-from ckptfix.models.architecture import Slot
 from ckptfix.models.matrix import Matrix, can_fuse, fuse, split
 from ckptfix.models.model import Model
+from ckptfix.models.slots import Slot
 from ckptfix.storage.numeric import elementwise
 
 _MOST_PATTERNS = 8

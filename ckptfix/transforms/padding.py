@@ -14,9 +14,10 @@ import numpy as np
 from ckptfix.findings import Refusal, finding
 from ckptfix.formats.floats import E8M0_ONE, FLOATS, from_float32, to_float32
 from ckptfix.formats.schemes import Dense, Integer, ceil_div
-from ckptfix.models.architecture import Architecture, Axis, Slot
+from ckptfix.models.architecture import Architecture
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import RECORD, Model
+from ckptfix.models.slots import Axis, Slot
 from ckptfix.storage.arrays import Array, Computed, Shape, pad
 from ckptfix.storage.documents import Document
 from ckptfix.storage.numeric import elementwise

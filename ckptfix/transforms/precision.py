@@ -31,7 +31,7 @@ def _dequantized(by_column: bool, matrix: Matrix) -> Matrix:
 def dequantized(model: Model, names: Iterable[str]) -> Model:
     """These matrices as bf16, decoded in the memory order in which they will be written."""
     slots = [model.architecture.matrices[name] for name in names if model.matrices[name].format != Dense("BF16")]
-    transposed = {slot.name for slot in slots if slot.kind == "experts" and model.architecture.is_gpt_oss}
+    transposed = {slot.name for slot in slots if slot.kind == "experts" and model.architecture.family.stacks_experts}
     model = model.mapped_fused(partial(_dequantized, True), [slot.name for slot in slots if slot.name in transposed])
     return model.mapped(partial(_dequantized, False), [slot.name for slot in slots if slot.name not in transposed])
 
@@ -47,10 +47,10 @@ def with_bf16_scales(model: Model, names: Iterable[str]) -> Model:
 
 
 def with_bf16_tensors(model: Model) -> Model:
-    """Everything dense as bf16, less the small float32 tensors that Nemotron keeps wide on purpose."""
+    """Round everything dense to bf16, less the small tensors that the family keeps in float32 on purpose."""
 
     def stays(kind: str, array: Array) -> bool:
-        wide = kind in ("router", "other") and array.dtype == "F32" and not model.architecture.is_gpt_oss
+        wide = array.dtype == "F32" and kind in model.architecture.family.float32_kinds
         return wide or array.dtype == "BF16"
 
     dense = [slot for slot in model.slots() if model.matrices[slot.name].is_dense]

@@ -62,7 +62,7 @@ def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
     for expert_group in model.architecture.expert_groups:
         peers |= {
             (expert_group.name, True): expert_group.matrices("down_proj"),
-            (expert_group.name, False): expert_group.matrices(*expert_group.roles[:-1]),
+            (expert_group.name, False): expert_group.matrices(*expert_group.input_roles),
         }
     for prefix in model.architecture.attentions:
         trio = [f"{prefix}.{part}_proj" for part in "qkv"]

@@ -6,9 +6,9 @@ format. Compensation moves each weight to make up for the errors of the others, 
 
 import numpy as np
 
-from ckptfix.models.architecture import Slot
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
+from ckptfix.models.slots import Slot
 from ckptfix.workers import Team
 
 # docs/limits.md has the measurements behind this.

@@ -53,7 +53,7 @@ class _Case:
 
     @property
     def is_gated(self) -> bool:
-        return self.model.architecture.is_gpt_oss and self.difference.slot.role in ("gate_proj", "up_proj")
+        return self.model.architecture.family.is_gated and self.difference.slot.role in ("gate_proj", "up_proj")
 
 
 def _nibbles_swapped(case: _Case) -> bool:

@@ -9,9 +9,9 @@ import numpy as np
 from ckptfix.formats.floats import to_float32
 from ckptfix.formats.packed import Sums, sum_differences
 from ckptfix.formats.schemes import COMPENSATED_NOISE, NOISE, Integer
-from ckptfix.models.architecture import Slot
 from ckptfix.models.matrix import Matrix, can_fuse, fuse, scaled
 from ckptfix.models.model import Model
+from ckptfix.models.slots import Slot
 from ckptfix.progress import Progress
 from ckptfix.storage.arrays import Array
 from ckptfix.validators import lines, runs

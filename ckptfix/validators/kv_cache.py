@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ckptfix.codes import Severity
+from ckptfix.codes.entry import DROP_KV_SCALES
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import E4M3_MAX, is_usable_scale
 from ckptfix.mappers.kv_scales import on_attention
@@ -12,7 +13,6 @@ from ckptfix.models.model import Model
 from ckptfix.storage.numeric import floats, scalar
 from ckptfix.validators.values import check_scalar
 
-_DROP_THEM = "Calibrate the KV cache again, or drop its scales: ckptfix convert SRC DST --allow-lossy"
 # The largest key or value that a scale leaves room for, over their typical size. docs/limits.md has the measurements.
 LEAST_ROOM = 0.3
 _LARGEST_KEY = 2e3
@@ -47,7 +47,7 @@ def _check_room(model: Model, name: str) -> Iterator[Finding]:
     elif room > _LARGEST_KEY:
         detail = "A KV scale allows for values far larger than a model has; it may be inverted."
         severity: Severity = "error" if room > 10 * _LARGEST_KEY else "warning"
-        yield finding("scale-implausible", scale.origin, detail, severity=severity, fix=_DROP_THEM)
+        yield finding("scale-implausible", scale.origin, detail, severity=severity, fix=DROP_KV_SCALES)
 
 
 def _absent_names(model: Model) -> list[str]:
@@ -68,6 +68,6 @@ def check_kv_cache(model: Model) -> Iterator[Finding]:
         if absent := _absent_names(model):
             yield finding("kv-scales-missing", ("kv_cache_quant_algo", *absent))
         for name, scale in model.kv_scales.items() if model.has_data else ():
-            yield from check_scalar(scale, "A KV scale", _DROP_THEM)
+            yield from check_scalar(scale, "A KV scale", DROP_KV_SCALES)
             if is_usable_scale(scalar(scale)):
                 yield from _check_room(model, name)

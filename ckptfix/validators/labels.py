@@ -7,12 +7,12 @@ import numpy as np
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.memory import unpack
 from ckptfix.formats.schemes import Integer, Nvfp4, describe
-from ckptfix.mappers.detection import PLUGIN_DIALECTS
 from ckptfix.mappers.dialect import Declaration, Label
 from ckptfix.mappers.reading import Reading
-from ckptfix.models.architecture import Slot
+from ckptfix.models import known_families
 from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
+from ckptfix.models.model import PLUGIN_DIALECTS, Model
+from ckptfix.models.slots import Slot
 from ckptfix.storage.checkpoint import CONFIG, QUANTIZATION_FILES
 
 _KEY = "quantization_config"
@@ -83,10 +83,10 @@ def _any_expert_has_input_scale(model: Model, slot: Slot) -> bool:
 
 
 def _check_lists(model: Model, declaration: Declaration) -> Iterator[Finding]:
-    wrong = "backbone." if model.architecture.is_gpt_oss else "model."
-    if entries := [entry for entry in declaration.listed if entry.startswith(wrong)]:
-        detail = f"{declaration.file} lists modules under {wrong[:-1]}, a prefix that no tensor has."
-        yield finding("exclude-list-wrong", (declaration.file, *entries), detail, severity="warning")
+    for prefix in sorted({family.prefix for family in known_families()} - {model.architecture.family.prefix}):
+        if entries := [entry for entry in declaration.listed if entry.startswith(f"{prefix}.")]:
+            detail = f"{declaration.file} lists modules under {prefix}, a prefix that no tensor has."
+            yield finding("exclude-list-wrong", (declaration.file, *entries), detail, severity="warning")
     if declaration.wrong_keys:
         detail = f"{declaration.file} has settings that do not fit the tensors or the rest of it."
         yield finding("label-mismatch", (declaration.file, *declaration.wrong_keys), detail)
@@ -108,9 +108,11 @@ def _check_presence(reading: Reading) -> Iterator[Finding]:
 def _check_dtype(model: Model) -> Iterator[Finding]:
     """vLLM serves in the config's dtype. MXFP4 and the plugin take only bfloat16."""
     keys = [key for key in ("dtype", "torch_dtype") if model.config.get(key) == "float16"]
-    if keys and model.architecture.is_gpt_oss:
+    family = model.architecture.family
+    if keys and family.overflows_float16:
+        detail = f"The config asks for {family.title} to be served in float16."
         is_refused = model.dialect in ("mxfp4", *PLUGIN_DIALECTS)
-        yield finding("dtype-float16", (CONFIG, *keys), severity="error" if is_refused else "warning")
+        yield finding("dtype-float16", (CONFIG, *keys), detail, severity="error" if is_refused else "warning")
 
 
 def _representatives(model: Model) -> list[Slot]:

@@ -24,8 +24,8 @@ def _peers(model: Model, largest_weights: Mapping[str, float]) -> dict[str, tupl
     for name in largest_weights:
         slot, scale = model.architecture.matrices[name], model.matrices[name].global_scale
         if scale:
-            # gpt-oss's experts mostly share one scale, so theirs are held against all the layers' projections.
-            by_layer = slot.expert is not None and not model.architecture.is_gpt_oss
+            # Stacked experts mostly share one scale, so theirs are held against all the layers' projections.
+            by_layer = slot.expert is not None and not model.architecture.family.stacks_experts
             groups.setdefault((slot.module, slot.role) if by_layer else (), []).append(name)
     usual: dict[str, tuple[float, int]] = {}
     for key, names in groups.items():

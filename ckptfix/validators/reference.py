@@ -31,7 +31,7 @@ def check_architecture(model: Model, reference: Model) -> Finding | None:
 
     def shapes(side: Model) -> dict[str, tuple[int, ...]]:
         slots = {**side.architecture.tensors, **side.architecture.matrices}
-        return {name: slot.shape for name, slot in slots.items() if not slot.is_draft}
+        return {name: slot.shape for name, slot in slots.items() if not slot.is_mtp}
 
     ours, theirs = shapes(model), shapes(reference)
     differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
@@ -51,7 +51,7 @@ def _same(ours: Any, theirs: Any) -> bool:
 
 
 def check_settings(model: Model, reference: Model) -> Iterator[Finding]:
-    ours, theirs = (side.architecture.family.behaviour(side.config) for side in (model, reference))
+    ours, theirs = model.architecture.settings, reference.architecture.settings
     for key, value in ours.items():
         if not _same(value, theirs[key]):
             detail = f"{key} is {str(value)[:60]}, and the reference's is {str(theirs[key])[:60]}."

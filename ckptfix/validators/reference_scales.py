@@ -7,6 +7,7 @@ import numpy as np
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import from_float32, is_usable_scale, to_float32
 from ckptfix.models.model import Model
+from ckptfix.remedies import by_verifying
 from ckptfix.storage.numeric import floats, scalar
 from ckptfix.validators.difference import Difference
 from ckptfix.validators.kv_cache import is_uninitialized
@@ -47,12 +48,14 @@ def check_scales(model: Model, reference: Model, differences: list[Difference]) 
     if has_one_ratio and median(errors) < _ROUNDING:
         yield from (finding("scales-differ", name) for name, ratio in ratios.items() if abs(ratio - 1) > _ROUNDING)
     elif far := [name for name, ratio in ratios.items() if max(ratio, 1 / ratio) > MOST_BETWEEN_CALIBRATIONS]:
-        fix = "To hold them to real activations, run ckptfix verify with --forward."
+        fix = by_verifying("To hold them to real activations, run ckptfix verify with --forward.", "--forward")
         yield finding("scales-differ", far, _CALIBRATED_APART, severity="warning", fix=fix)
     if model.kv_cache == "fp8" and not model.kv_scales and not is_uninitialized(reference):
         lost = [scale.origin for scale in reference.kv_scales.values() if scalar(scale) != 1]
         detail = "The reference has calibrated KV scales, and this FP8 cache has none, which means scales of 1."
-        fix = "To see whether 1 suits the real keys and values, run ckptfix verify with --forward."
+        fix = by_verifying(
+            "To see whether 1 suits the real keys and values, run ckptfix verify with --forward.", "--forward"
+        )
         yield from (finding("scales-differ", name, detail, severity="warning", fix=fix) for name in lost)
 
 

@@ -4,16 +4,19 @@ from collections.abc import Iterator
 from math import inf
 
 from ckptfix.codes import Severity
+from ckptfix.codes.entry import DROP_OR_GUESS_INPUT_SCALES
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import is_usable_scale
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.models.model import Model
+from ckptfix.remedies import by_converting
 from ckptfix.storage.numeric import scalar
 from ckptfix.validators.values import check_scalar
 
 _LARGEST_INPUT = 1e4
-_RANGE_FIX = "Check it with ckptfix verify --forward, or drop input scales with ckptfix convert --weight-only."
-_INPUT_SCALE_FIX = "Run ckptfix convert with --weight-only, or with --allow-lossy to take the layer's largest."
+_RANGE_FIX = by_converting(
+    "Check it with ckptfix verify --forward, or drop input scales with ckptfix convert --weight-only.", "--weight-only"
+)
 
 
 def _input_scale_name(model: Model, name: str, sibling: str) -> str:
@@ -33,7 +36,9 @@ def check_input_scales(model: Model) -> Iterator[tuple[str, Finding]]:
                     yield name, finding("input-scale-missing", _input_scale_name(model, name, calibrated[0]))
     for name, matrix in model.matrices.items() if model.has_data else ():
         if matrix.input_scale:
-            yield from ((name, item) for item in check_scalar(matrix.input_scale, "An input scale", _INPUT_SCALE_FIX))
+            yield from (
+                (name, item) for item in check_scalar(matrix.input_scale, "An input scale", DROP_OR_GUESS_INPUT_SCALES)
+            )
 
 
 def _check_ranges(model: Model, quantizes_activations: bool) -> Iterator[Finding]:

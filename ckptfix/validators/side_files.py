@@ -1,10 +1,10 @@
 """The files beside the weights that a server needs: tokenizer, chat template, custom code and stop tokens."""
 
-import shlex
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Refusal, finding
-from ckptfix.models.gpt_oss import END_OF_TURN_TOKEN, TOOL_CALL_TOKEN
+from ckptfix.models import family_of
+from ckptfix.remedies import Command, Remedy
 from ckptfix.storage.checkpoint import CONFIG, GENERATION_CONFIG, read_document
 from ckptfix.storage.documents import LFS_POINTER, Document, section, texts
 from ckptfix.storage.sources import Source
@@ -72,25 +72,29 @@ def stop_tokens(documents: dict[str, Document]) -> list[object]:
 
 
 def missing_stop_tokens(documents: dict[str, Document], reference: Source | None = None) -> list[object]:
-    """Those that the reference has, and the one that gpt-oss's first release left out."""
+    """Return the stop tokens that are absent: those that the reference has, and those that the family implies."""
     tokens = stop_tokens(documents)
     wanted: list[object] = []
     if reference:
         files = [file for file in (CONFIG, GENERATION_CONFIG) if file in reference.sizes]
         wanted += stop_tokens({file: read_document(reference, file) for file in files})
-    if END_OF_TURN_TOKEN in (*tokens, *wanted) and TOOL_CALL_TOKEN not in wanted:
-        wanted.append(TOOL_CALL_TOKEN)
+    for token, implied in family_of(documents[CONFIG]).implied_stop_tokens.items():
+        if token in (*tokens, *wanted) and implied not in wanted:
+            wanted.append(implied)
     return [token for token in wanted if token not in tokens]
 
 
 def check_stop_tokens(documents: dict[str, Document]) -> Iterator[Finding]:
-    if missing_stop_tokens(documents):
-        yield finding("stop-token-missing", (GENERATION_CONFIG, "eos_token_id"))
+    """Report the stop tokens that the family needs and the checkpoint lacks."""
+    title = family_of(documents[CONFIG]).title
+    for token in missing_stop_tokens(documents):
+        detail = f"{title}'s stop token for tool calls, {token}, is not in eos_token_id."
+        yield finding("stop-token-missing", (GENERATION_CONFIG, "eos_token_id"), detail)
 
 
 def check_stop_tokens_against(documents: dict[str, Document], reference: Source) -> Iterator[Finding]:
     known = missing_stop_tokens(documents)
     if lost := [token for token in missing_stop_tokens(documents, reference) if token not in known]:
         detail = f"The reference has stop tokens that are gone here: {str(lost)[:80]}."
-        fix = f"Run: ckptfix convert SRC DST --reference {shlex.quote(reference.name)}"
+        fix = Remedy("Run:", Command("convert", needs_reference=True))
         yield finding("stop-token-missing", (GENERATION_CONFIG, "eos_token_id"), detail, fix=fix)

@@ -14,6 +14,7 @@ from ckptfix.formats.schemes import Fp8, Integer, Nvfp4
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.progress import Progress
+from ckptfix.remedies import Remedy
 from ckptfix.storage.arrays import Array, Stored, View
 from ckptfix.storage.numeric import scalar
 from ckptfix.validators.magnitudes import ABSURDLY_LARGE, ABSURDLY_SMALL, check_magnitudes
@@ -79,7 +80,7 @@ def _largest_code(matrix: Matrix) -> float:
     return scheme.midpoint if isinstance(scheme, Integer) else E4M3_MAX if isinstance(scheme, Fp8) else FP4_MAX
 
 
-def check_scalar(array: Array, what: str, fix: str | None = None) -> Iterator[Finding]:
+def check_scalar(array: Array, what: str, fix: Remedy | str | None = None) -> Iterator[Finding]:
     if not is_usable_scale(value := scalar(array)):
         if isfinite(value):
             detail = f"{what} is zero, negative, or so small that its reciprocal overflows."

@@ -5,8 +5,8 @@ from importlib import metadata
 import pytest
 
 import ckptfix
-from ckptfix.engines.case import GENERATIONS
-from ckptfix.engines.kernels import BACKENDS
+from ckptfix.engines.vllm.kernels import BACKENDS
+from ckptfix.engines.vllm.releases import GENERATIONS
 from tests.engine.rank_slices import outcome
 from tests.engine.sources import make_source
 

@@ -59,7 +59,8 @@ def _small_float(code: Any, width: int, mantissa: int, bias: int, first_special:
 
 @part
 def log2(power_of_two: int) -> int:
-    return (bits_of_float(f32(power_of_two)) >> 23) - 127
+    exponent: int = (bits_of_float(f32(power_of_two)) >> 23) - 127
+    return exponent
 
 
 @part

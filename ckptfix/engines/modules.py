@@ -1,0 +1,124 @@
+"""Reduce a model to the few kinds of module that an engine tells apart, so that 6,000 experts are judged once."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckptfix.formats.schemes import Dense, Format
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
+from ckptfix.models.slots import QKV_ROLES, ExpertGroup
+from ckptfix.storage.documents import section, whole_number
+
+_KEY_OF_ONE_PROJECTION = re.compile(r"\.experts\.\d+\.down_proj\.")
+
+
+class ModuleTraits(NamedTuple):
+    """All that the rules may know of a module."""
+
+    kind: str
+    role: str
+    format: Format
+    rows: int
+    """For experts, the intermediate size."""
+    columns: int
+    """For experts, the width of their input: the hidden or latent size."""
+    per_channel: bool
+    has_input_scale: bool
+    act_order: bool
+    uniform: bool
+    """Whether the matrices that an engine fuses into this module have one group size and symmetry."""
+    partly_dense: bool
+    """Whether some of those matrices are dense and others quantized."""
+    stored_apart: bool
+    """Whether each expert's gate, up and down have keys of their own."""
+
+
+@dataclass(frozen=True)
+class ModuleClass:
+    """All the modules of a model that have the same traits."""
+
+    traits: ModuleTraits
+    modules: dict[str, list[Matrix]]
+    """Each module with these traits, and its matrices; for experts, those of the first expert."""
+    algorithm: str
+    """The whole checkpoint's `quant_algo` if it is ModelOpt's, else empty."""
+
+    def keys(self, *pieces: str) -> list[str]:
+        """The stored names of these pieces of each matrix, such as `scales` or `bias`."""
+        matrices = (matrix for matrices in self.modules.values() for matrix in matrices)
+        arrays = (getattr(matrix, piece) for matrix in matrices for piece in pieces)
+        return list(dict.fromkeys(array.origin for array in arrays if array and array.origin)) or list(self.modules)
+
+
+def _declares_channels(model: Model) -> bool:
+    """Shapes cannot tell one scale for each row from a group that happens to be as long as the row."""
+    config = model.quantization_config
+    strategies = [section(group, "weights").get("strategy") for group in section(config, "config_groups").values()]
+    return "channel" in strategies or whole_number(config.get("group_size")) == -1
+
+
+def _traits(kind: str, role: str, joined: list[Matrix], channels: bool, stored_apart: bool = False) -> ModuleTraits:
+    first, formats = joined[0], {matrix.stored_format for matrix in joined}
+    per_channel = channels and all(matrix.format.group_size >= matrix.shape[1] for matrix in joined)
+    return ModuleTraits(
+        kind,
+        role,
+        first.stored_format,
+        *first.shape,
+        per_channel,
+        has_input_scale=any(matrix.input_scale for matrix in joined),
+        act_order=any(matrix.group_of_column for matrix in joined),
+        # Formats of different names are a fault of the files, and reported there.
+        uniform=per_channel or first.is_dense or len(formats) == len({scheme.name for scheme in formats}),
+        partly_dense=len({matrix.is_dense for matrix in joined}) > 1,
+        stored_apart=stored_apart,
+    )
+
+
+def _expert_traits(model: Model, expert_group: ExpertGroup, channels: bool) -> tuple[ModuleTraits, list[Matrix]]:
+    joined = [model.matrices[name] for name in expert_group.matrices()]
+    first_expert = joined[: len(expert_group.roles)]
+    apart = bool(_KEY_OF_ONE_PROJECTION.search(first_expert[-1].codes.origin))
+    return _traits("experts", "experts", joined, channels, apart), first_expert
+
+
+def _modules(model: Model) -> Iterator[tuple[str, ModuleTraits, list[Matrix]]]:
+    """MTP layers are left out: only speculative decoding loads them."""
+    channels = _declares_channels(model)
+    for expert_group in model.architecture.expert_groups:
+        if not expert_group.name.startswith("mtp."):
+            yield expert_group.name, *_expert_traits(model, expert_group, channels)
+    for name, slot in model.architecture.matrices.items():
+        if slot.expert is not None or slot.is_mtp or name not in model.matrices or slot.role in QKV_ROLES[1:]:
+            continue
+        if slot.role == QKV_ROLES[0]:
+            joined = [model.matrices[name.removesuffix(slot.role) + role] for role in QKV_ROLES]
+            yield name, _traits(slot.kind, "qkv_proj", joined, channels), joined
+        else:
+            yield name, _traits(slot.kind, slot.role, [model.matrices[name]], channels), [model.matrices[name]]
+
+
+def _algorithm(model: Model, modules: Iterable[ModuleTraits]) -> str:
+    """Where only hf_quant_config.json has it, the tensors tell; another check compares that file with them."""
+    if model.dialect != "modelopt":
+        return ""
+    config = model.quantization_config
+    if declared := (section(config, "quantization") or config).get("quant_algo"):
+        return str(declared).upper()
+    names = {
+        "W4A16_NVFP4" if traits.format.name == "nvfp4" and not traits.has_input_scale else traits.format.name.upper()
+        for traits in modules
+        if not isinstance(traits.format, Dense)
+    }
+    return names.pop() if len(names) == 1 else "MIXED_PRECISION"
+
+
+def module_classes(model: Model) -> list[ModuleClass]:
+    """Group the model's modules by their traits. Routed experts come first."""
+    grouped: dict[ModuleTraits, dict[str, list[Matrix]]] = {}
+    for name, traits, matrices in _modules(model):
+        grouped.setdefault(traits, {})[name] = matrices
+    algorithm = _algorithm(model, grouped)
+    return [ModuleClass(traits, modules, algorithm) for traits, modules in grouped.items()]

@@ -1,0 +1,1 @@
+"""vLLM: what its loaders and kernels need, as rules with their evidence. `engine` is the way in."""

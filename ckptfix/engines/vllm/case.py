@@ -1,0 +1,128 @@
+"""One kind of module on one deployment: what kernel choice and every rule are asked about."""
+
+from dataclasses import dataclass
+
+from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.modules import ModuleClass, ModuleTraits
+from ckptfix.engines.vllm.releases import GENERATIONS, nearest_release
+from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
+from ckptfix.formats.schemes import Dense, Integer
+from ckptfix.models.architecture import Family
+from ckptfix.models.model import PLUGIN_DIALECTS, Model
+from ckptfix.models.slots import ROW_PARALLEL_ROLES
+
+
+@dataclass(frozen=True)
+class Case:
+    """One class of modules, in one model, on one deployment."""
+
+    model: Model
+    deployment: Deployment
+    loader: Loader
+    module_class: ModuleClass
+    kernel: str | None = None
+    """The MoE kernel, for routed experts that have one."""
+
+    @property
+    def traits(self) -> ModuleTraits:
+        return self.module_class.traits
+
+    @property
+    def release(self) -> int:
+        return nearest_release(self.deployment)
+
+    @property
+    def generation(self) -> int:
+        """vLLM treats sm_86 as sm_80, sm_103 as sm_100 and sm_121 as sm_120."""
+        return max((sm for sm in GENERATIONS if sm <= self.deployment.sm), default=GENERATIONS[0])
+
+    @property
+    def family(self) -> Family:
+        return self.model.architecture.family
+
+    @property
+    def dialect(self) -> str:
+        return self.model.dialect
+
+    @property
+    def method(self) -> str:
+        return str(self.model.quantization_config.get("quant_method"))
+
+    @property
+    def algorithm(self) -> str:
+        return self.module_class.algorithm
+
+    @property
+    def experts(self) -> bool:
+        return self.traits.kind == "experts"
+
+    @property
+    def format(self) -> str:
+        return "dense" if isinstance(self.traits.format, Dense) else self.traits.format.name
+
+    @property
+    def quantized(self) -> bool:
+        return self.format != "dense"
+
+    @property
+    def by_plugin(self) -> bool:
+        return self.quantized and self.dialect in PLUGIN_DIALECTS
+
+    @property
+    def integer(self) -> bool:
+        return isinstance(self.traits.format, Integer)
+
+    @property
+    def asymmetric(self) -> bool:
+        return isinstance(self.traits.format, Integer) and not self.traits.format.symmetric
+
+    @property
+    def group(self) -> int:
+        """The inputs that share a scale; 1 where no split can cut a group."""
+        return 1 if self.traits.per_channel else self.traits.format.group_size or 1
+
+    @property
+    def gpus(self) -> int:
+        return self.deployment.gpus
+
+    @property
+    def exchanges_tokens(self) -> bool:
+        """DP with EP sends tokens between ranks, for which vLLM has other kernels and buffers."""
+        return self.deployment.ep and self.deployment.dp > 1
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks share each of this module's matrices."""
+        kind = self.traits.kind
+        if kind == "experts":
+            return self.deployment.expert_ranks
+        replicated = kind in ("latent", "router") or (kind == "shared experts" and self.exchanges_tokens)
+        return 1 if replicated else self.deployment.tp
+
+    @property
+    def splits_inputs(self) -> bool:
+        return self.traits.role in ROW_PARALLEL_ROLES
+
+    @property
+    def split_size(self) -> int:
+        """The length of the axis that the ranks share."""
+        return self.traits.columns if self.splits_inputs else self.traits.rows
+
+    @property
+    def local_shape(self) -> tuple[int, int]:
+        """One rank's [out, in]; for experts, its intermediate size and their width."""
+        rows, columns = self.traits.rows, self.traits.columns
+        if self.traits.role == "qkv_proj":
+            number = self.model.architecture.number
+            heads = number("num_attention_heads")
+            shared_heads = max(1, number("num_key_value_heads", heads) // self.ranks)
+            return rows // self.ranks + 2 * shared_heads * (rows // heads), columns
+        return (rows, columns // self.ranks) if self.splits_inputs else (rows // self.ranks, columns)
+
+    @property
+    def is_padded_by_trtllm(self) -> bool:
+        return self.kernel == "flashinfer_trtllm" and self.traits.columns % TRTLLM_WIDTH != 0
+
+    def share_is_multiple_of(self, multiple: int) -> bool:
+        """Whether each rank's part of the split axis is a whole multiple of this."""
+        return self.split_size % (self.ranks * multiple) == 0

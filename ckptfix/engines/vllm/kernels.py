@@ -1,0 +1,151 @@
+"""Which MoE kernel vLLM chooses. The tables record what each release's own selection code answers for each GPU."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+from ckptfix.engines.vllm.case import Case
+from ckptfix.engines.vllm.releases import EVERY_RELEASE, GENERATIONS, before, since
+from ckptfix.engines.vllm.requirements import MARLIN
+
+BACKENDS = (
+    *("marlin", "humming", "triton", "cutlass", "emulation"),
+    *("flashinfer_trtllm", "flashinfer_cutlass", "flashinfer_cutedsl"),
+)
+_BLACKWELL, _FROM_HOPPER, _FROM_ADA = (100, 120), (90, 100, 120), (89, 90, 100, 120)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A kernel, by its --moe-backend name, and where it can run."""
+
+    backend: str
+    generations: Container[int] = GENERATIONS
+    releases: Container[int] = EVERY_RELEASE
+    takes: Callable[[Case], bool] = lambda case: True
+    automatic: bool = True
+    """False where it runs only when asked for."""
+
+    def fits(self, case: Case) -> bool:
+        """Whether the kernel can run these experts."""
+        return case.generation in self.generations and case.release in self.releases and self.takes(case)
+
+
+def _ungated(case: Case) -> bool:
+    return not case.family.is_gated
+
+
+def _without_dp(case: Case) -> bool:
+    return case.deployment.dp == 1
+
+
+def _trtllm_takes_fp8(case: Case) -> bool:
+    splits_sequences = case.exchanges_tokens and case.deployment.tp > 1
+    return _ungated(case) and not (splits_sequences and case.release >= 26)
+
+
+def _marlin_takes_integers(case: Case) -> bool:
+    multiple = case.group if case.release >= 25 else max(MARLIN.tile, case.group)
+    sizes = case.traits.columns % MARLIN.wide_tile == 0 and case.share_is_multiple_of(multiple)
+    zeros = not case.asymmetric or (case.format == "int4" and case.release >= 23)
+    return sizes and zeros and (case.traits.per_channel or case.group in MARLIN.groups)
+
+
+def _humming_takes_integers(case: Case) -> bool:
+    return not case.asymmetric and (case.release >= 29 or (case.format, case.group) != ("int4", 32))
+
+
+def _triton_takes_integers(case: Case) -> bool:
+    only_a_fallback = case.release < 27 or case.dialect == "gptq"
+    if only_a_fallback and _marlin_takes_integers(case):
+        return False
+    return not case.asymmetric or (case.format == "int4" and case.release >= 29)
+
+
+_HUMMING_ON_HOPPER = Offer("humming", (90,), since(32))
+_WEIGHT_ONLY = (_HUMMING_ON_HOPPER, Offer("marlin"), Offer("humming", releases=since(25)))
+
+# For each scheme, in the order in which vLLM tries them.
+OFFERS: dict[str, tuple[Offer, ...]] = {
+    "dense": (
+        Offer("flashinfer_trtllm", (100,), since(24), _ungated),
+        Offer("flashinfer_cutedsl", (90,), since(35), _ungated),
+        Offer("flashinfer_cutlass", (90,), before(23), _without_dp),
+        Offer("flashinfer_cutlass", _BLACKWELL, before(25), _without_dp),
+        Offer("flashinfer_cutlass", _BLACKWELL, takes=lambda case: _ungated(case) and _without_dp(case)),
+        Offer("triton"),
+        Offer("flashinfer_cutlass", _FROM_HOPPER, automatic=False),
+    ),
+    "mxfp4": (
+        Offer("flashinfer_trtllm", (100,)),
+        Offer("triton", (90, 100)),
+        Offer("flashinfer_cutlass", (90,)),
+        Offer("marlin"),
+        Offer("triton", (120,), since(32)),
+        Offer("humming", releases=since(22)),
+        Offer("emulation", releases=before(28)),
+    ),
+    "nvfp4": (
+        Offer("flashinfer_trtllm", (100,), takes=_ungated),
+        Offer("flashinfer_cutedsl", (100,), since(28)),
+        Offer("flashinfer_cutedsl", (100,), since(27), _ungated),
+        Offer("flashinfer_cutlass", _BLACKWELL),
+        Offer("cutlass", _BLACKWELL, takes=lambda case: case.release >= 32 or not case.exchanges_tokens),
+        *_WEIGHT_ONLY,
+        Offer("emulation", takes=lambda case: _ungated(case) or case.release < 25),
+    ),
+    "weight-only nvfp4": _WEIGHT_ONLY,
+    "fp8": (
+        Offer("flashinfer_trtllm", (100,), takes=_trtllm_takes_fp8),
+        Offer("flashinfer_cutlass", _FROM_HOPPER),
+        Offer("triton", _FROM_ADA),
+        *_WEIGHT_ONLY,
+    ),
+    "integer": (
+        Offer("humming", (90,), since(32), _humming_takes_integers),
+        Offer("marlin", takes=_marlin_takes_integers),
+        Offer("triton", takes=_triton_takes_integers),
+        Offer("humming", releases=since(25), takes=_humming_takes_integers),
+        Offer("emulation", releases=since(26), takes=lambda case: case.format == "int4" and not case.asymmetric),
+        Offer("emulation", releases=since(29), takes=lambda case: case.format == "int4"),
+    ),
+    "plugin": (Offer("marlin"),),
+    "humming method": (Offer("humming"),),
+    "compressed-tensors mxfp4": (Offer("cutlass", (100,), before(24)), Offer("marlin")),
+}
+
+
+def _scheme(case: Case) -> str:
+    if case.by_plugin:
+        return "plugin"
+    if case.quantized and case.dialect == "humming":
+        return "humming method"
+    if case.format == "nvfp4":
+        # 0.21 knows ModelOpt's weight-only label for linears alone.
+        known = case.dialect != "modelopt" or case.release >= 22
+        weight_only = case.algorithm == "W4A16_NVFP4" or not case.traits.has_input_scale
+        return "weight-only nvfp4" if weight_only and known else "nvfp4"
+    if case.format == "mxfp4" and case.dialect != "mxfp4":
+        return "compressed-tensors mxfp4"
+    return "integer" if case.integer else case.format
+
+
+def _heeds_request(case: Case, scheme: str) -> bool:
+    if scheme == "dense":  # Dense layers of a partly quantized model let a backend for quantized ones pass.
+        return case.release < {"humming": 25, "marlin": 33}.get(case.deployment.moe_backend or "", case.release + 1)
+    if scheme == "integer":
+        return case.release >= 27 or (case.release >= 25 and _marlin_takes_integers(case))
+    return scheme not in ("plugin", "humming method", "compressed-tensors mxfp4")
+
+
+def choose_kernel(case: Case) -> str | None:
+    """Return the experts' kernel, or None where vLLM would find none, or not the one asked for."""
+    scheme, wanted = _scheme(case), case.deployment.moe_backend
+    offers = [offer for offer in OFFERS[scheme] if offer.fits(case)]
+    if wanted and _heeds_request(case, scheme):
+        return wanted if wanted not in BACKENDS or any(offer.backend == wanted for offer in offers) else None
+    return next((offer.backend for offer in offers if offer.automatic), None)
+
+
+def quantizes_activations(case: Case) -> bool:
+    """Whether the experts' kernel reads their input scales."""
+    return _scheme(case) in ("nvfp4", "fp8") and case.kernel not in ("marlin", "humming", None)

@@ -1,0 +1,37 @@
+"""The shape of what is known about one family in vLLM."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.interface import CheckpointTraits, Suspect
+from ckptfix.engines.vllm import faults, loading, sizes
+from ckptfix.engines.vllm.requirements import Loader
+from ckptfix.engines.vllm.rule import Rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """One family's loader, and the rules that hold for that family alone."""
+
+    family: str
+    loader: Loader
+    loading_rules: tuple[Rule, ...] = ()
+    kernel_rules: tuple[Rule, ...] = ()
+    suspect: Callable[[CheckpointTraits, Deployment, bool], Suspect | None]
+    """The family's likeliest fault in a wrong server, given whether its GPU may be a Blackwell."""
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        """Every rule for this family, in the order in which vLLM would meet them."""
+        return (
+            *loading.PLUGIN,
+            *self.loading_rules,
+            *loading.MODELOPT,
+            *loading.GPTQ_AND_COMPRESSED_TENSORS,
+            *loading.ANY_LAYOUT,
+            *sizes.RULES,
+            *faults.KERNEL_CHOICE,
+            *self.kernel_rules,
+            *faults.KERNEL_FAULTS,
+        )

@@ -1,0 +1,47 @@
+"""--to int8: symmetric int8 for stock vLLM. It is exact from integers, and requantizes anything else."""
+
+from contextlib import suppress
+from functools import partial
+
+from ckptfix.formats.quantize import INT8
+from ckptfix.formats.schemes import Integer
+from ckptfix.storage.checkpoint import Checkpoint
+from ckptfix.targets import integers
+from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.side_scales import drop_input_scales
+from ckptfix.targets.target import Target
+from ckptfix.transforms import precision
+
+
+def _widened(conversion: Conversion) -> Checkpoint:
+    """Keep the codes. This works on a copy, so that an attempt that fails leaves no steps behind."""
+    attempt = conversion.branch(conversion.target)
+    names = integers.keep_expert_codes(attempt, (4, 8))
+    integers.widen_experts(attempt, names)
+    checkpoint = integers.write_compressed_tensors(attempt, names)
+    conversion.model, conversion.steps = attempt.model, attempt.steps
+    conversion.notes, conversion.guesses = attempt.notes, attempt.guesses
+    return checkpoint
+
+
+def _requantized(conversion: Conversion) -> Checkpoint:
+    drop_input_scales(conversion)
+    served = [slot.name for slot in conversion.model.slots("experts") if not slot.is_mtp]
+    names = list(dict.fromkeys(served + integers.quantized_experts(conversion)))
+    if any(conversion.model.matrices[name].shape[1] % 4 for name in names):
+        raise Unsuitable("the experts' sizes are not multiples of 4")
+    model = conversion.model.mapped_fused(partial(precision.requantized, INT8), names)
+    conversion.apply(model, "requantize", "Requantized the experts to int8 in groups of 32", "lossy")
+    return integers.write_compressed_tensors(conversion, names)
+
+
+def _recipe(conversion: Conversion) -> Checkpoint:
+    if not any(matrix.is_dense for matrix in conversion.model.served_experts()):
+        with suppress(Unsuitable):
+            return _widened(conversion)
+    return _requantized(conversion)
+
+
+TARGET = Target(
+    name="int8", recipe=_recipe, suits=lambda formats, family: formats == {Integer}, rank=2, keeps_codes=False
+)

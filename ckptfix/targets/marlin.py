@@ -1,0 +1,56 @@
+"""--to marlin: NVFP4 or symmetric int4 experts repacked into Marlin's tiles, served through the plugin."""
+
+from ckptfix.findings import finding
+from ckptfix.formats.schemes import Integer
+from ckptfix.mappers import plugin_marlin
+from ckptfix.reports import Step
+from ckptfix.storage.checkpoint import Checkpoint
+from ckptfix.targets import fp4, integers, shaping
+from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.sources import describe_experts
+from ckptfix.targets.target import Target
+from ckptfix.transforms import precision
+from ckptfix.transforms.block_scales import for_marlin
+from ckptfix.validators.checks import describe_flush
+
+_ACCEPTS = "NVFP4 or symmetric int4"
+
+
+def _prepare_nvfp4(conversion: Conversion) -> None:
+    fp4.prepare_for_plugin(conversion, _ACCEPTS)
+    model, lost = for_marlin(conversion.model, conversion.context.team)
+    conversion.apply(model, "rescale", "Moved a power of two from the global scales into the block scales")
+    if lost:
+        fault = finding("scale-flushed", lost, describe_flush(lost))
+        conversion.steps.append(Step("scale-flushed", describe_flush(lost).rstrip("."), "lossy"))
+        conversion.notes.append(fault)
+        conversion.guesses.append(fault)
+
+
+def _prepare_int4(conversion: Conversion) -> None:
+    names, needs = integers.keep_expert_codes(conversion, (4,)), conversion.requirements
+    model = conversion.model
+    has_dense_layers = conversion.family.stacks_experts and any(matrix.is_dense for matrix in model.served_experts())
+    if has_dense_layers or any(model.matrices[name].zeros for name in names):
+        raise Unsuitable(f"it holds {_ACCEPTS} experts, and these are {describe_experts(conversion)}")
+    hidden = shaping.padded_hidden(conversion, needs.marlin.tile)
+    size = integers.choose_group(conversion, names, needs.marlin.groups, hidden)
+    integers.regroup_experts(conversion, names, size)
+    rounded = precision.with_bf16_scales(conversion.model, names)
+    conversion.apply(rounded, "scales", "Rounded the experts' scales to bf16", "rounding")
+    sizes = shaping.marlin_sizes(conversion, size, linear_share=needs.integer_row)
+    integers.fit_the_rest(conversion, sizes, needs.marlin.groups, takes_zero_points=False)
+
+
+def _recipe(conversion: Conversion) -> Checkpoint:
+    if any(isinstance(matrix.format, Integer) for matrix in conversion.model.served_experts()):
+        _prepare_int4(conversion)
+    else:
+        _prepare_nvfp4(conversion)
+    rounded = precision.with_bf16_biases(conversion.model, [slot.name for slot in conversion.model.slots("experts")])
+    conversion.apply(rounded, "biases", "Rounded the experts' biases to bf16", "rounding")
+    conversion.steps.append(Step("layout", "Repacked the experts into Marlin's tiles"))
+    return plugin_marlin.write(conversion.model, conversion.deployment.expert_ranks)
+
+
+TARGET = Target(name="marlin", recipe=_recipe, suits=lambda formats, family: formats == {Integer}, rank=3)

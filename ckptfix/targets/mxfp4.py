@@ -1,0 +1,40 @@
+"""--to mxfp4: OpenAI's layout, which stock engines serve. Experts in any other format are requantized."""
+
+from functools import partial
+from math import lcm
+
+from ckptfix.formats.schemes import Mxfp4, round_up
+from ckptfix.mappers import openai_mxfp4
+from ckptfix.models.architecture import Family
+from ckptfix.storage.checkpoint import Checkpoint
+from ckptfix.targets import shaping
+from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.side_scales import drop_side_scales
+from ckptfix.targets.sources import require_stacked_experts
+from ckptfix.targets.target import Formats, Target
+from ckptfix.transforms import precision
+
+
+def _suits(formats: Formats, family: Family) -> bool:
+    return family.stacks_experts and formats == {Mxfp4}
+
+
+def _recipe(conversion: Conversion) -> Checkpoint:
+    require_stacked_experts(conversion)
+    drop_side_scales(conversion)
+    model = conversion.model
+    names = [slot.name for slot in model.slots("experts") if model.matrices[slot.name].format != Mxfp4()]
+    if any(model.matrices[name].shape[1] % 2 for name in names):
+        raise Unsuitable("the experts' sizes are odd")
+    requantized = model.mapped_fused(partial(precision.requantized, Mxfp4()), names)
+    conversion.apply(requantized, "requantize", "Requantized the experts to MXFP4", "lossy")
+    sizes = shaping.choose_sizes(conversion, shaping.padded_hidden(conversion, Mxfp4.group_size), expert_share=1)
+    # The engine hands out whole groups and pads each rank by itself, so only the total must be made of them.
+    multiple = lcm(Mxfp4.group_size, conversion.deployment.gpus, conversion.options.pad_intermediate or 1)
+    sizes["intermediate"] = round_up(sizes["intermediate"], multiple)
+    shaping.fit_linears(conversion, sizes)
+    shaping.pad_to(conversion, sizes)
+    return openai_mxfp4.write(conversion.model)
+
+
+TARGET = Target(name="mxfp4", recipe=_recipe, suits=_suits, keeps_codes=False)

@@ -1,0 +1,97 @@
+"""Decide which faults of the source are repaired, and refuse the rest."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ckptfix.codes import CODES
+from ckptfix.findings import Refusal, errors, finding, usage_error
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
+from ckptfix.progress import Progress
+from ckptfix.reports import Step
+from ckptfix.storage.numeric import scalar
+from ckptfix.targets.conversion import Conversion
+from ckptfix.transforms import repairs
+from ckptfix.transforms.misreadings import KINDS, Misreading
+from ckptfix.validators.checks import FileChecks
+from ckptfix.validators.difference import measure
+from ckptfix.validators.values import Faults, scan_values
+
+
+class _ValueRepair(NamedTuple):
+    code: str
+    apply: Callable[[Matrix], Matrix]
+    description: str
+    is_guess: bool = False
+
+
+_VALUE_REPAIRS = (
+    _ValueRepair(
+        "scale-not-finite", repairs.with_clamped_scales, "Clamped NaN block scales to the largest value", is_guess=True
+    ),
+    _ValueRepair(
+        "scale-negative", repairs.with_signs_in_codes, "Moved the signs of negative block scales into the codes"
+    ),
+    _ValueRepair("scale-inverted", repairs.with_inverted_global_scale, "Inverted global scales"),
+)
+_LEFT_TO_THE_TARGET = ("act-order", "experts-unquantized")
+# Above this, an inverted global scale can imply weights of an ordinary size, and only a reference shows it.
+_AMBIGUOUS_SCALE = 0.05
+
+
+def _inverted_by_reference(model: Model, reference: Model) -> Faults:
+    faults = {}
+    for name, matrix in model.matrices.items():
+        scale, other = matrix.global_scale, reference.matrices.get(name)
+        if scale and other and other.shape == matrix.shape and _AMBIGUOUS_SCALE < (value := scalar(scale)) < 1e18:
+            slope = measure(model.architecture.matrices[name], matrix.rows(slice(32)), other.rows(slice(32))).slope
+            if abs(slope - 1) > 0.1 and abs(slope / value**2 - 1) < 0.05:
+                faults[name] = [
+                    finding("scale-inverted", scale.origin, "The reference shows an inverted global scale.")
+                ]
+    return faults
+
+
+def _repair_values(conversion: Conversion, faults: Faults) -> None:
+    before = conversion.model
+    for code, repair, description, guessed in _VALUE_REPAIRS:
+        found = {name: [item for item in items if item.code == code] for name, items in faults.items()}
+        names = [name for name, items in found.items() if items and name in conversion.model.matrices]
+        if conversion.apply(conversion.model.mapped(repair, names), code, description, "lossy" if guessed else "exact"):
+            conversion.repaired([item for name in names for item in found[name]], guessed)
+    if conversion.model is not before:
+        faults = scan_values(conversion.model, conversion.context.team, Progress())
+    left = [item for items in faults.values() for item in items]
+    if conversion.blocking(left):
+        raise Refusal(*left)
+    conversion.notes += left
+
+
+def _undo(conversion: Conversion, misreading: Misreading) -> None:
+    if not (names := misreading.matrices(conversion.model)):
+        detail = f"--undo {str(misreading)[:80]} matches no matrix that could have that fault."
+        raise usage_error("--undo", detail, "Take the option from the remedy that ckptfix verify prints.")
+    model = misreading.undone(conversion.model)
+    rounds = any(model.matrices[name].is_dense and not conversion.model.matrices[name].is_dense for name in names)
+    description = f"{KINDS[misreading.code].step}, in {len(names)} matrices"
+    conversion.apply(model, misreading.code, description, "rounding" if rounds else "exact")
+
+
+def repair_source(conversion: Conversion, checks: FileChecks, reference: Model | None) -> None:
+    """Make the repairs that every target needs. Faults in names, labels and the index go, as all are written anew."""
+    faults = [item for item in checks.structure if item.severity != "info" and item.code not in _LEFT_TO_THE_TARGET]
+    beyond_repair = [item for item in errors(faults) if CODES[item.code].repair == "none"]
+    if conversion.blocking(beyond_repair):
+        raise Refusal(*conversion.blocking([*beyond_repair, *checks.findings]))
+    conversion.notes += beyond_repair
+    conversion.notes += [item for item in checks.structure if item.severity == "info" or item.code == "shard-ignored"]
+    for code in dict.fromkeys(item.code for item in faults if CODES[item.code].repair != "none"):
+        guessed = CODES[code].repair == "lossy"
+        conversion.steps.append(
+            Step(code, f"Repaired: {CODES[code].summary}".rstrip("."), "lossy" if guessed else "exact")
+        )
+        conversion.repaired([item for item in faults if item.code == code], guessed)
+    inverted = _inverted_by_reference(conversion.model, reference) if reference and conversion.model.has_data else {}
+    _repair_values(conversion, checks.values | inverted)
+    for text in conversion.options.undo or ():
+        _undo(conversion, Misreading.parse(text))

@@ -1,0 +1,120 @@
+"""Steps that several targets share: choosing sizes, padding, and fitting or dequantizing what is not an expert."""
+
+from collections.abc import Callable, Iterable, Iterator
+from math import lcm
+
+from ckptfix.findings import finding
+from ckptfix.formats.schemes import round_up
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
+from ckptfix.models.slots import QKV_ROLES, ROW_PARALLEL_ROLES, Axis, Slot
+from ckptfix.storage import limits
+from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.transforms.padding import padded
+from ckptfix.transforms.precision import dequantized, is_exact_in_bf16
+
+Sizes = dict[Axis, int]
+Fit = Callable[[list[Slot], list[Matrix], int], list[Matrix] | None]
+"""From linears that the engine fuses, and the inputs that one rank holds, to their new form; None to dequantize."""
+
+
+def expert_width(model: Model, hidden: int) -> int:
+    """Return the size of the vectors that the routed experts take, once the hidden size is `hidden`."""
+    size = next((slot.sizes[1] for slot in model.slots("experts")), None)
+    return hidden if size is None or size.axis == "hidden" else size.length
+
+
+def padded_hidden(conversion: Conversion, multiple: int) -> int:
+    """Return the hidden size, rounded up to this multiple and to the one that the user asked for."""
+    return round_up(conversion.model.architecture.sizes["hidden"], lcm(multiple, conversion.options.pad_hidden or 1))
+
+
+def choose_sizes(conversion: Conversion, hidden: int, *, expert_share: int, linear_share: int = 1) -> Sizes:
+    """Return sizes at which each rank's share of an expert, and of an MLP, is a multiple of the number given."""
+    architecture, deployment = conversion.model.architecture, conversion.deployment
+    ranks = conversion.requirements.intermediate_ranks if conversion.engine.supports(conversion.family) else 1
+    multiples: Sizes = {
+        "intermediate": lcm(expert_share * deployment.expert_ranks, ranks, conversion.options.pad_intermediate or 1),
+        "shared": linear_share * deployment.tp,
+        "mlp": lcm(linear_share * deployment.tp, conversion.options.pad_intermediate or 1),
+    }
+    sizes = {axis: round_up(size, multiples.get(axis, 1)) for axis, size in architecture.sizes.items()}
+    limits.enforce(max(hidden, *sizes.values()), limits.DIMENSION, "as a padded size", "the output")
+    return sizes | {"hidden": hidden}
+
+
+def marlin_sizes(conversion: Conversion, group_size: int, *, linear_share: int) -> Sizes:
+    """Return sizes at which each rank's experts are whole Marlin tiles and whole groups."""
+    marlin = conversion.requirements.marlin
+    multiple = max(marlin.tile, group_size)
+    hidden = padded_hidden(conversion, multiple)
+    width = expert_width(conversion.model, hidden)
+    if width % multiple:
+        raise Unsuitable(f"Marlin needs a latent size that is a multiple of {multiple}, not {width}")
+    share = max(marlin.multiple_beside(width), group_size)
+    return choose_sizes(conversion, hidden, expert_share=share, linear_share=linear_share)
+
+
+def pad_to(conversion: Conversion, sizes: Sizes) -> None:
+    """Pad the model with zeros to these sizes."""
+    before = conversion.model.architecture
+    grown = [
+        f"{before.family.size_keys[axis]} {before.sizes[axis]} to {size}"
+        for axis, size in sizes.items()
+        if size > before.sizes[axis]
+    ]
+    hidden = sizes["hidden"] > before.sizes["hidden"]
+    description = f"Padded {', '.join(grown)}"
+    if hidden:
+        description += ", compensating the norms"
+    conversion.apply(padded(conversion.model, sizes), "pad", description, "rounding" if hidden else "exact")
+    if hidden:
+        conversion.notes.append(finding("hidden-size-padded", "hidden_size"))
+
+
+def dequantize(conversion: Conversion, names: Iterable[str], report: bool = True) -> None:
+    """Write these matrices as bf16. With `report`, a finding names them."""
+    model = conversion.model
+    slots = [model.architecture.matrices[name] for name in names if not model.matrices[name].is_dense]
+    exact = all(is_exact_in_bf16(model.matrices[slot.name]) for slot in slots)
+    description = f"Dequantized {', '.join(dict.fromkeys(slot.kind for slot in slots))} to bf16"
+    changed = conversion.apply(
+        dequantized(model, [s.name for s in slots]), "dequantize", description, "exact" if exact else "rounding"
+    )
+    if changed and report:
+        conversion.notes.append(
+            finding("modules-dequantized", [model.matrices[slot.name].codes.origin for slot in slots])
+        )
+
+
+def _linear_sets(model: Model) -> Iterator[list[Slot]]:
+    sets: dict[str, list[Slot]] = {}
+    for slot in model.slots():
+        if slot.expert is None:
+            fused = slot.role in QKV_ROLES
+            sets.setdefault(slot.name.rpartition(".")[0] if fused else slot.name, []).append(slot)
+    yield from sets.values()
+
+
+def _can_be_quantized(conversion: Conversion, slot: Slot) -> bool:
+    if slot.kind == "lm_head":
+        return conversion.requirements.loads_quantized_lm_head
+    return slot.kind not in ("router", "mtp")
+
+
+def fit_linears(conversion: Conversion, sizes: Sizes, fit: Fit | None = None, description: str = "") -> None:
+    """Bring each quantized linear into a form that the target holds at `sizes`, or else dequantize it."""
+    changes: dict[str, Matrix] = {}
+    unfit: list[str] = []
+    for slots in _linear_sets(conversion.model):
+        names, inputs = [slot.name for slot in slots], slots[0].sizes[1]
+        matrices = [conversion.model.matrices[name] for name in names]
+        columns = sizes.get(inputs.axis, inputs.length) if inputs.axis else inputs.length
+        share = columns // conversion.deployment.tp if slots[0].role in ROW_PARALLEL_ROLES else columns
+        quantized = _can_be_quantized(conversion, slots[0]) and not any(matrix.is_dense for matrix in matrices)
+        if quantized and fit and (fitted := fit(slots, matrices, share)):
+            changes.update(zip(names, fitted, strict=True))
+        else:
+            unfit += names
+    conversion.apply(conversion.model.with_matrices(changes), "linears", description)
+    dequantize(conversion, unfit)

@@ -1,0 +1,87 @@
+"""Keep, repair or drop the scales that only some targets hold: input, KV and shared global scales."""
+
+from ckptfix.codes import CODES
+from ckptfix.findings import Finding, errors, finding
+from ckptfix.formats.schemes import Nvfp4
+from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
+from ckptfix.targets.conversion import Conversion
+from ckptfix.transforms import repairs
+from ckptfix.transforms.block_scales import with_shared_global_scale
+from ckptfix.validators import scale_sets
+from ckptfix.validators.kv_cache import check_kv_cache
+
+
+def _share_global_scales(conversion: Conversion) -> None:
+    model = conversion.model
+    shared: dict[bool, dict[str, Matrix]] = {True: {}, False: {}}
+    for names, fault in scale_sets.unshared_global_scales(model) if model.has_data else ():
+        matrices, exact = with_shared_global_scale([model.matrices[name] for name in names])
+        shared[exact].update(zip(names, matrices, strict=True))
+        conversion.repaired([fault], guessed=not exact)
+    description = "Gave fused matrices one global scale"
+    conversion.apply(conversion.model.with_matrices(shared[True]), "scale-not-shared", description)
+    description += ", rounding their block scales"
+    conversion.apply(conversion.model.with_matrices(shared[False]), "scale-not-shared", description, "lossy")
+
+
+def _drop(conversion: Conversion, model: Model, what: str) -> None:
+    before = [
+        *conversion.model.kv_scales.values(),
+        *(matrix.input_scale for matrix in conversion.model.matrices.values()),
+    ]
+    after = {*model.kv_scales.values(), *(matrix.input_scale for matrix in model.matrices.values())}
+    dropped = [array.origin for array in before if array and array not in after]
+    if conversion.apply(model, "drop", f"Left out {what}") and dropped:
+        conversion.notes.append(finding("tensors-dropped", dropped))
+
+
+def drop_input_scales(conversion: Conversion) -> None:
+    """Leave out the input scales, for a target that does not quantize activations."""
+    _drop(conversion, repairs.without_input_scales(conversion.model, conversion.model.matrices), "the input scales")
+
+
+def drop_side_scales(conversion: Conversion) -> None:
+    """Leave out the input and KV scales, for a target that quantizes neither activations nor the cache."""
+    drop_input_scales(conversion)
+    what = "the KV cache scales" if conversion.model.kv_scales else "the KV cache's label, so that the cache is bf16"
+    _drop(conversion, repairs.without_kv_cache(conversion.model), what)
+
+
+def repair_kv_cache(conversion: Conversion) -> None:
+    """Keep the FP8 KV cache, for a target that can declare one, unless its format or its scales are unusable."""
+    found, plain = list(check_kv_cache(conversion.model)), repairs.without_kv_cache(conversion.model)
+    if any(CODES[item.code].repair == "automatic" for item in found):
+        _drop(conversion, plain, "the KV cache's label and scales, so that the cache is bf16")
+        fix = "convert left them out, so the engine keeps the cache in bf16."
+        conversion.note_source_faults(found, "warning", fix)
+    elif faults := errors(found):
+        _guess(conversion, plain, faults, "Left out the KV cache scales, as some are bad or absent")
+    else:
+        conversion.notes += found
+
+
+def _guess(conversion: Conversion, model: Model, faults: list[Finding], description: str) -> None:
+    if faults and conversion.apply(model, faults[0].code, description, "lossy"):
+        conversion.repaired(faults, guessed=True)
+
+
+def repair_side_scales(conversion: Conversion) -> None:
+    """Repair the global, input and KV scales, for a target that keeps them all."""
+    _share_global_scales(conversion)
+    if conversion.options.weight_only:
+        _drop(conversion, repairs.weight_only(conversion.model), "the input scales, and labelled the result W4A16")
+    faults = list(scale_sets.check_input_scales(conversion.model))
+    guessed = repairs.with_largest_input_scales(conversion.model, [name for name, _ in faults])
+    _guess(
+        conversion, guessed, [item for _, item in faults], "Took the layer's largest input scale for absent or bad ones"
+    )
+    model, architecture = conversion.model, conversion.model.architecture
+    layers_of_experts = [expert_group.matrices() for expert_group in architecture.expert_groups]
+    for names in [*architecture.fused_sets(), *layers_of_experts]:
+        matrices = [model.matrices[name] for name in names]
+        has_only_some = len({matrix.input_scale is None for matrix in matrices}) > 1
+        if has_only_some and all(isinstance(matrix.format, Nvfp4) for matrix in matrices):
+            model = repairs.without_input_scales(model, names)
+    _drop(conversion, model, "the input scales of modules that have only some")
+    repair_kv_cache(conversion)

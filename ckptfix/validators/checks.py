@@ -1,0 +1,65 @@
+"""The checks that need no reference and no engine, which `verify` reports and `convert` acts on."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from ckptfix.context import Context
+from ckptfix.engines.interface import Verdict
+from ckptfix.findings import Finding, finding
+from ckptfix.mappers.reading import Reading
+from ckptfix.models.model import Model
+from ckptfix.transforms.block_scales import for_marlin
+from ckptfix.transforms.padding import unpadded
+from ckptfix.validators import scale_sets
+from ckptfix.validators.experts import check_copies, check_unquantized
+from ckptfix.validators.kv_cache import check_kv_cache
+from ckptfix.validators.labels import check_labels
+from ckptfix.validators.side_files import check_stop_tokens
+from ckptfix.validators.values import Faults, check_padding, scan_values
+
+
+@dataclass(frozen=True)
+class FileChecks:
+    structure: list[Finding]
+    """From the headers and configs."""
+    values: Faults
+    """In the weights and their own scales."""
+    side_scales: list[Finding]
+    """In input scales, KV scales and shared global scales, which only some targets keep."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self.structure, *(item for items in self.values.values() for item in items), *self.side_scales]
+
+
+def check_files(reading: Reading, context: Context, known_finite: Container[str] = ()) -> FileChecks:
+    model = reading.model
+    structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents)]
+    structure += [*scale_sets.check_act_order(model), *check_unquantized(model)]
+    side_scales = [item for _, item in scale_sets.check_input_scales(model)]
+    side_scales += check_kv_cache(model)
+    original = unpadded(model)
+    if not model.has_data:
+        return FileChecks(structure, {}, side_scales)
+    for expert_group in model.architecture.expert_groups:
+        structure += check_copies(model, expert_group, known_finite)
+    if original is not model:
+        structure += check_padding(model, original)
+    side_scales += [item for _, item in scale_sets.unshared_global_scales(model)]
+    return FileChecks(
+        structure, scan_values(model, context.team, context.progress, known_finite=known_finite), side_scales
+    )
+
+
+def describe_flush(lost: dict[str, int]) -> str:
+    return f"{sum(lost.values()):,} block scales are too small for Marlin, which sets them to zero."
+
+
+def check_against_kernel(model: Model, verdict: Verdict, context: Context) -> list[Finding]:
+    """The faults in values that only some kernels meet."""
+    if not model.has_data:
+        return []
+    findings = list(scale_sets.check_calibration(model, verdict.quantizes_expert_inputs))
+    if verdict.kernel == "marlin" and model.dialect != "marlin" and (lost := for_marlin(model, context.team)[1]):
+        findings.append(finding("scale-flushed", lost, describe_flush(lost)))
+    return findings

@@ -1,0 +1,104 @@
+"""Read a checkpoint again as if it had a known misreading, and find the options of `convert` that undo one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ckptfix.findings import Finding
+from ckptfix.mappers.reading import Reading, read_model
+from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp
+from ckptfix.models.model import Model
+from ckptfix.remedies import Remedy, by_converting
+from ckptfix.transforms.misreadings import KINDS, Misreading, covering, whole_model_misreadings
+from ckptfix.transforms.restore import restored
+from ckptfix.validators.difference import measure
+from ckptfix.validators.reference import ReferenceCheck, check_architecture
+
+_SETTLING_ROWS = 32
+_GATE_UP_CODES = ("gate-up-swapped", "gate-up-misordered")
+
+
+@dataclass(frozen=True)
+class Rereading:
+    """The model as it would be if the checkpoint had a known fault, and that were undone."""
+
+    code: str
+    options: tuple[str, ...]
+    model: Model
+    matrices: list[str]
+    """The stored names of those that it changes."""
+
+    @property
+    def fix(self) -> Remedy:
+        return _convert_with(self.options)
+
+
+def _convert_with(options: tuple[str, ...]) -> Remedy:
+    return by_converting("Run:", *options)
+
+
+def _stored_names(model: Model, misreading: Misreading) -> list[str]:
+    return [model.matrices[name].codes.origin for name in misreading.matrices(model)]
+
+
+def _other_orders(reading: Reading) -> Iterator[Rereading]:
+    for order in GATE_UP_ORDERS:
+        if order != reading.gate_up:
+            is_swap = {order, reading.gate_up} == {"gate-first", "up-first"}
+            model = restored(read_model(reading.checkpoint, order).model)
+            names = _stored_names(model, Misreading(_GATE_UP_CODES[0]))
+            yield Rereading(_GATE_UP_CODES[0 if is_swap else 1], ("--source-gate-up", order), model, names)
+
+
+def rereadings(reading: Reading) -> Iterator[Rereading]:
+    """Every known misreading that this checkpoint could have throughout."""
+    model = restored(reading.model)
+    if model.architecture.family.is_gated:
+        yield from _other_orders(reading)
+    for misreading in whole_model_misreadings(model):
+        yield Rereading(
+            misreading.code, ("--undo", str(misreading)), misreading.undone(model), _stored_names(model, misreading)
+        )
+
+
+def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
+    """The order of gate and up under which the first expert matches the reference, if one does."""
+    if not (reading.model.architecture.family.is_gated and reading.model.has_data and reference.has_data):
+        return None
+    for order in sorted(GATE_UP_ORDERS, key=lambda order: order != reading.gate_up):
+        model = restored((reading if order == reading.gate_up else read_model(reading.checkpoint, order)).model)
+        if check_architecture(model, reference):
+            return None
+        band = slice(0, _SETTLING_ROWS)
+        differences = [
+            measure(slot, model.matrices[slot.name].rows(band), reference.matrices[slot.name].rows(band))
+            for slot in model.slots("experts")[:2]
+        ]
+        if all(difference.cosine > 0.9 for difference in differences):
+            return order
+    return None
+
+
+def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) -> list[Finding]:
+    """The comparison's findings, each misreading with the command that undoes just the matrices that have it."""
+    model, fixes = restored(reading.model), {}
+    for code in KINDS.keys() & result.causes.values():
+        named = {name for name, cause in result.causes.items() if cause == code}
+        order = order_that_fits(reading, reference) if code in _GATE_UP_CODES else None
+        is_everywhere = all(
+            name in result.causes
+            for expert_group in model.architecture.expert_groups
+            for name in expert_group.matrices("up_proj")
+        )
+        if order and order != reading.gate_up and is_everywhere:
+            fixes[code] = _convert_with(("--source-gate-up", order))
+            continue
+        misreadings = covering(model, code, named, set(result.causes))
+        if misreadings and _mends(misreadings[0], model, reference):
+            fixes[code] = _convert_with(tuple(word for item in misreadings for word in ("--undo", str(item))))
+    return [item.with_remedy(fixes[item.code]) if item.code in fixes else item for item in result.findings]
+
+
+def _mends(misreading: Misreading, model: Model, reference: Model) -> bool:
+    name, band = misreading.matrices(model)[0], slice(_SETTLING_ROWS)
+    ours, theirs = misreading.undone(model).matrices[name].rows(band), reference.matrices[name].rows(band)
+    return measure(model.architecture.matrices[name], ours, theirs).cosine > 0.9
