@@ -13,12 +13,16 @@ from ckptfix.workers import Team
 
 @dataclass(frozen=True)
 class Context:
+    """The threads and the progress display that one operation works with."""
+
     team: Team
     progress: Progress
 
 
 @dataclass(frozen=True)
 class Host:
+    """How the caller wants operations to run. The command line sets its own."""
+
     make_team: Callable[[int | None], Team]
     progress: Progress
 

@@ -23,6 +23,8 @@ def _lost_ranks() -> Iterator[None]:
 
 
 class Ranks(Team):
+    """A team whose members are the ranks of a torchrun job."""
+
     def __init__(self, workers: int | None = None) -> None:
         super().__init__(workers, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
         try:

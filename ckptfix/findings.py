@@ -75,6 +75,7 @@ def fold(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def errors(findings: Iterable[Finding]) -> list[Finding]:
+    """Return the findings whose severity is `error`."""
     return [item for item in findings if item.severity == "error"]
 
 
@@ -100,6 +101,8 @@ class Refusal(CkptfixError):
 
 
 class UsageError(CkptfixError, ValueError):
+    """An option or an argument is wrong."""
+
     exit_code = 2
 
 
@@ -110,10 +113,12 @@ class EnvironmentFailure(CkptfixError):
 
 
 def usage_error(option: str, detail: str, fix: Remedy | str | None = None) -> UsageError:
+    """Build the error for a wrong option or argument."""
     return UsageError(finding("usage", option, detail, fix=fix))
 
 
 def missing_extra(extra: str, purpose: str) -> EnvironmentFailure:
+    """Build the error for an optional package that is not installed."""
     detail = f"{purpose} needs packages that are not installed."
     fix = f"In a clone of ckptfix, run: pip install '.[{extra}]'"
     return EnvironmentFailure(finding("extra-missing", f"ckptfix[{extra}]", detail, fix=fix))

@@ -2,6 +2,8 @@
 
 
 class Progress:
+    """Receives an operation's progress, and shows nothing. The command line puts a display in its place."""
+
     def start(self, activity: str, total_bytes: int) -> None:
         """A new stage begins."""
 

@@ -10,8 +10,10 @@ def _scaled(count: float, units: tuple[str, ...]) -> str:
 
 
 def format_bytes(count: float) -> str:
+    """Write a size with a decimal unit, such as `1.24 MB`."""
     return _scaled(count, (" B", " kB", " MB", " GB", " TB"))
 
 
 def format_count(count: float) -> str:
+    """Write a large count in short."""
     return _scaled(count, ("", "k", "M", "B", "T"))

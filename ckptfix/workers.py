@@ -27,7 +27,7 @@ def _quota(group: Path) -> float:
 
 
 def available_cpus(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The cores that this process may run on, cut to the CPU quota of its container."""
+    """Count the cores that this process may run on, within the CPU quota of its container."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     groups = [Path()]
     with suppress(OSError):
@@ -81,7 +81,7 @@ class Team:
 
 
 def launched_rank() -> int | None:
-    """This process's rank, if torchrun started it as one of several."""
+    """Return this process's rank, if torchrun started it as one of several."""
     # Training jobs and schedulers also set RANK and WORLD_SIZE, for programs that may call ckptfix on one rank only.
     launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     return int(os.environ["RANK"]) if launched else None

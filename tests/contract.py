@@ -13,6 +13,7 @@ import typer.main
 import ckptfix
 from ckptfix.cli.app import app
 from ckptfix.codes import CODES
+from ckptfix.engines.registry import RULES
 from ckptfix.targets import TARGETS
 from tests.support import DATA
 
@@ -23,6 +24,8 @@ def _json_fields(kind, path):
     if dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind)
         for field in dataclasses.fields(kind):
+            if field.name == "remedy":  # What `fix` and `command` are made from; it is not public.
+                continue
             yield f"{path}.{field.name}"
             yield from _json_fields(hints[field.name], f"{path}.{field.name}")
     for inner in typing.get_args(kind):
@@ -55,6 +58,7 @@ def current():
         "options": list(_options()),
         "targets": list(TARGETS),
         "codes": list(CODES),
+        "rules": list(RULES),
     }
 
 

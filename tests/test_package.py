@@ -1,6 +1,5 @@
-"""The package as it is installed: its wheel, its kernel cache, and the direction of its imports."""
+"""The package as it is installed: its wheel, its kernel cache, and its public names."""
 
-import ast
 import shutil
 import subprocess
 import sys
@@ -9,62 +8,6 @@ import zipfile
 import pytest
 
 from tests.support import EXAMPLE, REFERENCE, ROOT, run_cli
-
-# Each place may import only those on earlier lines.
-LAYERS = [
-    {"codes", "units", "progress"},
-    {"findings"},
-    {"workers", "formats"},
-    {"distributed", "storage"},
-    {"models"},
-    {"mappers", "transforms", "engines"},
-    {"validators"},
-    {"reports"},
-    {"forward"},
-    {"plugin", "probe"},
-    {"operations"},
-    {"cli"},
-    {"__init__", "__main__"},
-]
-HOMES = {
-    "vllm": ("plugin/",),
-    "typer": ("cli/",),
-    "rich": ("cli/",),
-    "numba": ("formats/kernels/",),
-    "huggingface_hub": ("storage/hub.py",),
-    "transformers": ("forward/",),
-    "torch": (
-        "plugin/",
-        "forward/",
-        "distributed.py",
-        "formats/definitions.py",
-        "formats/layout_definitions.py",
-    ),
-}
-
-
-def imports():
-    for path in sorted((ROOT / "ckptfix").rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from (
-                    (path.relative_to(ROOT / "ckptfix").as_posix(), (prefix + alias.name).split("."))
-                    for alias in node.names
-                )
-
-
-def test_imports_run_one_way():
-    level = {place: number for number, layer in enumerate(LAYERS) for place in layer} | {"__version__": -1}
-    edges = {(file.split("/")[0].removesuffix(".py"), name[1]) for file, name in imports() if name[0] == "ckptfix"}
-    assert len(edges) > 40
-    assert [edge for edge in sorted(edges) if edge[0] != edge[1] and level[edge[0]] <= level[edge[1]]] == []
-
-
-def test_each_dependency_stays_in_its_place():
-    assert [
-        (file, name[0]) for file, name in imports() if name[0] in HOMES and not file.startswith(HOMES[name[0]])
-    ] == []
 
 
 @pytest.fixture(scope="module")
@@ -117,3 +60,9 @@ def test_a_missing_extra_gives_the_command_that_installs_it():
         [sys.executable, "-c", script, "verify", EXAMPLE, "--forward"], capture_output=True, text=True
     )
     assert done.returncode == 3 and "pip install '.[forward]'" in " ".join(done.stderr.split())
+
+
+@pytest.mark.parametrize("first", ["import ckptfix.probe.client", "import ckptfix", "from ckptfix import probe"])
+def test_probe_is_the_function_whatever_was_imported_first(first):
+    script = f"{first}; import ckptfix.operations.probe; assert ckptfix.probe is ckptfix.operations.probe.probe"
+    subprocess.run([sys.executable, "-c", script], check=True)

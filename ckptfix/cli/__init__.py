@@ -14,6 +14,7 @@ def _import_numpy_without_blas_threads() -> None:
 
 
 def main() -> None:
+    """Run the command line."""
     gc.disable()  # Imports make no garbage, and looking for some is a tenth of the start-up.
     _import_numpy_without_blas_threads()
     from ckptfix.cli.app import run

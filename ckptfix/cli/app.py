@@ -97,6 +97,7 @@ def _dispatch(arguments: list[str]) -> tuple[int, tuple[Finding, ...]]:
 
 
 def run() -> NoReturn:
+    """Run the command in `sys.argv`, and exit with its code."""
     arguments = sys.argv[1:]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)

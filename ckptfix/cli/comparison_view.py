@@ -28,6 +28,7 @@ def _row(layer: LayerComparison) -> list[str]:
 
 
 def show_comparison(screen: Screen, comparison: Comparison | None) -> None:
+    """Print the worst layers of a comparison with a reference."""
     if comparison is None:
         return
     shown, hidden = comparison.layers[:_LAYERS_SHOWN], comparison.layers[_LAYERS_SHOWN:]

@@ -15,6 +15,7 @@ _MODULES_SHOWN = 5
 
 
 def show_forward(screen: Screen, forward: ForwardSummary | None) -> None:
+    """Print the forward pass's table and its figures."""
     if forward is None:
         return
     screen.line()

@@ -21,11 +21,13 @@ def offering(words: Iterable[str]) -> Callable[[str], list[str]]:
 
 
 def option(name: str, metavar: str | None, text: str, words: Iterable[str] | None = None) -> Any:
+    """Declare an option, with the words that the shell offers for its value."""
     completion = None if words is None else offering(list(words))
     return typer.Option(name, metavar=metavar, help=text, show_default=False, autocompletion=completion)
 
 
 def place(metavar: str, text: str = "A folder, a file in it, or a Hub id (org/name[@revision]).") -> Any:
+    """Declare an argument that names a checkpoint, a folder or a server."""
     return typer.Argument(metavar=metavar, help=text, show_default=False)
 
 

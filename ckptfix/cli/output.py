@@ -28,12 +28,15 @@ _FIX = "  fix: "
 
 
 def plain_console(stderr: bool = False) -> Console:
+    """Return a console that reads no markup in what it prints."""
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 class Screen:
+    """Prints lines, paragraphs, tables and findings at the terminal's width."""
+
     def __init__(self, stderr: bool = False) -> None:
         self._console = plain_console(stderr)
         self.width = max(40, min(self._console.width, _WIDEST))
@@ -125,6 +128,7 @@ def emit(report: AnyReport, as_json: bool, show: Callable[[Screen, AnyReport], N
 
 
 def emit_failure(findings: tuple[Finding, ...], as_json: bool) -> None:
+    """Print the findings of a command that could not finish."""
     if launched_rank():
         return
     if as_json:

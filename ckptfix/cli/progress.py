@@ -91,6 +91,7 @@ class _Bar(Progress):
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
+    """Show progress on standard error while the block runs."""
     display = _Bar() if sys.stderr and sys.stderr.isatty() and launched_rank() is None else _Log()
     try:
         yield display

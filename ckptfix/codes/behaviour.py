@@ -104,7 +104,7 @@ BEHAVIOUR: tuple[Code, ...] = (
     Code(
         "server-decode-differs",
         "error",
-        "The server reads prompts rightly, but gives other numbers for the same tokens when it generates them.",
+        "The server reads prompts correctly, but gives other numbers for the same tokens when it generates them.",
         _WRONG,
         "Serve with --enforce-eager, which rules out CUDA graphs, and without speculative decoding; then probe again.",
     ),
@@ -126,7 +126,7 @@ BEHAVIOUR: tuple[Code, ...] = (
         "probe-inconclusive",
         "error",
         "Rounding alone moves this model's log-probabilities most of the way to garbage.",
-        "The probe cannot tell a right server from a wrong one.",
+        "The probe cannot tell a correct server from a wrong one.",
         _BETTER_PROMPTS,
     ),
     Code(

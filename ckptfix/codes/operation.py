@@ -4,7 +4,7 @@ from ckptfix.codes.entry import Code
 from ckptfix.remedies import by_converting
 
 OPERATION: tuple[Code, ...] = (
-    Code("usage", "error", "The command is not used rightly.", "", "Run the command with --help."),
+    Code("usage", "error", "The command is not used correctly.", "", "Run the command with --help."),
     Code(
         "target-unsuitable",
         "error",

@@ -178,7 +178,7 @@ def _bad_value(label: str, value: Any, error: ValueError) -> UsageError:
 
 
 def resolve_deployment(flags: Mapping[str, Any], recorded: Mapping[str, Any] | None = None) -> Deployment:
-    """Each setting comes from its flag, its variable, the manifest, this machine, or else the default."""
+    """Take each setting from its flag, its variable, the manifest, this machine, or else the default."""
     resolved = {name: _resolve(name, flags, recorded or {}) for name in _PARSERS}
     origins = {name: origin for name, (_, origin) in resolved.items()}
     return Deployment(**{name: value for name, (value, _) in resolved.items()}, origins=origins)

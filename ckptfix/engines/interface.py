@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from ckptfix.codes import Severity
 from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.kernel_sizes import KernelSizes
 from ckptfix.findings import Finding
 from ckptfix.models.architecture import Family
 from ckptfix.models.model import Model
@@ -27,27 +28,6 @@ class Verdict:
     quantizes_kv_cache: bool = False
     workaround: Deployment | None = None
     """The deployment with the flags that avoid the engine faults found, where some do."""
-
-
-@dataclass(frozen=True)
-class KernelSizes:
-    """What one kernel needs of the matrices on a rank."""
-
-    groups: tuple[int, ...]
-    """The integer group sizes that it takes, the largest first."""
-    tile: int
-    """Both sides of a matrix are multiples of this."""
-    wide_tile: int
-    """One of the two is a multiple of this."""
-
-    def takes(self, rows: int, columns: int) -> bool:
-        """Whether a matrix of this shape is made of whole tiles."""
-        has_wide_side = rows % self.wide_tile == 0 or columns % self.wide_tile == 0
-        return rows % self.tile == 0 and columns % self.tile == 0 and has_wide_side
-
-    def multiple_beside(self, length: int) -> int:
-        """Return what one side must be a multiple of, where the other is this long."""
-        return self.tile if length % self.wide_tile == 0 else self.wide_tile
 
 
 @dataclass(frozen=True, kw_only=True)

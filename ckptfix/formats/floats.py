@@ -43,15 +43,17 @@ _FIRST_NON_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000, "F8_E4M3"
 
 
 def look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """`table[indices]`, in the memory order of `indices`."""
+    """Return `table[indices]`, in the memory order of `indices`."""
     return look_up(table, indices.T).T if is_column_major(indices) else table.take(indices, mode="wrap")
 
 
 def is_column_major(values: np.ndarray) -> bool:
+    """Whether a matrix lies in memory column by column."""
     return values.ndim == 2 and min(values.shape) > 1 and 0 < values.strides[0] < values.strides[1]
 
 
 def to_float32(stored: np.ndarray, dtype: str) -> np.ndarray:
+    """Decode stored elements of this safetensors dtype."""
     if dtype == "BF16":
         return np.asarray(stored.astype(np.uint32) << np.uint32(16)).view(np.float32)
     if dtype in _TABLES:
@@ -78,7 +80,7 @@ def from_float32(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def largest_magnitude(stored: np.ndarray, dtype: str) -> float:
-    """The largest absolute value, or infinity if any is not finite. Floats order as their bits, so none is decoded."""
+    """Return the largest absolute value, or infinity if any is not finite. Floats order as their bits do."""
     if dtype == "F8_E8M0":
         return float(np.nan_to_num(E8M0_VALUES[stored.max(initial=0)], nan=np.inf, posinf=np.inf))
     size = stored.itemsize

@@ -36,17 +36,17 @@ def _reorder(values: torch.Tensor, axes: int, source: str, target: str, sizes: d
 
 
 def unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:
-    """U8 [..., n] to [..., 2n] codes, the low nibble first."""
+    """Split U8 [..., n] into [..., 2n] codes, the low nibble first."""
     return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
 
 
 def pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
-    """The inverse of `unpack_nibbles`."""
+    """Undo `unpack_nibbles`."""
     return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous()
 
 
 def marlin_tile(packed: torch.Tensor) -> torch.Tensor:
-    """4-bit codes U8 [..., N, K/2] to Marlin's I32 [..., K/16, 2N]. N is a multiple of 64 and K of 16."""
+    """Repack 4-bit codes U8 [..., N, K/2] as Marlin's I32 [..., K/16, 2N]. N is a multiple of 64 and K of 16."""
     outputs, inputs = packed.shape[-2], packed.shape[-1] * 2
     sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
     codes = _reorder(unpack_nibbles(packed), 2, _TILE_PLAIN, _TILE_MARLIN, sizes)
@@ -54,7 +54,7 @@ def marlin_tile(packed: torch.Tensor) -> torch.Tensor:
 
 
 def marlin_untile(tiles: torch.Tensor) -> torch.Tensor:
-    """The inverse of `marlin_tile`."""
+    """Undo `marlin_tile`."""
     outputs, inputs = tiles.shape[-1] // 2, tiles.shape[-2] * 16
     sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
     codes = _reorder(unpack_nibbles(tiles.contiguous().view(torch.uint8)), 2, _TILE_MARLIN, _TILE_PLAIN, sizes)
@@ -62,7 +62,7 @@ def marlin_untile(tiles: torch.Tensor) -> torch.Tensor:
 
 
 def marlin_tile_8bit(codes: torch.Tensor) -> torch.Tensor:
-    """8-bit codes U8 [..., N, K] to Marlin's I32 [..., K/16, 4N]."""
+    """Repack 8-bit codes U8 [..., N, K] as Marlin's I32 [..., K/16, 4N]."""
     outputs, inputs = codes.shape[-2:]
     sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
     tiles = _reorder(codes, 2, _TILE_PLAIN, _TILE_MARLIN_8BIT, sizes)
@@ -70,7 +70,7 @@ def marlin_tile_8bit(codes: torch.Tensor) -> torch.Tensor:
 
 
 def marlin_untile_8bit(tiles: torch.Tensor) -> torch.Tensor:
-    """The inverse of `marlin_tile_8bit`."""
+    """Undo `marlin_tile_8bit`."""
     outputs, inputs = tiles.shape[-1] // 4, tiles.shape[-2] * 16
     sizes = {**_TILE_SIZES, "n": outputs // 64, "k": inputs // 16}
     codes = _reorder(tiles.contiguous().view(torch.uint8), 2, _TILE_MARLIN_8BIT, _TILE_PLAIN, sizes)
@@ -84,12 +84,12 @@ def marlin_permute_bias(bias: torch.Tensor) -> torch.Tensor:
 
 
 def marlin_unpermute_bias(bias: torch.Tensor) -> torch.Tensor:
-    """The inverse of `marlin_permute_bias`, which swaps two digits of one size and so undoes itself."""
+    """Undo `marlin_permute_bias`, which swaps two digits of one size and so is its own inverse."""
     return marlin_permute_bias(bias)
 
 
 def marlin_permute_scales(scales: torch.Tensor) -> torch.Tensor:
-    """Scales [..., N, groups] to Marlin's [..., groups, N].
+    """Reorder scales [..., N, groups] as Marlin's [..., groups, N].
 
     With one group the kernel scales its outputs rather than its weights, and reads the scales as it reads a bias.
     """
@@ -101,12 +101,12 @@ def marlin_permute_scales(scales: torch.Tensor) -> torch.Tensor:
 
 
 def marlin_unpermute_scales(scales: torch.Tensor) -> torch.Tensor:
-    """The inverse of `marlin_permute_scales`. Both of its column orders undo themselves."""
+    """Undo `marlin_permute_scales`. Both of its column orders are their own inverses."""
     return marlin_permute_scales(scales.transpose(-1, -2)).transpose(-1, -2).contiguous()
 
 
 def marlin_rescale(block_scales: torch.Tensor) -> float:
-    """The largest power of two, at least 1, by which these E4M3 scales can grow. A stack of experts shares one."""
+    """Return the largest power of two, at least 1, by which these E4M3 scales can grow. Stacked experts share one."""
     largest = float(block_scales.float().max())
     return 2.0 ** math.floor(math.log2(E4M3_MAX / largest)) if 0 < largest < E4M3_MAX else 1.0
 
@@ -116,7 +116,7 @@ def _swap_middle_pairs(values: torch.Tensor) -> torch.Tensor:
 
 
 def marlin_block_scales(block_scales: torch.Tensor, rescale: float) -> torch.Tensor:
-    """NVFP4 scales E4M3 [..., N, K/16] to Marlin's bytes [..., K/16, N], which are typed E4M3 but hold unsigned E5M3.
+    """Turn E4M3 scales [..., N, K/16] into Marlin's [..., K/16, N], which are typed E4M3 but hold unsigned E5M3.
 
     Negative scales, and those under `MARLIN_SMALLEST_SCALE` after the rescale, become zero.
     """
@@ -126,23 +126,23 @@ def marlin_block_scales(block_scales: torch.Tensor, rescale: float) -> torch.Ten
 
 
 def marlin_restore_block_scales(processed: torch.Tensor) -> torch.Tensor:
-    """The inverse of `marlin_block_scales` with a rescale of 1: the scales as the kernel sees them."""
+    """Undo `marlin_block_scales` with a rescale of 1, which gives the scales as the kernel sees them."""
     kept = (processed.view(torch.uint8).to(torch.int16) << 7).view(torch.float16).float()
     return marlin_unpermute_scales(_swap_middle_pairs(kept / 2**7)).to(torch.float8_e4m3fn)
 
 
 def marlin_global_scale(global_scale: torch.Tensor, rescale: float) -> torch.Tensor:
-    """The F32 global scale that goes with `marlin_block_scales`, for bfloat16 activations."""
+    """Return the F32 global scale that goes with `marlin_block_scales`, for bfloat16 activations."""
     return global_scale.float() * (MARLIN_GLOBAL_SCALE_FACTOR / rescale)
 
 
 def marlin_restore_global_scale(processed: torch.Tensor) -> torch.Tensor:
-    """The global scale that goes with `marlin_restore_block_scales`."""
+    """Return the global scale that goes with `marlin_restore_block_scales`."""
     return processed / MARLIN_GLOBAL_SCALE_FACTOR
 
 
 def cutlass_swizzle(block_scales: torch.Tensor) -> torch.Tensor:
-    """E4M3 [..., N, groups], padded with zeros to multiples of 128 and 4, with each tile made contiguous."""
+    """Pad E4M3 [..., N, groups] with zeros to multiples of 128 and 4, and make each tile contiguous."""
     outputs, groups = block_scales.shape[-2:]
     padded = torch.nn.functional.pad(block_scales.view(torch.uint8), (0, -groups % 4, 0, -outputs % 128))
     swizzled = _reorder(padded, 2, _SWIZZLE_PLAIN, _SWIZZLE_CUTLASS, _swizzle_sizes(padded))
@@ -150,7 +150,7 @@ def cutlass_swizzle(block_scales: torch.Tensor) -> torch.Tensor:
 
 
 def cutlass_unswizzle(swizzled: torch.Tensor, outputs: int, groups: int) -> torch.Tensor:
-    """The inverse of `cutlass_swizzle`, given the sizes before padding."""
+    """Undo `cutlass_swizzle`, given the sizes before padding."""
     plain = _reorder(swizzled.view(torch.uint8), 2, _SWIZZLE_CUTLASS, _SWIZZLE_PLAIN, _swizzle_sizes(swizzled))
     return plain.reshape(swizzled.shape)[..., :outputs, :groups].contiguous().view(torch.float8_e4m3fn)
 

@@ -37,20 +37,21 @@ def _move_tiles(lines: np.ndarray, tiles: np.ndarray, inverse: bool) -> None:
 
 
 def to_marlin_tiles(codes: np.ndarray) -> np.ndarray:
-    """U8 [out, in/2] to I32 [in/16, 2 * out]."""
+    """Repack U8 [out, in/2] as Marlin's I32 [in/16, 2 * out]."""
     tiles = np.empty((codes.shape[1] // 8, 2 * codes.shape[0]), np.int32)
     _move_tiles(contiguous(codes.T), tiles, inverse=False)
     return tiles
 
 
 def from_marlin_tiles(tiles: np.ndarray) -> np.ndarray:
+    """Undo `to_marlin_tiles`."""
     lines = np.empty((tiles.shape[0] * 8, tiles.shape[1] // 2), np.uint8)
     _move_tiles(lines, contiguous(tiles), inverse=True)
     return lines.T
 
 
 def marlin_rescale(largest_scale: float) -> float:
-    """The power of two that lifts a layer's block scales as far from Marlin's floor as E4M3 allows."""
+    """Return the power of two that lifts a layer's block scales as far from Marlin's floor as E4M3 allows."""
     return 2.0 ** math.floor(math.log2(E4M3_MAX / largest_scale)) if 0 < largest_scale <= E4M3_MAX else 1.0
 
 
@@ -60,32 +61,36 @@ def _float_scale_order(groups: int) -> np.ndarray:
 
 
 def to_marlin_scales(scales: np.ndarray) -> np.ndarray:
-    """[out, groups] to [groups, out]: E4M3 bytes, already rescaled, or 16-bit floats."""
+    """Reorder [out, groups] as Marlin's [groups, out]. They are E4M3 bytes, already rescaled, or 16-bit floats."""
     if scales.itemsize > 1:
         return _reorder(scales.T, _float_scale_order(scales.shape[1]))
     return _reorder(look_up(_TO_MARLIN, scales.T), _FP8_SCALE_ORDER)
 
 
 def from_marlin_scales(scales: np.ndarray) -> np.ndarray:
+    """Undo `to_marlin_scales`."""
     if scales.itemsize > 1:
         return _reorder(scales, np.argsort(_float_scale_order(scales.shape[0]))).T
     return _reorder(look_up(_FROM_MARLIN, scales), np.argsort(_FP8_SCALE_ORDER)).T
 
 
 def to_marlin_bias(bias: np.ndarray) -> np.ndarray:
+    """Put a bias in the order that Marlin reads."""
     return _reorder(bias, _BIAS_ORDER)
 
 
 def from_marlin_bias(bias: np.ndarray) -> np.ndarray:
+    """Undo `to_marlin_bias`."""
     return _reorder(bias, np.argsort(_BIAS_ORDER))
 
 
 def swizzled_shape(rows: int, groups: int) -> tuple[int, int]:
+    """Return the shape of block scales once they are padded to CUTLASS's tiles."""
     return round_up(rows, 128), round_up(groups, 4)
 
 
 def swizzle(scales: np.ndarray) -> np.ndarray:
-    """E4M3 bytes [out, groups] to CUTLASS's tiles of 128 rows by 4 groups, padded with zeros."""
+    """Reorder E4M3 bytes [out, groups] as CUTLASS's tiles of 128 rows by 4 groups, padded with zeros."""
     rows, groups = swizzled_shape(*scales.shape)
     padded = np.zeros((rows, groups), np.uint8)
     padded[: scales.shape[0], : scales.shape[1]] = contiguous(scales)
@@ -94,7 +99,7 @@ def swizzle(scales: np.ndarray) -> np.ndarray:
 
 
 def unswizzle(tiles: np.ndarray) -> np.ndarray:
-    """The inverse of `swizzle`, with the padding left on."""
+    """Undo `swizzle`, and leave the padding on."""
     rows, groups = tiles.shape
     quads = contiguous(tiles).view(np.uint32).reshape(rows // 128, groups // 4, 32, 4)
     return contiguous(quads.transpose(0, 3, 2, 1)).view(np.uint8).reshape(rows, groups)

@@ -10,7 +10,7 @@ _SMALL = 1 << 17
 
 
 def contiguous(values: np.ndarray) -> np.ndarray:
-    """The same values in row-major order; a copy only if they are not."""
+    """Return the same values in row-major order; a copy only if they are not."""
     size = values.itemsize
     if values.size < _SMALL or size > 4 or not is_column_major(values) or values.strides[0] != size:
         return np.asarray(values, order="C")
@@ -23,11 +23,12 @@ def contiguous(values: np.ndarray) -> np.ndarray:
 
 
 def empty_like(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return an empty array of this shape, with the other's dtype and memory order."""
     return np.empty(shape, values.dtype, order="F" if is_column_major(values) else "C")
 
 
 def bytes_to_words(codes: np.ndarray) -> np.ndarray:
-    """U8 [out, 4n] to I32 [out, n]."""
+    """Join U8 [out, 4n] into I32 [out, n]."""
     if not is_column_major(codes):
         return contiguous(codes).view(np.int32)
     words = np.empty((codes.shape[1] // 4, codes.shape[0]), np.int32)
@@ -36,7 +37,7 @@ def bytes_to_words(codes: np.ndarray) -> np.ndarray:
 
 
 def words_to_bytes(words: np.ndarray) -> np.ndarray:
-    """I32 [out, n] to U8 [out, 4n]."""
+    """Split I32 [out, n] into U8 [out, 4n]."""
     if not is_column_major(words):
         return contiguous(words).view(np.uint8)
     lines = np.empty((words.shape[1] * 4, words.shape[0]), np.uint8)
@@ -45,7 +46,7 @@ def words_to_bytes(words: np.ndarray) -> np.ndarray:
 
 
 def unpack(words: np.ndarray, bits: int) -> np.ndarray:
-    """Words [out, n] to one byte for each code."""
+    """Split words [out, n] into one byte for each code."""
     packed = contiguous(words).view(np.uint8)
     if bits == 8:
         return packed
@@ -55,7 +56,7 @@ def unpack(words: np.ndarray, bits: int) -> np.ndarray:
 
 
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:
-    """One byte for each code to I32 words [out, n]."""
+    """Pack one byte for each code into I32 words [out, n]."""
     codes = contiguous(codes)
     if bits == 4:
         pairs = codes.view("<u2")

@@ -64,7 +64,7 @@ def _check_bounds(matrix: Packed, group_size: int) -> None:
 
 
 def _lines(matrix: Packed, by_column: bool) -> tuple[np.ndarray, list[np.ndarray | None]]:
-    """The matrix as the fields of `kernels.lines.Lines`, and the arrays that must outlive the call."""
+    """The matrix as the fields of `kernels.lines.MatrixInMemory`, and the arrays that must outlive the call."""
 
     def in_line_order(part: np.ndarray | None) -> np.ndarray | None:
         return None if part is None else contiguous(part.T if by_column else part).astype(np.float32, copy=False)
@@ -94,7 +94,7 @@ def _scratch() -> np.ndarray:
 
 
 def decode(matrix: Packed, dtype: str = "F32", by_column: bool | None = None) -> np.ndarray:
-    """The values as F32 or BF16, in the memory order of the codes unless `by_column` says otherwise."""
+    """Return the values as F32 or BF16, in the memory order of the codes unless `by_column` says otherwise."""
     by_column = is_column_major(matrix.codes) if by_column is None else by_column
     lines, _alive = _lines(matrix, by_column)
     out = np.empty(matrix.shape[::-1] if by_column else matrix.shape, CONTAINERS[dtype])
@@ -112,7 +112,7 @@ def widen_scales(stored: np.ndarray, dtype: str, factors: np.ndarray | None = No
 
 
 def sum_differences(ours: Packed, theirs: Packed) -> Sums:
-    """Float32 sums never run over more than one row or column; a flat one would be wrong at real sizes."""
+    """Sum the differences by row and by column. One float32 sum over a whole matrix would be wrong at real sizes."""
     if ours.shape != theirs.shape:
         raise ValueError(f"cannot compare {ours.shape} with {theirs.shape}")
     # Where the memory orders differ, the side with fewer bytes is the one transposed.

@@ -10,7 +10,7 @@ INT8 = Integer(bits=8, group_size=32)
 
 
 def best_scales(values: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
-    """Float32 [out, groups] for float32 [out, in]."""
+    """Return float32 scales [out, groups] for float32 weights [out, in]."""
     rows, columns = values.shape
     scales = np.empty((ceil_div(columns, scheme.group_size), rows), np.float32)
     lines, scratch = contiguous(values.T).astype(np.float32, copy=False), np.empty((5, rows), np.float32)
@@ -19,7 +19,7 @@ def best_scales(values: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
 
 
 def best_codes(values: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
-    """The packed codes that go with `best_scales`."""
+    """Return the packed codes that go with `best_scales`."""
     lines = contiguous(values.T).astype(np.float32, copy=False)
     scales = best_scales(lines.T, scheme).T
     if isinstance(scheme, Mxfp4):

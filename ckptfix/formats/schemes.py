@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Dense:
+    """Plain floating-point values, with no scales."""
+
     dtype: str = "BF16"
     group_size = 0
     codes_per_word = 1
@@ -91,14 +93,17 @@ COMPENSATED_NOISE = NOISE | {"int8": 0.05, "fp8": 0.1, "nvfp4": 0.3, "fp4": 0.3,
 
 
 def describe(scheme: Format) -> str:
+    """Name a format with its group size, such as `int4 g64 asymmetric`."""
     groups = f" g{scheme.group_size}" if scheme.group_size else ""
     zeros = " asymmetric" if isinstance(scheme, Integer) and not scheme.symmetric else ""
     return scheme.name + groups + zeros
 
 
 def ceil_div(size: int, divisor: int) -> int:
+    """Divide, rounding up."""
     return -(-size // divisor)
 
 
 def round_up(size: int, multiple: int) -> int:
+    """Return the least multiple that is at least `size`."""
     return ceil_div(size, multiple) * multiple

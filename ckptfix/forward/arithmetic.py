@@ -41,6 +41,7 @@ EXACT = Variant()
 
 
 def to_bf16(values: torch.Tensor) -> torch.Tensor:
+    """Round float32 values as bf16 would hold them."""
     return values.bfloat16().float()
 
 
@@ -55,7 +56,7 @@ def _to_e2m1(values: torch.Tensor) -> torch.Tensor:
 
 
 def quantized(values: torch.Tensor, scheme: str, largest: float | None = None) -> torch.Tensor:
-    """[rows, width] as `fp8` or `nvfp4` holds it, with a scale for values up to `largest`, or else for these."""
+    """Round [rows, width] as `fp8` or `nvfp4` holds it, with a scale for values up to `largest`, or else for these."""
     limit = values.abs().amax().clamp_min(_TINY) if largest is None else largest
     if scheme == "fp8":
         return _to_e4m3(values / limit * E4M3_MAX) * limit / E4M3_MAX
@@ -66,6 +67,7 @@ def quantized(values: torch.Tensor, scheme: str, largest: float | None = None) -
 
 
 def has_quantized_inputs(matrix: Matrix) -> bool:
+    """Whether some kernel would round this matrix's inputs with its input scale."""
     return matrix.input_scale is not None and isinstance(matrix.format, Fp8 | Nvfp4)
 
 

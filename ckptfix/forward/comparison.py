@@ -134,7 +134,7 @@ class _Figures:
         return torch.cat(self._pieces[name])
 
 
-class _Comparison:
+class _SideBySide:
     def __init__(self, model: Model, reference: Model, prompts: Prompts, setting: Setting) -> None:
         device, team, served = setting.device, setting.team, Variant(kernels=setting.kernels)
         original, settings = restored(model), reference.architecture.settings
@@ -282,5 +282,5 @@ def _faults(layer: LayerBehaviour, settings_limit: float) -> list[str]:
 
 
 def compare(model: Model, reference: Model, prompts: Prompts, setting: Setting) -> Outcome:
-    """`model` is as stored, and `reference` restored. They must be one architecture."""
-    return _Comparison(model, reference, prompts, setting).run()
+    """Run both models side by side. `model` is as stored and `reference` restored, and they are one architecture."""
+    return _SideBySide(model, reference, prompts, setting).run()

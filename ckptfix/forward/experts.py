@@ -49,11 +49,8 @@ class StreamedExperts(torch.nn.Module):
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         """`hidden` is [tokens, width]; `chosen` and `shares` are the router's experts and weights, [tokens, top k]."""
         self.routing = chosen
-        result, all_owners, used = (
-            torch.zeros_like(hidden),
-            self.arithmetic.even_owners(hidden),
-            torch.unique(chosen).tolist(),
-        )
+        result, all_owners = torch.zeros_like(hidden), self.arithmetic.even_owners(hidden)
+        used = torch.unique(chosen).tolist()
         with closing(self.team.stream(lambda expert: self._fetch(expert, hidden.device), used)) as decoded:
             for expert, (*first, down) in zip(used, decoded, strict=True):
                 tokens, places = (chosen == expert).nonzero(as_tuple=True)

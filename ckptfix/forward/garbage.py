@@ -33,6 +33,8 @@ _MISREADINGS = {
 
 @dataclass(frozen=True)
 class Judge:
+    """Decides whether a checkpoint with no reference writes garbage, and why."""
+
     reading: Reading
     built_in: Prompts
     """Seeded ids where the checkpoint has no usable tokenizer."""
@@ -95,7 +97,7 @@ class Judge:
 
 
 def against_reference(outcome: Outcome) -> list[Finding]:
-    """A model that is no worse than its reference does not fail, whatever its perplexity."""
+    """Judge the perplexity by the reference's. A model that is no worse does not fail, however high its own is."""
     ours, theirs = outcome.losses.perplexity(), outcome.reference_losses and outcome.reference_losses.perplexity()
     if not (ours and theirs) or ours <= NOTABLY_OVER_REFERENCE * theirs:
         return []

@@ -31,6 +31,8 @@ class Setting:
 
 @dataclass
 class Outcome:
+    """What one forward pass measured and found."""
+
     losses: Losses
     reference_losses: Losses | None = None
     layers: list[LayerBehaviour] = field(default_factory=list)
@@ -56,6 +58,7 @@ class NotFinite(Exception):
 
 
 def require_finite(name: str, values: torch.Tensor, side: str = "The") -> torch.Tensor:
+    """Return the values, or raise NotFinite."""
     if not values.isfinite().all():
         raise NotFinite(name, side)
     return values
@@ -71,7 +74,7 @@ def _run_batch(runner: Runner, losses: Losses, progress: Progress) -> None:
 
 
 def run_alone(model: Model, prompts: Prompts, setting: Setting, activity: str = "Running the forward pass") -> Outcome:
-    """With no reference, what can be seen is NaN, the perplexity, and the ranges of the inputs, keys and values."""
+    """Run a model with no reference, for NaN, the perplexity, and the ranges of its inputs, keys and values."""
     variants = [Variant(kernels=setting.kernels)]
     runner = Runner(model, prompts, setting.device, setting.team, variants, measures_ranges=True)
     outcome, batches = Outcome(Losses(prompts)), list(prompts.batches(BATCH_TOKENS))

@@ -22,6 +22,8 @@ _Prompt = tuple[tuple[int, ...], int]
 
 @dataclass(frozen=True)
 class Prompts:
+    """The token ids of some prompts, and which of their predictions are scored."""
+
     ids: tuple[tuple[int, ...], ...]
     origin: str
     """`built-in`, `seeded` or `file`."""
@@ -81,7 +83,7 @@ def _wrong_file(detail: str) -> UsageError:
 
 
 def read_prompts(path: PathLike | None) -> list[Any] | None:
-    """Texts, chats and lists of ids. Read apart from `choose_prompts`, so that a wrong file fails at once."""
+    """Read a file of texts, chats or lists of ids. It is read before any weight, so that a wrong one fails at once."""
     if path is None:
         return None
     file = Path(path)
@@ -170,7 +172,7 @@ def _built_in(encoder: Encoder, vocabulary: int) -> Prompts | None:
 def choose_prompts(
     entries: list[Any] | None, sources: list[Source], vocabulary: int, most_tokens: int = MOST_TOKENS
 ) -> Prompts:
-    """The user's; else the built-in texts, if one of `sources` has a tokenizer that suits them; else seeded ids."""
+    """Take the user's prompts; else the built-in texts, if a tokenizer in `sources` suits them; else seeded ids."""
     encoder = find_encoder(sources)
     if entries is not None:
         return _from_file(entries, encoder, vocabulary, most_tokens)

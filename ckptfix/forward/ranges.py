@@ -17,16 +17,19 @@ _GROSS_CACHE_ERROR = 0.25
 
 
 def summarized(item: Range) -> InputRange:
+    """Turn a measured range into its entry in the report."""
     errors = (math.sqrt(part / item.energy) if item.energy else 0.0 for part in (item.clipped_energy, item.lost_energy))
     name = item.slot.name if item.slot.expert is None else f"{item.slot.module}.*.{item.slot.role}"
     return InputRange(name, item.largest, item.allowed, *errors)
 
 
 def most_clipped_first(ranges: Iterable[Range]) -> tuple[InputRange, ...]:
+    """Return the ranges' entries, those that lose most to clipping first."""
     return tuple(sorted(map(summarized, ranges), key=lambda item: (-item.clipping_error, -item.largest / item.allowed)))
 
 
 def is_clipped(item: Range) -> bool:
+    """Whether clipping makes these values notably wrong."""
     return summarized(item).clipping_error > _NOTABLE_ERROR
 
 
@@ -35,7 +38,7 @@ def _vanishes(item: Range) -> bool:
 
 
 def check_input_ranges(ranges: Iterable[Range], is_fatal: Callable[[Range], bool]) -> Iterator[Finding]:
-    """`is_fatal` says whether a gross error in that projection would reach the served model."""
+    """Report input scales that do not fit. `is_fatal` says whether a gross error would reach the served model."""
     worst_first = sorted(ranges, key=lambda item: -summarized(item).error)
     for code, applies in (("activations-clipped", is_clipped), ("activations-vanish", _vanishes)):
         if found := list(filter(applies, worst_first)):
@@ -50,6 +53,7 @@ def check_input_ranges(ranges: Iterable[Range], is_fatal: Callable[[Range], bool
 
 
 def check_cache_ranges(ranges: Iterable[Range]) -> Iterator[Finding]:
+    """Report KV scales that do not fit the real keys and values."""
     worst_first = sorted(ranges, key=lambda item: -summarized(item).error)
     if found := [item for item in worst_first if summarized(item).error > _NOTABLE_CACHE_ERROR]:
         worst = summarized(found[0])

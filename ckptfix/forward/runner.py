@@ -39,7 +39,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def computing(team: Team) -> Iterator[None]:
-    """No gradients, no advice from transformers on kernels that are not wanted, and a full GPU said plainly."""
+    """Run torch without gradients or transformers' advice on kernels, and turn a full GPU into a plain error."""
     verbosity, precision = transformers.logging.get_verbosity(), torch.get_float32_matmul_precision()
     transformers.logging.set_verbosity_error()
     torch.set_float32_matmul_precision("highest")
@@ -87,7 +87,7 @@ class _Fp8Cache:
 
 
 class Runner:
-    """`prompts` may be replaced between passes, as by the next batch."""
+    """Runs prompts through one model. `prompts` may be replaced between passes, as by the next batch."""
 
     def __init__(
         self,

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Exchange(NamedTuple):
+    """A question and its answer, of which so many tokens are scored."""
+
     question: str
     """Used only in a chat format."""
     answer: str

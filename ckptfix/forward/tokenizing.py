@@ -21,6 +21,8 @@ class TemplateError(Exception):
 
 @dataclass(frozen=True)
 class Encoder:
+    """Turns texts and chats into token ids."""
+
     tokenizer: Any
     template: str | None
     special_tokens: dict[str, str]
@@ -87,7 +89,7 @@ def _tokenizer(source: Source) -> Any:
 
 
 def find_encoder(sources: list[Source]) -> Encoder | None:
-    """With the first usable tokenizer among `sources`, and the first chat template."""
+    """Build an encoder from the first usable tokenizer among `sources`, and the first chat template."""
     for source in sources:
         if tokenizer := _tokenizer(source):
             settings = _settings(source)

@@ -19,6 +19,8 @@ _DECODING = threading.Lock()
 
 
 class Weights(NamedTuple):
+    """One linear layer's values and bias, on the device."""
+
     values: torch.Tensor
     bias: torch.Tensor | None
 
@@ -31,11 +33,12 @@ def _sent(values: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def tensor(array: Array, device: torch.device) -> torch.Tensor:
+    """Read an array onto the device as float32."""
     return _sent(floats(array), device)
 
 
 def decode_on_device(packed: Packed, device: torch.device) -> torch.Tensor:
-    """Sends the codes and not the values, which are up to eight times the bytes."""
+    """Send the codes to the device and decode them there, since the values are up to eight times the bytes."""
     scheme, codes = packed.format, _sent(packed.codes, device)
     if isinstance(scheme, Dense):
         return codes.view(_FLOAT_TYPES[scheme.dtype]).float()
@@ -53,7 +56,7 @@ def decode_on_device(packed: Packed, device: torch.device) -> torch.Tensor:
 
 
 def fetch(matrix: Matrix, device: torch.device) -> Weights:
-    """[out, in], in either memory order. Any thread may call this."""
+    """Decode a matrix onto the device as [out, in], in either memory order. Any thread may call this."""
     if device.type == "cpu":
         values = _sent(matrix.decoded("F32").read(), device)
     else:

@@ -54,9 +54,8 @@ def _read_fp4(reader: Reader, prefix: str, rows: int, columns: int) -> Matrix:
     size = reader.group_size(scale, -1, columns, (16, 32))
     scales, inputs = reader.e4m3_scales(scale, (rows, columns // size)), f"{prefix}input_global_scale"
     global_scale = _multiplier(reader, f"{prefix}weight_global_scale")
-    return Matrix(
-        Nvfp4(size), codes, scales, None, global_scale, _multiplier(reader, inputs) if inputs in reader else None
-    )
+    input_scale = _multiplier(reader, inputs) if inputs in reader else None
+    return Matrix(Nvfp4(size), codes, scales, global_scale=global_scale, input_scale=input_scale)
 
 
 def _with_zero_points(reader: Reader, matrix: Matrix, packed: Array) -> Matrix:
@@ -100,7 +99,8 @@ def _read_integers(reader: Reader, prefix: str, rows: int, columns: int) -> Matr
 
 
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
-    if dense.is_stored(reader, slot, "weight_packed"):
+    """Read one linear layer, in whichever format its tensors show."""
+    if dense.is_left_dense(reader, slot, "weight_packed"):
         if f"{slot.name}.weight_scale" in reader:
             detail = "The weights are compressed-tensors FP8 or unpacked integers, which are not read."
             raise unsupported(f"{slot.name}.weight", detail)
@@ -144,6 +144,7 @@ def _packed_zeros(matrix: Matrix) -> Array | None:
 
 
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
+    """Return the tensors of one integer linear layer."""
     zeros = _packed_zeros(matrix)
     parts = present(
         weight_packed=matrix.codes,
@@ -174,7 +175,7 @@ def _write_kv_scale(name: str, scale: Array) -> dict[str, Array]:
 
 
 def write(model: Model) -> Checkpoint:
-    """Integer matrices only."""
+    """Plan a checkpoint whose quantized matrices are all integers."""
     config = compressed_tensors_config.write_config(model)
     write_experts = _write_experts if model.architecture.family.stacks_experts else None
     return assemble(model, config, write_matrix, write_experts, _write_kv_scale)

@@ -53,6 +53,7 @@ def _label_of(group: Document) -> Label:
 
 
 def declarations(checkpoint: Checkpoint) -> list[Declaration]:
+    """Reduce the quantization config to a label for each module."""
     config = section(checkpoint.config, "quantization_config")
     if config.get("quant_method") != METHOD:
         return []
@@ -72,7 +73,8 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
         return next((label for matches, label in labels if matches(slot) and not is_ignored(slot)), Label("dense"))
 
     formats = [str(group.get("format") or config.get("format")) for group in groups]
-    wrong = ("format",) * any(not name.endswith(("pack-quantized", "mixed-precision")) for name in formats)
+    is_packed = all(name.endswith(("pack-quantized", "mixed-precision")) for name in formats)
+    wrong = () if is_packed else ("format",)
     return [Declaration(CONFIG, label, "ignore", tuple(ignored), kv_cache, wrong)]
 
 
@@ -85,7 +87,7 @@ def _target(module: str) -> str:
 
 
 def write_config(model: Model) -> Document:
-    """Quantized modules are listed one by one, so that whatever is not listed is dense."""
+    """Build the quantization config. It lists each quantized module, so that whatever is not listed is dense."""
     targets: dict[Integer, list[str]] = {}
     modules = quantized_modules(model)
     for module in sorted(modules, key=lambda name: not name.endswith(".experts")):

@@ -21,20 +21,23 @@ from ckptfix.storage.checkpoint import Checkpoint
 
 
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
+    """Read one dense linear layer."""
     return Matrix.dense(reader.take(f"{slot.name}.weight", slot.shape), reader.bias(slot))
 
 
-def is_stored(reader: Reader, slot: Slot, codes_suffix: str) -> bool:
+def is_left_dense(reader: Reader, slot: Slot, codes_suffix: str) -> bool:
     """Whether a dialect with its own name for the codes has left this matrix dense."""
     usually_dense = slot.kind in ("router", "lm_head") or slot.is_mtp
     return f"{slot.name}.{codes_suffix}" not in reader and (usually_dense or f"{slot.name}.weight" in reader)
 
 
 def read_biases(reader: Reader, projection: Projection) -> Array:
+    """Read the biases of stacked experts, as [E, out]."""
     return reader.take(f"{projection.name}_bias", (projection.count, projection.rows))
 
 
 def read_projection(reader: Reader, projection: Projection) -> Experts:
+    """Read one projection of dense stacked experts."""
     weights = reader.take(projection.name, (projection.count, projection.columns, projection.rows))
     biases = read_biases(reader, projection)
     return Experts([Matrix.dense(weights[expert].T, biases[expert]) for expert in range(projection.count)])
@@ -70,6 +73,7 @@ def read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix]
 
 
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
+    """Return the tensors of one dense linear layer."""
     return prefixed(f"{name}.", present(weight=matrix.codes, bias=matrix.bias))
 
 

@@ -29,7 +29,7 @@ _READ_METHODS = (*gptq.METHODS, compressed_tensors_config.METHOD, *openai_mxfp4.
 
 
 def quantization_config(checkpoint: Checkpoint) -> Document:
-    """The one in config.json, completed from GPTQ's side files, which some tools keep the rest in."""
+    """Return config.json's quantization config, completed from the side files in which GPTQ tools keep the rest."""
     merged: Document = {}
     for _, settings in gptq.settings_by_file(checkpoint):
         merged = settings | merged
@@ -61,6 +61,7 @@ def _plugin_dialect(config: Document) -> Dialect:
 
 
 def detect(checkpoint: Checkpoint, config: Document) -> Dialect:
+    """Tell the checkpoint's dialect. Raises Refusal for a scheme that is not read."""
     if config.get("quant_method") == plugin.METHOD or {"layout", "layout_version"} <= config.keys():
         return _plugin_dialect(config)
     if config.get("quant_method") == humming.METHOD:

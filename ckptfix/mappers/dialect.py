@@ -20,9 +20,18 @@ class Label(NamedTuple):
     symmetric: bool | None = None
     may_be_dense: bool = False
 
+    def describe(self) -> str:
+        """Put the claim in the words that describe a format."""
+        words = [self.format]
+        if self.group_size:
+            words.append(f"g{self.group_size}")
+        if self.symmetric:
+            words.append("symmetric")
+        return " ".join(words)
+
 
 def kv_cache_format(scheme: object) -> str | None:
-    """From a name such as `FP8`, or from a scheme with `num_bits` and `type`."""
+    """Name a KV cache's format, from a name such as `FP8` or from a scheme with `num_bits` and `type`."""
     if not isinstance(scheme, dict):
         name = str(scheme or "none").lower()[:20]
         return None if name == "none" else name
@@ -48,6 +57,8 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Dialect:
+    """How one family of producers names and lays out its tensors, and what its config claims."""
+
     name: str
     read_matrix: Callable[[Reader, Slot], Matrix]
     read_experts: Callable[[Reader, ExpertGroup], dict[str, Matrix] | None]

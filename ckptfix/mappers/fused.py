@@ -36,7 +36,9 @@ class Projection:
 
     @property
     def scalar_shapes(self) -> tuple[tuple[int, ...], ...]:
-        return ((self.count,), (self.count, 1), (self.count, 1, 1), *[(self.count, 2)] * self.gated)
+        """The shapes in which producers store one scalar for each expert, or for its gate and its up."""
+        shapes = ((self.count,), (self.count, 1), (self.count, 1, 1))
+        return (*shapes, (self.count, 2)) if self.gated else shapes
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,10 @@ class Experts:
 
 
 def projections(model: Model | Reader, expert_group: ExpertGroup) -> Iterator[Projection]:
+    """Yield the gate and up projection of a layer's experts, and then the down projection."""
     inner, hidden = model.architecture.matrices[expert_group.matrix(0, "up_proj")].shape
-    yield Projection(expert_group, True, 2 * inner, hidden)
-    yield Projection(expert_group, False, hidden, inner)
+    yield Projection(expert_group, gated=True, rows=2 * inner, columns=hidden)
+    yield Projection(expert_group, gated=False, rows=hidden, columns=inner)
 
 
 def _scalar_of(scalars: Array, expert: int, half: int) -> Array:
@@ -66,6 +69,7 @@ def read_fused(
     read: Callable[[Reader, Projection], Experts],
     order: GateUp = "interleaved",
 ) -> dict[str, Matrix]:
+    """Read both projections with `read`, and cut them into each expert's gate, up and down."""
     matrices = {}
     for projection in projections(reader, expert_group):
         experts = read(reader, projection)
@@ -80,6 +84,7 @@ def read_fused(
 
 
 def fused_experts(model: Model, projection: Projection, order: GateUp = "interleaved") -> list[Matrix]:
+    """Return each expert's matrix for this projection, with gate and up joined in this order."""
     expert_group = projection.expert_group
     if not projection.gated:
         return [model.matrices[name] for name in expert_group.matrices("down_proj")]
@@ -88,14 +93,14 @@ def fused_experts(model: Model, projection: Projection, order: GateUp = "interle
 
 
 def expert_scalars(model: Model, projection: Projection, part: str) -> list[list[Array]]:
-    """`global_scale` or `input_scale` of each expert's gate and up, or of its down projection."""
+    """Return the `global_scale` or `input_scale` of each expert's gate and up, or of its down projection."""
     roles = ("gate_proj", "up_proj") if projection.gated else ("down_proj",)
     names = [[projection.expert_group.matrix(expert, role) for role in roles] for expert in range(projection.count)]
     return [[getattr(model.matrices[name], part) for name in expert] for expert in names]
 
 
 def stacked(parts: Sequence[Array | None]) -> Array:
-    """One tensor of every expert's part; floats of mixed widths are widened, which is exact."""
+    """Stack every expert's part in one tensor. Floats of mixed widths are widened, which is exact."""
     present = [part for part in parts if part is not None]
     if len(present) != len(parts):
         raise RuntimeError("an expert lacks a part that its layout stores")
@@ -104,8 +109,10 @@ def stacked(parts: Sequence[Array | None]) -> Array:
 
 
 def present(**parts: Array | None) -> dict[str, Array]:
+    """Return the parts that are not None, by their suffixes."""
     return {suffix: part for suffix, part in parts.items() if part is not None}
 
 
 def prefixed(prefix: str, parts: dict[str, Array]) -> dict[str, Array]:
+    """Put a prefix before the name of each part."""
     return {prefix + suffix: part for suffix, part in parts.items()}

@@ -116,10 +116,8 @@ def _with_zero_points(reader: Reader, slot: Slot, matrix: Matrix, packed: Array,
     symmetric = _module_settings(reader.quantization_config, slot).get("sym", True) is not False
 
     def zero_points(words: np.ndarray) -> np.ndarray:
-        zeros: np.ndarray = (
-            (unpack(words, scheme.bits)[:, :rows] + np.uint8(offset)) & np.uint8(2 * scheme.midpoint - 1)
-        ).T
-        return zeros
+        stored = unpack(words, scheme.bits)[:, :rows].T
+        return np.asarray((stored + np.uint8(offset)) & np.uint8(2 * scheme.midpoint - 1))
 
     if offset != (labelled := _labelled_offset(reader.quantization_config)):
         detail = f"The zero points are stored as GPTQ v{2 - offset}, and the config says v{2 - labelled}."
@@ -136,7 +134,7 @@ def _with_zero_points(reader: Reader, slot: Slot, matrix: Matrix, packed: Array,
 
 
 def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
-    if dense.is_stored(reader, slot, "qweight"):
+    if dense.is_left_dense(reader, slot, "qweight"):
         return dense.read_matrix(reader, slot)
     if reader.zero_offset is None:
         reader.zero_offset = _zero_offset(reader)
@@ -188,12 +186,13 @@ def _declaration(file: str, config: Document) -> Declaration:
         size = whole_number(settings.get("group_size"))
         size = slot.shape[1] if size is not None and not 0 < size < slot.shape[1] else size
         symmetric = True if settings.get("sym") is True else None
-        return Label(f"int{str(settings.get('bits', 4))[:4]}", size, None, symmetric, may_be_dense=True)
+        return Label(f"int{str(settings.get('bits', 4))[:4]}", size, symmetric=symmetric, may_be_dense=True)
 
     return Declaration(file, label)
 
 
 def settings_by_file(checkpoint: Checkpoint) -> Iterator[tuple[str, Document]]:
+    """Yield each file that holds GPTQ settings, with those settings."""
     own = section(checkpoint.config, "quantization_config")
     if own.get("quant_method") in METHODS:
         yield CONFIG, own

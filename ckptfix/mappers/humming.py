@@ -21,12 +21,14 @@ _DTYPES = {"fp4": "float4e2m1", "int4": "uint4", "int8": "uint8"}
 
 
 def as_words(codes: Array) -> Array:
+    """Return packed codes as 32-bit words."""
     if codes.dtype == "I32":
         return codes
     return Computed("I32", (codes.shape[0], codes.shape[1] // 4), bytes_to_words, codes, rowwise=True)
 
 
 def as_bytes(codes: Array) -> Array:
+    """Return packed codes as bytes."""
     if codes.dtype == "U8":
         return codes
     return Computed("U8", (codes.shape[0], codes.shape[1] * 4), words_to_bytes, codes, rowwise=True)
@@ -56,7 +58,9 @@ def _read(reader: Reader, prefix: str, rows: int, columns: int, transposed: bool
 def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
     if reader.peek(f"{slot.name}.weight").dtype != "I32":
         return dense.read_matrix(reader, slot)
-    return replace(_read(reader, f"{slot.name}.", slot.shape[0], slot.shape[1], False), bias=reader.bias(slot))
+    return replace(
+        _read(reader, f"{slot.name}.", slot.shape[0], slot.shape[1], transposed=False), bias=reader.bias(slot)
+    )
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
@@ -88,7 +92,7 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
         is_ignored = any(entry in _engine_name(slot) for entry in ignored)
         return Label("dense") if is_ignored else Label(scheme.name, scheme.group_size)
 
-    wrong = ("scale_dtype",) * (config.get("scale_dtype") != "bfloat16")
+    wrong = () if config.get("scale_dtype") == "bfloat16" else ("scale_dtype",)
     return [Declaration(CONFIG, label, "ignore", wrong_keys=wrong)]
 
 
@@ -107,7 +111,7 @@ def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
 
 
 def write(model: Model) -> Checkpoint:
-    """Every quantized matrix has the experts' format."""
+    """Plan a checkpoint in which every quantized matrix has the experts' format."""
     scheme = model.served_experts()[0].format
     unquantized = [slot for slot in model.slots("attention") if model.matrices[slot.name].is_dense]
     config = {

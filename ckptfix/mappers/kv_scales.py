@@ -8,7 +8,7 @@ from ckptfix.storage.arrays import Array
 
 
 def on_attention(name: str) -> str:
-    """compressed-tensors' name for the scale that ModelOpt, and the model view, call `name`."""
+    """Return compressed-tensors' name for the scale that ModelOpt, and the model view, call `name`."""
     attention, _, scale = name.rsplit(".", 2)
     return f"{attention}.{scale}"
 
@@ -22,7 +22,7 @@ def _take_scale(reader: Reader, name: str) -> Array:
 
 
 def read_kv_scales(reader: Reader) -> dict[str, Array]:
-    """The scales that are present, under ModelOpt's names."""
+    """Return the scales that are present, under ModelOpt's names."""
     scales = {}
     for attention in reader.architecture.attentions:
         for name in (f"{attention}.k_proj.k_scale", f"{attention}.v_proj.v_scale"):
@@ -32,7 +32,7 @@ def read_kv_scales(reader: Reader) -> dict[str, Array]:
 
 
 def declared_kv_cache(declarations: list[Declaration], has_scales: bool) -> str | None:
-    """The format on which the configs agree. Failing that, the tensors decide."""
+    """Return the KV cache format on which the configs agree. Failing that, the tensors decide."""
     declared = {declaration.kv_cache for declaration in declarations}
     agreed = declared.pop() if len(declared) == 1 else None
     return agreed or ("fp8" if has_scales else None)

@@ -33,6 +33,7 @@ def _is_mxfp4(reader: Reader, scale_name: str) -> bool:
 
 
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
+    """Read one linear layer, in whichever format its tensors show."""
     weight, scale, (rows, columns) = f"{slot.name}.weight", f"{slot.name}.weight_scale", slot.shape
     dtype = reader.peek(weight).dtype
     if dtype not in ("U8", "F8_E4M3"):
@@ -47,11 +48,13 @@ def read_matrix(reader: Reader, slot: Slot) -> Matrix:
         return Matrix(Mxfp4(), codes, reader.e8m0_scales(scale, (rows, groups)), bias=bias)
     size = reader.group_size(scale, -1, columns, _GROUP_SIZES)
     scales = reader.e4m3_scales(scale, (rows, columns // size))
-    return Matrix(Nvfp4(size), codes, scales, None, reader.scalars(f"{scale}_2"), input_scale, bias=bias)
+    return Matrix(
+        Nvfp4(size), codes, scales, global_scale=reader.scalars(f"{scale}_2"), input_scale=input_scale, bias=bias
+    )
 
 
 def read_nvfp4_experts(reader: Reader, projection: Projection, weight: str, prefix: str) -> Experts:
-    """`prefix` starts the names of the scales and the bias."""
+    """Read one projection of stacked NVFP4 experts. `prefix` starts the names of its scales and its bias."""
     count, rows, columns = projection.count, projection.rows, projection.columns
     codes = reader.take(weight, (count, reader.packed_length(weight, columns, 2), rows), ("U8",))
     size = reader.group_size(f"{prefix}weight_scale", -2, columns, _GROUP_SIZES)
@@ -99,6 +102,7 @@ def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix
 
 
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
+    """Return the tensors of one quantized linear layer."""
     scales = present(weight_scale=matrix.scales, weight_scale_2=matrix.global_scale)
     if isinstance(matrix.format, Fp8):
         scales = present(weight_scale=matrix.global_scale)
@@ -136,6 +140,7 @@ def _per_expert_scales(tensors: dict[str, Array]) -> list[Finding]:
 
 
 def write(model: Model) -> Checkpoint:
+    """Plan a checkpoint in ModelOpt's layout, with both of its configs."""
     config, side_file = modelopt_config.write_configs(model)
     checkpoint = assemble(
         model, config, write_matrix, _write_experts if model.architecture.family.stacks_experts else None

@@ -26,7 +26,7 @@ _FP4_VALUES = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 1
 
 
 def settings_by_file(checkpoint: Checkpoint) -> dict[str, Document]:
-    """Either file may have the flat form or the nested one."""
+    """Return ModelOpt's settings from each file that has them, in the flat form or the nested one."""
     own = section(checkpoint.config, "quantization_config")
     is_modelopt = str(own.get("quant_method", "modelopt")).startswith("modelopt")
     documents = {CONFIG: own if is_modelopt else {}, SIDE_FILE: checkpoint.documents.get(SIDE_FILE, {})}
@@ -81,6 +81,7 @@ def _declaration(file: str, settings: Document) -> Declaration:
 
 
 def declarations(checkpoint: Checkpoint) -> list[Declaration]:
+    """Reduce each config to a label for each module."""
     return [_declaration(file, settings) for file, settings in settings_by_file(checkpoint).items()]
 
 
@@ -107,7 +108,7 @@ def _excluded(model: Model, quantized: dict[str, Matrix]) -> list[str]:
 
 
 def write_configs(model: Model) -> tuple[Document, Document]:
-    """The quantization config for config.json, and hf_quant_config.json."""
+    """Return the quantization config for config.json, and hf_quant_config.json."""
     quantized = quantized_modules(model)
     layers = {module: _algorithm(matrix) for module, matrix in quantized.items()}
     targets: dict[str, list[str]] = {}

@@ -17,13 +17,18 @@ _EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.")
 def modelopt_spelling(name: str) -> str:
     """Undo a renaming of ModelOpt's expert keys to vLLM's parameter names."""
     projections = {"w13": "gate_up_proj", "w2": "down_proj"}
-    return _ENGINE_EXPERT.sub(lambda match: projections[match[1]] + f"_{match[2]}" * (match[2] != "weight"), name)
+
+    def respell(match: re.Match[str]) -> str:
+        projection, part = projections[match[1]], match[2]
+        return projection if part == "weight" else f"{projection}_{part}"
+
+    return _ENGINE_EXPERT.sub(respell, name)
 
 
 def tidy_names(
     tensors: dict[str, Array], family: Family, keep_engine_names: bool
 ) -> tuple[dict[str, Array], list[Finding]]:
-    """The tensors under their usual names, less the quantizer's leftovers."""
+    """Return the tensors under their usual names, less the quantizer's leftovers."""
     tidy: dict[str, Array] = {}
     stored_as: dict[str, str] = {}
     found: dict[str, list[str]] = {"tensor-leftover": [], "tensor-misnamed": [], "tensor-ambiguous": []}
@@ -43,6 +48,7 @@ def tidy_names(
 
 
 def explain_unclaimed(unclaimed: dict[str, Array], architecture: Architecture) -> Iterator[Finding]:
+    """Report each tensor that no matrix took: as a wrong count, an unknown scheme, or one too many."""
     layers = {slot.layer for slot in architecture.tensors.values()}
     expert_groups = {expert_group.name: expert_group.count for expert_group in architecture.expert_groups}
     for name, array in unclaimed.items():

@@ -56,6 +56,7 @@ def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
 
 
 def write(model: Model) -> Checkpoint:
+    """Plan a checkpoint in OpenAI's layout."""
     config = {"modules_to_not_convert": _DENSE_MODULES, "quant_method": "mxfp4"}
     return assemble(model, config, write_experts=_write_experts)
 

@@ -24,6 +24,7 @@ LAYOUT_VERSION = 1
 
 
 def stored_order(config: Document) -> GateUp:
+    """Return the order of gate and up that the config records."""
     if config.get("gate_up") not in GATE_UP_ORDERS:
         raise unsupported((CONFIG, "gate_up"), "The config does not say which rows are gate and which are up.")
     order: GateUp = config["gate_up"]
@@ -31,6 +32,7 @@ def stored_order(config: Document) -> GateUp:
 
 
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
+    """Read one of the linear layers beside the experts."""
     packed = f"{slot.name}.weight_packed" in reader
     return compressed_tensors.read_matrix(reader, slot) if packed else modelopt.read_matrix(reader, slot)
 
@@ -54,6 +56,7 @@ def _fixed_settings(config: Document) -> Document:
 
 
 def declarations(checkpoint: Checkpoint) -> list[Declaration]:
+    """Reduce the quantization config to a label for each module."""
     config = section(checkpoint.config, "quantization_config")
 
     def label(slot: Slot) -> Label:
@@ -69,7 +72,7 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
 
 
 def broadcast_scalars(model: Model, projection: Projection, part: str) -> Array | None:
-    """[E, 2] for gate and up, and [E] for down."""
+    """Stack a scalar of each expert: [E, 2] for gate and up, and [E] for down."""
     experts = expert_scalars(model, projection, part)
     if experts[0][0] is None:
         return None
@@ -88,6 +91,7 @@ def _module_entry(matrix: Matrix) -> Document:
 
 
 def write(model: Model, layout: str, order: GateUp, ranks: int, write_experts: ExpertWriter) -> Checkpoint:
+    """Plan a checkpoint in one of the plugin's layouts, for experts that so many ranks share."""
     config = {
         **_fixed_settings(model.config),
         "layout_version": LAYOUT_VERSION,

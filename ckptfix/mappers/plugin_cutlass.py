@@ -113,6 +113,7 @@ def _write_stacked_experts(model: Model, expert_group: ExpertGroup) -> dict[str,
 
 
 def write(model: Model, ranks: int) -> Checkpoint:
+    """Plan a checkpoint in the `cutlass` layout."""
     write_experts = _write_stacked_experts if model.architecture.family.stacks_experts else _write_separate_experts
     return plugin.write(model, "cutlass", "up-first", ranks, write_experts)
 

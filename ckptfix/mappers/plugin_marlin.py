@@ -107,7 +107,7 @@ def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
 
 
 def write(model: Model, ranks: int) -> Checkpoint:
-    """The block scales must have been through `transforms.marlin_scales`."""
+    """Plan a checkpoint in the `marlin` layout. NVFP4 block scales must have been through `for_marlin`."""
     return plugin.write(model, "marlin", "interleaved", ranks, _write_experts)
 
 

@@ -49,6 +49,7 @@ def _write_experts(order: GateUp, model: Model, expert_group: ExpertGroup) -> di
 
 
 def write(model: Model, order: GateUp, ranks: int) -> Checkpoint:
+    """Plan a checkpoint in the `nvfp4` layout."""
     return plugin.write(model, "nvfp4", order, ranks, partial(_write_experts, order))
 
 

@@ -20,16 +20,20 @@ _SMALLEST_EXPONENT_BYTE = 32
 
 
 def wrong_shape(array: Array, wanted: str) -> Refusal:
+    """Build the error for a tensor whose shape or dtype is not the one wanted."""
     detail = f"The tensor is {array.dtype} {list(array.shape)}, where the config and its format imply {wanted}."
     return Refusal(finding("tensor-shape", array.origin, detail))
 
 
 def unsupported(where: str | Sequence[str], detail: str) -> Refusal:
+    """Build the error for a format that ckptfix does not read."""
     return Refusal(finding("format-unsupported", where, detail))
 
 
 @dataclass
 class Reader:
+    """Holds the tensors that no matrix has claimed yet, and the findings made while reading."""
+
     architecture: Architecture
     unclaimed: dict[str, Array]
     quantization_config: Document

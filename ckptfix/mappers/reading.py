@@ -33,6 +33,8 @@ _SPLIT_READINGS = {
 
 @dataclass(frozen=True)
 class Reading:
+    """A checkpoint, the model read from it, and what its configs claim."""
+
     checkpoint: Checkpoint
     model: Model
     """As stored: any padding and reordering are still in it."""
@@ -152,7 +154,7 @@ def _with_earlier_formats(matrices: dict[str, Matrix], architecture: Architectur
 
 
 def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading:
-    """Raises Refusal, with everything found so far, where some matrix or tensor cannot be read."""
+    """Read a checkpoint into the model view. Raises Refusal, with all that was found, where a tensor cannot be read."""
     family, settings = family_of(checkpoint.config), quantization_config(checkpoint)
     dialect, findings = detect(checkpoint, settings), list(checkpoint.findings)
     engine_names = dialect.name in (*PLUGIN_DIALECTS, "compressed-tensors", "humming")

@@ -17,7 +17,7 @@ KvScaleWriter = Callable[[str, Array], dict[str, Array]]
 
 
 def quantized_modules(model: Model) -> dict[str, Matrix]:
-    """Each quantized module with its first matrix; by now, all of a module's matrices share one format."""
+    """Return each quantized module with its first matrix. By now, all of a module's matrices share one format."""
     firsts = {module: model.matrices[names[0]] for module, names in model.modules().items()}
     return {module: matrix for module, matrix in firsts.items() if not matrix.is_dense}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -21,11 +21,14 @@ _ROW_PARTS = ("codes", "scales", "zeros", "bias")
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Matrix:
+    """The codes, scales and bias of one linear layer. Nothing is read until it is decoded."""
+
     format: Format
     codes: Array
     """[out, in / codes_per_word]; for a dense matrix, the values."""
     scales: Array | None = None
     """[out, groups]"""
+    _: KW_ONLY
     zeros: Array | None = None
     """U8 [out, groups]"""
     global_scale: Array | None = None
@@ -119,7 +122,7 @@ class _Decoded(Array):
 
 
 def scaled(matrix: Matrix, rows: np.ndarray | None = None, columns: np.ndarray | None = None) -> Matrix:
-    """The decoded matrix with a float32 factor for each row, and its bias, or for each column."""
+    """Return the decoded matrix with a float32 factor for each row, and its bias, or for each column."""
     factors = np.asarray(columns if rows is None else rows[:, None])
     values = Computed("F32", matrix.shape, lambda decoded: decoded * factors, matrix.decoded(), rowwise=rows is None)
     bias = matrix.bias
@@ -129,13 +132,15 @@ def scaled(matrix: Matrix, rows: np.ndarray | None = None, columns: np.ndarray |
 
 
 def gate_up_rows(rows: int, order: GateUp) -> tuple[slice, slice]:
-    """Which of a fused matrix's rows are the gate's, and which the up projection's."""
+    """Return the rows of a fused matrix that are the gate's, and those that are the up projection's."""
     first, second = slice(0, rows // 2), slice(rows // 2, rows)
     alternating = (slice(0, None, 2), slice(1, None, 2))
     return {"interleaved": alternating, "gate-first": (first, second), "up-first": (second, first)}[order]
 
 
 def split(fused: Matrix, order: GateUp = "interleaved") -> tuple[Matrix, Matrix]:
+    """Cut a fused matrix into gate and up."""
+
     def half(cut: slice) -> Matrix:
         matrix = fused.rows(cut)
         scale = matrix.global_scale
@@ -146,6 +151,7 @@ def split(fused: Matrix, order: GateUp = "interleaved") -> tuple[Matrix, Matrix]
 
 
 def can_fuse(gate: Matrix, up: Matrix) -> bool:
+    """Whether gate and up have one format and one order of columns."""
     first, second = gate.group_of_column, up.group_of_column
     if gate.format != up.format or (first is None) != (second is None):
         return False
@@ -153,7 +159,7 @@ def can_fuse(gate: Matrix, up: Matrix) -> bool:
 
 
 def fuse(gate: Matrix, up: Matrix, order: GateUp = "interleaved") -> Matrix:
-    """One matrix of both, which must pass `can_fuse`. If they were cut from one in this order, it is that one."""
+    """Join gate and up, which must pass `can_fuse`. If they were cut from one matrix in this order, it is that one."""
     first, second = (up, gate) if order == "up-first" else (gate, up)
 
     def join(upper: Array, lower: Array) -> Array:

@@ -19,6 +19,8 @@ PLUGIN_DIALECTS = ("nvfp4", "marlin", "cutlass")
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """A model's matrices and other tensors, whatever dialect they were read from."""
+
     architecture: Architecture
     matrices: Mapping[str, Matrix]
     tensors: Mapping[str, Array]

@@ -43,11 +43,12 @@ class Job:
 
 
 def portable_name(source: Source) -> str:
-    """A Hub id, or a folder's own name: replicas may mount one source at different paths."""
+    """Return a Hub id, or a folder's own name: replicas may mount one source at different paths."""
     return source.root.resolve().name if isinstance(source, Folder) and not source.commit else source.name
 
 
 def check_separate(destination: Path, source: Source, role: str) -> None:
+    """Refuse a DST that is inside the source, or that holds it."""
     if not isinstance(source, Folder):
         return
     root, fix = source.root.resolve(), "Choose a DST elsewhere; the source is never written to."
@@ -58,7 +59,7 @@ def check_separate(destination: Path, source: Source, role: str) -> None:
 
 
 def earlier_conversion(destination: Path) -> Manifest | None:
-    """None where DST is absent or empty. Raises Refusal where it holds something that ckptfix did not write."""
+    """Read DST's manifest, or return None if DST is absent or empty. Raises Refusal if ckptfix did not write it."""
     if not (present := occupants(destination)):
         return None
     if (manifest := read_manifest(Folder(destination))) is None:
@@ -87,4 +88,5 @@ def why_stale(destination: Path, manifest: Manifest, job: Job, context: Context)
 
 
 def stale(destination: Path, reason: str) -> Refusal:
+    """Build the error for a DST that holds another conversion."""
     return Refusal(finding("destination-stale", str(destination), f"DST holds a conversion with {reason}."))

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ForwardOptions:
+    """The options of `verify` that go with --forward."""
+
     device: str
     prompts: list[Any] | None
     max_kl: float | None
@@ -32,6 +34,8 @@ class ForwardOptions:
 
 @dataclass(frozen=True)
 class ForwardCheck:
+    """What the forward pass adds to a report."""
+
     summary: ForwardSummary | None
     findings: list[Finding]
     not_checked: list[str]
@@ -46,7 +50,7 @@ def forward_options(
     max_kl: float | None,
     has_reference: bool,
 ) -> ForwardOptions | None:
-    """Fails at once on what would otherwise fail only after every weight has been compared."""
+    """Check the forward pass's options now, since the pass runs only after every weight has been compared."""
     if max_kl is not None and not (isinstance(max_kl, int | float) and 0 <= max_kl < math.inf):
         raise usage_error("--max-kl", "--max-kl must be a number of nats, 0 or more.")
     if max_kl is not None and not (forward and has_reference):

@@ -12,13 +12,14 @@ from ckptfix.transforms.restore import restored
 
 
 def load(source: Source, gate_up: GateUp | None = None, *, headers_only: bool = False) -> Reading:
-    """With `headers_only`, a Hub repository is not downloaded."""
+    """Open a checkpoint and read its model. With `headers_only`, a Hub repository is not downloaded."""
     return read_model(
         open_checkpoint(source if headers_only else source.download(), headers_only=headers_only), gate_up
     )
 
 
 def load_reference(source: Source, *, headers_only: bool = False) -> Model:
+    """Read a reference at its original sizes. A fault in it is said to be the reference's."""
     try:
         return restored(load(source, headers_only=headers_only).model)
     except Refusal as refusal:

@@ -10,7 +10,7 @@ from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Finding, Refusal, environment_failures, errors, finding, fold, usage_error
 from ckptfix.operations.options import gate_up_option
 from ckptfix.probe.client import Client
-from ckptfix.probe.connection import Connection, NotFinite
+from ckptfix.probe.connection import Connection, ReplyNotFinite
 from ckptfix.probe.expected import Expected, is_replaceable, read_expected, write_expected
 from ckptfix.probe.judgement import Setup, blamed, judge, judge_decoding
 from ckptfix.remedies import Invocation, flags_of
@@ -103,7 +103,7 @@ def _examine(report: ProbeReport, client: Client, expected: Expected, setup: Set
             read = client.read(start + tokens)[len(start) - 1 :]
             agreement, more = judge_decoding(expected, agreement, generated, read, url)
             report, findings = replace(report, agreement=agreement), findings + more
-    except NotFinite:
+    except ReplyNotFinite:
         suspect = setup.likely_fault(expected)
         findings = [blamed("server-not-finite", url, "The server computes NaN or infinity.", suspect)]
     return replace(

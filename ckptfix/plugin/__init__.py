@@ -7,7 +7,7 @@ from .description import QUANT_METHOD
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, whatever the model, so it only adds a name to a table."""
+    """Add ckptfix's method to vLLM's table. Every vLLM process calls this, whatever the model, so it does no more."""
     try:
         from vllm.model_executor.layers.quantization import register_quantization_config
 

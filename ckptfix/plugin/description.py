@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ckptfix.engines.kernel_sizes import MARLIN
+
 from .refusal import CannotServe
 
 QUANT_METHOD = "ckptfix"
@@ -14,8 +16,8 @@ LAYOUT_VERSION = 1
 GROUP_SIZES: dict[str, tuple[int | None, ...]] = {
     "nvfp4": (16,),
     "fp8": (None,),
-    "int4": (32, 64, 128),
-    "int8": (32, 64, 128),
+    "int4": MARLIN.groups[::-1],
+    "int8": MARLIN.groups[::-1],
 }
 GATE_UP_ORDERS = {
     "nvfp4": ("interleaved", "gate-first", "up-first"),
@@ -26,6 +28,8 @@ GATE_UP_ORDERS = {
 
 @dataclass(frozen=True)
 class ModuleFormat:
+    """How one module is quantized."""
+
     name: str
     group_size: int | None = None
     input_scale: bool = False
@@ -68,6 +72,8 @@ class Swiglu:
 
 @dataclass(frozen=True)
 class Description:
+    """The checkpoint's quantization config, once it has been checked."""
+
     layout: str
     gate_up: str
     tp: int
@@ -92,12 +98,13 @@ class Description:
 
 
 def layer_name(name: str) -> str:
-    """One spelling for a module's name in the checkpoint and its prefix in vLLM."""
+    """Give one spelling to a module's name in the checkpoint and to its prefix in vLLM."""
     name = re.sub(r"^backbone\.", "model.", name).replace(".self_attn.", ".attn.")
     return re.sub(r"\.[qkv]_proj$", ".qkv_proj", name)
 
 
 def read_description(config: Mapping[str, Any]) -> Description:
+    """Check the quantization config, and raise CannotServe for anything that the plugin does not know."""
     if config.get("layout_version") != LAYOUT_VERSION:
         raise CannotServe(
             f"quantization_config.layout_version is {config.get('layout_version')!r}, and this ckptfix serves "

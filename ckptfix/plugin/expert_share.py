@@ -1,4 +1,4 @@
-"""One rank's share of a block of experts: which stored bytes it takes, and where it puts them.
+"""One rank's share of a layer's experts: which stored bytes it takes, and where it puts them.
 
 Under TP every rank has every expert and a slice of the intermediate size; under EP it has whole experts. The marlin
 layout is sliced as it lies. The other two are brought to plain form, with gate and up interleaved.
@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ckptfix.engines.kernel_sizes import MARLIN
 from ckptfix.formats import layout_definitions as layouts
 
 from .description import Description, ModuleFormat
@@ -25,8 +26,10 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 @dataclass
 class ExpertShare:
-    block: str
-    """The block's name in the checkpoint."""
+    """One rank's part of a layer's experts, filled in as the checkpoint's tensors arrive."""
+
+    module: str
+    """The module's name in the checkpoint."""
     description: Description
     experts: int
     hidden: int
@@ -39,14 +42,15 @@ class ExpertShare:
     _filled: set[tuple[str, int]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        if self.hidden % 64 or self.hidden % (self.format.group_size or 1):
+        if self.hidden % MARLIN.tile or self.hidden % (self.format.group_size or 1):
             raise CannotServe(
-                f"{self.block}: the hidden size, {self.hidden}, is not a multiple of 64 and of the group."
+                f"{self.module}: the hidden size, {self.hidden}, is not a multiple of {MARLIN.tile} and of the group."
             )
-        multiple = math.lcm(128 if self.hidden % 128 else 64, self.format.group_size or 1)
+        multiple = math.lcm(MARLIN.multiple_beside(self.hidden), self.format.group_size or 1)
         if self.intermediate % (self.ranks * multiple):
             raise CannotServe(
-                f"{self.block}: an intermediate size of {self.intermediate} over {self.ranks} ranks does not give each "
+                f"{self.module}: an intermediate size of {self.intermediate} over {self.ranks} ranks does not give "
+                "each "
                 f"the multiple of {multiple} that Marlin needs. The checkpoint was padded for --tp "
                 f"{self.description.tp}. Convert it again with --tp {self.ranks}, or pass --enable-expert-parallel."
             )
@@ -54,7 +58,7 @@ class ExpertShare:
 
     @property
     def format(self) -> ModuleFormat:
-        return self.description.modules[self.block]
+        return self.description.modules[self.module]
 
     @property
     def is_gpt_oss(self) -> bool:
@@ -78,10 +82,10 @@ class ExpertShare:
     def load_stack(self, name: str, destination: torch.Tensor, stored: torch.Tensor) -> None:
         """Take this rank's part of a gpt-oss tensor, which holds all experts."""
         doubled = name == "w13_input_scale" or (name == "w13_weight_scale_2" and self.description.layout != "marlin")
-        self._check(f"{self.block}.{name}", name, stored, (self.experts, *((2,) if doubled else self._stored(name))))
+        self._check(f"{self.module}.{name}", name, stored, (self.experts, *((2,) if doubled else self._stored(name))))
         if doubled and name == "w13_weight_scale_2" and not torch.equal(stored[:, 0], stored[:, 1]):
             raise CannotServe(
-                f"{self.block}.{name} differs between gate and up, and the kernel takes one scale for both."
+                f"{self.module}.{name} differs between gate and up, and the kernel takes one scale for both."
             )
         for expert, matrix in enumerate(stored.amax(dim=1) if doubled else stored):
             self.load(name, destination, matrix, expert)
@@ -106,21 +110,21 @@ class ExpertShare:
         optional = (tensors.get(f"{projection}_{key}") for key in keys)
         loaded = Quantized(tensors[f"{projection}_weight"], tensors[f"{projection}_weight_scale"], *optional)
         if self.description.layout != "marlin" or self.format.is_integer:
-            check_scales(loaded, f"{self.block} ({projection})")
+            check_scales(loaded, f"{self.module} ({projection})")
         return loaded
 
     def for_marlin(self, tensors: Mapping[str, torch.Tensor], projection: str) -> Quantized:
         stack = self.as_loaded(tensors, projection)
         if self.description.layout != "marlin":
             stack = experts_to_marlin(stack, self.format)
-        check_global_scale(stack, f"{self.block} ({projection})")
+        check_global_scale(stack, f"{self.module} ({projection})")
         return stack
 
     def _key(self, name: str, expert: int) -> str:
         if self.is_gpt_oss:
-            return f"{self.block}.{name}"
+            return f"{self.module}.{name}"
         projection, key = name.split("_", 1)
-        return f"{self.block}.{expert}.{'up_proj' if projection == 'w13' else 'down_proj'}.{key}"
+        return f"{self.module}.{expert}.{'up_proj' if projection == 'w13' else 'down_proj'}.{key}"
 
     def _dtype(self, name: str) -> torch.dtype:
         if name.endswith("_weight"):

@@ -36,6 +36,8 @@ class RoutingWeights(enum.Enum):
 
 @dataclass(frozen=True)
 class Batch:
+    """Made-up tokens and their routing."""
+
     tokens: torch.Tensor
     routing_weights: torch.Tensor
     expert_ids: torch.Tensor
@@ -66,7 +68,7 @@ def decode(plain: Quantized, module_format: ModuleFormat) -> torch.Tensor:
 def expert_outputs(
     w13: Quantized, w2: Quantized, module_format: ModuleFormat, swiglu: Swiglu | None, batch: Batch
 ) -> torch.Tensor:
-    """What a block of experts in plain form computes, in float32. Without `swiglu` it is Nemotron's."""
+    """Compute in float32 what plain experts give. Without `swiglu`, the activation is a squared ReLU."""
     hidden = batch.tokens.float() @ decode(w13, module_format).mT
     if w13.bias is not None:
         hidden += w13.bias[:, None]
@@ -123,7 +125,7 @@ class KnownCase:
 
 
 def find_fault(trials: Iterator[tuple[torch.Tensor, torch.Tensor]], tolerance: float = TOLERANCE) -> str | None:
-    """How the first wrong (answer, expected) pair is wrong, or None. A kernel that raises is wrong too."""
+    """Say how the first wrong (answer, expected) pair is wrong, or return None. A kernel that raises is wrong too."""
     try:
         for answer, expected in trials:
             error = ((answer.cpu().double() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
@@ -139,6 +141,7 @@ def find_fault(trials: Iterator[tuple[torch.Tensor, torch.Tensor]], tolerance: f
 def marlin_experts_fault(
     run: RunExperts, mode: RoutingWeights, module_format: ModuleFormat, swiglu: Swiglu | None, device: torch.device
 ) -> str | None:
+    """Run Marlin's expert kernel on a known case, and say how it is wrong, if it is."""
     case = KnownCase(module_format)
     w13, w2 = case.experts(gated=swiglu is not None)
     marlin_w13, marlin_w2 = (experts_to_marlin(stack.to(device), module_format) for stack in (w13, w2))
@@ -152,7 +155,7 @@ def marlin_experts_fault(
 
 
 def choose_routing(fault_of: Callable[[RoutingWeights], str | None], obstacle: str | None = None) -> RoutingWeights:
-    """The fastest mode that gives the known answer. `obstacle` is a reason not to try the first."""
+    """Choose the fastest mode that gives the known answer. `obstacle` is a reason not to try the first."""
     inside = obstacle or fault_of(RoutingWeights.INSIDE)
     if inside is None:
         return RoutingWeights.INSIDE
@@ -165,7 +168,7 @@ def choose_routing(fault_of: Callable[[RoutingWeights], str | None], obstacle: s
 def check_marlin_linear(
     run: Callable[[Quantized, torch.Tensor, int], torch.Tensor], module_format: ModuleFormat, device: torch.device
 ) -> None:
-    """`run` takes Marlin's tensors, the tokens and the number of outputs. The sizes here need padding."""
+    """Check Marlin on a known case that needs padding. `run` takes its tensors, the tokens and the output size."""
     case, outputs, inputs = KnownCase(module_format), 200, 384
     plain = case.matrices(outputs, inputs)
     marlin, weights = linear_to_marlin(plain.to(device), module_format), decode(plain, module_format)
@@ -175,6 +178,7 @@ def check_marlin_linear(
 
 
 def refusal(kernel: str, fault: str) -> CannotServe:
+    """Build the error for a kernel that gave a wrong answer to its known case."""
     return CannotServe(
         f"In vLLM {installed_release()}, {kernel} does not give the right answer on a known case ({fault}), so ckptfix "
         f"will not serve with it. The plugin was written for {KNOWN}. {WORKAROUND}"

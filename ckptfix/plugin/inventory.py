@@ -18,6 +18,8 @@ _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 class Inventory:
+    """Follows the checkpoint's tensors as they load, so that none is skipped or absent unseen."""
+
     def __init__(self, description: Description, config: Any, *, skips_remote_experts: bool = False) -> None:
         """`config` is the model's transformers config. With vLLM's EP weight filter, some experts never pass by."""
         self.description = description
@@ -79,9 +81,9 @@ class Inventory:
         scales = self.required if self.description.fp8_kv_cache else self.optional
         scales.update((f"{prefix}.k_proj.k_scale", f"{prefix}.v_proj.v_scale"))
 
-    def _expert_keys(self, block: str) -> tuple[str, ...]:
-        self._unplaced_modules.discard(block)
-        module_format = self.description.modules.get(block)
+    def _expert_keys(self, module: str) -> tuple[str, ...]:
+        self._unplaced_modules.discard(module)
+        module_format = self.description.modules.get(module)
         return module_format.expert_keys(self.description.layout) if module_format else ("weight",)
 
     def _add_gpt_oss(self, config: Any) -> None:
@@ -91,13 +93,13 @@ class Inventory:
             self._add(layer, "input_layernorm.weight", "post_attention_layernorm.weight", "self_attn.sinks")
             self._add(layer, "mlp.router.weight", "mlp.router.bias")
             self._add_attention(f"{layer}.self_attn", bias=True)
-            block = f"{layer}.mlp.experts"
-            if block not in self.description.modules:
+            module = f"{layer}.mlp.experts"
+            if module not in self.description.modules:
                 raise CannotServe(
-                    f"quantization_config.modules lacks {block}: gpt-oss's experts must all be quantized."
+                    f"quantization_config.modules lacks {module}: gpt-oss's experts must all be quantized."
                 )
-            for key in (*self._expert_keys(block), "bias"):
-                self._add(block, f"w13_{key}", f"w2_{key}")
+            for key in (*self._expert_keys(module), "bias"):
+                self._add(module, f"w13_{key}", f"w2_{key}")
 
     def _add_nemotron(self, config: Any) -> None:
         self._add("backbone", "embeddings.weight", "norm_f.weight")

@@ -20,6 +20,8 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 @dataclass
 class LinearShare:
+    """One rank's part of a linear layer, filled in as the checkpoint's tensors arrive."""
+
     format: ModuleFormat
     modules: Mapping[str | None, tuple[str, int]]
     """The name and unsplit output size of each module stored for this layer, by vLLM's shard id (q, k, v or None)."""

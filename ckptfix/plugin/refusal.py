@@ -8,6 +8,7 @@ class CannotServe(ValueError):
 
 
 def some_names(names: Iterable[str], shown: int = 8) -> str:
+    """List the first few names for a message."""
     ordered = sorted(names)
     rest = f" and {len(ordered) - shown} more" if len(ordered) > shown else ""
     return ", ".join(ordered[:shown]) + rest

@@ -16,6 +16,7 @@ WORKAROUND = "Upgrade ckptfix, use one of those releases, or convert again with 
 
 
 def installed_release() -> str:
+    """Return the version of the installed vLLM."""
     try:
         return metadata.version("vllm")
     except metadata.PackageNotFoundError:
@@ -38,6 +39,7 @@ def check_release(version: str) -> str | None:
 
 
 def describe_mismatch(error: Exception) -> str:
+    """Say that this vLLM differs from the releases that the plugin was written for."""
     return (
         f"The ckptfix plugin was written for {KNOWN} and does not fit vLLM {installed_release()} "
         f"({type(error).__name__}: {error}). {WORKAROUND}"
@@ -54,6 +56,6 @@ def explaining_mismatch() -> Iterator[None]:
 
 
 def still_taken(function: Callable[..., Any], **retired: Any) -> dict[str, Any]:
-    """Those of the arguments that this release's `function` takes. Older ones require what newer ones dropped."""
+    """Keep the arguments that this release's `function` takes. Older releases require what newer ones dropped."""
     parameters = inspect.signature(function).parameters
     return {name: value for name, value in retired.items() if name in parameters}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ckptfix.engines.kernel_sizes import MARLIN
 from ckptfix.formats import layout_definitions as layouts
 
 from .description import ModuleFormat
@@ -41,6 +42,7 @@ def check_scales(plain: Quantized, name: str) -> None:
 
 
 def check_global_scale(marlin: Quantized, name: str) -> None:
+    """Refuse a global scale that Marlin cannot use."""
     if marlin.global_scale is not None and not marlin.global_scale.isfinite().all():
         raise CannotServe(
             f"{name} has a global scale that is not finite, or too large for Marlin. Run `ckptfix verify`."
@@ -48,7 +50,7 @@ def check_global_scale(marlin: Quantized, name: str) -> None:
 
 
 def matrix_to_marlin(plain: Quantized, module_format: ModuleFormat) -> Quantized:
-    """One matrix whose sizes Marlin takes."""
+    """Repack one matrix whose sizes Marlin takes."""
     tile = layouts.marlin_tile if module_format.bits == 4 else layouts.marlin_tile_8bit
     bias = None if plain.bias is None else layouts.marlin_permute_bias(plain.bias)
     if plain.global_scale is None:
@@ -61,7 +63,7 @@ def matrix_to_marlin(plain: Quantized, module_format: ModuleFormat) -> Quantized
 
 
 def experts_to_marlin(plain: Quantized, module_format: ModuleFormat) -> Quantized:
-    """A stack, one expert at a time, so that the unpacked codes of only one are ever in memory."""
+    """Repack a stack one expert at a time, so that the unpacked codes of only one are ever in memory."""
     parts = {name: stack for name, stack in vars(plain).items() if stack is not None}
     stacks: dict[str, torch.Tensor] = {}
     for expert in range(len(plain.weight)):
@@ -75,7 +77,7 @@ def experts_to_marlin(plain: Quantized, module_format: ModuleFormat) -> Quantize
 
 
 def linear_to_marlin(plain: Quantized, module_format: ModuleFormat) -> Quantized:
-    """A linear layer of any size. Its padding has zero scales, so it adds nothing whatever the codes mean."""
+    """Repack a linear layer of any size. Its padding has zero scales, so it adds nothing whatever the codes mean."""
     outputs, inputs = plain.weight.shape[0], plain.weight.shape[1] * 8 // module_format.bits
     padded_outputs, padded_inputs = marlin_sizes(outputs, inputs, module_format.group_size or 1)
     weight = _pad(plain.weight, padded_outputs, padded_inputs * module_format.bits // 8)
@@ -85,10 +87,10 @@ def linear_to_marlin(plain: Quantized, module_format: ModuleFormat) -> Quantized
 
 
 def marlin_sizes(outputs: int, inputs: int, group_size: int) -> tuple[int, int]:
-    """The least padding that lets one of Marlin's thread blocks, 64 by 128 or 128 by 64, divide the matrix."""
+    """Return the least padding that lets one of Marlin's thread blocks, 64 by 128 or 128 by 64, divide the matrix."""
     choices = [
         (outputs + -outputs % block_outputs, inputs + -inputs % max(block_inputs, group_size))
-        for block_outputs, block_inputs in ((64, 128), (128, 64))
+        for block_outputs, block_inputs in ((MARLIN.tile, MARLIN.wide_tile), (MARLIN.wide_tile, MARLIN.tile))
     ]
     return min(choices, key=lambda sizes: sizes[0] * sizes[1])
 
@@ -113,7 +115,7 @@ def divide_down_bias(marlin: Quantized) -> Quantized | None:
 
 
 def experts_to_cutlass(plain: Quantized, alpha: torch.Tensor, *, gated: bool) -> Quantized:
-    """A stack for FlashInfer's CUTLASS kernel, which takes `alpha` in place of the global scale and up before gate."""
+    """Repack a stack for FlashInfer CUTLASS, which takes `alpha` in place of the global scale, and up before gate."""
 
     def rows(stack: torch.Tensor) -> torch.Tensor:
         return torch.cat([stack[:, 1::2], stack[:, 0::2]], dim=1) if gated else stack

@@ -27,6 +27,8 @@ class _NameWatcher:
 
 
 class CkptfixConfig(QuantizationConfig):
+    """The `ckptfix` quantization method, which gives each of vLLM's layers its own method."""
+
     def __init__(self, description: Description) -> None:
         super().__init__()
         self.description = description

@@ -1,4 +1,4 @@
-"""A block of quantized experts in vLLM: its parameters, their loaders, and the choice of a checked kernel."""
+"""A layer's quantized experts in vLLM: its parameters, their loaders, and the choice of a checked kernel."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ FORCE_ROUTING = "CKPTFIX_ROUTING_WEIGHTS"
 # vLLM's usual parameter names for the fields of `Quantized`.
 _READY_KEYS = ("weight", "weight_scale", "weight_scale_2", "bias")
 
-# The known case is run once a process for each kind of block, and not once a layer.
+# The known case is run once a process for each kind of module, and not once a layer.
 _faults: dict[tuple[Any, ...], str | None] = {}
 
 
@@ -34,10 +34,12 @@ def _say_once(level: str, message: str) -> None:
 
 
 class CkptfixExpertsMethod(FusedMoEMethodBase):
-    def __init__(self, loading: Loading, block: str, moe_config: Any) -> None:
+    """Loads and runs a layer's routed experts."""
+
+    def __init__(self, loading: Loading, module: str, moe_config: Any) -> None:
         super().__init__(moe_config)
         self.loading = loading
-        self.block = block
+        self.module = module
         self.uses_flashinfer = os.environ.get("CKPTFIX_FLASHINFER_CUTLASS") == "1"
         if os.environ.get(FORCE_ROUTING, "") not in ("", "outside"):
             raise CannotServe(f"{FORCE_ROUTING} is {os.environ[FORCE_ROUTING]!r}. Set it to 'outside', or not at all.")
@@ -55,7 +57,7 @@ class CkptfixExpertsMethod(FusedMoEMethodBase):
             split = self.moe.moe_parallel_config
             slots = {layer._map_global_expert_id_to_local_expert_id(e): e for e in range(self.moe.num_experts)}
             self.share = ExpertShare(
-                self.block,
+                self.module,
                 self.loading.description,
                 experts=self.moe.num_experts,
                 hidden=hidden_size,
@@ -66,7 +68,7 @@ class CkptfixExpertsMethod(FusedMoEMethodBase):
             )
             expected = "swigluoai" if self.share.is_gpt_oss else "relu2_no_mul"
             if self.moe.activation.value != expected:
-                raise CannotServe(f"{self.block} has the activation {self.moe.activation.value}, and not {expected}.")
+                raise CannotServe(f"{self.module} has the activation {self.moe.activation.value}, and not {expected}.")
             if self.uses_flashinfer:
                 from . import vllm_flashinfer
 
@@ -94,7 +96,7 @@ class CkptfixExpertsMethod(FusedMoEMethodBase):
         return True
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self.loading.check_loaded(self.block, self.share)
+        self.loading.check_loaded(self.module, self.share)
         tensors = {name: getattr(layer, self.prefix + name).data for name in self.share.names}
         if self.loading.weights_are_random:
             tensors = {name: torch.ones_like(tensor) for name, tensor in tensors.items()}
@@ -123,7 +125,7 @@ class CkptfixExpertsMethod(FusedMoEMethodBase):
         if os.environ.get(FORCE_ROUTING):
             obstacle = f"{FORCE_ROUTING} is set"
         elif divided is None:
-            obstacle = f"bfloat16 cannot hold the down bias of {self.block} divided by its global scale"
+            obstacle = f"bfloat16 cannot hold the down bias of {self.module} divided by its global scale"
         fault_of = functools.partial(self._fault, w2.weight.device)
         mode = choose_routing(fault_of, obstacle)
         summary = f"ckptfix: {self.share.format.name} experts run on Marlin, routing weights {mode.value} the kernel"

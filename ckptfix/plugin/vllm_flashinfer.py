@@ -30,6 +30,8 @@ _KNOWN_INPUT_SCALES = (2 / (6 * 448), 1000 / (6 * 448))
 
 
 class CutlassExperts(FlashInferExperts):
+    """FlashInfer's CUTLASS kernel, as the plugin calls it."""
+
     def __init__(self, moe_config: Any, quant_config: FusedMoEQuantConfig, swiglu: Swiglu | None) -> None:
         super().__init__(moe_config, quant_config)
         self.split = {name: getattr(self, name) for name in ("tp_size", "tp_rank", "ep_size", "ep_rank")}
@@ -98,6 +100,7 @@ def check_usable(share: ExpertShare) -> None:
 def prepare(
     share: ExpertShare, tensors: Mapping[str, torch.Tensor], moe_config: Any, activation: MoEActivation
 ) -> tuple[CutlassExperts, Quantized, Quantized]:
+    """Check the kernel on a known case, and repack the experts for it."""
     _check_kernel(share, moe_config, activation, tensors["w13_weight"].device)
     w13, w2 = (
         experts_to_cutlass(share.as_loaded(tensors, name), tensors[f"{name}_alpha"], gated=gated)

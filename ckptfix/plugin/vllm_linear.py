@@ -33,7 +33,7 @@ def marlin_linear(
     workspace: torch.Tensor,
     outputs: int,
 ) -> torch.Tensor:
-    """vLLM's wrappers find the padding from the shape of `weight`, and pad and trim the activations to suit."""
+    """Multiply on Marlin. vLLM's wrappers find the padding from the shape of `weight`, and fit the tokens to it."""
     shared = {"input": tokens, "weight": weight, "weight_scale": scale, "workspace": workspace, "bias": None}
     inputs = tokens.shape[-1]
     product: torch.Tensor
@@ -66,6 +66,8 @@ def _check_kernel(module_format: ModuleFormat, device: torch.device) -> None:
 
 
 class CkptfixLinearMethod(LinearMethodBase):
+    """Loads and runs a quantized linear layer."""
+
     def __init__(self, loading: Loading, modules: list[str]) -> None:
         """`modules` are the names in the checkpoint of what this layer holds: one, or k, q and v."""
         self.loading = loading

@@ -111,6 +111,7 @@ def marlin_experts(
     swiglu: Swiglu | None,
     moe_config: Any,
 ) -> InsideExperts:
+    """Build the Marlin kernel for a layer's experts."""
     quant_config = FusedMoEQuantConfig.make(
         quant_dtype=None,
         weight_dtype=module_format.name,

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckptfix.findings import EnvironmentFailure, usage_error
-from ckptfix.probe.connection import Connection, NotFinite, NotReady
+from ckptfix.probe.connection import Connection, NotReady, ReplyNotFinite
 from ckptfix.probe.distance import TOP, Top
 from ckptfix.progress import Progress
 
@@ -24,14 +24,16 @@ def _top(entries: dict[int, Any]) -> Top:
     if not all(value is None or type(value) in (float, int) for value in entries.values()):
         raise TypeError("a log-probability is not a number")
     if any(value is None or math.isnan(value) or value == math.inf for value in entries.values()):
-        raise NotFinite
+        raise ReplyNotFinite
     if max(entries.values()) <= _MINUS_INFINITY:
-        raise NotFinite
+        raise ReplyNotFinite
     ranked = sorted(entries, key=entries.__getitem__, reverse=True)[:TOP]
     return {token: min(max(float(entries[token]), _MINUS_INFINITY), -_MINUS_INFINITY) for token in ranked}
 
 
 class Client:
+    """Asks a vLLM server for log-probabilities."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.model = ""
@@ -78,7 +80,7 @@ class Client:
         """vLLM's release. Other servers, and gateways, need not say."""
         try:
             reply = self.connection.ask("/version", timeout=min(_LEAST_TIMEOUT, self.connection.timeout))
-        except (EnvironmentFailure, NotFinite):
+        except (EnvironmentFailure, ReplyNotFinite):
             return None
         version = reply.get("version") if isinstance(reply, dict) else None
         return self.connection.quoted(version)[:60] if isinstance(version, str) else None
@@ -87,7 +89,7 @@ class Client:
         return self.connection.ask(_COMPLETIONS, {"model": self.model, "prompt": prompt, "temperature": 0, **settings})
 
     def read(self, prompt: list[int]) -> list[Top]:
-        """The predictions after each token of the prompt but its last. Raises NotFinite."""
+        """The predictions after each token of the prompt but its last. Raises ReplyNotFinite."""
         reply = self._complete(prompt, max_tokens=1, prompt_logprobs=TOP)
         with self._reading(_COMPLETIONS, "prompt_logprobs for each token of the prompt"):
             positions = reply["choices"][0].get("prompt_logprobs") or []
@@ -103,7 +105,7 @@ class Client:
             return tops
 
     def generate(self, prompt: list[int], count: int) -> tuple[list[int], list[Top]]:
-        """Greedily: the tokens, and the prediction that each was taken from. Raises NotFinite."""
+        """Greedily: the tokens, and the prediction that each was taken from. Raises ReplyNotFinite."""
         reply = self._complete(prompt, max_tokens=count, logprobs=TOP, ignore_eos=True, return_tokens_as_token_ids=True)
         with self._reading(_COMPLETIONS, "log-probabilities by token id for the generated tokens"):
             found = reply["choices"][0]["logprobs"]

@@ -1,4 +1,4 @@
-"""Compute what a right server answers, and how far rounding may move it.
+"""Compute what a correct server answers, and how far rounding may move it.
 
 That distance depends on the model: on its depth, the size of its logits and how close its routing is. So it is measured
 and not assumed, by running copies of the tokens with a server's roundings beside the exact one.
@@ -65,7 +65,7 @@ def _predictions(runner: Runner, losses: Losses, progress: Progress) -> list[lis
 def compute_expected(
     model: Model, name: str, prompts: Prompts, device: str, team: Team, progress: Progress
 ) -> tuple[Expected, Losses]:
-    """What a server of `model`, as stored, should answer; and how well its weights predict the prompts."""
+    """Compute what a server of `model`, as stored, should answer, and how well its weights predict the prompts."""
     variants, losses = _variants(model), Losses(prompts)
     with computing(team):
         runner = Runner(model, prompts, device, team, list(variants.values()), measures_ranges=True)

@@ -25,7 +25,7 @@ class NotReady(EnvironmentFailure):
     """As a server that is still starting would fail."""
 
 
-class NotFinite(Exception):
+class ReplyNotFinite(Exception):
     """The server computed NaN: it sent some, or could not put it in JSON."""
 
 
@@ -48,6 +48,8 @@ def _error_text(data: bytes) -> str:
 
 
 class Connection:
+    """Sends JSON requests to one server, and turns each kind of failure into a finding."""
+
     def __init__(self, url: str, timeout: float) -> None:
         try:
             parts = urlsplit(url)
@@ -110,7 +112,7 @@ class Connection:
     def _refusal(self, path: str, status: int, data: bytes) -> Exception:
         text, fix = _error_text(data), None
         if "not JSON compliant" in text:
-            return NotFinite()
+            return ReplyNotFinite()
         if status in (401, 403):
             fix = f"{'Check' if self._key else 'Put'} the server's API key in {' or '.join(KEY_VARIABLES)}."
         elif 300 <= status < 400:

@@ -10,11 +10,12 @@ Top = dict[int, float]
 
 
 def likeliest(top: Top) -> int:
+    """Return the token with the highest log-probability."""
     return max(top, key=top.__getitem__)
 
 
 def distance(first: Top, second: Top) -> float:
-    """The root mean square difference in nats, over the tokens that either lists.
+    """Return the root mean square difference in nats, over the tokens that either lists.
 
     A token that one side leaves out is no likelier there than the last that it lists, and is taken to be as near to
     the other side's figure as that allows. So a swap at the end of the lists costs nothing.
@@ -27,8 +28,10 @@ def distance(first: Top, second: Top) -> float:
 
 
 def distances(first: Sequence[Top], second: Sequence[Top]) -> list[float]:
+    """Return the distance at each position."""
     return [distance(ours, theirs) for ours, theirs in zip(first, second, strict=True)]
 
 
 def quantile(values: Sequence[float], share: float) -> float:
+    """Return the value below which this share of the values lie."""
     return sorted(values)[min(int(share * len(values)), len(values) - 1)]

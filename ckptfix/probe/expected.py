@@ -1,4 +1,4 @@
-"""What a right server answers, and the file that holds it."""
+"""What a correct server answers, and the file that holds it."""
 
 import json
 import math
@@ -20,6 +20,8 @@ _DIGITS = 4
 
 @dataclass(frozen=True)
 class Expected:
+    """What a correct server answers to the probe's prompts, and how far rounding may move that."""
+
     checkpoint: str
     traits: CheckpointTraits
     prompts: list[list[int]]
@@ -36,7 +38,7 @@ def _rows(predictions: list[Top]) -> list[list[list[float]]]:
 
 
 def is_replaceable(path: Path) -> bool:
-    """An empty file, or an earlier one of this kind: never a slip of the hand onto config.json."""
+    """Whether the file is empty or holds expected values, so that a mistyped --save cannot overwrite config.json."""
     if not path.is_file():
         return False
     with path.open("rb") as stream:
@@ -45,7 +47,7 @@ def is_replaceable(path: Path) -> bool:
 
 
 def write_expected(expected: Expected, path: Path) -> None:
-    """The file appears whole or not at all, since a readiness check may be reading it."""
+    """Write the file whole or not at all, since a readiness check may be reading it."""
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -107,6 +109,7 @@ def _unusable(path: Path, reason: str) -> UsageError:
 
 
 def read_expected(path: Path) -> Expected:
+    """Read a file that `write_expected` wrote, or refuse it."""
     if path.is_dir() or not path.exists():
         raise _unusable(path, "is not a file")
     with path.open("rb") as stream:

@@ -1,7 +1,7 @@
 """Whether a server's predictions are as near to the expected ones as its roundings allow.
 
-A near tie in a router falls either way in a right server, and moves that position a long way. So no single position is
-judged: only the median, a high quantile, and the median of each stretch of a prompt.
+A near tie in a router falls either way in a correct server, and moves that position a long way. So no single position
+is judged: only the median, a high quantile, and the median of each stretch of a prompt.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ from ckptfix.probe.distance import Top, distances, likeliest, quantile
 from ckptfix.probe.expected import Expected
 from ckptfix.reports.behaviour import ServerAgreement
 
-# How many times the imitated noise a right server may show. docs/behaviour.md has the measurements.
+# How many times the imitated noise a correct server may show. docs/behaviour.md has the measurements.
 _MARGINS = {"bf16": 3.0, "fp8": 2.0, "fp4": 2.0}
 _LEAST_LIMIT = 0.01
 # The server's quantile is held to a higher one of the noise, so that a few more flips than were imitated do no harm.
@@ -150,6 +150,7 @@ def _lacks_biases(expected: Expected, served: list[Top], agreement: ServerAgreem
 
 
 def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tuple[ServerAgreement, list[Finding]]:
+    """Compare the server's predictions for the prompts with the expected ones."""
     known, possible = _arithmetics(expected, setup)
     agreement = _agreement(expected, served, known)
     suspect = setup.likely_fault(expected)
@@ -174,7 +175,7 @@ def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tupl
 def judge_decoding(
     expected: Expected, agreement: ServerAgreement, generated: list[Top], read: list[Top], url: str
 ) -> tuple[ServerAgreement, list[Finding]]:
-    """Greedy text often loops, and a near tie then comes back at every turn. So most steps must be off to count."""
+    """Compare generating with reading. Greedy text often loops on a near tie, so most steps must be off to count."""
     found = quantile(distances(generated, read), _DECODE_QUANTILE)
     limit = _limit(expected, agreement.arithmetic, _STRETCH_OF_NOISE)
     detail = (

@@ -30,6 +30,8 @@ def plain(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """What every command reports."""
+
     schema: int = SCHEMA
     ok: bool
     findings: tuple[Finding, ...] = ()
@@ -56,6 +58,8 @@ class Report:
 
 @dataclass(frozen=True)
 class MatrixComparison:
+    """How far one matrix is from the reference's."""
+
     name: str
     layer: str
     expert: int | None
@@ -71,6 +75,8 @@ class MatrixComparison:
 
 @dataclass(frozen=True)
 class LayerComparison:
+    """One layer's matrices against the reference's, with the worst of them."""
+
     layer: str
     matrices: int
     failed: int
@@ -79,6 +85,8 @@ class LayerComparison:
 
 @dataclass(frozen=True)
 class Comparison:
+    """All the weights against the reference's."""
+
     matrices: int
     other_tensors: int
     min_cosine: float
@@ -91,24 +99,31 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Step:
+    """One change that `convert` made."""
+
     name: str
     description: str
     fidelity: Fidelity = "exact"
 
 
 def worst_fidelity(steps: Iterable[Step]) -> Fidelity:
+    """Return the fidelity of the least faithful step."""
     worst: Fidelity = max((step.fidelity for step in steps), key=_FIDELITIES.index, default=_FIDELITIES[0])
     return worst
 
 
 @dataclass(frozen=True)
 class OutputFile:
+    """A file that `convert` wrote, or would write."""
+
     name: str
     size: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertReport(Report):
+    """What `convert` did, and how to serve its output."""
+
     source: str
     destination: str
     deployment: Deployment
@@ -130,6 +145,8 @@ class ConvertReport(Report):
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport(Report):
+    """Whether a checkpoint serves on a deployment, and why not."""
+
     checkpoint: str
     reference: str | None = None
     deployment: Deployment
@@ -141,6 +158,8 @@ class VerifyReport(Report):
 
 @dataclass(frozen=True)
 class ModuleSummary:
+    """All the modules of one kind and format."""
+
     kind: str
     format: str
     matrices: int
@@ -150,6 +169,8 @@ class ModuleSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class InspectReport(Report):
+    """What a checkpoint holds."""
+
     checkpoint: str
     family: str | None = None
     dialect: str | None = None
@@ -173,6 +194,8 @@ class InspectReport(Report):
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeReport(Report):
+    """Whether a running server gives the checkpoint's numbers."""
+
     checkpoint: str
     url: str | None = None
     model: str | None = None

@@ -25,6 +25,8 @@ class LayerBehaviour:
 
 @dataclass(frozen=True)
 class LogitAgreement:
+    """How near the checkpoint's logits are to the reference's."""
+
     kl: float
     """The mean over tokens of KL(reference, checkpoint), in nats."""
     cosine: float
@@ -63,6 +65,8 @@ class InputRange:
 
 @dataclass(frozen=True)
 class ForwardSummary:
+    """What the forward pass measured."""
+
     device: str
     prompts: str
     """`built-in`, `seeded` or `file`."""
@@ -110,7 +114,7 @@ FORWARD_HEADINGS = ("layer", "part", "adds", "limit", "settings", "routing", "dr
 
 
 def forward_row(layer: LayerBehaviour) -> list[str]:
-    """The cells under FORWARD_HEADINGS, for the terminal and the HTML page."""
+    """Return the cells under FORWARD_HEADINGS, for the terminal and the HTML page."""
     number = next((word for word in layer.name.split(".") if word.isdigit()), "-")
     figures = (layer.added_error, layer.limit, layer.settings_error, layer.routing_agreement, layer.drift)
     return [number, layer.kind, *("-" if figure is None else f"{figure:.1%}" for figure in figures)]
@@ -120,10 +124,12 @@ RANKING_HEADINGS = ("module", "part", "error", "share")
 
 
 def ranking_row(module: ModuleError) -> list[str]:
+    """Return the cells for one module of the ranking."""
     return [module.name, module.kind, f"{module.error:.1%}", f"{module.share:.0%}"]
 
 
 def describe_tokens(forward: ForwardSummary) -> str:
+    """Say which tokens the pass ran on."""
     return f"{forward.tokens:,} tokens ({forward.prompts}{', in the chat format' if forward.chat_format else ''})"
 
 
@@ -135,7 +141,7 @@ def _describe_room(worst: InputRange) -> str:
 
 
 def forward_notes(forward: ForwardSummary) -> dict[str, str]:
-    """The figures of the whole model, by their headings."""
+    """Return the figures of the whole model, by their headings."""
     notes = {}
     if forward.perplexity is not None:
         notes["Perplexity"] = f"{forward.perplexity:.4g}"

@@ -14,6 +14,7 @@ def _public(item: Difference) -> MatrixComparison:
 
 
 def summarize(differences: list[Difference]) -> Comparison | None:
+    """Turn the measured differences into the report's comparison."""
     matrices = [_public(item) for item in differences if item.is_matrix]
     if not matrices:
         return None

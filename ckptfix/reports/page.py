@@ -117,7 +117,9 @@ def _body(report: VerifyReport) -> Iterator[str]:
         "Serve": report.ok and report.deployment.vllm and shlex.join(report.serve),
     }
     yield from (f"<dt>{name}</dt><dd>{_text(value)}</dd>" for name, value in facts.items() if value)
-    yield "</dl></header><h2>Findings</h2>" + "<p>None.</p>" * (not report.findings)
+    yield "</dl></header><h2>Findings</h2>"
+    if not report.findings:
+        yield "<p>None.</p>"
     for item in report.findings:
         yield from _finding(item)
     if report.forward:
@@ -131,6 +133,7 @@ def _body(report: VerifyReport) -> Iterator[str]:
 
 
 def write_page(report: VerifyReport, path: Path) -> None:
+    """Write the report as one HTML page."""
     style = resources.files(__package__).joinpath("page.css").read_text()
     head = (
         '<!doctype html><html lang="en"><meta charset="utf-8">'

@@ -16,11 +16,12 @@ _ORIGINS = {
 
 
 def printable(text: str) -> str:
-    """Control characters, escape codes and direction overrides spelled out, so that text stays text."""
+    """Spell out control characters, escape codes and direction overrides, so that text stays text."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Put a count before its noun, such as `2 files`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
@@ -51,11 +52,13 @@ def describe_deployment(deployment: Deployment) -> str:
 
 
 def tally(report: Report) -> str:
+    """Count the report's errors and warnings in words."""
     counts = Counter(item.severity for item in report.findings)
     return ", ".join(counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity])
 
 
 def describe_verdict(report: VerifyReport) -> str:
+    """Return the last line of `verify`."""
     found = tally(report)
     if any(item.severity == "error" for item in report.findings):
         return f"FAILED: {found}."

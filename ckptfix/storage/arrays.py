@@ -26,6 +26,8 @@ _LARGE_PAGE = 1 << 21
 
 
 class Array:
+    """A tensor whose dtype and shape are known, and whose values are read on demand."""
+
     __slots__ = ("dtype", "shape")
     dtype: str
     shape: Shape
@@ -93,6 +95,8 @@ class Array:
 
 @dataclass(frozen=True, eq=False)
 class Shard:
+    """A safetensors file."""
+
     name: str
     path: Path | None
     """None where only the header was fetched."""
@@ -175,6 +179,8 @@ class Computed(Array):
 
 
 class Joined(Computed):
+    """The rows of two arrays in one."""
+
     __slots__ = ()
 
     def sources(self) -> list[Array]:
@@ -280,16 +286,19 @@ class Stacked(Array):
 
 
 def constant(values: np.ndarray, dtype: str) -> Array:
+    """Wrap values that are already in memory."""
     return Computed(dtype, values.shape, lambda: values)
 
 
 def pad(array: Array, shape: Shape, fill: int = 0) -> Array:
+    """Grow an array at the end of each axis."""
     if shape == array.shape:
         return array
     return Padded(array.inner if isinstance(array, Padded) and array.fill == fill else array, shape, fill)
 
 
 def stack(parts: Sequence[Array]) -> Array:
+    """Stack arrays along a new first axis. Neighbours in one shard stay a plain range of bytes."""
     first = parts[0]
     if any((part.dtype, part.shape) != (first.dtype, first.shape) for part in parts):
         raise RuntimeError(f"{first.origin}: cannot stack arrays of different types")
@@ -300,7 +309,7 @@ def stack(parts: Sequence[Array]) -> Array:
 
 
 def join_rows(first: Array, second: Array, interleave: bool) -> Array:
-    """The rows of two arrays of one shape, in turn or one block after the other."""
+    """Return the rows of two arrays of one shape, in turn or one block after the other."""
     shape = (2 * first.shape[0], *first.shape[1:])
     if interleave and isinstance(first, Padded) and isinstance(second, Padded):
         if first.inner.shape == second.inner.shape and first.fill == second.fill:

@@ -38,6 +38,7 @@ class Checkpoint:
 
 
 def read_document(source: Source, file: str) -> Document:
+    """Read one of the checkpoint's JSON files."""
     limits.enforce(source.sizes[file], limits.JSON_BYTES, "bytes", file)
     return parse_document(source.read(file, 0, source.sizes[file]), file)
 
@@ -147,7 +148,7 @@ def _read_tensors(source: Source, has_data: bool, findings: list[Finding]) -> di
 
 
 def open_checkpoint(source: Source, *, headers_only: bool = False) -> Checkpoint:
-    """Raises Refusal where the files cannot be read at all; lesser faults go into `findings`."""
+    """Read the JSON files and headers. Raises Refusal where they cannot be read; lesser faults go into `findings`."""
     if CONFIG not in source.sizes:
         raise Refusal(finding("config-missing", (CONFIG, source.name)))
     documents = {CONFIG: read_document(source, CONFIG)}

@@ -25,7 +25,7 @@ def _nesting(data: bytes) -> int:
 
 
 def parse_bounded(text: str, name: str, **hooks: Callable[..., Any]) -> Any:
-    """`json.loads`, after ruling out what would exhaust memory or the stack. Raises ValueError if it is not JSON."""
+    """Parse JSON, after ruling out what would exhaust memory or the stack. Raises ValueError if it is not JSON."""
     limits.enforce(text.count(","), limits.JSON_VALUES, "JSON values", name)
     limits.enforce(text.count("{") + text.count("["), limits.JSON_CONTAINERS, "JSON objects and lists", name)
     limits.enforce(text.count("\\") + text.count('"') // 4, limits.JSON_VALUES, "JSON strings and escapes", name)
@@ -35,6 +35,7 @@ def parse_bounded(text: str, name: str, **hooks: Callable[..., Any]) -> Any:
 
 
 def parse_document(data: bytes, name: str) -> Document:
+    """Parse a file that must hold a JSON object, or refuse it."""
     if data.startswith(LFS_POINTER):
         raise Refusal(finding("lfs-pointer", name))
     try:
@@ -47,6 +48,7 @@ def parse_document(data: bytes, name: str) -> Document:
 
 
 def encode_document(document: Document) -> bytes:
+    """Encode a JSON object as the files of an output hold it."""
     text = io.BytesIO()
     for chunk in json.JSONEncoder(indent=2).iterencode(document):  # `dumps` would hold millions of chunks at once.
         text.write(chunk.encode())
@@ -55,19 +57,19 @@ def encode_document(document: Document) -> bytes:
 
 
 def section(document: Any, *keys: str) -> Document:
-    """The object under these keys, or an empty one if anything on the way is something else."""
+    """Return the object under these keys, or an empty one if anything on the way is something else."""
     for key in keys:
         document = document.get(key) if isinstance(document, dict) else None
     return document if isinstance(document, dict) else {}
 
 
 def texts(value: Any) -> list[str]:
-    """A list of strings, where a config may have one string, null, or other things mixed in."""
+    """Return a list of strings, where a config may have one string, null, or other things mixed in."""
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
 
 
 def whole_number(value: Any) -> int | None:
-    """The value as an int if it is one, also where a tool wrote it as 16.0."""
+    """Return the value as an int if it is one, also where a tool wrote it as 16.0."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value if type(value) is int else None

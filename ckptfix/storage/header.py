@@ -107,7 +107,7 @@ def _check_coverage(shard: Shard, tensors: list[Stored], data_start: int, size: 
 
 
 def read_header(shard: Shard, size: int, read: Callable[[int, int], bytes]) -> list[Stored]:
-    """Every tensor listed, repeats included. `read(offset, count)` gives bytes of the file."""
+    """List every tensor in a header, repeats included. `read(offset, count)` gives bytes of the file."""
     length = _header_length(shard, size, read(0, min(size, 64)) if size else b"")
     try:
         # Objects stay tuples of pairs, so that a repeated name is seen.
@@ -125,7 +125,7 @@ def read_header(shard: Shard, size: int, read: Callable[[int, int], bytes]) -> l
 
 
 def encode_entries(tensors: Iterable[tuple[str, Array]]) -> bytes:
-    """The JSON part of a header, for tensors laid end to end."""
+    """Return the JSON part of a header, for tensors laid end to end."""
     entries, offset = [f'"{_METADATA}":{{"format":"pt"}}'], 0
     for name, array in tensors:
         end, shape = offset + array.nbytes, ",".join(map(str, array.shape))
@@ -137,5 +137,5 @@ def encode_entries(tensors: Iterable[tuple[str, Array]]) -> bytes:
 
 
 def frame_header(entries: bytes, total_size: int) -> bytes:
-    """The whole header, padded with spaces so that the data starts at `total_size`."""
+    """Return the whole header, padded with spaces so that the data starts at `total_size`."""
     return struct.pack("<Q", total_size - 8) + entries.ljust(total_size - 8)

@@ -15,5 +15,6 @@ DIMENSION = 1 << 24
 
 
 def enforce(value: int, limit: int, what: str, where: str) -> None:
+    """Refuse a count that is past its limit."""
     if value > limit:
         raise Refusal(finding("limit-exceeded", where, f"It has {value:,} {what}; the limit is {limit:,}."))

@@ -15,12 +15,16 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class FileRecord:
+    """The size and hash of one written file."""
+
     size: int
     xxh3_128: str
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of ckptfix.json."""
+
     ckptfix_version: str
     recipe_revision: int
     source: Document
@@ -49,6 +53,7 @@ def _file_record(name: str, entry: Any) -> FileRecord:
 
 
 def read_manifest(source: Source) -> Manifest | None:
+    """Read the checkpoint's manifest, if it has one. Raises Refusal if it is damaged."""
     if MANIFEST not in source.sizes:
         return None
     try:

@@ -10,10 +10,12 @@ from ckptfix.storage.arrays import Array, Computed, Stored
 
 
 def floats(array: Array) -> np.ndarray:
+    """Read an array as float32."""
     return to_float32(array.read(), array.dtype)
 
 
 def scalar(array: Array) -> float:
+    """Read an array of one element."""
     return float(floats(array).reshape(()))
 
 
@@ -23,7 +25,7 @@ def elementwise(array: Array, dtype: str, function: Callable[[np.ndarray], np.nd
 
 
 def with_value(array: Array, value: float) -> Array:
-    """A float32 scalar that takes the place of `array`, and still reports its name."""
+    """Return a float32 scalar that takes the place of `array`, and still reports its name."""
     return Computed("F32", (), lambda _: np.array(value, np.float32), array)
 
 
@@ -32,11 +34,12 @@ def _cast(source: str, target: str, values: np.ndarray) -> np.ndarray:
 
 
 def cast(array: Array, dtype: str) -> Array:
+    """Return the array rounded to another dtype."""
     return array if array.dtype == dtype else elementwise(array, dtype, partial(_cast, array.dtype, dtype))
 
 
 def relabelled(array: Array, dtype: str) -> Array:
-    """The same bytes under another dtype of the same size."""
+    """Return the same bytes under another dtype of the same size."""
     if array.dtype == dtype:
         return array
     if isinstance(array, Stored):

@@ -26,6 +26,8 @@ _MOST_TENSORS_IN_A_SHARD = 50_000
 
 @dataclass(frozen=True)
 class PlannedFile:
+    """A file whose size and contents are fixed, and not yet written."""
+
     name: str
     size: int
     parts: tuple[Array, ...]
@@ -108,6 +110,7 @@ def _split_into_shards(tensors: dict[str, Array], most_bytes: int) -> list[list[
 
 
 def plan_checkpoint(checkpoint: Checkpoint, max_shard_size: int) -> list[PlannedFile]:
+    """Lay the tensors out in shards, and add the index and the JSON files."""
     shards = _split_into_shards(checkpoint.tensors, max_shard_size)
     numbered = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
     names = numbered if len(shards) > 1 else ["model.safetensors"]
@@ -122,7 +125,7 @@ def plan_checkpoint(checkpoint: Checkpoint, max_shard_size: int) -> list[Planned
 
 
 def headers_of(checkpoint: Checkpoint) -> Checkpoint:
-    """A planned checkpoint as its headers will show it, so that it can be read and judged before it is written."""
+    """Return a planned checkpoint as its headers will show it, so that it can be judged before it is written."""
     nowhere = Shard("the planned output", None)
     tensors: dict[str, Array] = {
         name: Stored(name, nowhere, 0, array.dtype, array.shape) for name, array in checkpoint.tensors.items()
@@ -131,7 +134,7 @@ def headers_of(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def plan_copy(source: Source, file: str) -> PlannedFile:
-    """A side file as it is, less the byte-order mark that Python's and Rust's JSON readers choke on."""
+    """Plan a side file as it is, less the byte-order mark that Python's and Rust's JSON readers refuse."""
     path, size = source.path(file), source.sizes[file]
     if path is not None and file.endswith(".json") and size <= limits.JSON_BYTES:
         start = source.read(file, 0, 3)

@@ -15,6 +15,8 @@ FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".onnx", ".h
 
 
 class Source(Protocol):
+    """The files of a checkpoint, wherever they are."""
+
     name: str
     sizes: dict[str, int]
     """The size of each file that belongs to the checkpoint."""
@@ -39,6 +41,8 @@ def belongs(file: str) -> bool:
 
 
 class Folder:
+    """A checkpoint on this machine."""
+
     def __init__(self, root: Path, name: str | None = None, commit: str | None = None) -> None:
         self.root, self.name, self.commit = root, name or str(root), commit
         self.sizes: dict[str, int] = {}

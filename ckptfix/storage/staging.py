@@ -30,6 +30,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def occupants(destination: Path) -> set[str]:
+    """List what DST holds, less what a new volume comes with."""
     return {entry.name for entry in destination.iterdir()} - _VOLUME_LITTER if destination.exists() else set()
 
 
@@ -59,6 +60,8 @@ def _write_whole(path: Path, text: str) -> None:
 
 @dataclass(frozen=True)
 class Staging:
+    """The work folder in which an output is written before it is committed."""
+
     destination: Path
     root: Path
 
@@ -183,7 +186,7 @@ def _acquire(descriptor: int, on_wait: Callable[[], None]) -> None:
 
 @contextmanager
 def locked_staging(destination: Path, on_wait: Callable[[], None]) -> Iterator[Staging]:
-    """The work folder for DST, once no other process is using it."""
+    """Yield the work folder for DST, once no other process is using it."""
     while True:
         staging = Staging.of(destination)
         lock = staging.root / "lock"

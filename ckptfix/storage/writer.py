@@ -70,7 +70,7 @@ def _batches(file: PlannedFile) -> Iterator[list[tuple[int, Array]]]:
 
 
 def hash_planned(file: PlannedFile, team: Team, advance: Advance, descriptor: int | None = None) -> str:
-    """The hash of the file's bytes, which are also written if there is a descriptor."""
+    """Return the hash of the file's bytes, which are also written if there is a descriptor."""
     digest = xxhash.xxh3_128()
     with closing(team.stream(partial(_produce, descriptor), _batches(file))) as results:
         for produced in results:
@@ -89,6 +89,7 @@ def write_file(file: PlannedFile, path: Path, team: Team, advance: Advance) -> s
 
 
 def hash_file(path: Path, advance: Advance = lambda count: None) -> str:
+    """Hash a file on disk."""
     digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 18))
     with path.open("rb", buffering=0) as stream:
         while count := stream.readinto(buffer):
@@ -98,6 +99,7 @@ def hash_file(path: Path, advance: Advance = lambda count: None) -> str:
 
 
 def sync_folder(folder: Path) -> None:
+    """Make a folder's entries durable."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -193,7 +193,7 @@ def choose(base: Conversion) -> Candidate:
     if keeps_dense_experts and (target == "auto" or TARGETS[target].keeps_codes):
         _warn_of_dense_experts(base, candidate)
     if base.blocking(candidate.faults):
-        detail = f"As {candidate.conversion.target}, the model would not serve rightly on this deployment."
+        detail = f"As {candidate.conversion.target}, the model would not serve correctly on this deployment."
         raise _unsuitable(base, detail, *candidate.faults)
     if candidate.conversion.guesses and not base.options.allow_lossy:
         faults = (replace(item, severity="error") for item in candidate.conversion.guesses)

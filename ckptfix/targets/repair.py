@@ -54,11 +54,12 @@ def _inverted_by_reference(model: Model, reference: Model) -> Faults:
 
 def _repair_values(conversion: Conversion, faults: Faults) -> None:
     before = conversion.model
-    for code, repair, description, guessed in _VALUE_REPAIRS:
-        found = {name: [item for item in items if item.code == code] for name, items in faults.items()}
+    for repair in _VALUE_REPAIRS:
+        found = {name: [item for item in items if item.code == repair.code] for name, items in faults.items()}
         names = [name for name, items in found.items() if items and name in conversion.model.matrices]
-        if conversion.apply(conversion.model.mapped(repair, names), code, description, "lossy" if guessed else "exact"):
-            conversion.repaired([item for name in names for item in found[name]], guessed)
+        model = conversion.model.mapped(repair.apply, names)
+        if conversion.apply(model, repair.code, repair.description, "lossy" if repair.is_guess else "exact"):
+            conversion.repaired([item for name in names for item in found[name]], repair.is_guess)
     if conversion.model is not before:
         faults = scan_values(conversion.model, conversion.context.team, Progress())
     left = [item for items in faults.values() for item in items]

@@ -37,6 +37,7 @@ def _argsort(values: np.ndarray) -> np.ndarray:
 
 
 def sorted_by_group(model: Model) -> Model:
+    """Undo act-order on each down projection, by reordering the units of gate and up with it."""
     changes: dict[str, Matrix] = {}
     orders: dict[str, Array] = {}
     for slot in model.slots("experts"):
@@ -48,6 +49,7 @@ def sorted_by_group(model: Model) -> Model:
 
 
 def in_original_order(model: Model) -> Model:
+    """Undo `sorted_by_group`."""
     changes: dict[str, Matrix] = {}
     for name, order in model.orders.items():
         down = model.matrices.get(name)

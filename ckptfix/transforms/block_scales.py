@@ -51,7 +51,7 @@ def _marlin_factor(matrices: Sequence[Matrix]) -> tuple[float, list[int]]:
 
 
 def for_marlin(model: Model, team: Team) -> tuple[Model, dict[str, int]]:
-    """NVFP4 experts with the scales that Marlin really uses, and the blocks lost from each stored scale tensor.
+    """Give NVFP4 experts the scales that Marlin really uses, and count the blocks lost from each stored tensor.
 
     Marlin lifts the scales of a layer's projection by a power of two, then sets those still too small to zero.
     """
@@ -76,7 +76,7 @@ def for_marlin(model: Model, team: Team) -> tuple[Model, dict[str, int]]:
 
 
 def with_shared_global_scale(matrices: Sequence[Matrix]) -> tuple[list[Matrix], bool]:
-    """The NVFP4 matrices under one global scale, and whether every block scale could take up the change exactly."""
+    """Give NVFP4 matrices one global scale, and say whether every block scale took up the change exactly."""
     scales = [scalar(matrix.global_scale) for matrix in matrices if matrix.global_scale]
 
     @cache

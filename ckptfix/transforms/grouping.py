@@ -38,6 +38,7 @@ def regrouped(matrix: Matrix, size: int) -> Matrix:
 
 
 def can_widen(matrix: Matrix) -> bool:
+    """Whether symmetric int8 holds this matrix exactly."""
     scheme = matrix.format
     return isinstance(scheme, Integer) and (scheme.bits == 4 or scheme.symmetric) and matrix.group_of_column is None
 
@@ -52,7 +53,7 @@ def _widen(size: int, words: np.ndarray, zeros: np.ndarray | None = None) -> np.
 
 
 def widened(matrix: Matrix) -> Matrix:
-    """4-bit integers as symmetric int8, which holds every difference of a code and its zero point."""
+    """Rewrite 4-bit integers as symmetric int8, which holds every difference of a code and its zero point."""
     scheme, (rows, columns) = matrix.format, matrix.shape
     assert isinstance(scheme, Integer) and can_widen(matrix)
     if scheme.bits == 8:
@@ -63,7 +64,7 @@ def widened(matrix: Matrix) -> Matrix:
 
 
 def with_zero_points(matrix: Matrix) -> Matrix:
-    """A symmetric matrix in asymmetric form, to sit beside asymmetric ones."""
+    """Put a symmetric matrix in asymmetric form, to sit beside asymmetric ones."""
     scheme = matrix.format
     if not isinstance(scheme, Integer) or not scheme.symmetric or matrix.scales is None:
         return matrix

@@ -99,6 +99,8 @@ KINDS = {
 
 @dataclass(frozen=True)
 class Misreading:
+    """One known fault, and the matrices that have it."""
+
     code: str
     scope: str = "*"
     """`experts`, `linears` (all the other matrices), or a shell pattern for the matrices' names."""
@@ -127,7 +129,7 @@ class Misreading:
 
 
 def whole_model_misreadings(model: Model) -> list[Misreading]:
-    """Those that a producer would make in every layer, less any that touch the same matrices as an earlier one."""
+    """List the misreadings that a producer would make in every layer, each set of matrices once."""
     distinct: dict[tuple[str, ...], Misreading] = {}
     for code in KINDS:
         scopes = ["*", "experts", "linears"]
@@ -140,7 +142,7 @@ def whole_model_misreadings(model: Model) -> list[Misreading]:
 
 
 def covering(model: Model, code: str, named: set[str], failed: set[str]) -> list[Misreading]:
-    """A few scopes that hold all the `named` matrices and none that has not failed. Empty if it takes more."""
+    """Find a few scopes that hold all the `named` matrices and only failed ones. Return none if it takes more."""
     chosen: list[Misreading] = []
     left = [name for name in model.matrices if name in named]
     while left and len(chosen) < _MOST_PATTERNS:

@@ -34,10 +34,12 @@ def _resized(matrix: Matrix, rows: int, columns: int) -> Matrix:
     scheme = matrix.format
     groups = (rows, ceil_div(columns, scheme.group_size or 1))
     word, zero = (_MIDPOINT_WORDS[scheme.bits], scheme.midpoint) if isinstance(scheme, Integer) else (0, 0)
+    # E8M0 has no zero, so its padding is a scale of 1 on codes of zero.
+    scale = E8M0_ONE if matrix.scales and matrix.scales.dtype == "F8_E8M0" else 0
     return replace(
         matrix,
         codes=_fit(matrix.codes, (rows, columns // scheme.codes_per_word), word),
-        scales=matrix.scales and _fit(matrix.scales, groups, E8M0_ONE * (matrix.scales.dtype == "F8_E8M0")),
+        scales=matrix.scales and _fit(matrix.scales, groups, scale),
         zeros=matrix.zeros and _fit(matrix.zeros, groups, zero),
         group_of_column=matrix.group_of_column and _fit(matrix.group_of_column, (columns,)),
         bias=matrix.bias and _fit(matrix.bias, (rows,)),
@@ -118,6 +120,7 @@ def padded(model: Model, sizes: Mapping[Axis, int]) -> Model:
 
 
 def unpadded(model: Model) -> Model:
+    """Take off the padding that the config records."""
     if not model.record.get("original"):
         return model
     stored = model.architecture

@@ -21,27 +21,34 @@ _WEIGHTS_AT_ONCE = 1 << 20
 
 
 def is_exact_in_bf16(matrix: Matrix) -> bool:
+    """Whether bf16 holds every value of this matrix."""
     return matrix.format in (Dense("BF16"), Mxfp4())
 
 
-def _dequantized(by_column: bool, matrix: Matrix) -> Matrix:
+def _dequantized(matrix: Matrix, by_column: bool) -> Matrix:
     return matrix.reformatted(Dense("BF16"), matrix.decoded("BF16", by_column))
 
 
 def dequantized(model: Model, names: Iterable[str]) -> Model:
-    """These matrices as bf16, decoded in the memory order in which they will be written."""
+    """Decode these matrices to bf16, in the memory order in which they will be written."""
     slots = [model.architecture.matrices[name] for name in names if model.matrices[name].format != Dense("BF16")]
     transposed = {slot.name for slot in slots if slot.kind == "experts" and model.architecture.family.stacks_experts}
-    model = model.mapped_fused(partial(_dequantized, True), [slot.name for slot in slots if slot.name in transposed])
-    return model.mapped(partial(_dequantized, False), [slot.name for slot in slots if slot.name not in transposed])
+    model = model.mapped_fused(
+        partial(_dequantized, by_column=True), [slot.name for slot in slots if slot.name in transposed]
+    )
+    return model.mapped(
+        partial(_dequantized, by_column=False), [slot.name for slot in slots if slot.name not in transposed]
+    )
 
 
 def with_bf16_biases(model: Model, names: Iterable[str]) -> Model:
+    """Round the biases of these matrices to bf16."""
     wide = [name for name in names if (bias := model.matrices[name].bias) and bias.dtype != "BF16"]
     return model.mapped(lambda matrix: replace(matrix, bias=matrix.bias and cast(matrix.bias, "BF16")), wide)
 
 
 def with_bf16_scales(model: Model, names: Iterable[str]) -> Model:
+    """Round the float16 and float32 scales of these matrices to bf16."""
     wide = [name for name in names if (scales := model.matrices[name].scales) and scales.dtype in ("F16", "F32")]
     return model.mapped(lambda matrix: replace(matrix, scales=matrix.scales and cast(matrix.scales, "BF16")), wide)
 
@@ -86,6 +93,7 @@ def _by_bands(function: Callable[[np.ndarray], np.ndarray], matrix: Packed) -> n
 
 
 def requantized(scheme: Mxfp4 | Integer, matrix: Matrix) -> Matrix:
+    """Quantize a matrix anew, with the scales that give the least squared error."""
     (rows, columns), is_fp4 = matrix.shape, isinstance(scheme, Mxfp4)
     code_type, scale_type = ("U8", "F8_E8M0") if is_fp4 else ("I32", "BF16")
     best_codes = partial(_by_bands, partial(quantize.best_codes, scheme=scheme))
@@ -96,7 +104,7 @@ def requantized(scheme: Mxfp4 | Integer, matrix: Matrix) -> Matrix:
 
 
 def quantized_like(neighbour: Matrix, matrix: Matrix) -> Matrix:
-    """`matrix`, rounded to its neighbour's format."""
+    """Round `matrix` to its neighbour's format."""
     scheme, (rows, columns) = neighbour.format, matrix.shape
     if isinstance(scheme, Mxfp4):
         return requantized(scheme, matrix)
@@ -118,7 +126,7 @@ def quantized_like(neighbour: Matrix, matrix: Matrix) -> Matrix:
 
 
 def with_folded_scales(matrix: Matrix) -> Matrix:
-    """FP4 codes as they are, with the block scale and any global scale multiplied into one bf16."""
+    """Keep the FP4 codes, and multiply the block scale and any global scale into one bf16."""
     scales, rows = matrix.scales, matrix.shape[0]
     if scales is None or isinstance(matrix.format, ScaledFp4):
         return matrix
@@ -129,10 +137,8 @@ def with_folded_scales(matrix: Matrix) -> Matrix:
         return widen_scales(stored, scales.dtype, factors, "BF16")
 
     folded = Computed("BF16", scales.shape, fold, scales, *filter(None, [factor]))
-    earlier_formats = (
-        *matrix.earlier_formats,
-        *["mxfp4"] * isinstance(matrix.format, Mxfp4),
-    )  # Its noise is above plain FP4's.
+    # MXFP4's noise is above plain FP4's, so it is remembered.
+    earlier_formats = matrix.history if isinstance(matrix.format, Mxfp4) else matrix.earlier_formats
     return Matrix(
         ScaledFp4(matrix.format.group_size), matrix.codes, folded, bias=matrix.bias, earlier_formats=earlier_formats
     )

@@ -21,7 +21,7 @@ def _is_nan(scales: np.ndarray) -> np.ndarray:
 
 
 def with_clamped_scales(matrix: Matrix) -> Matrix:
-    """A NaN block scale is what a cast to E4M3 makes of too large a value, so the largest one takes its place."""
+    """Replace NaN block scales with the largest value, since a cast to E4M3 makes NaN of what is too large."""
     if not isinstance(matrix.format, Nvfp4) or matrix.scales is None:
         return matrix
     clamp = np.uint8(E4M3_MAX_BYTE)
@@ -29,6 +29,7 @@ def with_clamped_scales(matrix: Matrix) -> Matrix:
 
 
 def with_signs_in_codes(matrix: Matrix) -> Matrix:
+    """Move the sign of each negative block scale into its codes."""
     if matrix.scales is None:
         return matrix
     width = matrix.format.group_size // 2
@@ -41,17 +42,19 @@ def with_signs_in_codes(matrix: Matrix) -> Matrix:
 
 
 def with_inverted_global_scale(matrix: Matrix) -> Matrix:
+    """Replace the global scale with its reciprocal."""
     scale = matrix.global_scale
     return replace(matrix, global_scale=scale and with_value(scale, 1 / scalar(scale)))
 
 
 def without_input_scales(model: Model, names: Iterable[str]) -> Model:
+    """Drop the input scales of these matrices."""
     chosen = [name for name in names if model.matrices[name].input_scale]
     return model.mapped(lambda matrix: replace(matrix, input_scale=None), chosen)
 
 
 def weight_only(model: Model) -> Model:
-    """FP8 keeps its input scales: the engine has no FP8 method without them."""
+    """Drop NVFP4's input scales. FP8 keeps its own, as the engine has no static FP8 method without them."""
     return without_input_scales(model, (name for name, m in model.matrices.items() if isinstance(m.format, Nvfp4)))
 
 
@@ -73,14 +76,13 @@ def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
     changes: dict[str, Matrix] = {}
     for key, names in groups.items():
         stored = [scale for peer in peers.get(key, ()) if (scale := model.matrices[peer].input_scale)]
-        largest = max(
-            filter(is_usable_scale, map(scalar, stored) if model.has_data else [1.0] * len(stored)), default=0
-        )
+        values = [scalar(scale) if model.has_data else 1.0 for scale in stored]
+        largest = max(filter(is_usable_scale, values), default=0)
         scale = constant(np.array(largest, np.float32), "F32") if largest else None
         changes |= {name: replace(model.matrices[name], input_scale=scale) for name in names}
     return model.with_matrices(changes)
 
 
 def without_kv_cache(model: Model) -> Model:
-    """The model with no format and no scales for its KV cache, which the engine then keeps in bf16."""
+    """Return the model with no format and no scales for its KV cache, which the engine then keeps in bf16."""
     return replace(model, kv_scales={}, kv_cache=None) if model.kv_cache else model

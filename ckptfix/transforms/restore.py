@@ -6,4 +6,5 @@ from ckptfix.transforms.padding import unpadded
 
 
 def restored(model: Model) -> Model:
+    """Return the model at its original sizes and in its original order."""
     return in_original_order(unpadded(model))

@@ -20,6 +20,8 @@ from ckptfix.validators.values import Faults, check_padding, scan_values
 
 @dataclass(frozen=True)
 class FileChecks:
+    """The findings that need no reference and no engine, by what can repair them."""
+
     structure: list[Finding]
     """From the headers and configs."""
     values: Faults
@@ -33,6 +35,7 @@ class FileChecks:
 
 
 def check_files(reading: Reading, context: Context, known_finite: Container[str] = ()) -> FileChecks:
+    """Run those checks. Tensors in `known_finite` are not scanned for NaN."""
     model = reading.model
     structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents)]
     structure += [*scale_sets.check_act_order(model), *check_unquantized(model)]
@@ -52,11 +55,12 @@ def check_files(reading: Reading, context: Context, known_finite: Container[str]
 
 
 def describe_flush(lost: dict[str, int]) -> str:
+    """Say how many block scales Marlin sets to zero."""
     return f"{sum(lost.values()):,} block scales are too small for Marlin, which sets them to zero."
 
 
 def check_against_kernel(model: Model, verdict: Verdict, context: Context) -> list[Finding]:
-    """The faults in values that only some kernels meet."""
+    """Report the faults in values that only some kernels meet."""
     if not model.has_data:
         return []
     findings = list(scale_sets.check_calibration(model, verdict.quantizes_expert_inputs))

@@ -18,7 +18,7 @@ _SMALLEST_GROUP = 16
 
 
 def share_out_of_order(ours: Matrix, theirs: Matrix) -> float:
-    """Of the weights in the first rows, sorted within each group by the reference's, those that step down."""
+    """Sort each group of the first rows by the reference's weights, and return the share that step down."""
     width = ours.shape[1] // _SMALLEST_GROUP * _SMALLEST_GROUP
     bands = (side.rows(slice(_SAMPLED_ROWS)).decoded().read()[:, :width] for side in (ours, theirs))
     mine, wanted = (band.reshape(-1, _SMALLEST_GROUP) for band in bands)
@@ -27,7 +27,7 @@ def share_out_of_order(ours: Matrix, theirs: Matrix) -> float:
 
 
 def compensated_matrices(model: Model, reference: Model, team: Team) -> set[str]:
-    """The quantized matrices of each role in which a sample shows compensation.
+    """Return the quantized matrices of each role in which a sample shows compensation.
 
     It takes two matrices to show it, so that a damaged one among plainly rounded ones is not excused.
     """

@@ -29,7 +29,7 @@ _NEIGHBOURS = {"v_proj": "o_proj", "o_proj": "v_proj", "up_proj": "down_proj", "
 
 
 @dataclass(frozen=True)
-class _Case:
+class _Failure:
     model: Model
     reference: Model
     difference: Difference
@@ -56,69 +56,64 @@ class _Case:
         return self.model.architecture.family.is_gated and self.difference.slot.role in ("gate_proj", "up_proj")
 
 
-def _nibbles_swapped(case: _Case) -> bool:
-    ours = case.band(case.model)
+def _nibbles_swapped(failure: _Failure) -> bool:
+    ours = failure.band(failure.model)
     pairs = ours.reshape(len(ours), -1, 2) if ours.shape[1] % 2 == 0 else ours[..., None]
-    return case.fits(pairs[..., ::-1].reshape(ours.shape), case.band(case.reference))
+    return failure.fits(pairs[..., ::-1].reshape(ours.shape), failure.band(failure.reference))
 
 
-def _gate_up_swapped(case: _Case) -> bool:
-    other = "up_proj" if case.difference.slot.role == "gate_proj" else "gate_proj"
-    return case.is_gated and case.fits(case.band(case.model), case.band(case.reference, other))
+def _gate_up_swapped(failure: _Failure) -> bool:
+    other = "up_proj" if failure.difference.slot.role == "gate_proj" else "gate_proj"
+    return failure.is_gated and failure.fits(failure.band(failure.model), failure.band(failure.reference, other))
 
 
-def _gate_up_misordered(case: _Case) -> bool:
+def _gate_up_misordered(failure: _Failure) -> bool:
     """Either side may be the one whose gate or up alternates between the rows of the other's gate and up."""
-    if not case.is_gated:
+    if not failure.is_gated:
         return False
-    half = min(_BAND, case.matrix.shape[0] // 2)
-    for mixed, pure in ((case.model, case.reference), (case.reference, case.model)):
-        gate, up = (case.band(pure, role, rows=half) for role in ("gate_proj", "up_proj"))
+    half = min(_BAND, failure.matrix.shape[0] // 2)
+    for mixed, pure in ((failure.model, failure.reference), (failure.reference, failure.model)):
+        gate, up = (failure.band(pure, role, rows=half) for role in ("gate_proj", "up_proj"))
         for role in ("gate_proj", "up_proj"):
-            rows = case.band(mixed, role, rows=2 * half)
-            if any(case.fits(rows[0::2], a) and case.fits(rows[1::2], b) for a, b in ((gate, up), (up, gate))):
+            rows = failure.band(mixed, role, rows=2 * half)
+            if any(failure.fits(rows[0::2], a) and failure.fits(rows[1::2], b) for a, b in ((gate, up), (up, gate))):
                 return True
     return False
 
 
-def _transposed(case: _Case) -> bool:
-    rows, columns = case.matrix.shape
-    return rows == columns and case.fits(case.matrix.decoded().read().T[:_BAND], case.band(case.reference))
+def _transposed(failure: _Failure) -> bool:
+    rows, columns = failure.matrix.shape
+    return rows == columns and failure.fits(failure.matrix.decoded().read().T[:_BAND], failure.band(failure.reference))
 
 
-def _experts_reordered(case: _Case) -> bool:
-    slot = case.difference.slot
-    count = next(
-        (
-            expert_group.count
-            for expert_group in case.model.architecture.expert_groups
-            if expert_group.name == slot.module
-        ),
-        0,
-    )
-    ours = case.band(case.model, rows=4)
+def _experts_reordered(failure: _Failure) -> bool:
+    slot = failure.difference.slot
+    if slot.expert is None:
+        return False
+    count = failure.model.architecture.expert_group(slot.module).count
+    ours = failure.band(failure.model, rows=4)
     others = (expert for expert in range(count) if expert != slot.expert)
-    return any(case.fits(ours, case.band(case.reference, expert=expert, rows=4)) for expert in others)
+    return any(failure.fits(ours, failure.band(failure.reference, expert=expert, rows=4)) for expert in others)
 
 
-def _zero_points_off(case: _Case) -> bool:
-    scheme = case.matrix.format
+def _zero_points_off(failure: _Failure) -> bool:
+    scheme = failure.matrix.format
     if not isinstance(scheme, Integer):
         return False
-    packed, theirs = case.matrix.rows(slice(0, _BAND)).load(), case.band(case.reference)
+    packed, theirs = failure.matrix.rows(slice(0, _BAND)).load(), failure.band(failure.reference)
     assert packed.scales is not None
     zeros = np.full(packed.scales.shape, scheme.midpoint) if packed.zeros is None else packed.zeros.astype(np.int64)
     errors = [np.linalg.norm(decode(replace(packed, zeros=zeros + shift)) - theirs) for shift in (-1, 1, 0)]
-    return bool(min(errors[:2]) < min(0.85 * errors[2], case.difference.limit * np.linalg.norm(theirs)))
+    return bool(min(errors[:2]) < min(0.85 * errors[2], failure.difference.limit * np.linalg.norm(theirs)))
 
 
-def _scales_misplaced(case: _Case) -> bool:
+def _scales_misplaced(failure: _Failure) -> bool:
     """In many rows, each group's codes fit the reference once the group has another scale."""
-    size, (rows, columns) = case.matrix.format.group_size, case.matrix.shape
-    if not size or size >= columns or case.matrix.group_of_column:
+    size, (rows, columns) = failure.matrix.format.group_size, failure.matrix.shape
+    if not size or size >= columns or failure.matrix.group_of_column:
         return False
-    spread, name = slice(0, None, max(1, rows // _BAND)), case.difference.slot.name
-    bands = (side.matrices[name].rows(spread).decoded().read() for side in (case.model, case.reference))
+    spread, name = slice(0, None, max(1, rows // _BAND)), failure.difference.slot.name
+    bands = (side.matrices[name].rows(spread).decoded().read() for side in (failure.model, failure.reference))
     ours, theirs = (band[:, : columns // size * size].reshape(len(band), -1, size).astype(np.float64) for band in bands)
     has_scale = np.any(ours, axis=2)  # Swizzling pads with zeros, and a group that got one has no codes to show.
     theirs = theirs * has_scale[..., None]
@@ -128,12 +123,12 @@ def _scales_misplaced(case: _Case) -> bool:
         return np.asarray(np.square(np.abs(factors) * ours - theirs).sum(2))
 
     by_group, by_row, energies = left_after_fitting((2,)), left_after_fitting((1, 2)), np.square(theirs).sum(2)
-    codes_fit = (by_group <= 0.4 * energies).all(1) & (by_group.sum(1) <= case.difference.limit**2 * energies.sum(1))
+    codes_fit = (by_group <= 0.4 * energies).all(1) & (by_group.sum(1) <= failure.difference.limit**2 * energies.sum(1))
     is_mended = codes_fit & (by_group.sum(1) < 0.75 * by_row.sum(1))
     return bool(is_mended[np.any(has_scale, axis=1)].mean() > 0.4)
 
 
-_MISREADINGS: dict[str, Callable[[_Case], bool]] = {
+_MISREADINGS: dict[str, Callable[[_Failure], bool]] = {
     "zero-point-off-by-one": _zero_points_off,
     "nibbles-swapped": _nibbles_swapped,
     "gate-up-swapped": _gate_up_swapped,
@@ -146,31 +141,31 @@ _MOVE_THE_BIAS_TOO = ("gate-up-swapped", "gate-up-misordered", "experts-reordere
 _SUBTLE_MISREADINGS = ("zero-point-off-by-one", "scales-swizzled")
 
 
-def _fits_with_own_factors(case: _Case, axis: Literal["rows", "columns"]) -> bool:
+def _fits_with_own_factors(failure: _Failure, axis: Literal["rows", "columns"]) -> bool:
     """Whether a positive factor for each of these lines, and not one for all, is what the matrix differs by."""
-    slot = case.difference.slot
-    theirs = case.reference.matrices[slot.name]
-    lines = (Lines.rows if axis == "rows" else Lines.columns)(sums_of(case.matrix, theirs))
+    slot = failure.difference.slot
+    theirs = failure.reference.matrices[slot.name]
+    lines = (Lines.rows if axis == "rows" else Lines.columns)(sums_of(failure.matrix, theirs))
     factors, is_strong = lines.slopes().astype(np.float32), lines.energy >= np.median(lines.energy)
-    is_uneven = np.std(factors) > case.difference.limit if case.matrix.is_dense else lines.are_uneven(1)
+    is_uneven = np.std(factors) > failure.difference.limit if failure.matrix.is_dense else lines.are_uneven(1)
     # Strong smoothing leaves a few columns with nothing but zeros.
     if not (is_uneven and (factors[is_strong] > 0.01).mean() > 0.98):
         return False
-    tolerance = Tolerance(compensated=[slot.name] if case.difference.is_compensated else [])
-    refitted = measure(slot, case.matrix, with_factors(theirs, **{axis: factors}), tolerance)
+    tolerance = Tolerance(compensated=[slot.name] if failure.difference.is_compensated else [])
+    refitted = measure(slot, failure.matrix, with_factors(theirs, **{axis: factors}), tolerance)
     return refitted.is_near and not (refitted.damaged_rows or refitted.damaged_columns)
 
 
-def _unmatched_smoothing(case: _Case) -> Finding | None:
+def _unmatched_smoothing(failure: _Failure) -> Finding | None:
     """Names the matrix, and the norm or projection that should have the inverse of its factors."""
-    slot, model = case.difference.slot, case.model
+    slot, model = failure.difference.slot, failure.model
     norm = model.architecture.family.norm_before(slot)
     neighbour = model.matrices.get(f"{slot.name.rpartition('.')[0]}.{_NEIGHBOURS.get(slot.role)}")
     before = model.tensors[norm] if norm else neighbour and neighbour.codes
-    if before and _fits_with_own_factors(case, "columns"):
-        return finding("smoothing-unmatched", (case.difference.stored_name, before.origin))
-    if neighbour and slot.role in ("v_proj", "up_proj") and _fits_with_own_factors(case, "rows"):
-        return finding("smoothing-unmatched", (case.difference.stored_name, neighbour.codes.origin))
+    if before and _fits_with_own_factors(failure, "columns"):
+        return finding("smoothing-unmatched", (failure.difference.stored_name, before.origin))
+    if neighbour and slot.role in ("v_proj", "up_proj") and _fits_with_own_factors(failure, "rows"):
+        return finding("smoothing-unmatched", (failure.difference.stored_name, neighbour.codes.origin))
     return None
 
 
@@ -201,21 +196,21 @@ def _from_figures(model: Model, difference: Difference, detail: str | None = Non
     return finding("weights-differ", difference.stored_name, detail)
 
 
-def _misreading(case: _Case, codes: Iterable[str]) -> Finding | None:
-    code = next((code for code in codes if _MISREADINGS[code](case)), None)
-    if code == "scales-swizzled" and case.matrix.scales:
-        return finding(code, (case.matrix.scales.origin, case.difference.stored_name))
-    return finding(code, case.difference.stored_name) if code else None
+def _misreading(failure: _Failure, codes: Iterable[str]) -> Finding | None:
+    code = next((code for code in codes if _MISREADINGS[code](failure)), None)
+    if code == "scales-swizzled" and failure.matrix.scales:
+        return finding(code, (failure.matrix.scales.origin, failure.difference.stored_name))
+    return finding(code, failure.difference.stored_name) if code else None
 
 
-def _diagnose_matrix(case: _Case) -> Finding | None:
+def _diagnose_matrix(failure: _Failure) -> Finding | None:
     """None for a matrix that passed, and passes this second look too."""
     with np.errstate(all="ignore"):
-        if case.difference.passes:
-            return _misreading(case, _SUBTLE_MISREADINGS)
+        if failure.difference.passes:
+            return _misreading(failure, _SUBTLE_MISREADINGS)
         # Any reading fits a matrix that is near the reference as it is.
-        cause = _misreading(case, _SUBTLE_MISREADINGS if case.difference.is_near else _MISREADINGS)
-        return cause or _unmatched_smoothing(case) or _from_figures(case.model, case.difference)
+        cause = _misreading(failure, _SUBTLE_MISREADINGS if failure.difference.is_near else _MISREADINGS)
+        return cause or _unmatched_smoothing(failure) or _from_figures(failure.model, failure.difference)
 
 
 def _doubtful(model: Model, differences: list[Difference]) -> list[Difference]:
@@ -264,15 +259,17 @@ def _with_partners_named(model: Model, smoothing: Smoothing, causes: dict[str, F
 
 
 def diagnose(model: Model, smoothing: Smoothing, differences: list[Difference], team: Team) -> dict[str, Finding]:
-    """The cause of each fault, by the model's name for the matrix or tensor."""
+    """Name the cause of each fault, by the model's name for the matrix or tensor."""
     reference, failed = smoothing.reference, [difference for difference in differences if not difference.passes]
     if failed and _is_another_model(differences):
         detail = "The embeddings and nearly every matrix differ, so the reference is another model."
         return {item.slot.name: finding("reference-mismatch", item.stored_name, detail) for item in failed}
     matrices = [item for item in failed if item.slot.name in model.matrices]
-    cases = [_Case(model, reference, item) for item in (*matrices[:_MOST_DIAGNOSED], *_doubtful(model, differences))]
-    found = zip(cases, team.map(_diagnose_matrix, cases), strict=True)
-    causes = {case.difference.slot.name: cause for case, cause in found if cause}
+    failures = [
+        _Failure(model, reference, item) for item in (*matrices[:_MOST_DIAGNOSED], *_doubtful(model, differences))
+    ]
+    found = zip(failures, team.map(_diagnose_matrix, failures), strict=True)
+    causes = {failure.difference.slot.name: cause for failure, cause in found if cause}
     undiagnosed = f"More matrices differ from the reference; causes were sought for the first {_MOST_DIAGNOSED}."
     causes |= {item.slot.name: _from_figures(model, item, undiagnosed) for item in matrices[_MOST_DIAGNOSED:]}
     for difference in failed:

@@ -44,6 +44,8 @@ STRICT = Tolerance()
 
 @dataclass(frozen=True, slots=True)
 class Difference:
+    """How far one matrix or tensor is from the reference's, and whether that passes."""
+
     slot: Slot
     stored_name: str
     is_matrix: bool
@@ -112,6 +114,7 @@ class Difference:
 
 
 def error_limit(ours: Matrix, theirs: Matrix, is_compensated: bool = False) -> float:
+    """Return the largest relative error that the formats on both sides explain."""
     noise = COMPENSATED_NOISE if is_compensated else NOISE
 
     def variance(matrix: Matrix) -> float:
@@ -214,6 +217,7 @@ def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, tolerance: Tole
 
 
 def sums_of(ours: Matrix, theirs: Matrix) -> Sums:
+    """Sum the differences by row and by column, a band of rows at a time."""
     rows, columns = ours.shape
     step = max(2, _WEIGHTS_AT_ONCE // columns)
     if rows <= step or not (ours.codes.reads_by_row and theirs.codes.reads_by_row):
@@ -224,6 +228,7 @@ def sums_of(ours: Matrix, theirs: Matrix) -> Sums:
 
 
 def measure(slot: Slot, ours: Matrix, theirs: Matrix, tolerance: Tolerance = STRICT) -> Difference:
+    """Compare one matrix with the reference's."""
     with np.errstate(all="ignore"):
         return _judge(slot, ours, theirs, sums_of(ours, theirs), tolerance)
 
@@ -264,7 +269,7 @@ def measure_all(
     tolerance: Tolerance = STRICT,
     only: Container[str] | None = None,
 ) -> list[Difference]:
-    """Every matrix, bias and other tensor that both have, or `only` those named. Their shapes must agree."""
+    """Compare every matrix, bias and other tensor that both have, or `only` those named. Their shapes must agree."""
     wanted = {*reference.tensors, *reference.matrices} if only is None else only
     units: list[tuple[str, ...]] = [(name,) for name in model.tensors if name in wanted]
     units += model.units(name for name in model.matrices if name in wanted)

@@ -38,21 +38,22 @@ def check_copies(model: Model, expert_group: ExpertGroup, match_reference: Conta
 
 
 def dense_among_quantized(model: Model, expert_group: ExpertGroup) -> list[str]:
-    """The block's dense matrices, if it has quantized ones too."""
+    """Return a layer's dense expert matrices, if it has quantized ones too."""
     names = expert_group.matrices()
     dense = [name for name in names if model.matrices[name].is_dense]
     return dense if len(dense) < len(names) else []
 
 
 def count_experts(names: list[str]) -> int:
-    """How many experts these matrices belong to."""
+    """Count the experts that these matrices belong to."""
     return len({name.rpartition(".")[0] for name in names})
 
 
 def check_unquantized(model: Model) -> Iterator[Finding]:
-    if names := [
-        name for expert_group in model.architecture.expert_groups for name in dense_among_quantized(model, expert_group)
-    ]:
-        total = sum(expert_group.count for expert_group in model.architecture.expert_groups)
+    """Report experts that are dense among quantized ones."""
+    expert_groups = model.architecture.expert_groups
+    names = [name for expert_group in expert_groups for name in dense_among_quantized(model, expert_group)]
+    if names:
+        total = sum(expert_group.count for expert_group in expert_groups)
         detail = f"{count_experts(names)} of the {total} experts are dense among quantized ones."
         yield finding("experts-unquantized", [model.matrices[name].codes.origin for name in names], detail)

@@ -17,7 +17,7 @@ _LAYOUT_KEYS = {"ckptfix": ("quant_method", "layout", "gate_up"), "humming": ("q
 
 
 def layout_of(config: Document) -> Document:
-    """The part of config.json that says what the bytes mean."""
+    """Return the part of config.json that says what the bytes mean."""
     settings = section(config, "quantization_config")
     keys = _LAYOUT_KEYS.get(str(settings.get("quant_method")), ())
     return {**{key: settings.get(key) for key in keys}, RECORD: config.get(RECORD)}
@@ -34,13 +34,14 @@ def _check_layout(source: Source, manifest: Manifest) -> list[Finding]:
 
 
 def holds_weights(file: str) -> bool:
+    """Whether a file of an output is one that its weights depend on."""
     return file.endswith(".safetensors") or file == ORDER_FILE
 
 
 def changed_files(
     source: Source, manifest: Manifest, to_hash: Iterable[str], team: Team, progress: Progress
 ) -> list[str]:
-    """The files that are absent or have another size, and those among `to_hash` whose bytes differ."""
+    """Return the files that are absent or have another size, and those among `to_hash` whose bytes differ."""
     changed = [file for file, record in manifest.files.items() if source.sizes.get(file) != record.size]
     paths = {file: path for file in to_hash if file not in changed and (path := source.path(file))}
     progress.start("Checking hashes", sum(source.sizes[file] for file in paths))
@@ -51,6 +52,7 @@ def changed_files(
 
 
 def check_hashes(source: Source, manifest: Manifest, quick: bool, team: Team, progress: Progress) -> list[Finding]:
+    """Report the files that differ from the manifest. With `quick`, only sizes and config.json are compared."""
     to_hash = [file for file in manifest.files if file == CONFIG or not quick]
     changed = changed_files(source, manifest, to_hash, team, progress)
     findings = [finding("hash-mismatch" if holds_weights(file) else "side-file-changed", file) for file in changed]

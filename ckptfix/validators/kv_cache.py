@@ -22,7 +22,7 @@ _SAMPLED_ROWS = 64
 
 
 def typical_output(model: Model, projection: str) -> float:
-    """The root mean square of a projection's outputs, were the normalized hidden state white noise."""
+    """Return the root mean square of a projection's outputs, were the normalized hidden state white noise."""
     matrix = model.matrices[projection].rows(slice(_SAMPLED_ROWS))
     norm = model.architecture.family.norm_before(model.architecture.matrices[projection])
     assert norm is not None
@@ -58,7 +58,7 @@ def _absent_names(model: Model) -> list[str]:
 
 
 def check_kv_cache(model: Model) -> Iterator[Finding]:
-    """An FP8 label with no scales at all is sound, and means scales of 1."""
+    """Report an unknown KV format, and scales that are bad or partly absent. No scales at all means scales of 1."""
     if model.kv_cache not in (None, "fp8"):
         detail = f"The config declares a KV cache in {model.kv_cache}, and ckptfix judges only FP8 and bf16 caches."
         yield finding("kv-cache-unsupported", "kv_cache_quant_algo", detail)

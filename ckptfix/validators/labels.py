@@ -63,21 +63,19 @@ def _check_matrix(
     if not _matches(matrix, label):
         if label.format == scheme.name and (damage := _check_groups(model, matrix, label, confirmed)):
             return damage
-        claim = label.format + f" g{label.group_size}" * bool(label.group_size) + " symmetric" * bool(label.symmetric)
-        detail = f"{file} says {claim}, and the tensors are {describe(scheme)}."
+        detail = f"{file} says {label.describe()}, and the tensors are {describe(scheme)}."
         return finding("label-mismatch", (file, slot.module), detail)
-    if (
-        label.input_scale
-        and not matrix.input_scale
-        and (slot.expert is None or not _any_expert_has_input_scale(model, slot))
-    ):
+    if label.input_scale and not _module_has_input_scale(model, slot):
         return finding("weight-only-mislabelled", (file, "quant_algo", slot.module))
     if isinstance(scheme, Integer) and label.symmetric is False and scheme.symmetric:
         return finding("tensor-missing", f"{slot.name}.weight_zero_point")
     return None
 
 
-def _any_expert_has_input_scale(model: Model, slot: Slot) -> bool:
+def _module_has_input_scale(model: Model, slot: Slot) -> bool:
+    """Among experts, one is enough: those that lack theirs are reported as that."""
+    if model.matrices[slot.name].input_scale or slot.expert is None:
+        return model.matrices[slot.name].input_scale is not None
     expert_group = model.architecture.expert_group(slot.module)
     return any(model.matrices[name].input_scale for name in expert_group.matrices())
 
@@ -97,7 +95,9 @@ def _check_lists(model: Model, declaration: Declaration) -> Iterator[Finding]:
 
 def _check_presence(reading: Reading) -> Iterator[Finding]:
     documents, declared = reading.checkpoint.documents, {declaration.file for declaration in reading.declarations}
-    claims = [file for file in QUANTIZATION_FILES if file in documents] + [CONFIG] * bool(documents[CONFIG].get(_KEY))
+    claims = [file for file in QUANTIZATION_FILES if file in documents]
+    if documents[CONFIG].get(_KEY):
+        claims.append(CONFIG)
     if reading.model.dialect == "dense" and claims:
         yield finding("label-mismatch", (*claims, _KEY), "A config says that the model is quantized, and it is dense.")
     elif reading.model.dialect != "dense" and (not declared or (CONFIG in claims and CONFIG not in declared)):
@@ -125,6 +125,7 @@ def _representatives(model: Model) -> list[Slot]:
 
 
 def check_labels(reading: Reading) -> Iterator[Finding]:
+    """Report each claim of a config that the tensors, or another config, contradict."""
     model, slots = reading.model, _representatives(reading.model)
     yield from _check_presence(reading)
     yield from _check_dtype(model)

@@ -24,11 +24,12 @@ _WEAKEST_JUDGED = 0.02
 
 
 def median(values: np.ndarray) -> float:
+    """Return the upper median, or 0 of nothing."""
     return float(np.partition(values, values.size // 2)[values.size // 2]) if values.size else 0.0
 
 
 def effective_count(energies: np.ndarray) -> float:
-    """How many lines the energy is spread over; far fewer than there are where outliers hold most of it."""
+    """Count the lines that the energy is spread over, which are few where outliers hold most of it."""
     count = float(energies.sum() ** 2 / np.square(energies).sum())
     return count if math.isfinite(count) else 1.0
 
@@ -40,6 +41,7 @@ def _strongest_nearby(energies: np.ndarray, window: int) -> np.ndarray:
 
 
 def are_strong(energies: np.ndarray, window: int) -> np.ndarray:
+    """Mark the lines that are not far weaker than the strongest that shares their scales."""
     return np.asarray(energies > _WEAK * _strongest_nearby(energies, window))
 
 
@@ -127,6 +129,6 @@ class Lines:
 
 
 def count_rows_astray(rows: Lines, window: int) -> int:
-    """The rows that no longer follow the reference's. Under compensation a row's error cannot tell; its slope can."""
+    """Count the rows that no longer follow the reference's. Under compensation only a row's slope can tell."""
     limits = np.minimum(_SLOPE_LOST_TO_ROUNDING + _DEVIATIONS * rows.chances(), MOST_SLOPE_LOST)
     return int(np.count_nonzero(~(rows.slopes_lost(window) <= limits)))

@@ -37,7 +37,7 @@ def _peers(model: Model, largest_weights: Mapping[str, float]) -> dict[str, tupl
 
 
 def check_magnitudes(model: Model, largest_weights: Mapping[str, float]) -> Iterator[tuple[str, Finding]]:
-    """`reaches` has the largest weight that each quantized matrix's scales allow."""
+    """Report implausible scales, given the largest weight that each quantized matrix's scales allow."""
     peers = _peers(model, largest_weights)
     for name, largest_weight in largest_weights.items():
         matrix, (usual, far) = model.matrices[name], peers.get(name, (largest_weight, 1))

@@ -19,6 +19,8 @@ from ckptfix.workers import Team
 
 @dataclass(frozen=True)
 class ReferenceCheck:
+    """What a comparison with a reference found."""
+
     findings: list[Finding]
     differences: list[Difference] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
@@ -27,7 +29,7 @@ class ReferenceCheck:
 
 
 def check_architecture(model: Model, reference: Model) -> Finding | None:
-    """MTP layers may be on one side only."""
+    """Report a reference whose tensors have other names or shapes. MTP layers may be on one side only."""
 
     def shapes(side: Model) -> dict[str, tuple[int, ...]]:
         slots = {**side.architecture.tensors, **side.architecture.matrices}
@@ -51,6 +53,7 @@ def _same(ours: Any, theirs: Any) -> bool:
 
 
 def check_settings(model: Model, reference: Model) -> Iterator[Finding]:
+    """Report each setting that changes the output and differs from the reference's."""
     ours, theirs = model.architecture.settings, reference.architecture.settings
     for key, value in ours.items():
         if not _same(value, theirs[key]):
@@ -72,7 +75,7 @@ def _smoothing_findings(model: Model, smoothing: Smoothing) -> Iterator[Finding]
 def measure_against(
     model: Model, reference: Model, team: Team, progress: Progress, min_cosine: float | None = None
 ) -> tuple[list[Difference], Smoothing]:
-    """Every difference that is left once smoothing is undone, with the limits that suit how each matrix was made."""
+    """Undo any smoothing, and measure what differences are left, with the limits that suit how each matrix was made."""
     norms = undo_norm_smoothing(model, reference)
     tolerance = Tolerance(min_cosine, compensated_matrices(model, norms.reference, team))
     differences = measure_all(model, norms.reference, team, progress, tolerance)
@@ -87,7 +90,7 @@ def measure_against(
 def compare(
     model: Model, reference: Model, team: Team, progress: Progress, min_cosine: float | None = None
 ) -> ReferenceCheck:
-    """Both models must be restored to their original sizes and order."""
+    """Compare a model with its reference. Both must be restored to their original sizes and order."""
     if mismatch := check_architecture(model, reference):
         return ReferenceCheck([mismatch], not_checked=["weights against the reference: it is another model"])
     findings = list(check_settings(model, reference))

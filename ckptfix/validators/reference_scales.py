@@ -23,7 +23,7 @@ _CALIBRATED_APART = (
 
 
 def scale_ratios(model: Model, reference: Model) -> dict[str, float]:
-    """For each usable input or KV scale that both have, by its stored name: its range over the reference's."""
+    """Return the range of each usable input or KV scale over the reference's, by its stored name."""
     pairs: dict[str, tuple[float, float]] = {}
     for name, ours in model.matrices.items():
         theirs = reference.matrices.get(name)
@@ -40,7 +40,7 @@ def scale_ratios(model: Model, reference: Model) -> dict[str, float]:
 
 
 def check_scales(model: Model, reference: Model, differences: list[Difference]) -> Iterator[Finding]:
-    """One calibration gives equal scales. It shows in equal weights, and in one ratio for half of the scales."""
+    """Report input and KV scales that differ. Where the weights are equal too, it was one calibration, and an error."""
     ratios = scale_ratios(model, reference)
     values = np.array(list(ratios.values()))
     errors = np.array([item.relative_error for item in differences if item.is_matrix])
@@ -60,7 +60,7 @@ def check_scales(model: Model, reference: Model, differences: list[Difference]) 
 
 
 def check_router_biases(model: Model, reference: Model) -> Iterator[Finding]:
-    """Only the differences between these biases count, and bf16 loses them where the biases are far from zero."""
+    """Report routing biases rounded to 16 bits. Only their differences count, and large biases lose those."""
     for name, stored in model.tensors.items():
         if not (name.endswith(".e_score_correction_bias") and name in reference.tensors):
             continue

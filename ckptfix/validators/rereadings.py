@@ -50,7 +50,7 @@ def _other_orders(reading: Reading) -> Iterator[Rereading]:
 
 
 def rereadings(reading: Reading) -> Iterator[Rereading]:
-    """Every known misreading that this checkpoint could have throughout."""
+    """Yield the model under each known misreading that this checkpoint could have throughout."""
     model = restored(reading.model)
     if model.architecture.family.is_gated:
         yield from _other_orders(reading)
@@ -61,7 +61,7 @@ def rereadings(reading: Reading) -> Iterator[Rereading]:
 
 
 def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
-    """The order of gate and up under which the first expert matches the reference, if one does."""
+    """Return the order of gate and up under which the first expert matches the reference, if one does."""
     if not (reading.model.architecture.family.is_gated and reading.model.has_data and reference.has_data):
         return None
     for order in sorted(GATE_UP_ORDERS, key=lambda order: order != reading.gate_up):
@@ -79,7 +79,7 @@ def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
 
 
 def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) -> list[Finding]:
-    """The comparison's findings, each misreading with the command that undoes just the matrices that have it."""
+    """Give each misreading among the findings the command that undoes just the matrices that have it."""
     model, fixes = restored(reading.model), {}
     for code in KINDS.keys() & result.causes.values():
         named = {name for name, cause in result.causes.items() if cause == code}

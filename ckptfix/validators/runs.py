@@ -19,12 +19,13 @@ _FAR, _STEP = 0.3, 0.12
 
 
 def least_in_each_word(values: np.ndarray, word: int) -> np.ndarray:
+    """Return the least value among the columns of each packed word."""
     words = values.shape[-1] // word
     return np.asarray(values[..., : words * word].reshape(*values.shape[:-1], words, word).min(-1))
 
 
 def suspect_columns(rows: Lines, columns: Lines, word: int, window: int) -> np.ndarray:
-    """The columns around each packed word whose columns all stand out from their neighbours, or from the matrix."""
+    """Return the columns around each packed word that stands out whole from its neighbours, or from the matrix."""
     count = columns.miss.size
     padded = np.pad(columns.miss, (0, -count % _NEIGHBOURS), "symmetric")
     usual = np.median(padded.reshape(-1, _NEIGHBOURS), axis=1).repeat(_NEIGHBOURS)[:count]
@@ -56,7 +57,7 @@ def _worst_run(is_bad: np.ndarray, is_counted: np.ndarray, word: int) -> np.ndar
 
 
 def damage_shares(ours: Matrix, theirs: Matrix, columns: np.ndarray, word: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each of these columns, in its worst run: the share of weights that are wrong, and that are unrelated.
+    """Return, for each of these columns, the shares of wrong and of unrelated weights in its worst run.
 
     Damaged zero points or scales make eight columns wrong together. Damaged codes may touch only two, which sound
     compensation can make as wrong; but it keeps the sign of most large weights.
@@ -70,6 +71,7 @@ def damage_shares(ours: Matrix, theirs: Matrix, columns: np.ndarray, word: int) 
 
 
 def count_damaged_columns(ours: Matrix, theirs: Matrix, suspects: np.ndarray, word: int) -> int:
+    """Count the suspects whose weights show damage."""
     if not suspects.size:
         return 0
     wrong, unrelated = damage_shares(ours, theirs, suspects, word)

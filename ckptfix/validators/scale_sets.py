@@ -28,6 +28,7 @@ def _input_scale_name(model: Model, name: str, sibling: str) -> str:
 
 
 def check_input_scales(model: Model) -> Iterator[tuple[str, Finding]]:
+    """Yield each matrix whose input scale is bad, or absent beside others, with its finding."""
     for expert_group in model.architecture.expert_groups:
         names = [name for name in expert_group.matrices() if model.matrices[name].global_scale]
         if calibrated := [name for name in names if model.matrices[name].input_scale]:
@@ -52,6 +53,7 @@ def _check_ranges(model: Model, quantizes_activations: bool) -> Iterator[Finding
 
 
 def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
+    """Report input scales that are far too large, or copied from another projection."""
     yield from _check_ranges(model, quantizes_activations)
     # The two projections see different activations, so equal input scales in every expert mean a copy.
     for expert_group in model.architecture.expert_groups:
@@ -66,7 +68,7 @@ def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Fin
 
 
 def unshared_global_scales(model: Model) -> Iterator[tuple[list[str], Finding]]:
-    """FP8 is left out: the engine requantizes fused FP8 matrices to one scale as it loads them."""
+    """Yield the fused NVFP4 matrices whose global scales differ. The engine requantizes FP8 ones as it loads them."""
     for names in model.architecture.fused_sets():
         scales = [m.global_scale for m in map(model.matrices.get, names) if m and isinstance(m.format, Nvfp4)]
         stored = [scale for scale in scales if scale]
@@ -77,5 +79,6 @@ def unshared_global_scales(model: Model) -> Iterator[tuple[list[str], Finding]]:
 
 
 def check_act_order(model: Model) -> Iterator[Finding]:
+    """Report the matrices whose columns were quantized out of order."""
     if names := [matrix.group_of_column.origin for matrix in model.matrices.values() if matrix.group_of_column]:
         yield finding("act-order", names)

@@ -24,13 +24,13 @@ _POINTER_BYTES = 200
 
 
 def code_files(config: Document) -> list[str]:
-    """The Python files that `auto_map` names. They are copied, never run."""
+    """Return the Python files that `auto_map` names. They are copied, never run."""
     references = [reference for value in section(config, "auto_map").values() for reference in texts(value)]
     return sorted({reference.rpartition(".")[0] + ".py" for reference in references if "--" not in reference})
 
 
 def usable_files(source: Source) -> dict[str, Source]:
-    """The files that hold their contents, and not nothing or a Git LFS pointer to them."""
+    """Return the files that hold their contents, and not nothing or a Git LFS pointer to them."""
 
     def is_pointer(file: str, size: int) -> bool:
         return (
@@ -54,9 +54,12 @@ def _has_template(files: dict[str, Source]) -> bool:
 
 
 def check_side_files(config: Document, files: dict[str, Source], source: Source) -> Iterator[Finding]:
-    """`files` are the usable ones, each with the checkpoint that it is in."""
-    absent = [] if any(name in files for name in TOKENIZERS) else [TOKENIZERS[0]]
-    absent += [] if _has_template(files) else [TEMPLATES[0]]
+    """Report absent or hollow side files. `files` are the usable ones, each with the checkpoint that it is in."""
+    absent = []
+    if not any(name in files for name in TOKENIZERS):
+        absent.append(TOKENIZERS[0])
+    if not _has_template(files):
+        absent.append(TEMPLATES[0])
     absent += [name for name in code_files(config) if name not in files]
     if absent:
         yield finding("side-file-missing", absent)
@@ -67,6 +70,7 @@ def check_side_files(config: Document, files: dict[str, Source], source: Source)
 
 
 def stop_tokens(documents: dict[str, Document]) -> list[object]:
+    """Return the tokens at which generation stops."""
     tokens = documents.get(GENERATION_CONFIG, {}).get("eos_token_id", documents[CONFIG].get("eos_token_id"))
     return [token for token in (tokens if isinstance(tokens, list) else [tokens]) if token is not None]
 
@@ -93,6 +97,7 @@ def check_stop_tokens(documents: dict[str, Document]) -> Iterator[Finding]:
 
 
 def check_stop_tokens_against(documents: dict[str, Document], reference: Source) -> Iterator[Finding]:
+    """Report the stop tokens that the reference has and the checkpoint lacks."""
     known = missing_stop_tokens(documents)
     if lost := [token for token in missing_stop_tokens(documents, reference) if token not in known]:
         detail = f"The reference has stop tokens that are gone here: {str(lost)[:80]}."

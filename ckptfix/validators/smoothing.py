@@ -27,6 +27,8 @@ _RELATED_COSINE = 0.05
 
 @dataclass(frozen=True)
 class Smoothing:
+    """The factors that AWQ or SmoothQuant moved between tensors."""
+
     reference: Model
     """With the checkpoint's factors moved in it too."""
     readers: dict[str, list[str]] = field(default_factory=dict)
@@ -36,7 +38,7 @@ class Smoothing:
 
 
 def with_factors(matrix: Matrix, rows: np.ndarray | None = None, columns: np.ndarray | None = None) -> Matrix:
-    """The producer rounded both the factors and the product to bf16."""
+    """Scale a matrix's rows or columns, and allow for the producer's rounding of the factors and the product."""
     moved = scaled(matrix, rows, columns)
     return replace(moved, earlier_formats=(*moved.earlier_formats, "bf16"))
 
@@ -56,7 +58,7 @@ def _norm_readers(model: Model, reference: Model) -> dict[str, list[str]]:
 
 
 def undo_norm_smoothing(model: Model, reference: Model) -> Smoothing:
-    """A norm is dense, so it gives its factors exactly. They count only if a matrix that reads it has taken them."""
+    """Move each smoothed norm's factors in the reference too. They count only if a matrix has taken them."""
     tensors: dict[str, Array] = dict(reference.tensors)
     matrices: dict[str, Matrix] = {}
     smoothed = {}
@@ -151,7 +153,7 @@ def _move_factors(model: Model, reference: Model, link: _Link) -> tuple[Matrix, 
 
 
 def undo_projection_smoothing(model: Model, reference: Model, differences: list[Difference], team: Team) -> Smoothing:
-    """From v to o, and from up to down. Both are quantized, so the factors are fitted, where either one failed."""
+    """Fit the factors moved from v to o and from up to down, where either matrix failed, and move them too."""
     by_name = {item.slot.name: item for item in differences}
     links = []
     for name in model.matrices:

@@ -55,14 +55,14 @@ def _scan_block_scales(array: Array) -> _Scan:
 
 
 def stored_codes(codes: Array) -> Array:
-    """The stored bytes that these codes come from, which are quicker to read than any repacking of them."""
+    """Return the stored bytes that these codes come from, which are quicker to read than any repacking of them."""
     while not isinstance(codes.base if isinstance(codes, View) else codes, Stored) and codes.inputs:
         codes = codes.inputs[0]
     return codes
 
 
 def first_codes(codes: Array) -> np.ndarray:
-    """The first two lines as they lie on disk."""
+    """Return the first two lines as they lie on disk."""
     return (codes[:, :2] if isinstance(codes, View) and codes.transposed else codes[:2]).read()
 
 
@@ -81,6 +81,7 @@ def _largest_code(matrix: Matrix) -> float:
 
 
 def check_scalar(array: Array, what: str, fix: Remedy | str | None = None) -> Iterator[Finding]:
+    """Report a global, input or KV scale that is not positive and finite."""
     if not is_usable_scale(value := scalar(array)):
         if isfinite(value):
             detail = f"{what} is zero, negative, or so small that its reciprocal overflows."
@@ -159,6 +160,7 @@ def _scanned_bytes(matrix: Matrix) -> int:
 
 
 def scan_values(model: Model, team: Team, progress: Progress, known_finite: Container[str] = ()) -> Faults:
+    """Scan every scale and dense value, and return the faults by matrix or tensor."""
     tensors = {name: array for name, array in model.tensors.items() if name not in known_finite}
     total = sum(map(_scanned_bytes, model.matrices.values())) + sum(array.nbytes for array in tensors.values())
     progress.start("Scanning values", total)
@@ -167,15 +169,14 @@ def scan_values(model: Model, team: Team, progress: Progress, known_finite: Cont
     tasks += [units[start : start + _UNITS_IN_A_TASK] for start in range(0, len(units), _UNITS_IN_A_TASK)]
     outcomes = [outcome for share in team.map(_Scanner(model, known_finite, progress).run, tasks) for outcome in share]
     faults = {name: found for name, found, _ in outcomes if found}
-    for name, item in check_magnitudes(
-        model, {name: largest_weight for name, _, largest_weight in outcomes if largest_weight is not None}
-    ):
+    largest_weights = {name: largest for name, _, largest in outcomes if largest is not None}
+    for name, item in check_magnitudes(model, largest_weights):
         faults.setdefault(name, []).append(item)
     return faults
 
 
 def check_padding(stored: Model, original: Model) -> Iterator[Finding]:
-    """Reading takes the padding off, so no other check would see it; the engine does."""
+    """Report padding that is not zero. Reading takes it off, so no other check would see it."""
     for name, matrix in stored.matrices.items():
         if (rows := original.matrices[name].shape[0]) < matrix.shape[0]:
             added = matrix.rows(slice(rows, None))

@@ -19,8 +19,8 @@ from ckptfix.plugin import register
 from ckptfix.plugin.description import ModuleFormat
 from ckptfix.plugin.guard import decode
 from ckptfix.plugin.repack import Quantized
-from tests.engine import pretend_gpu
-from tests.engine.cpu_loader import build_model
+from tests.engines import pretend_gpu
+from tests.engines.cpu_loader import build_model
 from tests.plugin import model_of_marlin
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
+from ckptfix.engines.kernel_sizes import MARLIN
 from ckptfix.engines.vllm.case import Case
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, GENERATIONS, before, since
-from ckptfix.engines.vllm.requirements import MARLIN
 
 BACKENDS = (
     *("marlin", "humming", "triton", "cutlass", "emulation"),
@@ -15,7 +15,7 @@ _BLACKWELL, _FROM_HOPPER, _FROM_ADA = (100, 120), (90, 100, 120), (89, 90, 100, 
 
 
 @dataclass(frozen=True)
-class Offer:
+class Kernel:
     """A kernel, by its --moe-backend name, and where it can run."""
 
     backend: str
@@ -61,56 +61,56 @@ def _triton_takes_integers(case: Case) -> bool:
     return not case.asymmetric or (case.format == "int4" and case.release >= 29)
 
 
-_HUMMING_ON_HOPPER = Offer("humming", (90,), since(32))
-_WEIGHT_ONLY = (_HUMMING_ON_HOPPER, Offer("marlin"), Offer("humming", releases=since(25)))
+_HUMMING_ON_HOPPER = Kernel("humming", (90,), since(32))
+_WEIGHT_ONLY = (_HUMMING_ON_HOPPER, Kernel("marlin"), Kernel("humming", releases=since(25)))
 
 # For each scheme, in the order in which vLLM tries them.
-OFFERS: dict[str, tuple[Offer, ...]] = {
+KERNELS: dict[str, tuple[Kernel, ...]] = {
     "dense": (
-        Offer("flashinfer_trtllm", (100,), since(24), _ungated),
-        Offer("flashinfer_cutedsl", (90,), since(35), _ungated),
-        Offer("flashinfer_cutlass", (90,), before(23), _without_dp),
-        Offer("flashinfer_cutlass", _BLACKWELL, before(25), _without_dp),
-        Offer("flashinfer_cutlass", _BLACKWELL, takes=lambda case: _ungated(case) and _without_dp(case)),
-        Offer("triton"),
-        Offer("flashinfer_cutlass", _FROM_HOPPER, automatic=False),
+        Kernel("flashinfer_trtllm", (100,), since(24), _ungated),
+        Kernel("flashinfer_cutedsl", (90,), since(35), _ungated),
+        Kernel("flashinfer_cutlass", (90,), before(23), _without_dp),
+        Kernel("flashinfer_cutlass", _BLACKWELL, before(25), _without_dp),
+        Kernel("flashinfer_cutlass", _BLACKWELL, takes=lambda case: _ungated(case) and _without_dp(case)),
+        Kernel("triton"),
+        Kernel("flashinfer_cutlass", _FROM_HOPPER, automatic=False),
     ),
     "mxfp4": (
-        Offer("flashinfer_trtllm", (100,)),
-        Offer("triton", (90, 100)),
-        Offer("flashinfer_cutlass", (90,)),
-        Offer("marlin"),
-        Offer("triton", (120,), since(32)),
-        Offer("humming", releases=since(22)),
-        Offer("emulation", releases=before(28)),
+        Kernel("flashinfer_trtllm", (100,)),
+        Kernel("triton", (90, 100)),
+        Kernel("flashinfer_cutlass", (90,)),
+        Kernel("marlin"),
+        Kernel("triton", (120,), since(32)),
+        Kernel("humming", releases=since(22)),
+        Kernel("emulation", releases=before(28)),
     ),
     "nvfp4": (
-        Offer("flashinfer_trtllm", (100,), takes=_ungated),
-        Offer("flashinfer_cutedsl", (100,), since(28)),
-        Offer("flashinfer_cutedsl", (100,), since(27), _ungated),
-        Offer("flashinfer_cutlass", _BLACKWELL),
-        Offer("cutlass", _BLACKWELL, takes=lambda case: case.release >= 32 or not case.exchanges_tokens),
+        Kernel("flashinfer_trtllm", (100,), takes=_ungated),
+        Kernel("flashinfer_cutedsl", (100,), since(28)),
+        Kernel("flashinfer_cutedsl", (100,), since(27), _ungated),
+        Kernel("flashinfer_cutlass", _BLACKWELL),
+        Kernel("cutlass", _BLACKWELL, takes=lambda case: case.release >= 32 or not case.exchanges_tokens),
         *_WEIGHT_ONLY,
-        Offer("emulation", takes=lambda case: _ungated(case) or case.release < 25),
+        Kernel("emulation", takes=lambda case: _ungated(case) or case.release < 25),
     ),
     "weight-only nvfp4": _WEIGHT_ONLY,
     "fp8": (
-        Offer("flashinfer_trtllm", (100,), takes=_trtllm_takes_fp8),
-        Offer("flashinfer_cutlass", _FROM_HOPPER),
-        Offer("triton", _FROM_ADA),
+        Kernel("flashinfer_trtllm", (100,), takes=_trtllm_takes_fp8),
+        Kernel("flashinfer_cutlass", _FROM_HOPPER),
+        Kernel("triton", _FROM_ADA),
         *_WEIGHT_ONLY,
     ),
     "integer": (
-        Offer("humming", (90,), since(32), _humming_takes_integers),
-        Offer("marlin", takes=_marlin_takes_integers),
-        Offer("triton", takes=_triton_takes_integers),
-        Offer("humming", releases=since(25), takes=_humming_takes_integers),
-        Offer("emulation", releases=since(26), takes=lambda case: case.format == "int4" and not case.asymmetric),
-        Offer("emulation", releases=since(29), takes=lambda case: case.format == "int4"),
+        Kernel("humming", (90,), since(32), _humming_takes_integers),
+        Kernel("marlin", takes=_marlin_takes_integers),
+        Kernel("triton", takes=_triton_takes_integers),
+        Kernel("humming", releases=since(25), takes=_humming_takes_integers),
+        Kernel("emulation", releases=since(26), takes=lambda case: case.format == "int4" and not case.asymmetric),
+        Kernel("emulation", releases=since(29), takes=lambda case: case.format == "int4"),
     ),
-    "plugin": (Offer("marlin"),),
-    "humming method": (Offer("humming"),),
-    "compressed-tensors mxfp4": (Offer("cutlass", (100,), before(24)), Offer("marlin")),
+    "plugin": (Kernel("marlin"),),
+    "humming method": (Kernel("humming"),),
+    "compressed-tensors mxfp4": (Kernel("cutlass", (100,), before(24)), Kernel("marlin")),
 }
 
 
@@ -140,10 +140,10 @@ def _heeds_request(case: Case, scheme: str) -> bool:
 def choose_kernel(case: Case) -> str | None:
     """Return the experts' kernel, or None where vLLM would find none, or not the one asked for."""
     scheme, wanted = _scheme(case), case.deployment.moe_backend
-    offers = [offer for offer in OFFERS[scheme] if offer.fits(case)]
+    kernels = [kernel for kernel in KERNELS[scheme] if kernel.fits(case)]
     if wanted and _heeds_request(case, scheme):
-        return wanted if wanted not in BACKENDS or any(offer.backend == wanted for offer in offers) else None
-    return next((offer.backend for offer in offers if offer.automatic), None)
+        return wanted if wanted not in BACKENDS or any(kernel.backend == wanted for kernel in kernels) else None
+    return next((kernel.backend for kernel in kernels if kernel.automatic), None)
 
 
 def quantizes_activations(case: Case) -> bool:

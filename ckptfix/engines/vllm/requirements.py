@@ -1,15 +1,13 @@
-"""The sizes and formats that vLLM needs. The recipes, the rules, the probe's suspects and the plugin all use these."""
+"""The sizes and formats that vLLM needs. The recipes, the rules and the probe's suspects all use these."""
 
 from dataclasses import dataclass
 from math import lcm
 
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.interface import KernelSizes, Requirements
+from ckptfix.engines.interface import Requirements
+from ckptfix.engines.kernel_sizes import HUMMING, MARLIN
 from ckptfix.engines.vllm.releases import nearest_release
 
-MARLIN = KernelSizes(groups=(128, 64, 32), tile=64, wide_tile=128)
-# Humming unpacks a row 32 codes at a time, and asserts on any other length.
-HUMMING = KernelSizes(groups=(128, 64, 32, 16), tile=32, wide_tile=32)
 NVFP4_GROUP = 16
 TRTLLM_WIDTH = 256
 """FlashInfer TRTLLM pads the experts' width to a multiple of this at run time."""

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from math import lcm
 
+from ckptfix.engines.kernel_sizes import HUMMING, MARLIN
 from ckptfix.engines.vllm.case import Case
 from ckptfix.engines.vllm.releases import before, since
-from ckptfix.engines.vllm.requirements import FIRST_TO_PAD_SHARES, HUMMING, MARLIN
+from ckptfix.engines.vllm.requirements import FIRST_TO_PAD_SHARES
 from ckptfix.engines.vllm.rule import Rule, config_key, stored
 from ckptfix.remedies import by_converting
 

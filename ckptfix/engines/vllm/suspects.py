@@ -2,8 +2,9 @@
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import CheckpointTraits, Suspect
+from ckptfix.engines.kernel_sizes import MARLIN
 from ckptfix.engines.vllm.profiles import PROFILES
-from ckptfix.engines.vllm.requirements import FIRST_SM_TO_QUANTIZE_INPUTS, MARLIN
+from ckptfix.engines.vllm.requirements import FIRST_SM_TO_QUANTIZE_INPUTS
 from ckptfix.remedies import Remedy, by_converting, by_verifying
 
 

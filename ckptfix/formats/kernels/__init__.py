@@ -26,11 +26,12 @@ _loaded: dict[str, tuple[int, Any]] = {}
 
 
 def address_of(values: np.ndarray) -> int:
+    """Return the address of an array's first element."""
     return int(values.__array_interface__["data"][0])
 
 
 def entry(name: str) -> int:
-    """The address of the kernel `module.function`, which is compiled or loaded on first use."""
+    """Return the address of the kernel `module.function`, which is compiled or loaded on first use."""
     if name not in _loaded:
         from ckptfix.formats.kernels.cache import load
 

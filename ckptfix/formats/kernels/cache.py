@@ -77,7 +77,7 @@ def _write(file: str, code: bytes) -> None:
 
 
 def load(name: str) -> tuple[int, Any]:
-    """The kernel's address, and the object that must outlive every call to it."""
+    """Return the kernel's address, and the object that must outlive every call to it."""
     file = f"{name}-{_fingerprint()}.kernel"
     if (code := _read(file)) is None:
         from ckptfix.formats.kernels.compiler import compile_kernel

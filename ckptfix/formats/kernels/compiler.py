@@ -16,7 +16,7 @@ _DATA = re.compile(r"^(@\S+) = external global (\S+?),?( .*)?$", re.MULTILINE)
 
 
 def part(function: Callable[..., Any]) -> Any:
-    """A function that only kernels call."""
+    """Mark a function that only kernels call."""
     return numba.njit(error_model="numpy", no_cpython_wrapper=True, forceinline=True)(function)
 
 
@@ -30,7 +30,7 @@ def _without_interpreter(assembly: str) -> str:
 
 
 def compile_kernel(name: str, machine: Any, entry: str) -> bytes:
-    """An object file in which `entry` is the kernel `module.function`."""
+    """Return an object file in which `entry` is the kernel `module.function`."""
     module, function = name.split(".")
     source = getattr(import_module(f"{__package__}.{module}"), function)
     signature = numba.void(*[numba.int64] * len(inspect.signature(source).parameters))

@@ -6,7 +6,15 @@ import numpy as np
 
 from ckptfix.formats.kernels import BF16, E4M3, FP4, INT4, LANES, STEP, STRETCH
 from ckptfix.formats.kernels.compiler import part
-from ckptfix.formats.kernels.lines import Lines, column_offset, decode, lines_at, log2, read_fp4_column, read_row_codes
+from ckptfix.formats.kernels.lines import (
+    MatrixInMemory,
+    column_offset,
+    decode,
+    lines_at,
+    log2,
+    read_fp4_column,
+    read_row_codes,
+)
 from ckptfix.formats.kernels.sums import BYTES, FLOATS, GROUPED_BYTES, HALVES, NIBBLES, add_up_two_lines
 from ckptfix.formats.kernels.vectors import array_at
 
@@ -14,7 +22,7 @@ _BAND = 4
 
 
 @part
-def _encoding(lines: Lines) -> int:
+def _encoding(lines: MatrixInMemory) -> int:
     """The nearest to the stored bytes that `add_up_two_lines` reads."""
     size = lines.group_size
     if lines.kind == BF16 and not lines.scales:
@@ -27,7 +35,7 @@ def _encoding(lines: Lines) -> int:
 
 
 @part
-def _run(lines: Lines, encoding: int, index: int, start: int, count: int, target: int, spare: int) -> Any:
+def _run(lines: MatrixInMemory, encoding: int, index: int, start: int, count: int, target: int, spare: int) -> Any:
     if encoding == HALVES:
         return encoding, lines.codes + index * lines.pitch + 2 * start, 0, 0
     if encoding == BYTES:
@@ -45,7 +53,9 @@ def _run(lines: Lines, encoding: int, index: int, start: int, count: int, target
 
 
 @part
-def _two_runs(lines: Lines, encoding: int, index: int, present: int, start: int, count: int, scratch: int) -> Any:
+def _two_runs(
+    lines: MatrixInMemory, encoding: int, index: int, present: int, start: int, count: int, scratch: int
+) -> Any:
     """A missing second line, and the places past `count`, are zeros."""
     if present == 1 or count % STEP:
         encoding = FLOATS
@@ -58,7 +68,7 @@ def _two_runs(lines: Lines, encoding: int, index: int, present: int, start: int,
 
 
 @part
-def _ahead(lines: Lines, index: int, start: int, length: int) -> tuple[int, int]:
+def _ahead(lines: MatrixInMemory, index: int, start: int, length: int) -> tuple[int, int]:
     """Where the codes of the next band lie, and how many bytes of them go with each STEP places of two lines."""
     sharing = (2 if lines.kind == FP4 else 8 if lines.kind == INT4 else 4) if lines.kind > E4M3 else 1
     per_line = lines.pitch // sharing if lines.by_column else lines.pitch

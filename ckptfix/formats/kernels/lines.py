@@ -14,7 +14,7 @@ from ckptfix.formats.kernels.vectors import array_at, bits_of_float, call_kernel
 i8, i32, f32 = np.int8, np.int32, np.float32
 
 
-class Lines(NamedTuple):
+class MatrixInMemory(NamedTuple):
     """Where a matrix lies in memory. Addresses of 0 stand for absent parts."""
 
     kind: int
@@ -33,9 +33,10 @@ class Lines(NamedTuple):
 
 
 @part
-def lines_at(address: int) -> Lines:
+def lines_at(address: int) -> MatrixInMemory:
+    """Read a matrix's description from memory."""
     at = array_at(address, 10, np.int64)
-    return Lines(at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8], at[9], address)
+    return MatrixInMemory(at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8], at[9], address)
 
 
 @part
@@ -59,6 +60,7 @@ def _small_float(code: Any, width: int, mantissa: int, bias: int, first_special:
 
 @part
 def log2(power_of_two: int) -> int:
+    """Return the exponent of a power of two."""
     exponent: int = (bits_of_float(f32(power_of_two)) >> 23) - 127
     return exponent
 
@@ -83,7 +85,8 @@ def _read_floats(kind: int, line: int, start: int, count: int, target: int) -> N
 
 
 @part
-def read_fp4_column(lines: Lines, column: int, start: int, count: int, target: int) -> None:
+def read_fp4_column(lines: MatrixInMemory, column: int, start: int, count: int, target: int) -> None:
+    """Read a stretch of one column of FP4 codes."""
     octets = array_at(lines.codes + (column >> 1) * lines.pitch + start, count, np.uint8)
     doubled = array_at(target, count, np.int8)
     if column & 1:
@@ -95,7 +98,7 @@ def read_fp4_column(lines: Lines, column: int, start: int, count: int, target: i
 
 
 @part
-def column_offset(lines: Lines, column: int, start: int) -> int:
+def column_offset(lines: MatrixInMemory, column: int, start: int) -> int:
     """Into the scales, and into the zero points."""
     group = column // lines.group_size
     if lines.group_of_column:
@@ -104,7 +107,7 @@ def column_offset(lines: Lines, column: int, start: int) -> int:
 
 
 @part
-def _decode_column(lines: Lines, column: int, start: int, count: int, target: int, spare: int) -> None:
+def _decode_column(lines: MatrixInMemory, column: int, start: int, count: int, target: int, spare: int) -> None:
     out, offset = array_at(target, count, np.float32), column_offset(lines, column, start)
     scales = array_at(lines.scales + offset, count, np.float32)
     zeros = array_at(lines.zeros + offset, count, np.float32)
@@ -131,7 +134,7 @@ def _decode_column(lines: Lines, column: int, start: int, count: int, target: in
 
 @part
 def read_row_codes(kind: int, line: int, start: int, count: int, spare: int) -> None:
-    """As signed bytes: FP4 values, or integer codes less their midpoint. Those of four bits are doubled."""
+    """Read codes as signed bytes: FP4 values, or integers less their midpoint. Those of four bits are doubled."""
     out, pairs = array_at(spare, count, np.int8), array_at(line + (start >> 1), count >> 1, np.uint8)
     if kind == FP4:
         for i in range(count >> 1):
@@ -146,7 +149,7 @@ def read_row_codes(kind: int, line: int, start: int, count: int, spare: int) -> 
 
 
 @part
-def _decode_row(lines: Lines, row: int, start: int, count: int, target: int, spare: int) -> None:
+def _decode_row(lines: MatrixInMemory, row: int, start: int, count: int, target: int, spare: int) -> None:
     out, line, size = array_at(target, count, np.float32), lines.codes + row * lines.pitch, lines.group_size
     scales = array_at(lines.scales + row * lines.scale_pitch, lines.scale_pitch >> 2, np.float32)
     zeros = array_at(lines.zeros + row * lines.scale_pitch, lines.scale_pitch >> 2, np.float32)
@@ -181,6 +184,7 @@ def _decode_row(lines: Lines, row: int, start: int, count: int, target: int, spa
 
 
 def decode_stretch(layout: int, index: int, start: int, count: int, target: int, spare: int) -> None:
+    """Decode a stretch of one line. Other kernels call this one by its address."""
     lines = lines_at(layout)
     if lines.by_column:
         _decode_column(lines, index, start, count, target, spare)
@@ -189,11 +193,13 @@ def decode_stretch(layout: int, index: int, start: int, count: int, target: int,
 
 
 @part
-def decode(lines: Lines, index: int, start: int, count: int, target: int, spare: int) -> None:
+def decode(lines: MatrixInMemory, index: int, start: int, count: int, target: int, spare: int) -> None:
+    """Decode a stretch of one line, through the kernel that the matrix's description names."""
     call_kernel(lines.decoder, (lines.address, index, start, count, target, spare))
 
 
 def decode_float32(layout: int, total: int, length: int, target: int, scratch: int) -> None:
+    """Decode a whole matrix to float32."""
     lines = lines_at(layout)
     for index in range(total):
         for start in range(0, length, STRETCH):
@@ -201,6 +207,7 @@ def decode_float32(layout: int, total: int, length: int, target: int, scratch: i
 
 
 def decode_bfloat16(layout: int, total: int, length: int, target: int, scratch: int) -> None:
+    """Decode a whole matrix to bf16."""
     lines, values = lines_at(layout), array_at(scratch, STRETCH, np.float32)
     for index in range(total):
         for start in range(0, length, STRETCH):

@@ -64,7 +64,7 @@ def _operands(weights: int, scales: int, inputs: int, outputs: int) -> tuple[np.
 
 
 def search_scales(weights: int, chosen_scales: int, inputs: int, outputs: int, fp4: int, spare: int) -> None:
-    """For each group, the candidate scale with the least squared error. Every candidate is exact in bf16."""
+    """Find each group's candidate scale with the least squared error. Every candidate is exact in bf16."""
     (values, best), scratch = (
         _operands(weights, chosen_scales, inputs, outputs),
         array_at(spare, (5, outputs), np.float32),
@@ -97,6 +97,7 @@ def _fp4_code(value: Any) -> Any:
 
 
 def round_to_fp4(weights: int, chosen_scales: int, inputs: int, outputs: int, target: int) -> None:
+    """Round each weight to the nearest FP4 code under its group's scale."""
     values, scales = _operands(weights, chosen_scales, inputs, outputs)
     codes = array_at(target, (inputs // 2, outputs), np.uint8)
     for pair in range(codes.shape[0]):
@@ -106,6 +107,7 @@ def round_to_fp4(weights: int, chosen_scales: int, inputs: int, outputs: int, ta
 
 
 def round_to_int8(weights: int, chosen_scales: int, inputs: int, outputs: int, target: int) -> None:
+    """Round each weight to the nearest int8 code under its group's scale."""
     values, scales = _operands(weights, chosen_scales, inputs, outputs)
     codes = array_at(target, (inputs, outputs), np.uint8)
     for column in range(codes.shape[0]):

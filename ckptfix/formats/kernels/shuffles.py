@@ -30,7 +30,7 @@ def transpose(
 
 
 def join_byte_lines(source: int, target: int, n: int, m: int) -> None:
-    """Bytes [4n, m] to words [n, m]."""
+    """Join bytes [4n, m] into words [n, m]."""
     lines, words = array_at(source, (4 * n, m), np.uint8), array_at(target, (n, m), np.int32)
     for line in range(words.shape[0]):
         a, b, c, d = lines[4 * line], lines[4 * line + 1], lines[4 * line + 2], lines[4 * line + 3]
@@ -40,7 +40,7 @@ def join_byte_lines(source: int, target: int, n: int, m: int) -> None:
 
 
 def split_word_lines(source: int, target: int, n: int, m: int) -> None:
-    """Words [n, m] to bytes [4n, m]."""
+    """Split words [n, m] into bytes [4n, m]."""
     words, lines = array_at(source, (n, m), np.int32), array_at(target, (4 * n, m), np.uint8)
     for line in range(lines.shape[0]):
         joined, split, shift = words[line // 4], lines[line], np.uint32(8 * (line % 4))

@@ -88,7 +88,7 @@ def _lane_sum(builder: Any, vector: Any) -> Any:
 
 @intrinsic
 def add_up_two_lines(context: Any, steps: Any, ours: Any, theirs: Any, across: Any, ahead: Any) -> Any:
-    """With miss = ours - theirs: the sums of theirs², miss² and miss x theirs for each of two lines, as six floats.
+    """Sum theirs², miss² and miss x theirs for each of two lines, as six floats. Here miss = ours - theirs.
 
     Each side is two runs of one encoding, `steps` x STEP long. The same three terms are added to the rows of
     `across`, an address and a pitch. Meanwhile each address and step in `ahead` is prefetched, which hides the wait for

@@ -14,6 +14,7 @@ _I32 = ir.IntType(32)
 
 
 def load(builder: Any, address: Any, kind: Any) -> Any:
+    """Emit a load from an address that need not be aligned."""
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
@@ -22,10 +23,12 @@ def _store(builder: Any, address: Any, value: Any) -> None:
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    """Emit a choice of these lanes from two vectors."""
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
 
 
 def splat(builder: Any, value: Any) -> Any:
+    """Emit a vector with this value in every lane."""
     vector = builder.insert_element(ir.Constant(ir.VectorType(value.type, LANES), None), value, _I32(0))
     return shuffle(builder, vector, vector, [0] * LANES)
 
@@ -40,12 +43,14 @@ def _pointer(context: Any, address: Any) -> Any:
 
 @part
 def array_at(address: int, shape: Any, dtype: Any) -> Any:
-    """A contiguous array over raw memory."""
+    """Return a contiguous array over raw memory."""
     return carray(_pointer(address), shape, dtype)
 
 
 @intrinsic
 def call_kernel(context: Any, address: Any, arguments: Any) -> Any:
+    """Call another kernel by its address."""
+
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
         values = cgutils.unpack_tuple(builder, given[1])
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
@@ -56,6 +61,8 @@ def call_kernel(context: Any, address: Any, arguments: Any) -> Any:
 
 @intrinsic
 def float_from_bits(context: Any, bits: Any) -> Any:
+    """Read 32 bits as a float."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], ir.FloatType())
 
@@ -64,6 +71,8 @@ def float_from_bits(context: Any, bits: Any) -> Any:
 
 @intrinsic
 def bits_of_float(context: Any, value: Any) -> Any:
+    """Read a float as its 32 bits."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], _I32)
 
@@ -72,7 +81,7 @@ def bits_of_float(context: Any, value: Any) -> Any:
 
 @intrinsic
 def widen_and_scale(context: Any, source: Any, target: Any, zero: Any, scale: Any) -> Any:
-    """From LANES signed bytes to as many floats, each (byte - zero) * scale."""
+    """Widen LANES signed bytes to as many floats, each (byte - zero) * scale."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         octets = load(builder, arguments[0], ir.VectorType(ir.IntType(8), LANES))
@@ -84,12 +93,13 @@ def widen_and_scale(context: Any, source: Any, target: Any, zero: Any, scale: An
 
 
 def stepped(builder: Any, run: Any, times: Any) -> Any:
+    """Emit start + step x times, for a run of (start, step)."""
     start, step = run
     return builder.add(start, builder.mul(step, step.type(times) if isinstance(times, int) else times))
 
 
 def tile_transposer(itemsize: int) -> Any:
-    """An operation that transposes a square tile whose rows are 16 bytes long."""
+    """Return an operation that transposes a square tile whose rows are 16 bytes long."""
     side = 16 // itemsize
     low = [lane + offset for lane in range(side // 2) for offset in (0, side)]
     high = [lane + side // 2 for lane in low]

@@ -48,7 +48,7 @@ def failure(*arguments, **options):
 
 
 def altered(change):
-    """A right server's recording, with `change(position, log-probabilities)` applied to those of its prompts."""
+    """A correct server's recording, with `change(position, log-probabilities)` applied to those of its prompts."""
     exchanges = recording(RIGHT)
     for exchange in exchanges[PROMPT_REPLIES]:
         reply = json.loads(exchange["reply"])

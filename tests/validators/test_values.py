@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import ckptfix
-from tests.faults.checking import assert_found, assert_needs_consent, assert_refused, assert_repaired
 from tests.gptq_writer import repack_gptq
 from tests.support import (
     EXAMPLE,
@@ -18,6 +17,7 @@ from tests.support import (
     named,
     tensors_of,
 )
+from tests.validators.checking import assert_found, assert_needs_consent, assert_refused, assert_repaired
 
 EXPERTS = "model.layers.1.mlp.experts"
 UP = "backbone.layers.3.mixer.experts.5.up_proj"

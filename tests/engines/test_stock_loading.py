@@ -7,8 +7,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import ckptfix
-from tests.engine.rank_slices import Place, misplacements
-from tests.engine.sources import make_source
+from tests.engines.rank_slices import Place, misplacements
+from tests.engines.sources import make_source
 
 pytestmark = pytest.mark.vllm
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import ckptfix
-from tests.faults.checking import assert_found, assert_needs_consent, assert_repaired
 from tests.support import (
     GPTQ,
     TRAINED_EXAMPLE,
@@ -20,6 +19,7 @@ from tests.support import (
     tensors_of,
     trained,
 )
+from tests.validators.checking import assert_found, assert_needs_consent, assert_repaired
 
 FP8_FLAG = ["--kv-cache-dtype", "fp8"]
 SCHEME = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}

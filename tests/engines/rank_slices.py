@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from tests.engine.cpu_loader import LoadedRank, load_rank
+from tests.engines.cpu_loader import LoadedRank, load_rank
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 TWO_BF16_ROUNDINGS = 2**-7

@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckptfix
-from tests.faults.checking import assert_found, assert_refused, assert_repaired
 from tests.support import (
     EXAMPLE,
     GPTQ,
@@ -20,6 +19,7 @@ from tests.support import (
     shared,
     tensors_of,
 )
+from tests.validators.checking import assert_found, assert_refused, assert_repaired
 
 INDEX, FIRST, LAST = (
     "model.safetensors.index.json",

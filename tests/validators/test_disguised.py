@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import ckptfix
-from tests.faults.checking import assert_found, assert_refused, assert_repaired
 from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, codes, corpus, editing_json, editing_tensors, tensors_of
+from tests.validators.checking import assert_found, assert_refused, assert_repaired
 
 EXPERTS = "model.layers.0.mlp.experts"
 DOWN = "backbone.layers.1.mixer.experts.0.down_proj"

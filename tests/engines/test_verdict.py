@@ -18,7 +18,7 @@ from ckptfix.storage.checkpoint import open_checkpoint
 from ckptfix.storage.locating import locate
 from ckptfix.storage.plan import headers_of
 from ckptfix.transforms.grouping import regrouped
-from tests.engine.sources import make_source
+from tests.engines.sources import make_source
 
 judge, working_tp_degrees = Vllm().judge, Vllm().working_tp_degrees
 SOURCES = {

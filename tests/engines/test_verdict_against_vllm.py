@@ -7,8 +7,8 @@ import pytest
 import ckptfix
 from ckptfix.engines.vllm.kernels import BACKENDS
 from ckptfix.engines.vllm.releases import GENERATIONS
-from tests.engine.rank_slices import outcome
-from tests.engine.sources import make_source
+from tests.engines.rank_slices import outcome
+from tests.engines.sources import make_source
 
 pytestmark = pytest.mark.vllm
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import ckptfix
-from tests.faults.checking import assert_found, assert_refused, assert_repaired
 from tests.support import (
     EXAMPLE,
     GPTQ,
@@ -17,6 +16,7 @@ from tests.support import (
     named,
     tensors_of,
 )
+from tests.validators.checking import assert_found, assert_refused, assert_repaired
 
 EXPERTS = "model.layers.0.mlp.experts"
 UP = "backbone.layers.1.mixer.experts.2.up_proj"

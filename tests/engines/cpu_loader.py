@@ -1,6 +1,6 @@
 """Run vLLM's own weight loader on the CPU, for one rank of a deployment, and show what it placed.
 
-    python -m tests.engine.cpu_loader CKPT [--tp N] [--dp N] [--ep] [--rank N] [--sm 90] [--save FILE]
+    python -m tests.engines.cpu_loader CKPT [--tp N] [--dp N] [--ep] [--rank N] [--sm 90] [--save FILE]
 
 From Python, `load_rank` returns the same as a `LoadedRank`. It needs vLLM importable, and no GPU. It stops before
 `process_weights_after_loading`, so parameters are as the loader left them, not repacked for a kernel.
@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.engine import pretend_gpu
+from tests.engines import pretend_gpu
 
 ENGINE_DEFAULTS = {"skip_tokenizer_init": True, "enforce_eager": True, "optimization_level": 0, "max_model_len": 64}
 

@@ -17,8 +17,6 @@ from ckptfix.storage.arrays import constant
 from ckptfix.transforms.precision import quantized_like
 from ckptfix.validators.reference import compare
 from ckptfix.workers import Team
-from tests.faults.checking import assert_found, assert_refused
-from tests.faults.planting import FAULTS, Victim
 from tests.gptq_writer import repack_gptq
 from tests.support import (
     TRAINED,
@@ -34,6 +32,8 @@ from tests.support import (
     run_cli,
     trained,
 )
+from tests.validators.checking import assert_found, assert_refused
+from tests.validators.planting import FAULTS, Victim
 
 NVFP4, ONECOMP, KVCAST, GPTQ_NVFP4, AWQ, UNCALIBRATED = TRAINED
 PLANTED = [

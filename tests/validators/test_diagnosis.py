@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import ckptfix
-from tests.faults.checking import assert_found, assert_refused, assert_repaired
 from tests.support import EXAMPLE, GPTQ, REFERENCE, codes, corpus, editing_json, editing_tensors
+from tests.validators.checking import assert_found, assert_refused, assert_repaired
 
 EXPERTS = "model.layers.1.mlp.experts"
 GATE_UP, DOWN = f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"

@@ -10,9 +10,10 @@ import torch
 import ckptfix
 from ckptfix.findings import EnvironmentFailure, UsageError
 from ckptfix.formats.floats import FP4_VALUES
-from ckptfix.forward import experts, families, runner, weights
+from ckptfix.forward import experts, runner, weights
 from ckptfix.forward.arithmetic import quantized
 from ckptfix.forward.prompts import Prompts, choose_prompts
+from ckptfix.models.layers import nemotron_h
 from ckptfix.operations.loading import load
 from ckptfix.progress import Progress
 from ckptfix.storage.locating import locate
@@ -108,15 +109,15 @@ def test_mlp_layers_no_shared_expert_a_tied_head_and_mtp(synthetic, copy):
 
 def test_where_chunks_are_wrong_mamba_runs_as_one(monkeypatch):
     """The fault is put into today's transformers: no chunk is given the state that the one before it left."""
-    scan = families._scan
+    scan = nemotron_h._scan
 
     def forgetful(module, hidden):
         return torch.cat([scan(module, chunk) for chunk in hidden.split(module.chunk_size, 1)], 1)
 
     ids = torch.arange(3, 303)[None]
     right = streamed_logits(NEMOTRON, ids[:, :150])
-    monkeypatch.setattr(families, "_scan", forgetful)
-    monkeypatch.setattr(families, "mamba_chunks_agree", families.mamba_chunks_agree.__wrapped__)
+    monkeypatch.setattr(nemotron_h, "_scan", forgetful)
+    monkeypatch.setattr(nemotron_h, "mamba_chunks_agree", nemotron_h.mamba_chunks_agree.__wrapped__)
     torch.testing.assert_close(streamed_logits(NEMOTRON, ids[:, :150]), right, atol=1e-3, rtol=0)
     with pytest.raises(EnvironmentFailure, match="after its first chunk"):
         streamed_logits(NEMOTRON, ids)

@@ -1,7 +1,5 @@
 """The torch layout definitions equal what vLLM's own repacks wrote on a GPU, and each one inverts."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,8 +7,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from ckptfix.formats import layout_definitions as layouts
+from tests.support import DATA
 
-RECORDED = load_file(Path(__file__).parent / "data" / "kernel-layouts.safetensors")
+RECORDED = load_file(DATA / "kernel-layouts.safetensors")
 seeded = settings(derandomize=True, deadline=None, max_examples=25)
 leading_axes = st.sampled_from([(), (1,), (3,)])
 seeds = st.integers(0, 2**31)
