@@ -28,11 +28,11 @@ def _stored_finding(item: Finding) -> Document:
 
 def _restored_finding(stored: Document) -> Finding:
     fields = {**stored, "where": tuple(stored["where"])}
-    if remedy := fields.pop("remedy", None):
-        command = Command(**remedy["command"])
-        command = replace(command, options=tuple(command.options), without=tuple(command.without))
-        fields["remedy"] = Remedy(remedy["prose"], command, tuple(remedy["choices"]))
-    return Finding(**fields)
+    if not (remedy := fields.pop("remedy", None)):
+        return Finding(**fields, remedy=Remedy(fields["fix"]))
+    command = Command(**remedy["command"])
+    command = replace(command, options=tuple(map(str, command.options)), without=tuple(command.without))
+    return Finding(**fields, remedy=Remedy(remedy["prose"], command, tuple(remedy["choices"])))
 
 
 def manifest_of(job: Job, plan: ConversionPlan, report: ConvertReport, files: dict[str, FileRecord]) -> Manifest:

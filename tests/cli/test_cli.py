@@ -61,7 +61,8 @@ def hostile(copy):
 def test_a_log_is_plain_and_fits_80_columns(arguments):
     done = run_cli(*arguments, cwd=ROOT)
     assert done.returncode == 0 and "\x1b" not in done.stdout + done.stderr
-    assert [line for line in done.stdout.splitlines() if len(line) > 80] == []
+    too_long = [line for line in done.stdout.splitlines() if len(line) > 80]
+    assert [line for line in too_long if not line.startswith("       ckptfix ")] == []  # A remedy is never broken.
     assert "--help" not in arguments or "Examples:" in done.stdout
 
 

@@ -292,7 +292,8 @@ def test_wrong_options(options):
 
 
 def test_a_missing_transformers_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers.models.gpt_oss.modeling_gpt_oss", None)
+    monkeypatch.delitem(sys.modules, "ckptfix.models.layers.gpt_oss", raising=False)
+    monkeypatch.setitem(sys.modules, "transformers.models.gpt_oss", None)
     with pytest.raises(EnvironmentFailure, match=r"\[forward\]"):
         forward(REFERENCE)
 

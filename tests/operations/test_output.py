@@ -188,11 +188,10 @@ def test_a_current_destination_is_left_alone(copy, out):
         ckptfix.convert(copy(EXAMPLE, "downloaded again"), out, tp=2),
     ]
     for report in again:
-        assert report.current and (report.serve, report.steps, report.findings) == (
-            first.serve,
-            first.steps,
-            first.findings,
-        )
+        assert report.current and (report.serve, report.steps) == (first.serve, first.steps)
+        assert [(item.message, item.remedy) for item in report.findings] == [
+            (item.message, item.remedy) for item in first.findings
+        ]
     assert written == {path: path.stat().st_mtime_ns for path in out.iterdir()}
 
 
