@@ -18,8 +18,10 @@ import ckptfix
 from ckptfix.formats.floats import is_column_major
 from ckptfix.formats.layouts import swizzle
 from ckptfix.formats.schemes import Integer, Nvfp4
+from ckptfix.forward.comparison import compare
 from ckptfix.forward.outcome import Setting, run_alone
 from ckptfix.forward.prompts import choose_prompts
+from ckptfix.forward.ranges import summarized
 from ckptfix.forward.runner import computing
 from ckptfix.models.matrix import Matrix, scaled
 from ckptfix.models.model import Model
@@ -27,6 +29,7 @@ from ckptfix.operations.loading import load
 from ckptfix.progress import Progress
 from ckptfix.storage.arrays import constant
 from ckptfix.storage.locating import locate
+from ckptfix.storage.numeric import scalar, with_value
 from ckptfix.validators import runs
 from ckptfix.validators.compensation import share_out_of_order
 from ckptfix.validators.difference import Difference, Packing, Tolerance, measure, sums_of
@@ -87,6 +90,8 @@ def matrix_figures(item: Difference, ours: Matrix, theirs: Matrix, random: np.ra
         "a scale times 1.1",
         measure(item.slot, too_large, theirs, tolerance).slope - 1,
     )
+    shuffled = replace(ours, codes=constant(ours.codes.read()[::-1], ours.codes.dtype))
+    yield "error", "rows of codes in another order", measure(item.slot, shuffled, theirs, tolerance).judged_error
     if isinstance(ours.format, Integer | Nvfp4):
         error = measure(item.slot, shifted_or_swizzled(ours), theirs, tolerance).relative_error
         yield "error that gets a second look", "zero points off by one, or scales swizzled", error
@@ -115,6 +120,17 @@ def weight_figures(model: Model, original: Model, team: Team) -> Figures:
         yield from matrix_figures(item, model.matrices[name], smoothing.reference.matrices[name], random)
 
 
+def with_small_scales(model: Model) -> Model:
+    """With every input scale divided by 10, and every KV scale by 1,000."""
+
+    def divided(matrix: Matrix) -> Matrix:
+        scale = matrix.input_scale
+        return replace(matrix, input_scale=scale and with_value(scale, scalar(scale) / 10))
+
+    kv_scales = {name: with_value(scale, scalar(scale) / 1000) for name, scale in model.kv_scales.items()}
+    return replace(model.mapped(divided), kv_scales=kv_scales)
+
+
 def forward_figures(checkpoint: str, reference: str, team: Team) -> Figures:
     summary = ckptfix.verify(checkpoint, reference=reference, forward=True, vllm="0.35", gpu="b200").forward
     yield "perplexity over the reference's", "sound", summary.perplexity / summary.reference_perplexity
@@ -127,25 +143,34 @@ def forward_figures(checkpoint: str, reference: str, team: Team) -> Figures:
             (f"adds: {kind}, over its limit", "sound", layer.added_error / layer.limit),
         )
     source = locate(checkpoint)
-    reading = load(source)
+    reading, original = load(source), load(locate(reference)).model
     vocabulary = reading.model.architecture.number("vocab_size")
     prompts, setting = choose_prompts(None, [source], vocabulary), Setting("cpu", team, Progress())
     with computing(team):
         sound = run_alone(replace(reading.model, kv_cache="fp8"), prompts, setting)
-        misread = [run_alone(item.model, prompts, setting).losses for item in rereadings(reading)]
+        misread = [compare(item.model, original, prompts, setting) for item in rereadings(reading)]
+        clipped = run_alone(with_small_scales(reading.model), prompts, setting)
+    for outcome in misread:
+        worst = max(layer.added_error / layer.limit for layer in outcome.layers)
+        yield "adds: the worst part, over its limit", "misread", worst
+    for is_cache, name, divisor in ((False, "inputs' clipping", "10"), (True, "keys' and values'", "1,000")):
+        errors = [summarized(item) for item in clipped.ranges if item.is_cache == is_cache]
+        if errors and (reading.model.kv_scales or not is_cache):
+            worst = max(item.error if is_cache else item.clipping_error for item in errors)
+            yield f"{name} error", f"scales divided by {divisor}", worst
     for item in sound.ranges:
         if item.is_cache:
             room = item.largest / typical_output(reading.model, item.slot.name)
             yield from (("KV scale's room", "sound", room), ("KV scale's room", "divided by 1,000", room / 1000))
-    for case, losses in [("sound", sound.losses), *(("misread", losses) for losses in misread)]:
+    for case, losses in [("sound", sound.losses), *(("misread", outcome.losses) for outcome in misread)]:
         yield "perplexity", case, losses.perplexity()
         yield (
             "best text's perplexity, as a power of the vocabulary",
             case,
             math.log(losses.lowest_perplexity(), vocabulary),
         )
-    for losses in misread:
-        yield "perplexity over the sound one's", "misread", losses.perplexity() / sound.losses.perplexity()
+    for outcome in misread:
+        yield "perplexity over the sound one's", "misread", outcome.losses.perplexity() / sound.losses.perplexity()
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from ckptfix.validators.kv_cache import is_uninitialized
 from ckptfix.validators.lines import median
 
 _ROUNDING = 0.01
-# docs/limits.md has how far apart two calibrations of one model have come.
+# Two calibrations of one model see other outliers, so only a large factor says anything.
 MOST_BETWEEN_CALIBRATIONS = 8.0
 _MOST_OF_SPREAD_LOST = 0.03
 _CALIBRATED_APART = (
