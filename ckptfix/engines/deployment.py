@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
@@ -58,6 +58,10 @@ class Deployment:
         return self.vllm is not None
 
     @property
+    def engine_was_given(self) -> bool:
+        return self.was_given("vllm")
+
+    @property
     def gpus(self) -> int:
         return self.tp * self.dp
 
@@ -69,6 +73,27 @@ class Deployment:
     def settings(self) -> dict[str, Any]:
         """Return each setting by its keyword, as the manifest stores them."""
         return {name: getattr(self, name) for name in _PARSERS}
+
+    def without_engine(self) -> "Deployment":
+        """Return this deployment with the files alone to be judged."""
+        return replace(self, vllm=None)
+
+    def guessed(self) -> list[str]:
+        """Name the settings that another machine may detect, and that were only assumed here."""
+        return [name for name in _DETECTORS if self.origins[name] == "assumed"]
+
+    def describe_settings(self) -> dict[str, str]:
+        """Put each setting that matters in words, by its keyword."""
+        words = {"vllm": f"vLLM {self.vllm}", "gpu": self.gpu, "tp": f"TP {self.tp}"}
+        if self.dp > 1:
+            words["dp"] = f"DP {self.dp}"
+        if self.ep:
+            words["ep"] = "EP"
+        if self.moe_backend:
+            words["moe_backend"] = f"--moe-backend {self.moe_backend}"
+        if self.no_plugin:
+            words["no_plugin"] = "no plugin"
+        return words
 
     def was_given(self, name: str) -> bool:
         """Whether the user chose this setting for this run."""

@@ -17,7 +17,7 @@ from ckptfix.findings import finding
 from ckptfix.formats.schemes import NOISE
 from ckptfix.forward.arithmetic import EXACT, Variant
 from ckptfix.forward.outcome import BATCH_TOKENS, NotFinite, Outcome, Setting, require_finite
-from ckptfix.forward.perplexity import Losses
+from ckptfix.forward.perplexity import Losses, TokenFigures
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.runner import Runner, Update
 from ckptfix.models.matrix import Matrix
@@ -119,19 +119,19 @@ def _standard_error(values: torch.Tensor) -> float:
 class _Figures:
     """One number for each token under each name, gathered over the batches."""
 
-    def __init__(self) -> None:
-        self._pieces: dict[str, list[torch.Tensor]] = defaultdict(list)
+    def __init__(self, tokens: int) -> None:
+        self._columns: dict[str, TokenFigures] = defaultdict(lambda: TokenFigures(tokens))
 
     def add(self, **figures: torch.Tensor | None) -> None:
         for name, values in figures.items():
             if values is not None:
-                self._pieces[name].append(values.float().cpu())
+                self._columns[name].add(values)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._pieces
+        return name in self._columns
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return torch.cat(self._pieces[name])
+        return self._columns[name].values
 
 
 class _SideBySide:
@@ -145,7 +145,7 @@ class _SideBySide:
         self.control = None if is_plain else Runner(original, prompts, device, team, settings=settings)
         self.prompts, self.progress = prompts, setting.progress
         self.losses, self.reference_losses = Losses(prompts), Losses(prompts)
-        self.figures: dict[str, _Figures] = defaultdict(_Figures)
+        self.figures: dict[str, _Figures] = defaultdict(lambda: _Figures(sum(prompts.lengths)))
 
     def _inputs(self, own: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         copies = len(self.ours.arithmetic.variants) - 1

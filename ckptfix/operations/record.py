@@ -41,7 +41,7 @@ def manifest_of(job: Job, plan: ConversionPlan, report: ConvertReport, files: di
     result = {name: plain(getattr(report, name)) for name in _COPIED_FIELDS}
     result["findings"] = list(map(_stored_finding, report.findings))
     result["layout"] = layout_of(plan.candidate.checkpoint.config)
-    result["guessed"] = [name for name in ("vllm", "gpu") if report.deployment.origins[name] == "assumed"]
+    result["guessed"] = report.deployment.guessed()
     result["deployment"] = report.deployment.settings()
     result["serve_flags"] = plan.serve_flags
     return Manifest(

@@ -35,17 +35,8 @@ def describe_deployment(deployment: Deployment) -> str:
     """List the settings, each with where it came from."""
     if not deployment.has_engine:
         return "none; the files alone are judged"
-    settings = {"vllm": f"vLLM {deployment.vllm}", "gpu": deployment.gpu, "tp": f"TP {deployment.tp}"}
-    if deployment.dp > 1:
-        settings["dp"] = f"DP {deployment.dp}"
-    if deployment.ep:
-        settings["ep"] = "EP"
-    if deployment.moe_backend:
-        settings["moe_backend"] = f"--moe-backend {deployment.moe_backend}"
-    if deployment.no_plugin:
-        settings["no_plugin"] = "no plugin"
     by_origin: dict[str, list[str]] = {}
-    for name, text in settings.items():
+    for name, text in deployment.describe_settings().items():
         by_origin.setdefault(_ORIGINS.get(deployment.origins.get(name, ""), ""), []).append(text)
     groups = ((", ".join(texts), origin) for origin, texts in by_origin.items())
     return "; ".join(f"{text} ({origin})" if origin else text for text, origin in groups)

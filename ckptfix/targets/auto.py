@@ -18,6 +18,8 @@ from ckptfix.validators.experts import check_unquantized
 from ckptfix.validators.labels import check_labels
 from ckptfix.validators.scale_sets import check_calibration
 
+_REQUANTIZING = tuple(name for name, target in TARGETS.items() if target.can_requantize)
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -155,7 +157,7 @@ def _first_that_serves(base: Conversion) -> Candidate:
             return candidate  # Bad input scales have a far smaller remedy than the next target, so the user is asked.
     if not faulty:
         raise _unsuitable(base, f"No target fits these options: {'; '.join(reasons)}.")
-    lossy = _serving(base, ("int8", "mxfp4")) if base.options.allow_lossy else []
+    lossy = _serving(base, _REQUANTIZING) if base.options.allow_lossy else []
     return lossy[0] if lossy else faulty[-1]
 
 
@@ -174,7 +176,8 @@ def _warn_of_dense_experts(base: Conversion, candidate: Candidate) -> None:
 
 
 def _offer_smaller_targets(base: Conversion, candidate: Candidate) -> None:
-    if offers := [_Offer.of(item) for item in _serving(base, ("mxfp4", "int8"))]:
+    smallest_first = sorted(_serving(base, _REQUANTIZING), key=lambda item: item.size)
+    if offers := [_Offer.of(item) for item in smallest_first]:
         detail = f"Smaller outputs exist: {'; '.join(map(str, offers))}."
         candidate.conversion.notes.append(finding("smaller-targets", "--to", detail))
 

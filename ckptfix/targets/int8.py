@@ -43,5 +43,10 @@ def _recipe(conversion: Conversion) -> Checkpoint:
 
 
 TARGET = Target(
-    name="int8", recipe=_recipe, suits=lambda formats, family: formats == {Integer}, rank=2, keeps_codes=False
+    name="int8",
+    recipe=_recipe,
+    suits=lambda formats, family: formats == {Integer},
+    rank=2,
+    keeps_codes=False,
+    can_requantize=True,
 )

@@ -1,7 +1,5 @@
 """--to modelopt: NVFP4 and FP8 in ModelOpt's own layout, repaired and padded, for a stock engine."""
 
-from dataclasses import replace
-
 from ckptfix.findings import finding
 from ckptfix.formats.schemes import Fp8, Nvfp4
 from ckptfix.mappers import modelopt
@@ -32,8 +30,8 @@ def recipe(conversion: Conversion) -> Checkpoint:
     """Plan the output. Where the engine cannot load it and none was named, it is written for other engines."""
     _require_its_formats(conversion)
     needs, experts = conversion.requirements, conversion.model.served_experts()
-    if not needs.loads_modelopt_experts and not conversion.deployment.was_given("vllm"):
-        conversion.deployment = replace(conversion.deployment, vllm=None)
+    if not needs.loads_modelopt_experts and not conversion.deployment.engine_was_given:
+        conversion.deployment = conversion.deployment.without_engine()
         conversion.notes.append(finding("not-for-vllm", "quant_method"))
     has_nvfp4 = any(isinstance(matrix.format, Nvfp4) for matrix in experts)
     hidden = shaping.padded_hidden(conversion, needs.nvfp4_width if has_nvfp4 else needs.nvfp4_group)

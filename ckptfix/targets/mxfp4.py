@@ -37,4 +37,4 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     return openai_mxfp4.write(conversion.model)
 
 
-TARGET = Target(name="mxfp4", recipe=_recipe, suits=_suits, keeps_codes=False)
+TARGET = Target(name="mxfp4", recipe=_recipe, suits=_suits, keeps_codes=False, can_requantize=True)

@@ -28,5 +28,7 @@ class Target:
     """The orders that it can be written in."""
     keeps_codes: bool = True
     """False where it can give the experts a new format, whatever they had."""
+    can_requantize: bool = False
+    """Whether it quantizes experts of any format anew. `auto` offers such a target, and takes it only with consent."""
     needs_profile: bool = True
     """Whether its layout is an engine's own, and so only for the families that the engine has a profile for."""
