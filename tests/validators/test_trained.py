@@ -33,7 +33,8 @@ from tests.support import (
     trained,
 )
 from tests.validators.checking import assert_found, assert_refused
-from tests.validators.planting import FAULTS, Victim
+from tests.validators.planting import FAULTS
+from tests.validators.victim import Victim
 
 NVFP4, ONECOMP, KVCAST, GPTQ_NVFP4, AWQ, UNCALIBRATED = TRAINED
 PLANTED = [
