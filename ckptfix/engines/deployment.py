@@ -23,6 +23,7 @@ GPUS = {
     120: ("rtx5090", "rtx5080", "rtxpro6000"),
     121: ("gb10", "dgxspark"),
 }
+_FIRST_SM_TO_QUANTIZE_INPUTS = {"fp8": 89, "nvfp4": 100}
 _VERSION = re.compile(r"v?(\d{1,3})\.(\d{1,3})(\.\d{1,4})?[\w.+-]{0,60}", re.ASCII)
 _SPELLINGS_OF_NONE = {"vllm": "none", "moe_backend": "auto"}
 _TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -52,6 +53,11 @@ class Deployment:
     @property
     def sm(self) -> int:
         return int(self.gpu[2:])
+
+    @property
+    def input_formats(self) -> tuple[str, ...]:
+        """The formats to which this GPU's kernels can round activations."""
+        return tuple(name for name, sm in _FIRST_SM_TO_QUANTIZE_INPUTS.items() if self.sm >= sm)
 
     @property
     def has_engine(self) -> bool:

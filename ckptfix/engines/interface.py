@@ -18,6 +18,7 @@ class Verdict:
     """What an engine would do with one stored model on one deployment."""
 
     findings: tuple[Finding, ...] = ()
+    not_checked: tuple[str, ...] = ()
     is_supported: bool = True
     """False where the engine has no profile for the family, so that nothing was judged and no command is given."""
     kernel: str | None = None

@@ -76,6 +76,8 @@ class Integer:
 
 Format = Dense | Fp8 | Nvfp4 | Mxfp4 | ScaledFp4 | Integer
 
+SMALLEST_GROUP = 16
+"""No producer gives fewer weights one scale."""
 NOISE = {
     "f32": 0.0,
     "f16": 0.001,

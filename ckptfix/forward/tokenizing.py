@@ -7,9 +7,10 @@ from ckptfix.findings import Refusal
 from ckptfix.storage.checkpoint import read_document
 from ckptfix.storage.documents import Document, section
 from ckptfix.storage.sources import Source
+from ckptfix.validators.side_files import TOKENIZER_CONFIG
 
 TOKENIZER = "tokenizer.json"
-_TEMPLATE, _SETTINGS = "chat_template.jinja", "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 # Some templates write today's date, which would change every figure from one day to the next.
 _FIXED_DATE = "{% macro strftime_now(format) %}2025-08-05{% endmacro %}"
@@ -56,7 +57,7 @@ def _text_of(source: Source, file: str) -> str:
 
 def _settings(source: Source) -> Document:
     try:
-        return read_document(source, _SETTINGS) if _SETTINGS in source.sizes else {}
+        return read_document(source, TOKENIZER_CONFIG) if TOKENIZER_CONFIG in source.sizes else {}
     except Refusal:  # A chat format is then not known, and the texts go as they are.
         return {}
 

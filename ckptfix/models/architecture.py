@@ -98,6 +98,11 @@ class Architecture:
         """The settings that change the output."""
         return self.family.settings(self.config)
 
+    @property
+    def sizes_by_key(self) -> dict[str, int]:
+        """The sizes that can be padded, by their keys in the config."""
+        return {self.family.size_keys[axis]: size for axis, size in self.sizes.items()}
+
     def number(self, key: str, default: int | None = None, least: int = 1, most: int = limits.DIMENSION) -> int:
         """Return a whole-number setting, or refuse it. Null counts as absent."""
         value = default if self.config.get(key) is None else whole_number(self.config[key])

@@ -59,8 +59,7 @@ def _planned_report(request: _ConvertRequest, plan: ConversionPlan) -> ConvertRe
     not_checked = []
     if not conversion.model.has_data:
         not_checked.append("scales and values: only headers were read")
-    if conversion.deployment.has_engine and not plan.candidate.verdict.is_supported:
-        not_checked.append("whether the engine serves it: ckptfix has no profile for this family")
+    not_checked += plan.candidate.verdict.not_checked
     flags = plan.serve_flags
     return replace(
         request.blank,

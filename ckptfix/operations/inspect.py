@@ -10,7 +10,6 @@ from ckptfix.findings import Refusal, errors
 from ckptfix.formats.schemes import describe
 from ckptfix.mappers.modelopt_config import SIDE_FILE
 from ckptfix.mappers.reading import Reading
-from ckptfix.models.architecture import Architecture
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.operations.loading import load
@@ -78,10 +77,6 @@ def _modules(reading: Reading) -> tuple[ModuleSummary, ...]:
     return tuple(sorted(summaries, key=lambda summary: -summary.bytes))
 
 
-def _sizes(architecture: Architecture) -> dict[str, int]:
-    return {architecture.family.size_keys[axis]: size for axis, size in architecture.sizes.items()}
-
-
 def _layer_count(model: Model) -> int:
     return len({slot.layer for slot in model.architecture.tensors.values() if slot.layer and not slot.is_mtp})
 
@@ -100,8 +95,8 @@ def _describe(name: str, reading: Reading) -> InspectReport:
         producer=_producer(reading),
         layers=_layer_count(model),
         experts=max((expert_group.count for expert_group in architecture.expert_groups), default=0),
-        sizes=_sizes(architecture),
-        original_sizes=_sizes(unpadded(model).architecture),
+        sizes=architecture.sizes_by_key,
+        original_sizes=unpadded(model).architecture.sizes_by_key,
         gate_up=reading.gate_up if architecture.family.is_gated else None,
         kv_scales=bool(model.kv_scales),
         kv_cache=model.kv_cache,

@@ -37,7 +37,6 @@ def _restored_finding(stored: Document) -> Finding:
 
 def manifest_of(job: Job, plan: ConversionPlan, report: ConvertReport, files: dict[str, FileRecord]) -> Manifest:
     """Build the manifest of a conversion whose files are written."""
-    architecture = plan.baseline.architecture
     result = {name: plain(getattr(report, name)) for name in _COPIED_FIELDS}
     result["findings"] = list(map(_stored_finding, report.findings))
     result["layout"] = layout_of(plan.candidate.checkpoint.config)
@@ -50,7 +49,7 @@ def manifest_of(job: Job, plan: ConversionPlan, report: ConvertReport, files: di
         source=job.source,
         options=job.options,
         deployment=job.deployment,
-        original_sizes={architecture.family.size_keys[axis]: size for axis, size in architecture.sizes.items()},
+        original_sizes=plan.baseline.architecture.sizes_by_key,
         steps=plain(report.steps),
         result=result,
         files=files,

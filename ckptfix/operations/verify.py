@@ -109,8 +109,7 @@ def _not_checked(request: _VerifyRequest, model: Model, deployment: Deployment, 
         yield "whether the input scales fit real inputs: pass --forward"
     if not deployment.has_engine:
         yield "any engine: --vllm none judges the files alone"
-    elif not verdict.is_supported:
-        yield "whether the engine serves it: ckptfix has no profile for this family"
+    yield from verdict.not_checked
 
 
 def _check_model(

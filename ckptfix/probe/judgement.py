@@ -28,7 +28,6 @@ _INSENSITIVE, _INCONCLUSIVE = 0.2, 0.7
 # Servers without biases gave 0.02 and, through 24 layers, 0.52. Right ones gave more than 2.
 _FAR_BETTER = 0.7
 _FLAT = 1e-3
-_BLACKWELL = 100
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ def _arithmetics(expected: Expected, setup: Setup) -> tuple[str, str | None]:
     is_weight_only = deployment.moe_backend in ("marlin", "humming") and not traits.fp4_linears
     if "fp4" not in expected.noise or is_weight_only:
         return usual, None
-    if deployment.moe_backend == "emulation" or (setup.gpu_is_known and deployment.sm >= _BLACKWELL):
+    if deployment.moe_backend == "emulation" or (setup.gpu_is_known and "nvfp4" in deployment.input_formats):
         return "fp4", None
     return usual, None if setup.gpu_is_known else "fp4"
 

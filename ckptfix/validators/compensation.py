@@ -6,6 +6,7 @@ format. Compensation moves each weight to make up for the errors of the others, 
 
 import numpy as np
 
+from ckptfix.formats.schemes import SMALLEST_GROUP
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.models.slots import Slot
@@ -14,14 +15,13 @@ from ckptfix.workers import Team
 # docs/limits.md has the measurements behind this.
 MOST_OUT_OF_ORDER = 0.001
 _SAMPLED_MATRICES, _SAMPLED_ROWS = 12, 16
-_SMALLEST_GROUP = 16
 
 
 def share_out_of_order(ours: Matrix, theirs: Matrix) -> float:
     """Sort each group of the first rows by the reference's weights, and return the share that step down."""
-    width = ours.shape[1] // _SMALLEST_GROUP * _SMALLEST_GROUP
+    width = ours.shape[1] // SMALLEST_GROUP * SMALLEST_GROUP
     bands = (side.rows(slice(_SAMPLED_ROWS)).decoded().read()[:, :width] for side in (ours, theirs))
-    mine, wanted = (band.reshape(-1, _SMALLEST_GROUP) for band in bands)
+    mine, wanted = (band.reshape(-1, SMALLEST_GROUP) for band in bands)
     in_their_order = np.take_along_axis(mine, np.lexsort((mine, wanted)), axis=1)
     return float(np.mean(in_their_order[:, 1:] < in_their_order[:, :-1])) if width else 0.0
 

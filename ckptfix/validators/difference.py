@@ -8,7 +8,7 @@ import numpy as np
 
 from ckptfix.formats.floats import to_float32
 from ckptfix.formats.packed import Sums, sum_differences
-from ckptfix.formats.schemes import COMPENSATED_NOISE, NOISE, Integer
+from ckptfix.formats.schemes import COMPENSATED_NOISE, NOISE, SMALLEST_GROUP, Integer
 from ckptfix.models.matrix import Matrix, can_fuse, fuse, scaled
 from ckptfix.models.model import Model
 from ckptfix.models.slots import Slot
@@ -24,7 +24,6 @@ _ROUNDING = 0.005
 MOST_SLOPE_ERROR, _MOST_SHRINKING = 0.03, 0.045
 _MOST_UNDECIDED_ERROR = 0.7
 _MOST_DEAD = 0.1
-_SMALLEST_GROUP = 16
 _WEIGHTS_AT_ONCE = 1 << 25
 _WEIGHTS_IN_A_TASK = 1 << 25
 _WORST_ROWS = 3
@@ -175,7 +174,7 @@ def _without_dead_inputs(ours: Matrix, theirs: Matrix, sums: Sums) -> tuple[Matr
     """GPTQ sets to zero the columns that no calibration input reached. The reference, with those at zero too."""
     is_dead = Lines.columns(sums).are_zeroed()
     # Dead inputs lie anywhere. Where a few are all side by side, it is a group that lost its scales.
-    is_a_group = is_dead.mean() < 0.5 and runs.least_in_each_word(is_dead, _SMALLEST_GROUP).any()
+    is_a_group = is_dead.mean() < 0.5 and runs.least_in_each_word(is_dead, SMALLEST_GROUP).any()
     if not is_dead.any() or is_dead.all() or is_a_group:
         return theirs, sums
     masked = scaled(theirs, columns=(~is_dead).astype(np.float32))

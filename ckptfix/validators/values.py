@@ -8,6 +8,7 @@ from math import inf, isfinite
 import numpy as np
 
 from ckptfix.codes import Severity
+from ckptfix.codes.entry import EXPORT_AGAIN
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import E4M3_MAX, E4M3_NAN, FP4_MAX, is_usable_scale, largest_magnitude
 from ckptfix.formats.schemes import Fp8, Integer, Nvfp4
@@ -28,7 +29,6 @@ _Outcome = tuple[str, list[Finding], float | None]
 
 _SCAN_BYTES = 1 << 23
 _UNITS_IN_A_TASK = 16
-_NO_REPAIR = "Download or export the checkpoint again."
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,14 @@ def _check_dense(array: Array, result: _Scan, blank: Severity | None) -> Iterato
 def _check_scales(matrix: Matrix, scans: dict[Array, _Scan]) -> Iterator[Finding]:
     for source, result in scans.items():
         if result.not_finite:
-            fix = None if isinstance(matrix.format, Nvfp4) else _NO_REPAIR
+            fix = None if isinstance(matrix.format, Nvfp4) else EXPORT_AGAIN
             yield finding("scale-not-finite", source.origin, "A block scale is NaN or infinite.", fix=fix)
         elif result.largest == 0:
             yield finding("matrix-blank", source.origin)
         if result.negative:
             yield finding("scale-negative", source.origin)
     if matrix.global_scale:
-        yield from check_scalar(matrix.global_scale, "A global scale", _NO_REPAIR)
+        yield from check_scalar(matrix.global_scale, "A global scale", EXPORT_AGAIN)
 
 
 def _largest_weight(matrix: Matrix, scans: dict[Array, _Scan]) -> float | None:

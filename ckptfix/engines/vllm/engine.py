@@ -29,7 +29,8 @@ class Vllm(Engine):
         if not self.supports(family):
             detail = f"ckptfix does not know how vLLM loads {family.title}, and has not judged whether it serves."
             item = finding("engine-not-judged", "model_type", detail, rule="engine-not-judged")
-            return Verdict(findings=(item,), is_supported=False)
+            left_open = "whether the engine serves it: ckptfix has no profile for this family"
+            return Verdict(findings=(item,), not_checked=(left_open,), is_supported=False)
         return verdict.judge(PROFILES[family.name], model, deployment)
 
     def requirements(self, family: Family, deployment: Deployment) -> Requirements:

@@ -1,10 +1,8 @@
 """Faults in the choice of the MoE kernel that any family can meet. Each profile adds its family's own."""
 
 from ckptfix.engines.vllm.kernels import BACKENDS
-from ckptfix.engines.vllm.rule import Rule, config_key, stored
+from ckptfix.engines.vllm.rule import AT_BACKEND, Rule, stored
 from ckptfix.remedies import by_converting
-
-_BACKEND = config_key("--moe-backend")
 
 KERNEL_CHOICE = (
     Rule(
@@ -13,7 +11,7 @@ KERNEL_CHOICE = (
         lambda c: c.experts and c.kernel is None and c.deployment.moe_backend is not None,
         "{vllm} cannot run these {c.format} experts on --moe-backend {c.deployment.moe_backend}, given the GPU "
         "({c.deployment.gpu}) and their size on a rank ({c.local_shape[0]} x {c.local_shape[1]}).",
-        where=_BACKEND,
+        where=AT_BACKEND,
         fix=by_converting(
             "Leave out --moe-backend, or run ckptfix convert with the same deployment options.",
             without=("--to", "--moe-backend"),
@@ -32,7 +30,7 @@ KERNEL_CHOICE = (
         "engine-fault",
         lambda c: c.experts and c.kernel is not None and c.kernel not in BACKENDS,
         "ckptfix knows nothing of --moe-backend {c.kernel}, and has not judged the experts' kernel.",
-        where=_BACKEND,
+        where=AT_BACKEND,
         severity="warning",
         fix="Check the server with ckptfix probe.",
         summary="ckptfix knows nothing of this MoE backend, and has not judged the experts' kernel.",

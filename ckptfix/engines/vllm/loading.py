@@ -6,11 +6,11 @@ from ckptfix.engines.vllm.case import Case
 from ckptfix.engines.vllm.kernels import quantizes_activations
 from ckptfix.engines.vllm.releases import before, since
 from ckptfix.engines.vllm.requirements import FIRST_WITH_PLUGIN, FIRST_WITH_QUANTIZED_LM_HEAD, NVFP4_GROUP
-from ckptfix.engines.vllm.rule import UPGRADE, Rule, config_key, stored
+from ckptfix.engines.vllm.rule import AT_METHOD, UPGRADE, Rule, config_key, stored
 from ckptfix.remedies import by_converting
 from ckptfix.storage.documents import section, texts
 
-_METHOD, _ALGORITHM = config_key("quant_method"), config_key("quant_algo")
+_ALGORITHM = config_key("quant_algo")
 
 
 def _borrows_shared_label(case: Case) -> bool:
@@ -56,7 +56,7 @@ PLUGIN = (
         "plugin-missing",
         lambda c: c.by_plugin and c.deployment.no_plugin,
         "The {c.dialect} layout is served by the ckptfix plugin.",
-        where=_METHOD,
+        where=AT_METHOD,
         summary="The layout is one that the ckptfix plugin serves, and the deployment has no plugin.",
     ),
     Rule(
@@ -65,7 +65,7 @@ PLUGIN = (
         lambda c: c.by_plugin,
         "The ckptfix plugin needs vLLM 0.25 or later.",
         before(FIRST_WITH_PLUGIN),
-        where=_METHOD,
+        where=AT_METHOD,
         fix=UPGRADE,
     ),
 )
@@ -136,7 +136,7 @@ GPTQ_AND_COMPRESSED_TENSORS = (
         lambda c: c.method == "mixed_gptq",
         "vLLM does not know OneComp's method, mixed_gptq.",
         measured=(25, 34),
-        where=_METHOD,
+        where=AT_METHOD,
     ),
     Rule(
         "vllm-asymmetric-gptq",

@@ -15,7 +15,6 @@ FIRST_TO_PAD_SHARES = 24
 """From this release, Marlin pads a rank's share of NVFP4 and FP8 weights by itself, as long as no group is cut."""
 FIRST_WITH_QUANTIZED_LM_HEAD = 23
 FIRST_WITH_PLUGIN = 25
-FIRST_SM_TO_QUANTIZE_INPUTS = {"fp8": 89, "nvfp4": 100}
 
 
 @dataclass(frozen=True, kw_only=True)

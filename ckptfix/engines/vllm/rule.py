@@ -90,3 +90,6 @@ def config_key(*keys: str) -> Callable[[Case], Sequence[str]]:
 def stored(*pieces: str) -> Callable[[Case], Sequence[str]]:
     """Place a finding at the tensors that hold these pieces of each matrix, such as `scales`."""
     return lambda case: case.module_class.keys(*pieces)
+
+
+AT_BACKEND, AT_METHOD = config_key("--moe-backend"), config_key("quant_method")

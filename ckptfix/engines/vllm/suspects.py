@@ -4,7 +4,6 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import CheckpointTraits, Suspect
 from ckptfix.engines.kernel_sizes import MARLIN
 from ckptfix.engines.vllm.profiles import PROFILES
-from ckptfix.engines.vllm.requirements import FIRST_SM_TO_QUANTIZE_INPUTS
 from ckptfix.remedies import Remedy, by_converting, by_verifying
 
 
@@ -26,7 +25,7 @@ def why_biases_are_dropped(traits: CheckpointTraits) -> Suspect:
 
 def likely_fault(traits: CheckpointTraits, deployment: Deployment, gpu_is_known: bool) -> Suspect:
     """Name the likeliest fault for this kind of checkpoint."""
-    may_be_blackwell = deployment.sm >= FIRST_SM_TO_QUANTIZE_INPUTS["nvfp4"] or not gpu_is_known
+    may_be_blackwell = "nvfp4" in deployment.input_formats or not gpu_is_known
     if traits.worst_input_scale and (may_be_blackwell or traits.fp8_inputs or deployment.moe_backend == "emulation"):
         cause = f"Likely cause: {traits.worst_input_scale} is too small, so a kernel that quantizes activations clips."
         return Suspect(cause, by_converting("Drop the input scales:", "--weight-only"))

@@ -11,7 +11,6 @@ from ckptfix.engines.vllm.case import Case
 from ckptfix.engines.vllm.kernels import BACKENDS, choose_kernel, quantizes_activations
 from ckptfix.engines.vllm.profile import Profile
 from ckptfix.engines.vllm.releases import GENERATIONS, NEWEST, OLDEST, nearest_release
-from ckptfix.engines.vllm.requirements import FIRST_SM_TO_QUANTIZE_INPUTS
 from ckptfix.engines.vllm.rule import Rule
 from ckptfix.findings import Finding, finding, fold
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
@@ -83,12 +82,6 @@ def kv_cache_dtype(model: Model) -> str | None:
     return "fp8" if model.kv_cache == "fp8" else "bfloat16"
 
 
-def _quantized_linear_inputs(model: Model, deployment: Deployment) -> tuple[str, ...]:
-    if model.dialect in PLUGIN_DIALECTS:
-        return ()
-    return tuple(name for name, sm in FIRST_SM_TO_QUANTIZE_INPUTS.items() if deployment.sm >= sm)
-
-
 def judge(profile: Profile, model: Model, deployment: Deployment) -> Verdict:
     """Apply the family's rules to the model as stored."""
     trial = _Trial(profile, model, module_classes(model), deployment)
@@ -103,7 +96,7 @@ def judge(profile: Profile, model: Model, deployment: Deployment) -> Verdict:
         findings=fold(findings),
         kernel=experts[0].kernel if experts else None,
         quantizes_expert_inputs=any(map(quantizes_activations, experts)),
-        quantized_linear_inputs=_quantized_linear_inputs(model, deployment),
+        quantized_linear_inputs=() if model.dialect in PLUGIN_DIALECTS else deployment.input_formats,
         quantizes_kv_cache=kv_cache_dtype(model) == "fp8",
         workaround=replace(deployment, moe_backend=backends[0]) if backends else None,
     )

@@ -68,10 +68,9 @@ class NemotronHLayers:
     has_bf16_router = False
 
     def __init__(self, architecture: Architecture, settings: Document) -> None:
-        keys = architecture.family.size_keys
         defaults = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 128, "conv_kernel": 4}
         floats = {key: float(settings[key]) for key in ("layer_norm_epsilon", "routed_scaling_factor")}
-        sizes = attention_sizes(architecture) | {keys[axis]: size for axis, size in architecture.sizes.items()}
+        sizes = attention_sizes(architecture) | architecture.sizes_by_key
         self.config = nemotron_h.NemotronHConfig(
             **settings | floats | sizes,
             **{key: architecture.number(key, default) for key, default in (defaults | {"n_routed_experts": 8}).items()},

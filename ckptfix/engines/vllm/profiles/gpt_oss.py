@@ -7,12 +7,11 @@ from ckptfix.engines.vllm.case import Case
 from ckptfix.engines.vllm.profile import Profile
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, before, since
 from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
-from ckptfix.engines.vllm.rule import UPGRADE, Rule, config_key, stored
+from ckptfix.engines.vllm.rule import AT_BACKEND, AT_METHOD, UPGRADE, Rule, config_key, stored
 from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, SWIGLU_LIMIT
 from ckptfix.models.model import PLUGIN_DIALECTS
 from ckptfix.remedies import Remedy, by_converting
 
-_METHOD, _BACKEND = config_key("quant_method"), config_key("--moe-backend")
 _SCALES = stored("scales", "global_scale", "input_scale")
 _EPSILON = 1e-5
 
@@ -96,7 +95,7 @@ _LOADING = (
         "Integer gpt-oss experts need vLLM 0.31 or later.",
         before(31),
         measured=(25,),
-        where=_METHOD,
+        where=AT_METHOD,
         fix=UPGRADE,
     ),
     Rule(
@@ -124,7 +123,7 @@ _LOADING = (
         lambda c: c.dialect == "humming" and c.quantized and c.release < (31 if c.integer else 32),
         "This layout of the humming method needs vLLM 0.32 or later (0.31 for integers).",
         measured=(25,),
-        where=_METHOD,
+        where=AT_METHOD,
         fix=UPGRADE,
     ),
     Rule(
@@ -213,7 +212,7 @@ _KERNELS = (
         _nvfp4_on_trtllm,
         "gpt-oss NVFP4 is reported to crash in FlashInfer TRTLLM's second GEMM (vLLM issue 46641).",
         reported=EVERY_RELEASE,
-        where=_BACKEND,
+        where=AT_BACKEND,
         fix=by_converting("Leave out --moe-backend, and run:", without=("--to", "--moe-backend")),
     ),
     Rule(

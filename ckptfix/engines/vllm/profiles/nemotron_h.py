@@ -6,12 +6,11 @@ from ckptfix.engines.vllm.case import Case
 from ckptfix.engines.vllm.profile import Profile
 from ckptfix.engines.vllm.releases import EVERY_RELEASE
 from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
-from ckptfix.engines.vllm.rule import Rule, config_key
+from ckptfix.engines.vllm.rule import AT_BACKEND, Rule
 from ckptfix.models.families.nemotron_h import FAMILY
 from ckptfix.models.model import PLUGIN_DIALECTS
 from ckptfix.remedies import Remedy
 
-_BACKEND = config_key("--moe-backend")
 _REPORTED = (26, 27)
 _OTHERS = set(EVERY_RELEASE) - set(_REPORTED)
 
@@ -39,7 +38,7 @@ _KERNELS = (
         "to give fluent but wrong text (vLLM issue 52308).",
         _REPORTED,
         reported=_REPORTED,
-        where=_BACKEND,
+        where=AT_BACKEND,
         fix="The report found FlashInfer CUTLASS right on the same GPU.",
         workaround="flashinfer_cutlass",
         summary="On FlashInfer TRTLLM, which pads the experts' width at run time, Nemotron is reported to give "
@@ -53,7 +52,7 @@ _KERNELS = (
         "52308). {vllm} pads the experts' width in the same way, and no fix is known.",
         _OTHERS,
         reported=_OTHERS,
-        where=_BACKEND,
+        where=AT_BACKEND,
         severity="warning",
         fix="The report found FlashInfer CUTLASS right on the same GPU.",
         workaround="flashinfer_cutlass",
