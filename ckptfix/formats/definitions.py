@@ -1,4 +1,4 @@
-"""Each format in plain torch, to be read against its specification. The fast kernels are tested equal to these."""
+"""The common formats in torch, which decode on a GPU. The vector kernels are tested equal to these."""
 
 import torch
 

@@ -20,6 +20,8 @@ CONTAINERS: dict[str, np.dtype] = {
     for name in names
 }
 FLOATS = ("BF16", "F16", "F32")
+DENSE_WEIGHTS = (*FLOATS, "F8_E5M2")
+"""The dtypes of weights that need no scales. E5M2 has float16's range, and holds dequantized MXFP4 exactly."""
 E4M3_MAX = 448.0
 E4M3_MAX_BYTE = 0x7E
 E4M3_NAN = 0x7F
@@ -37,9 +39,10 @@ def _e4m3_values() -> np.ndarray:
 
 E4M3_VALUES = _e4m3_values()
 E8M0_VALUES = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
-_TABLES = {"F8_E4M3": E4M3_VALUES, "F8_E8M0": E8M0_VALUES}
+_E5M2_VALUES = (np.arange(256, dtype=np.uint16) << 8).view(np.float16).astype(np.float32)
+_TABLES = {"F8_E4M3": E4M3_VALUES, "F8_E5M2": _E5M2_VALUES, "F8_E8M0": E8M0_VALUES}
 # The bits of infinity, or of NaN where there is no infinity. Nothing above them is finite.
-_FIRST_NON_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000, "F8_E4M3": E4M3_NAN}
+_FIRST_NON_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000, "F8_E4M3": E4M3_NAN, "F8_E5M2": 0x7C}
 
 
 def look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:

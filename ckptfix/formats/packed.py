@@ -8,9 +8,15 @@ import numpy as np
 from ckptfix.formats import kernels
 from ckptfix.formats.floats import CONTAINERS, E8M0_VALUES, is_column_major, look_up
 from ckptfix.formats.memory import contiguous
-from ckptfix.formats.schemes import Dense, Format, Fp8, Integer, ceil_div, round_up
+from ckptfix.formats.schemes import Dense, Format, ceil_div, round_up
 
 _CACHE_LINE = 64
+_KERNEL_KINDS = {
+    **{"f32": kernels.F32, "bf16": kernels.BF16, "f16": kernels.F16, "f8_e5m2": kernels.E5M2},
+    **dict.fromkeys(("f8_e4m3", "fp8", "mxfp8"), kernels.E4M3),
+    **dict.fromkeys(("fp4", "nvfp4", "mxfp4"), kernels.FP4),
+    **{"int4": kernels.INT4, "int8": kernels.INT8},
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class Packed:
     """Float32 [out, groups], with any global scale multiplied in."""
     zeros: np.ndarray | None = None
     group_of_column: np.ndarray | None = None
+    column_factors: np.ndarray | None = None
+    """Float32 [in], which multiply the decoded columns."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -30,7 +38,7 @@ class Packed:
 
     def rows(self, cut: slice) -> "Packed":
         scales, zeros = (None if part is None else part[cut] for part in (self.scales, self.zeros))
-        return Packed(self.format, self.codes[cut], scales, zeros, self.group_of_column)
+        return Packed(self.format, self.codes[cut], scales, zeros, self.group_of_column, self.column_factors)
 
 
 class Sums(NamedTuple):
@@ -40,12 +48,25 @@ class Sums(NamedTuple):
     by_column: np.ndarray
 
 
-def _kind(scheme: Format) -> int:
-    if isinstance(scheme, Dense):
-        return {"F32": kernels.F32, "BF16": kernels.BF16, "F16": kernels.F16, "F8_E4M3": kernels.E4M3}[scheme.dtype]
-    if isinstance(scheme, Integer):
-        return kernels.INT4 if scheme.bits == 4 else kernels.INT8
-    return kernels.E4M3 if isinstance(scheme, Fp8) else kernels.FP4
+def _kernel_kind(scheme: Format) -> int | None:
+    """The vector kernel that decodes this format, if there is one."""
+    return _KERNEL_KINDS.get(scheme.name)
+
+
+def decode_plainly(matrix: Packed) -> np.ndarray:
+    """Return the values as float32, from the format's definition alone."""
+    scheme, columns = matrix.format, matrix.shape[1]
+    group = matrix.group_of_column
+    if group is None:
+        group = np.arange(columns) // (scheme.group_size or columns)
+    zeros = np.float32(scheme.zero_point) if matrix.zeros is None else matrix.zeros[:, group].astype(np.float32)
+    with np.errstate(all="ignore"):
+        values: np.ndarray = scheme.code_values(matrix.codes) - zeros
+        if matrix.scales is not None:
+            values *= matrix.scales[:, group]
+        if matrix.column_factors is not None:
+            values *= matrix.column_factors
+    return values
 
 
 def _check_bounds(matrix: Packed, group_size: int) -> None:
@@ -69,6 +90,8 @@ def _lines(matrix: Packed, by_column: bool) -> tuple[np.ndarray, list[np.ndarray
     def in_line_order(part: np.ndarray | None) -> np.ndarray | None:
         return None if part is None else contiguous(part.T if by_column else part).astype(np.float32, copy=False)
 
+    if _kernel_kind(matrix.format) is None or matrix.column_factors is not None:
+        matrix = Packed(Dense("F32"), decode_plainly(matrix))
     scheme = matrix.format
     group_size = scheme.group_size or matrix.shape[1]
     _check_bounds(matrix, group_size)
@@ -80,7 +103,7 @@ def _lines(matrix: Packed, by_column: bool) -> tuple[np.ndarray, list[np.ndarray
     codes_at, scales_at, zeros_at, order_at = (0 if part is None else kernels.address_of(part) for part in parts)
     scale_pitch = 0 if parts[1] is None else 4 * parts[1].shape[1]
     layout = (codes_at, codes.strides[0], scales_at, scale_pitch, zeros_at, group_size, order_at)
-    return np.array([_kind(scheme), by_column, *layout, kernels.entry("lines.decode_stretch")], np.int64), parts
+    return np.array([_kernel_kind(scheme), by_column, *layout, kernels.entry("lines.decode_stretch")], np.int64), parts
 
 
 def _aligned_zeros(size: int) -> np.ndarray:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from ckptfix.formats import definitions
-from ckptfix.formats.packed import Packed
-from ckptfix.formats.schemes import Dense, Fp8, Integer
+from ckptfix.formats.packed import Packed, decode
+from ckptfix.formats.schemes import Dense, Fp8, Integer, Mxfp4, Nvfp4, ScaledFp4
 from ckptfix.models.matrix import Matrix
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.numeric import floats
 
-_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E5M2": torch.float8_e5m2}
 # Decoding in torch takes several times the memory of its result, so threads read side by side but decode in turn.
 _DECODING = threading.Lock()
 
@@ -39,7 +39,11 @@ def tensor(array: Array, device: torch.device) -> torch.Tensor:
 
 def decode_on_device(packed: Packed, device: torch.device) -> torch.Tensor:
     """Send the codes to the device and decode them there, since the values are up to eight times the bytes."""
-    scheme, codes = packed.format, _sent(packed.codes, device)
+    scheme = packed.format
+    has_definition = scheme == Fp8() or isinstance(scheme, Dense | Integer | Nvfp4 | Mxfp4 | ScaledFp4)
+    if not has_definition or packed.column_factors is not None:
+        return _sent(decode(packed), device)
+    codes = _sent(packed.codes, device)
     if isinstance(scheme, Dense):
         return codes.view(_FLOAT_TYPES[scheme.dtype]).float()
     assert packed.scales is not None

@@ -7,7 +7,6 @@ from ckptfix.context import working
 from ckptfix.engines.deployment import resolve_deployment
 from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Refusal, errors
-from ckptfix.formats.schemes import describe
 from ckptfix.mappers.modelopt_config import SIDE_FILE
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.matrix import Matrix
@@ -46,7 +45,7 @@ def _stored_tensors(array: Array | None) -> set[str]:
 
 
 def _format_of(matrix: Matrix) -> str:
-    words = [describe(matrix.stored_format)]
+    words = [matrix.stored_format.describe()]
     if matrix.format.name == "nvfp4" and matrix.input_scale:
         words.append("W4A4")
     if matrix.group_of_column:

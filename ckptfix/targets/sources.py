@@ -1,13 +1,12 @@
 """What a recipe checks of its source, and says of one that it cannot take."""
 
-from ckptfix.formats.schemes import describe
 from ckptfix.models import known_families
 from ckptfix.targets.conversion import Conversion, Unsuitable
 
 
 def describe_experts(conversion: Conversion) -> str:
     """Name the formats that the routed experts are stored in."""
-    formats = dict.fromkeys(describe(matrix.stored_format) for matrix in conversion.model.served_experts())
+    formats = dict.fromkeys(matrix.stored_format.describe() for matrix in conversion.model.served_experts())
     return ", ".join(formats) or "absent"
 
 

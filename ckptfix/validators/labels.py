@@ -6,7 +6,7 @@ import numpy as np
 
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.memory import unpack
-from ckptfix.formats.schemes import Integer, Nvfp4, describe
+from ckptfix.formats.schemes import Integer, Nvfp4
 from ckptfix.mappers.dialect import Declaration, Label
 from ckptfix.mappers.reading import Reading
 from ckptfix.models import known_families
@@ -63,7 +63,7 @@ def _check_matrix(
     if not _matches(matrix, label):
         if label.format == scheme.name and (damage := _check_groups(model, matrix, label, confirmed)):
             return damage
-        detail = f"{file} says {label.describe()}, and the tensors are {describe(scheme)}."
+        detail = f"{file} says {label.describe()}, and the tensors are {scheme.describe()}."
         return finding("label-mismatch", (file, slot.module), detail)
     if label.input_scale and not _module_has_input_scale(model, slot):
         return finding("weight-only-mislabelled", (file, "quant_algo", slot.module))

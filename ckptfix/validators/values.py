@@ -10,8 +10,8 @@ import numpy as np
 from ckptfix.codes import Severity
 from ckptfix.codes.entry import EXPORT_AGAIN
 from ckptfix.findings import Finding, finding
-from ckptfix.formats.floats import E4M3_MAX, E4M3_NAN, FP4_MAX, is_usable_scale, largest_magnitude
-from ckptfix.formats.schemes import Fp8, Integer, Nvfp4
+from ckptfix.formats.floats import E4M3_NAN, is_usable_scale, largest_magnitude
+from ckptfix.formats.schemes import Nvfp4
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.progress import Progress
@@ -75,11 +75,6 @@ def _is_constant(codes: Array) -> bool:
     return all((piece.read() == first.flat[0]).all() for piece in codes.pieces(_SCAN_BYTES))
 
 
-def _largest_code(matrix: Matrix) -> float:
-    scheme = matrix.format
-    return scheme.midpoint if isinstance(scheme, Integer) else E4M3_MAX if isinstance(scheme, Fp8) else FP4_MAX
-
-
 def check_scalar(array: Array, what: str, fix: Remedy | str | None = None) -> Iterator[Finding]:
     """Report a global, input or KV scale that is not positive and finite."""
     if not is_usable_scale(value := scalar(array)):
@@ -116,7 +111,9 @@ def _check_scales(matrix: Matrix, scans: dict[Array, _Scan]) -> Iterator[Finding
 def _largest_weight(matrix: Matrix, scans: dict[Array, _Scan]) -> float | None:
     """The largest weight that the scales allow, where they are sound enough to say."""
     factor = scalar(matrix.global_scale) if matrix.global_scale else 1.0
-    largest_weight = _largest_code(matrix) * max((result.largest for result in scans.values()), default=1.0) * factor
+    largest_weight = (
+        matrix.format.largest_code * max((result.largest for result in scans.values()), default=1.0) * factor
+    )
     return largest_weight if not matrix.is_dense and is_usable_scale(factor) and largest_weight < inf else None
 
 

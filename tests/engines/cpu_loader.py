@@ -80,7 +80,8 @@ def load_rank(checkpoint: Path | str, **deployment: Any) -> LoadedRank:
     # An element that the loader writes ends the same whatever it held before; one that it skips does not.
     twin, config = build_model(checkpoint, **deployment)
     for name, parameter in twin.named_parameters():
-        parameter.data.copy_((~_bits(initial[name])).view(parameter.dtype))
+        if not (name.endswith("input_scale") and (initial[name] == 1).all()):  # There, 1 tells vLLM "not yet loaded".
+            parameter.data.copy_((~_bits(initial[name])).view(parameter.dtype))
     _load(twin, config, Path(checkpoint))
     differences = {name: _bits(value) != _bits(loaded[name]) for name, value in _snapshot(twin).items()}
     unfilled = {name: mask for name, mask in differences.items() if mask.any()}

@@ -19,7 +19,7 @@ STEP = 2 * LANES
 STRETCH = 1024
 SCRATCH_BYTES = 18 * STRETCH
 """For each side of a comparison, two stretches of floats and one of bytes."""
-F32, BF16, F16, E4M3, FP4, INT4, INT8 = range(7)
+F32, BF16, F16, E5M2, E4M3, FP4, INT4, INT8 = range(8)
 
 _loading = threading.Lock()
 _loaded: dict[str, tuple[int, Any]] = {}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptfix.formats.kernels import BF16, E4M3, F16, FP4, INT4, INT8, LANES, STRETCH
+from ckptfix.formats.kernels import BF16, E4M3, E5M2, F16, FP4, INT4, INT8, LANES, STRETCH
 from ckptfix.formats.kernels.compiler import part
 from ckptfix.formats.kernels.vectors import array_at, bits_of_float, call_kernel, float_from_bits, widen_and_scale
 
@@ -78,6 +78,9 @@ def _read_floats(kind: int, line: int, start: int, count: int, target: int) -> N
     elif kind == E4M3:
         for i in range(count):
             out[i] = _small_float(i32(octets[i]), 8, 3, 7, 0x7F)
+    elif kind == E5M2:
+        for i in range(count):
+            out[i] = _small_float(i32(octets[i]), 8, 2, 15, 0x7C)
     else:
         singles = array_at(line + 4 * start, count, np.float32)
         for i in range(count):
@@ -155,9 +158,13 @@ def _decode_row(lines: MatrixInMemory, row: int, start: int, count: int, target:
     zeros = array_at(lines.zeros + row * lines.scale_pitch, lines.scale_pitch >> 2, np.float32)
     if lines.kind <= E4M3:
         _read_floats(lines.kind, line, start, count, target)
-        scale = scales[0] if lines.scales else f32(1)
-        for i in range(count if lines.scales else 0):
-            out[i] *= scale
+        group, done = start // size, 0
+        while lines.scales and done < count:
+            length = min((group + 1) * size - start, count) - done
+            values, scale = array_at(target + 4 * done, length, np.float32), scales[group]
+            for i in range(length):
+                values[i] *= scale
+            group, done = group + 1, done + length
         return
     read_row_codes(lines.kind, line, start, count, spare)
     half, midpoint = (f32(1), f32(128)) if lines.kind == INT8 else (f32(0.5), f32(8))
