@@ -157,7 +157,8 @@ def model_of(folder):
 def decoded(folder):
     """Every matrix, bias and other tensor as float32."""
     model = model_of(folder)
-    arrays = {name: matrix.decoded() for name, matrix in model.matrices.items()}
+    embeddings = {slot.name: f"{slot.name}.weight" for slot in model.slots("embedding")}
+    arrays = {embeddings.get(name, name): matrix.decoded() for name, matrix in model.matrices.items()}
     arrays |= {f"{name}.bias": matrix.bias for name, matrix in model.matrices.items() if matrix.bias}
     return {name: torch.tensor(floats(array)) for name, array in (arrays | dict(model.tensors)).items()}
 

@@ -15,17 +15,22 @@ Examples:
   ckptfix inspect org/model --json"""
 
 
+def _size(report: InspectReport, key: str) -> str:
+    size, original = report.sizes[key], report.original_sizes[key]
+    if lengths := report.layer_sizes.get(key):
+        return f"{key} {lengths[0]} to {size} by layer"
+    return f"{key} {size}" if size == original else f"{key} {size} (padded from {original})"
+
+
 def _facts(report: InspectReport) -> dict[str, str]:
-    original = report.original_sizes
-    sizes = (
-        f"{key} {size}" if size == original[key] else f"{key} {size} (padded from {original[key]})"
-        for key, size in report.sizes.items()
-    )
+    sizes = (_size(report, key) for key in report.sizes)
+    model = f"{report.family} (inferred from its tensors)" if report.inferred else f"{report.family}"
     degrees = [", ".join(map(str, tp)) or "none" for tp in (report.tp, report.tp_with_ep)]
     scales = "with stored scales" if report.kv_scales else "with scales of 1"
     stored = f"{format_bytes(report.bytes)} in {counted(report.tensors, 'tensor')}"
     return {
-        "Model": f"{report.family}, {counted(report.layers, 'layer')}, {counted(report.experts, 'expert')}",
+        "Wrapper": report.wrapper or "",
+        "Model": f"{model}, {counted(report.layers, 'layer')}, {counted(report.experts, 'expert')}",
         "Producer": report.producer or "not recorded",
         "Layout": f"{report.dialect}, gate and up {report.gate_up}" if report.gate_up else f"{report.dialect}",
         "KV cache": f"{report.kv_cache}, {scales}" if report.kv_cache else "",

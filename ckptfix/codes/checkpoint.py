@@ -17,7 +17,7 @@ NAMES: tuple[Code, ...] = (
         "error",
         "ckptfix does not read this quantization format.",
         "It cannot say whether the checkpoint serves.",
-        "Quantize to NVFP4, MXFP4, FP8, or 4-bit or 8-bit GPTQ.",
+        "Quantize the original model to NVFP4, MXFP4, FP8, or 4-bit or 8-bit integers.",
     ),
     Code(
         "tensor-missing",
@@ -94,7 +94,7 @@ VALUES: tuple[Code, ...] = (
     Code(
         "scale-degenerate",
         "error",
-        "A global or input scale is zero, negative, or so small that its reciprocal overflows.",
+        "A global, input or FP8 scale is zero, negative, or so small that its reciprocal overflows.",
         "The layer gives zeros or NaN.",
         CONVERT_LOSSY,
         "lossy",
@@ -130,12 +130,27 @@ VALUES: tuple[Code, ...] = (
         by_converting("To keep them, use --to humming where the family has that layout, or run:", "--to", "bf16"),
     ),
     Code(
+        "scale-range-exceeded",
+        "warning",
+        "The exponents of an MXFP4 matrix span more than NVFP4's block scales can hold.",
+        "Its smallest blocks are rounded, most of them to zero.",
+        by_converting("To keep them, use --to mxfp4 or --to bf16. To accept the loss, run:", "--allow-lossy"),
+    ),
+    Code(
         "input-scale-missing",
         "error",
         "Some experts have no input scale, as when calibration never reached them.",
         "A kernel that quantizes activations reads uninitialized memory.",
         DROP_OR_GUESS_INPUT_SCALES,
         "lossy",
+    ),
+    Code(
+        "input-scale-unused",
+        "info",
+        "There are input scales under a weight-only label.",
+        "The label is the truth: activations are not quantized, and the engine discards these scales.",
+        "Nothing to do. ckptfix convert leaves them out.",
+        "automatic",
     ),
     Code(
         "input-scale-copied",
@@ -240,9 +255,9 @@ CONFIG: tuple[Code, ...] = (
     Code(
         "architecture-unknown",
         "error",
-        "The model is of no family that ckptfix knows.",
-        "ckptfix cannot say whether it serves.",
-        "Use a checkpoint whose model_type is one of those that the finding names.",
+        "config.json does not say which model this is.",
+        "The engine cannot tell which model to build.",
+        "Restore model_type and architectures from the original model's config.json.",
     ),
     Code(
         "label-mismatch",

@@ -27,6 +27,8 @@ class Verdict:
     quantized_linear_inputs: tuple[str, ...] = ()
     """The formats in which the other linear layers' kernels read their input scales."""
     quantizes_kv_cache: bool = False
+    unfit_matrices: tuple[str, ...] = ()
+    """The quantized linear layers that have an error here, and would have none in bf16."""
     workaround: Deployment | None = None
     """The deployment with the flags that avoid the engine faults found, where some do."""
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptfix.formats.schemes import Dense, Format
+from ckptfix.models.architecture import Architecture
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.models.slots import QKV_ROLES, ExpertGroup
 from ckptfix.storage.documents import section, whole_number
 
-_KEY_OF_ONE_PROJECTION = re.compile(r"\.experts\.\d+\.down_proj\.")
+_KEY_OF_ONE_PROJECTION = re.compile(r"\.experts\.(?:\d+\.down_proj|down_projs\.\d+)\.")
 
 
 class ModuleTraits(NamedTuple):
@@ -26,6 +27,9 @@ class ModuleTraits(NamedTuple):
     """For experts, the width of their input: the hidden or latent size."""
     per_channel: bool
     has_input_scale: bool
+    activations: str | None
+    """The format that the producer rounds the inputs to."""
+    has_input_factors: bool
     act_order: bool
     uniform: bool
     """Whether the matrices that an engine fuses into this module have one group size and symmetry."""
@@ -44,6 +48,12 @@ class ModuleClass:
     """Each module with these traits, and its matrices; for experts, those of the first expert."""
     algorithm: str
     """The whole checkpoint's `quant_algo` if it is ModelOpt's, else empty."""
+
+    def layer_view(self, architecture: Architecture) -> Architecture:
+        """Return the architecture with the settings of the first of these modules' layers."""
+        module = next(iter(self.modules))
+        layer = next((layer for layer in architecture.layer_settings if module.startswith(f"{layer}.")), "")
+        return architecture.for_layer(layer)
 
     def keys(self, *pieces: str) -> list[str]:
         """The stored names of these pieces of each matrix, such as `scales` or `bias`."""
@@ -69,6 +79,8 @@ def _traits(kind: str, role: str, joined: list[Matrix], channels: bool, stored_a
         *first.shape,
         per_channel,
         has_input_scale=any(matrix.input_scale for matrix in joined),
+        activations=first.activations,
+        has_input_factors=any(matrix.input_factors for matrix in joined),
         act_order=any(matrix.group_of_column for matrix in joined),
         # Formats of different names are a fault of the files, and reported there.
         uniform=per_channel or first.is_dense or len(formats) == len({scheme.name for scheme in formats}),
@@ -91,9 +103,13 @@ def _modules(model: Model) -> Iterator[tuple[str, ModuleTraits, list[Matrix]]]:
         if not expert_group.name.startswith("mtp."):
             yield expert_group.name, *_expert_traits(model, expert_group, channels)
     for name, slot in model.architecture.matrices.items():
-        if slot.expert is not None or slot.is_mtp or name not in model.matrices or slot.role in QKV_ROLES[1:]:
+        is_fused_with_q = slot.kind == "attention" and slot.role in QKV_ROLES[1:]
+        if slot.expert is not None or slot.is_mtp or name not in model.matrices or is_fused_with_q:
             continue
-        if slot.role == QKV_ROLES[0]:
+        if slot.kind in ("embedding", "tower"):
+            if not model.matrices[name].is_dense:
+                yield name, _traits(slot.kind, slot.kind, [model.matrices[name]], channels), [model.matrices[name]]
+        elif slot.role == QKV_ROLES[0]:
             joined = [model.matrices[name.removesuffix(slot.role) + role] for role in QKV_ROLES]
             yield name, _traits(slot.kind, "qkv_proj", joined, channels), joined
         else:

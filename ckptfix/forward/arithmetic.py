@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ckptfix.formats.floats import E4M3_MAX, FP4_MAX, is_usable_scale
-from ckptfix.formats.schemes import Fp8, Nvfp4
+from ckptfix.formats.schemes import Fp8
+from ckptfix.forward.weights import tensor
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.slots import Slot
 from ckptfix.storage.arrays import Array
@@ -66,9 +67,11 @@ def quantized(values: torch.Tensor, scheme: str, largest: float | None = None) -
     return (_to_e2m1(groups / steps.clamp_min(_TINY)) * steps).flatten(-2)[..., :width]
 
 
-def has_quantized_inputs(matrix: Matrix) -> bool:
-    """Whether some kernel would round this matrix's inputs with its input scale."""
-    return matrix.input_scale is not None and isinstance(matrix.format, Fp8 | Nvfp4)
+def input_rounding(matrix: Matrix) -> str | None:
+    """Return `fp8` or `nvfp4`, whichever stands for the rounding that some kernel would give this matrix's inputs."""
+    if isinstance(matrix.format, Fp8) and matrix.format.scaling == "block":  # Kernels do so whatever the label says.
+        return "fp8"
+    return matrix.activations and ("nvfp4" if matrix.activations.endswith("4") else "fp8")
 
 
 @dataclass
@@ -143,10 +146,18 @@ class Arithmetic:
     def entering(self, slot: Slot, matrix: Matrix, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         """The inputs as the projection's kernel sees them."""
         rows = self.stored(rows, owners)
-        if not (matrix.input_scale and has_quantized_inputs(matrix)):
+        if (scheme := input_rounding(matrix)) is None:
             return rows
-        scheme = matrix.format.name
-        if is_usable_scale(allowed := matrix.largest_input()):  # The check of the values reports the others.
+        if matrix.input_factors is None:
+            return self._quantized(slot, matrix, scheme, rows, owners)
+        factors = tensor(matrix.input_factors, rows.device)  # The decoded weights have them too.
+        return self._quantized(slot, matrix, scheme, rows * factors, owners) / factors
+
+    def _quantized(
+        self, slot: Slot, matrix: Matrix, scheme: str, rows: torch.Tensor, owners: torch.Tensor
+    ) -> torch.Tensor:
+        # The check of the values reports the scales that are not usable.
+        if matrix.input_scale and is_usable_scale(allowed := matrix.largest_input()):
             self._measure(Range(slot, scheme), matrix.input_scale.origin, allowed, rows[owners == 0])
             served = [bool(v.kernels and v.kernels.quantizes_inputs(slot, scheme)) for v in self.variants]
             rows = self._rounded(rows, owners, served, scheme, allowed)

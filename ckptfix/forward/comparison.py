@@ -184,7 +184,7 @@ class _SideBySide:
     def _run_batch(self, batch: Prompts) -> None:
         for runner in filter(None, (self.ours, self.theirs, self.control)):
             runner.prompts = batch
-        name = self.ours.model.architecture.embedding
+        name = f"{self.ours.model.architecture.embedding}.weight"
         given = require_finite(name, self.theirs.embed(), _REFERENCE)
         own = require_finite(name, self.ours.embed()[:1])
         self.figures[name].add(drift=_errors(own[0], given[0]))
@@ -213,7 +213,7 @@ class _SideBySide:
         outcome.layers.append(replace(layer, ok=not faults))
 
     def _judge_sublayers(self, outcome: Outcome) -> None:
-        name = self.ours.model.architecture.embedding
+        name = f"{self.ours.model.architecture.embedding}.weight"
         # No later part would show it, as each is given the reference's states.
         if name in self.figures and (error := float(self.figures[name]["drift"].median())) > _LEAST_LIMIT:
             outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}, by {error:.0%}.")

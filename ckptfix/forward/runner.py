@@ -106,9 +106,9 @@ class Runner:
         with _in_transformers():
             self.layers = build_layers(model.architecture, settings or model.architecture.settings)
         self.sublayers = model.architecture.sublayers
-        embedding = model.tensors[model.architecture.embedding]
+        self.embedding = model.matrices[model.architecture.embedding]
         self.head = model.matrices["lm_head"]
-        self.width = embedding.shape[1]
+        self.width = self.embedding.shape[1]
         self._names: dict[str, list[str]] = {}
         for name in (*model.matrices, *model.tensors):
             self._names.setdefault(".".join(name.split(".")[:4]), []).append(name)
@@ -121,7 +121,7 @@ class Runner:
         return sum(matrix.codes.nbytes for matrix in self.matrices(index).values())
 
     def embed(self) -> torch.Tensor:
-        table, tokens = self.model.tensors[self.model.architecture.embedding], self.prompts.flat
+        table, tokens = self.embedding.decoded(), self.prompts.flat
         rows = {token: tensor(table[token : token + 1], torch.device("cpu")) for token in set(tokens)}
         hidden = torch.cat([rows[token] for token in tokens]).to(self.device)
         return self.arithmetic.stored(hidden.repeat(len(self.arithmetic.variants), 1, 1))

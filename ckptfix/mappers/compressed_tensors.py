@@ -1,4 +1,4 @@
-"""compressed-tensors: NVFP4, MXFP4 and packed integers, each matrix [out, in].
+"""compressed-tensors: FP4, FP8 and integers, each matrix [out, in].
 
 llm-compressor splits stacked experts into gate, up and down. vLLM takes integer ones as w13 and w2 for each expert.
 """
@@ -9,9 +9,10 @@ import numpy as np
 
 from ckptfix.findings import finding
 from ckptfix.formats.memory import pack, unpack
-from ckptfix.formats.schemes import Integer, Mxfp4, Nvfp4, ceil_div
+from ckptfix.formats.schemes import Fp8, Integer, Mxfp4, Mxfp8, Nvfp4, ceil_div
 from ckptfix.mappers import compressed_tensors_config, dense
 from ckptfix.mappers.dialect import Dialect
+from ckptfix.mappers.fp8_scales import read_fp8, stored_scales
 from ckptfix.mappers.fused import (
     Experts,
     Projection,
@@ -22,16 +23,16 @@ from ckptfix.mappers.fused import (
     read_fused,
     stacked,
 )
-from ckptfix.mappers.integers import is_act_order, zero_points_fit
+from ckptfix.mappers.integers import is_act_order, read_signed, zero_points_fit
 from ckptfix.mappers.kv_scales import on_attention
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
 from ckptfix.mappers.writing import assemble
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
-from ckptfix.models.slots import ExpertGroup, Slot
-from ckptfix.storage.arrays import Array, Computed, constant
-from ckptfix.storage.checkpoint import Checkpoint
-from ckptfix.storage.numeric import elementwise
+from ckptfix.models.slots import ExpertGroup, Size, Slot
+from ckptfix.storage.arrays import Array, Computed, Shape, constant
+from ckptfix.storage.checkpoint import CONFIG, Checkpoint
+from ckptfix.storage.numeric import elementwise, relabelled
 
 
 def _reciprocal(value: np.ndarray) -> np.ndarray:
@@ -91,20 +92,44 @@ def _read_integers(reader: Reader, prefix: str, rows: int, columns: int) -> Matr
     scales = reader.take(f"{prefix}weight_scale", (rows, columns // size))
     order = _column_groups(reader, f"{prefix}weight_g_idx", columns, size)
     matrix = Matrix(Integer(width, size), codes, scales, group_of_column=order)
-    reader.unclaimed.pop(f"{prefix}weight_shape", None)  # It repeats the config, and no engine reads it.
+    reader.pass_over(f"{prefix}weight_shape")  # It repeats the config, and no engine reads it.
     if f"{prefix}weight_zero_point" not in reader:
         return matrix
     shape = (ceil_div(rows * width, 32), columns // size)
     return _with_zero_points(reader, matrix, reader.take(f"{prefix}weight_zero_point", shape, ("I32",)).T)
 
 
+def _read_unpacked(reader: Reader, slot: Slot) -> Matrix:
+    dtype, inputs = reader.peek(f"{slot.name}.weight").dtype, f"{slot.name}.input_scale"
+    if dtype not in ("F8_E4M3", "I8"):
+        return dense.read_matrix(reader, slot)
+    matrix = read_signed(reader, slot) if dtype == "I8" else read_fp8(reader, slot, "weight_scale")
+    return replace(matrix, input_scale=reader.float_scalar(inputs) if inputs in reader else None)
+
+
+def _matrix_shape(reader: Reader, module: str, codes: Array) -> Shape:
+    rows, words = codes.shape
+    if codes.dtype != "I32":
+        return rows, 2 * words if codes.dtype == "U8" else words
+    stored = reader.unclaimed.get(f"{module}.weight_shape")
+    if (
+        stored
+        and stored.shape == (2,)
+        and reader.has_data
+        and (columns := int(stored.read()[1])) in (4 * words, 8 * words)
+    ):
+        return rows, columns
+    label = reader.label(Slot(module, "linear", (Size(rows), Size(words)), ""))
+    bits = label.format.removeprefix("int") if label else ""
+    if bits in ("1", "2", "3", "5", "6", "7"):
+        raise unsupported(codes.origin, f"The weights are {bits}-bit integers; only 4 and 8 bits are read.")
+    return rows, words * (4 if bits == "8" else 8)
+
+
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
     """Read one linear layer, in whichever format its tensors show."""
     if dense.is_left_dense(reader, slot, "weight_packed"):
-        if f"{slot.name}.weight_scale" in reader:
-            detail = "The weights are compressed-tensors FP8 or unpacked integers, which are not read."
-            raise unsupported(f"{slot.name}.weight", detail)
-        return dense.read_matrix(reader, slot)
+        return _read_unpacked(reader, slot)
     read = _read_fp4 if reader.peek(f"{slot.name}.weight_packed").dtype == "U8" else _read_integers
     return replace(read(reader, f"{slot.name}.", *slot.shape), bias=reader.bias(slot))
 
@@ -143,8 +168,31 @@ def _packed_zeros(matrix: Matrix) -> Array | None:
     return Computed("I32", (zeros.shape[1], words), lambda values: pack(np.pad(values.T, spare), scheme.bits), zeros)
 
 
+def _divisor(multiplier: Array | None) -> Array | None:
+    return multiplier and elementwise(multiplier, "F32", _reciprocal).reshaped((1,))
+
+
+def _write_floats(matrix: Matrix) -> dict[str, Array]:
+    if isinstance(matrix.format, Fp8 | Mxfp8):
+        scales, inputs = stored_scales(matrix), matrix.input_scale
+        return present(
+            weight=matrix.codes,
+            weight_scale=scales.reshaped(scales.shape or (1,)),
+            input_scale=inputs and inputs.reshaped((1,)),
+        )
+    is_mxfp4 = isinstance(matrix.format, Mxfp4)
+    return present(
+        weight_packed=matrix.codes,
+        weight_scale=matrix.scales and relabelled(matrix.scales, "U8" if is_mxfp4 else "F8_E4M3"),
+        weight_global_scale=_divisor(matrix.global_scale),
+        input_global_scale=_divisor(matrix.input_scale),
+    )
+
+
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
-    """Return the tensors of one integer linear layer."""
+    """Return the tensors of one quantized linear layer. Integers are packed."""
+    if not isinstance(matrix.format, Integer):
+        return prefixed(f"{name}.", _write_floats(matrix) | present(bias=matrix.bias))
     zeros = _packed_zeros(matrix)
     parts = present(
         weight_packed=matrix.codes,
@@ -175,10 +223,23 @@ def _write_kv_scale(name: str, scale: Array) -> dict[str, Array]:
 
 
 def write(model: Model) -> Checkpoint:
-    """Plan a checkpoint whose quantized matrices are all integers."""
+    """Plan a checkpoint in the compressed-tensors layout."""
     config = compressed_tensors_config.write_config(model)
     write_experts = _write_experts if model.architecture.family.stacks_experts else None
     return assemble(model, config, write_matrix, write_experts, _write_kv_scale)
 
 
-DIALECT = Dialect("compressed-tensors", read_matrix, _read_experts, compressed_tensors_config.declarations)
+def _write_as_stored(name: str, matrix: Matrix) -> dict[str, Array] | None:
+    is_unpacked = isinstance(matrix.format, Integer) and not matrix.codes.origin.endswith("weight_packed")
+    return None if is_unpacked or matrix.group_of_column else write_matrix(name, matrix)
+
+
+DIALECT = Dialect(
+    "compressed-tensors",
+    read_matrix,
+    _read_experts,
+    compressed_tensors_config.declarations,
+    _matrix_shape,
+    _write_as_stored,
+    relabel=lambda model, faults: {CONFIG: compressed_tensors_config.write_config(model, as_stored=True)},
+)

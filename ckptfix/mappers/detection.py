@@ -2,13 +2,14 @@
 
 from ckptfix.findings import Refusal, finding
 from ckptfix.mappers import (
+    awq,
     compressed_tensors,
     compressed_tensors_config,
     dense,
+    fp8,
     gptq,
     humming,
     modelopt,
-    modelopt_config,
     openai_mxfp4,
     plugin,
     plugin_cutlass,
@@ -16,16 +17,21 @@ from ckptfix.mappers import (
     plugin_nvfp4,
 )
 from ckptfix.mappers.dialect import Dialect
-from ckptfix.mappers.reader import unsupported
+from ckptfix.mappers.unsupported import refuse_unsupported
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section
 
 _PLUGIN_LAYOUTS = {
     layout.name: layout for layout in (plugin_nvfp4.DIALECT, plugin_marlin.DIALECT, plugin_cutlass.DIALECT)
 }
-_BY_SUFFIX = {".qweight": gptq.DIALECT, "weight_packed": compressed_tensors.DIALECT, "blocks": openai_mxfp4.DIALECT}
-_ROTATION_KEYS = ("rotated", "transform_config", "rotation_config", "spinquant_config")
-_READ_METHODS = (*gptq.METHODS, compressed_tensors_config.METHOD, *openai_mxfp4.METHODS, None)
+
+
+_BY_SUFFIX = {
+    "weight_packed": compressed_tensors.DIALECT,
+    "_blocks": openai_mxfp4.DIALECT,
+    "_proj.blocks": openai_mxfp4.DIALECT,
+    fp8.BLOCK_SCALES: fp8.DIALECT,
+}
 
 
 def quantization_config(checkpoint: Checkpoint) -> Document:
@@ -36,22 +42,6 @@ def quantization_config(checkpoint: Checkpoint) -> Document:
     return merged | section(checkpoint.config, "quantization_config")
 
 
-def _refuse_unread_schemes(checkpoint: Checkpoint, config: Document) -> None:
-    method = config.get("quant_method")
-    words = [str(config.get(key)) for key in ("quant_method", "packing_format", "checkpoint_format")]
-    words += [str(settings["quant_algo"]) for settings in modelopt_config.settings_by_file(checkpoint).values()]
-    if any("awq" in word.lower() for word in words):
-        raise unsupported((CONFIG, "quantization_config"), "The checkpoint is AWQ, which is not read.")
-    if method not in _READ_METHODS and not str(method).startswith("modelopt"):
-        raise unsupported((CONFIG, "quant_method"), f"The quantization method {str(method)[:40]} is not read.")
-    if rotations := [key for key in _ROTATION_KEYS if config.get(key)]:
-        detail = f"The weights are rotated ({rotations[0]}), and need transforms at run time."
-        raise unsupported((CONFIG, "quantization_config", *rotations), detail)
-    if method in gptq.METHODS and config.get("checkpoint_format", "gptq") not in ("gptq", "gptq_v2", None):
-        detail = f"The GPTQ checkpoint format {str(config['checkpoint_format'])[:40]} is not read."
-        raise unsupported((CONFIG, "checkpoint_format"), detail)
-
-
 def _plugin_dialect(config: Document) -> Dialect:
     version, layout = config.get("layout_version"), config.get("layout")
     if version != plugin.LAYOUT_VERSION or not isinstance(layout, str) or layout not in _PLUGIN_LAYOUTS:
@@ -60,16 +50,32 @@ def _plugin_dialect(config: Document) -> Dialect:
     return _PLUGIN_LAYOUTS[layout]
 
 
+def _producers_dialect(checkpoint: Checkpoint, method: object) -> Dialect:
+    tensors = checkpoint.tensors
+
+    def has(suffix: str) -> bool:
+        return any(name.endswith(suffix) for name in tensors)
+
+    if has(".qweight"):
+        return awq.DIALECT if awq.is_packed_along_outputs(tensors) else gptq.DIALECT
+    for suffix, dialect in _BY_SUFFIX.items():
+        if has(suffix):
+            return dialect
+    # Some older models keep their attention masks as bytes.
+    codes = (name for name, array in tensors.items() if array.dtype in ("U8", "I8", "F8_E4M3"))
+    if all(name.endswith(("bias", "mask")) for name in codes):
+        return dense.DIALECT
+    # These two can spell FP8 and int8 just as ModelOpt does.
+    by_label = {compressed_tensors_config.METHOD: compressed_tensors.DIALECT, fp8.METHOD: fp8.DIALECT}
+    return modelopt.DIALECT if has("weight_scale_2") else by_label.get(str(method), modelopt.DIALECT)
+
+
 def detect(checkpoint: Checkpoint, config: Document) -> Dialect:
     """Tell the checkpoint's dialect. Raises Refusal for a scheme that is not read."""
     if config.get("quant_method") == plugin.METHOD or {"layout", "layout_version"} <= config.keys():
         return _plugin_dialect(config)
     if config.get("quant_method") == humming.METHOD:
         return humming.DIALECT
-    _refuse_unread_schemes(checkpoint, config)
-    for suffix, dialect in _BY_SUFFIX.items():
-        if any(name.endswith(suffix) for name in checkpoint.tensors):
-            return dialect
-    if not any(array.dtype in ("U8", "F8_E4M3") for array in checkpoint.tensors.values()):
-        return dense.DIALECT
-    return compressed_tensors.DIALECT if config.get("format") == "float-quantized" else modelopt.DIALECT
+    dialect = _producers_dialect(checkpoint, config.get("quant_method"))
+    refuse_unsupported(checkpoint, config, dialect.name)
+    return dialect

@@ -1,58 +1,20 @@
 """What each on-disk dialect provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from ckptfix.mappers.label import Declaration
 from ckptfix.mappers.reader import Reader
 from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
 from ckptfix.models.slots import ExpertGroup, Slot
+from ckptfix.storage.arrays import Array, Shape
 from ckptfix.storage.checkpoint import Checkpoint
+from ckptfix.storage.documents import Document
 
 
-class Label(NamedTuple):
-    """What a config says of one module. None stands for what it leaves open."""
-
-    format: str
-    """A format's name, or `dense`."""
-    group_size: int | None = None
-    input_scale: bool | None = None
-    symmetric: bool | None = None
-    may_be_dense: bool = False
-
-    def describe(self) -> str:
-        """Put the claim in the words that describe a format."""
-        words = [self.format]
-        if self.group_size:
-            words.append(f"g{self.group_size}")
-        if self.symmetric:
-            words.append("symmetric")
-        return " ".join(words)
-
-
-def kv_cache_format(scheme: object) -> str | None:
-    """Name a KV cache's format, from a name such as `FP8` or from a scheme with `num_bits` and `type`."""
-    if not isinstance(scheme, dict):
-        name = str(scheme or "none").lower()[:20]
-        return None if name == "none" else name
-    described = f"{scheme.get('type', 'float')}{scheme.get('num_bits')}"[:20]
-    return {"float8": "fp8", "float4": "nvfp4"}.get(described, described) if scheme else None
-
-
-@dataclass(frozen=True)
-class Declaration:
-    """One quantization config, reduced to what can be checked against the tensors."""
-
-    file: str
-    label: Callable[[Slot], Label | None]
-    """None where the config says nothing that the engine would act on."""
-    list_key: str = "quantization_config"
-    """The key that says which modules are quantized."""
-    listed: tuple[str, ...] = ()
-    kv_cache: str | None = None
-    """The format that it declares for the KV cache, such as `fp8`."""
-    wrong_keys: tuple[str, ...] = ()
-    """Settings that the dialect itself can see are wrong."""
+def _shape_as_stored(reader: Reader, module: str, codes: Array) -> Shape:
+    return codes.shape
 
 
 @dataclass(frozen=True)
@@ -65,3 +27,9 @@ class Dialect:
     """The experts of one layer, or None where they are stored one matrix at a time."""
     declarations: Callable[[Checkpoint], list[Declaration]]
     """Empty where no config names this dialect."""
+    matrix_shape: Callable[[Reader, str, Array], Shape] = _shape_as_stored
+    """A module's [out, in], from its codes and the tensors beside them, for a model that no config describes."""
+    write_matrix: Callable[[str, Matrix], dict[str, Array] | None] = lambda name, matrix: None
+    """The tensors of a quantized matrix, or None for a format that ckptfix reads in this dialect but does not write."""
+    relabel: Callable[[Model, Container[str]], dict[str, Document]] | None = None
+    """The quantization configs that are true to the model, by file, given the codes of the faults in the old ones."""

@@ -1,8 +1,9 @@
 """GPTQ as OneComp, GPTQModel and auto-round write it: 32-bit words [in/8, out], zero points, scales and g_idx."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from statistics import median
+from typing import Any
 
 import numpy as np
 
@@ -10,17 +11,52 @@ from ckptfix.findings import Refusal, finding
 from ckptfix.formats.memory import unpack
 from ckptfix.formats.schemes import Integer, ceil_div
 from ckptfix.mappers import dense
-from ckptfix.mappers.dialect import Declaration, Dialect, Label
+from ckptfix.mappers.dialect import Dialect
 from ckptfix.mappers.integers import BAND, is_act_order, zero_points_fit
+from ckptfix.mappers.label import Declaration, Label
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
+from ckptfix.mappers.settings import Schema, any_value, one_of
 from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
 from ckptfix.models.slots import ExpertGroup, Slot
-from ckptfix.storage.arrays import Array, Computed
+from ckptfix.storage.arrays import Array, Computed, Shape
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, texts, whole_number
 
 METHODS = ("gptq", "mixed_gptq", "gptq_marlin", "auto-round", "auto_round")
 SIDE_FILES = ("quantize_config.json", "quantization_config.json")
+
+
+def _is_16_bits(bits: Any) -> bool:
+    return (whole_number(bits) or 0) >= 16
+
+
+_MODULE_SETTINGS: Schema = {
+    **any_value("bits group_size groupsize sym desc_act actorder mse fallback scale_dtype"),
+    **any_value("act_data_type act_group_size act_sym act_dynamic"),
+    "act_bits": _is_16_bits,
+    "data_type": one_of("int", "int_sym", "int_asym", "fp", "float", "fp16", "bf16", "fp32"),
+}
+SETTINGS: Schema = {
+    **_MODULE_SETTINGS,
+    # The layout.
+    **any_value("quant_method method provider packing_format backend lm_head static_groups is_marlin_format"),
+    **dict.fromkeys(("format", "checkpoint_format"), one_of("gptq", "gptq_v2")),
+    "pack_dtype": one_of("int32", "torch.int32"),
+    # Which modules are quantized, and how.
+    **any_value("modules_in_block_to_quantize modules_to_not_convert block_name_to_quantize to_quant_block_names"),
+    **any_value("quant_block_list quantized_layer_names quantization_bits mlp_groupsize mlp_wbits module_bits"),
+    **{key: {"*": _MODULE_SETTINGS} for key in ("dynamic", "extra_config", "regex_config")},
+    # How the codes were found.
+    **any_value("meta damp_percent damp_auto_increment true_sequential act_group_aware tokenizer pad_token_id"),
+    **any_value("batch_size model_seqlen seqlen nsamples iters lr minmax_lr amp gradient_accumulate_steps"),
+    **any_value("enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input supported_types"),
+    **any_value("low_gpu_mem_usage cache_block_outputs module_name_preceding_first_block fp32_had train_bs sampler"),
+    **any_value("model_name_or_path model_file_base_name pack_impl static_attention_granularity static_kv_granularity"),
+    # Which kernel transformers runs.
+    **any_value("use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length"),
+}
+
 _PER_MODULE_KEYS = ("dynamic", "extra_config", "quantization_bits", "mlp_groupsize", "mlp_wbits")
 # Trained weights average far less than a step from zero, so a mean of a whole step shows a shifted zero point.
 _USUAL_MEAN = 0.3
@@ -42,7 +78,7 @@ def _stores_true_zeros(config: Document) -> bool:
 def _module_settings(config: Document, slot: Slot) -> Document:
     """OneComp's settings for one module, over the top-level ones."""
     layers, index = config.get("quantization_bits"), slot.layer.rpartition(".")[2]
-    if not isinstance(layers, list) or not index or slot.is_mtp or int(index) >= len(layers):
+    if not isinstance(layers, list) or not index.isdigit() or slot.is_mtp or int(index) >= len(layers):
         return config
     own = section(layers[int(index)], slot.name.removeprefix(f"{slot.layer}."))
     return {**config, **own, **section(own, "params")} if own else config
@@ -50,8 +86,6 @@ def _module_settings(config: Document, slot: Slot) -> Document:
 
 def _bits(reader: Reader, name: str, rows: int, columns: int) -> int:
     words = reader.peek(name)
-    if len(words.shape) == 2 and words.shape[0] == columns and words.shape[1] * 8 == rows:
-        raise unsupported(words.origin, "The weights are packed along the outputs, as AWQ does; AWQ is not read.")
     bits = words.shape[0] * 32 / columns if words.shape else 0
     if bits in (2, 3, 5, 6):
         raise unsupported(words.origin, f"The weights are {bits:.0f}-bit GPTQ; only 4 and 8 bits are read.")
@@ -153,10 +187,11 @@ def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
     scales = reader.take(f"{name}.scales", (groups, rows))
     zeros = reader.take(f"{name}.qzeros", (groups, ceil_div(rows * bits, 32)), ("I32",))
     matrix = Matrix(Integer(bits, size), words.T, scales.T, group_of_column=order if act_order else None)
-    return _with_zero_points(reader, slot, replace(matrix, bias=_bias(reader, slot)), zeros, reader.zero_offset)
+    return _with_zero_points(reader, slot, replace(matrix, bias=read_bias(reader, slot)), zeros, reader.zero_offset)
 
 
-def _bias(reader: Reader, slot: Slot) -> Array | None:
+def read_bias(reader: Reader, slot: Slot) -> Array | None:
+    """Read a quantized matrix's bias, or pass over one that the model does not have."""
     name = f"{slot.name}.bias"
     if not slot.has_bias and name in reader and not (reader.has_data and reader.peek(name).read().any()):
         # Some GPTQ packers give every linear a bias, all zero where the model has none.
@@ -205,4 +240,31 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
     return [_declaration(file, config) for file, config in settings_by_file(checkpoint)]
 
 
-DIALECT = Dialect("gptq", _read_matrix, _read_experts, _declarations)
+def _matrix_shape(reader: Reader, module: str, codes: Array) -> Shape:
+    if codes.dtype != "I32":
+        return codes.shape
+    words, rows = codes.shape
+    zeros = reader.peek(f"{module}.qzeros").shape
+    bits = round(32 * zeros[-1] / rows) if zeros else 0
+    return rows, words * 32 // (bits or 4)
+
+
+def _relabel(model: Model, faults: Container[str]) -> dict[str, Document]:
+    config = {**model.quantization_config}
+    if config.get("quant_method") not in METHODS:
+        config = {"quant_method": "gptq"}
+    matrices = [matrix for matrix in model.matrices.values() if isinstance(matrix.format, Integer)]
+    if len(sizes := {matrix.format.group_size for matrix in matrices}) == 1:
+        config["group_size"] = sizes.pop()
+    if len(widths := {32 // matrix.format.codes_per_word for matrix in matrices}) == 1:
+        config["bits"] = widths.pop()
+    config["sym"] = not any(matrix.zeros for matrix in matrices)
+    config["desc_act"] = any(matrix.group_of_column for matrix in matrices)
+    if "zero-point-convention" in faults:
+        truth = "gptq" if _stores_true_zeros(config) else "gptq_v2"
+        config |= {"checkpoint_format": truth, **({"format": truth} if "format" in config else {})}
+        config.pop("packing_format", None)
+    return {CONFIG: config}
+
+
+DIALECT = Dialect("gptq", _read_matrix, _read_experts, _declarations, _matrix_shape, relabel=_relabel)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from ckptfix.formats.memory import bytes_to_words, words_to_bytes
 from ckptfix.formats.schemes import Format, Integer, ScaledFp4
 from ckptfix.mappers import dense
-from ckptfix.mappers.dialect import Declaration, Dialect, Label
+from ckptfix.mappers.dialect import Dialect
 from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused
+from ckptfix.mappers.label import Declaration, Label
 from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.mappers.writing import assemble
 from ckptfix.models.matrix import Matrix
@@ -87,7 +88,7 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
     scheme, ignored = _format(config), texts(config.get("ignore"))
 
     def label(slot: Slot) -> Label | None:
-        if slot.kind == "router":
+        if slot.kind in ("router", "embedding"):
             return None
         is_ignored = any(entry in _engine_name(slot) for entry in ignored)
         return Label("dense") if is_ignored else Label(scheme.name, scheme.group_size)

@@ -1,12 +1,16 @@
-"""What the values of packed integers must satisfy, in whichever dialect they come."""
+"""Integer weights in any dialect: what their values must satisfy, and reading those that are stored unpacked."""
+
+import math
+from functools import partial
 
 import numpy as np
 
-from ckptfix.formats.memory import unpack
+from ckptfix.formats.memory import pack, unpack
 from ckptfix.formats.schemes import Integer
-from ckptfix.mappers.reader import wrong_shape
+from ckptfix.mappers.reader import Reader, wrong_shape
 from ckptfix.models.matrix import Matrix
-from ckptfix.storage.arrays import Array
+from ckptfix.models.slots import Slot
+from ckptfix.storage.arrays import Array, Computed, Repeated
 
 BAND = 64
 """So many rows show which way a matrix leans."""
@@ -36,3 +40,27 @@ def zero_points_fit(matrix: Matrix, zeros: np.ndarray) -> bool:
     assert isinstance(matrix.format, Integer)
     room = 0.7 if (zeros == zeros.flat[0]).all() else 2
     return abs(_mean_step(matrix, zeros)) < room * matrix.format.midpoint / 8
+
+
+def _pack_signed(bits: int, values: np.ndarray) -> np.ndarray:
+    return pack(values.view(np.uint8) + np.uint8(1 << (bits - 1)), bits)
+
+
+def read_signed(reader: Reader, slot: Slot) -> Matrix:
+    """Read weights that are stored as I8, with a scale for each row or each group. Some hold only 4 bits."""
+    name, (rows, columns) = f"{slot.name}.weight", slot.shape
+    values, label = reader.take(name, slot.shape, ("I8",)), reader.label(slot)
+    bits = 4 if label and label.format == "int4" else 8
+    if bits == 4 and reader.has_data and (values[:BAND].read().view(np.uint8) + np.uint8(8) > 15).any():
+        bits = 8
+    if columns * bits % 32:
+        raise wrong_shape(values, f"{columns} inputs, which do not fill whole words")
+    codes = Computed("I32", (rows, columns * bits // 32), partial(_pack_signed, bits), values, rowwise=True)
+    stored = reader.peek(f"{name}_scale")
+    if math.prod(stored.shape) == 1:
+        scales: Array = Repeated(reader.take(f"{name}_scale", stored.shape).reshaped((1, 1)), rows, rows)
+    elif stored.shape == (rows,):
+        scales = reader.take(f"{name}_scale", (rows,)).reshaped((rows, 1))
+    else:
+        scales = reader.take(f"{name}_scale", (rows, columns // reader.group_size(f"{name}_scale", -1, columns)))
+    return Matrix(Integer(bits, columns // scales.shape[1]), codes, scales, bias=reader.bias(slot))

@@ -2,7 +2,7 @@
 
 import math
 
-from ckptfix.mappers.dialect import Declaration
+from ckptfix.mappers.label import Declaration
 from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.storage.arrays import Array
 
@@ -13,11 +13,16 @@ def on_attention(name: str) -> str:
     return f"{attention}.{scale}"
 
 
+def is_kv_scale(name: str) -> bool:
+    """Whether a tensor is a scale of the KV cache, by its name."""
+    return name.endswith((".k_scale", ".v_scale", ".kv_scale"))
+
+
 def _take_scale(reader: Reader, name: str) -> Array:
     array = reader.peek(name)
     if math.prod(array.shape) > 1 and array.shape[1:] == (1, 1):
         raise unsupported(array.origin, "The KV cache has a scale for each head; only one for each layer is read.")
-    reader.unclaimed.pop(name.removesuffix("scale") + "zero_point", None)  # An FP8 cache is symmetric.
+    reader.pass_over(name.removesuffix("scale") + "zero_point")  # An FP8 cache is symmetric.
     return reader.take(name, array.shape if math.prod(array.shape) == 1 else ()).reshaped(())
 
 
@@ -28,6 +33,8 @@ def read_kv_scales(reader: Reader) -> dict[str, Array]:
         for name in (f"{attention}.k_proj.k_scale", f"{attention}.v_proj.v_scale"):
             if name in reader or on_attention(name) in reader:
                 scales[name] = _take_scale(reader, name if name in reader else on_attention(name))
+    if reader.architecture.family.is_inferred:  # Its attention may have fused or latent projections.
+        scales |= {name: _take_scale(reader, name) for name in list(reader.unclaimed) if is_kv_scale(name)}
     return scales
 
 

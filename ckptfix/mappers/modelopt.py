@@ -1,9 +1,10 @@
-"""ModelOpt's export: NVFP4, FP8 and MXFP4. Linears are [out, in]; stacked experts are [E, in, out]."""
+"""ModelOpt's export: its stacked experts, which are [E, in, out], and the whole checkpoint."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 from ckptfix.findings import Finding, finding
-from ckptfix.formats.schemes import Fp8, Mxfp4, Nvfp4
+from ckptfix.formats.schemes import Format, Fp8, Integer, Mxfp4, Mxfp8, Nvfp4
 from ckptfix.mappers import dense, modelopt_config
 from ckptfix.mappers.dialect import Dialect
 from ckptfix.mappers.fused import (
@@ -17,47 +18,22 @@ from ckptfix.mappers.fused import (
     read_fused,
     stacked,
 )
-from ckptfix.mappers.reader import Reader
+from ckptfix.mappers.modelopt_linear import GROUP_SIZES, is_mxfp4, matrix_shape, read_matrix, write_matrix
+from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.mappers.writing import assemble
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
-from ckptfix.models.slots import ExpertGroup, Slot
+from ckptfix.models.slots import ExpertGroup
 from ckptfix.storage.arrays import Array
-from ckptfix.storage.checkpoint import Checkpoint
-
-_GROUP_SIZES = (16, 32)
-
-
-def _is_mxfp4(reader: Reader, scale_name: str) -> bool:
-    return f"{scale_name}_2" not in reader and reader.peek(scale_name).dtype != "F8_E4M3"
-
-
-def read_matrix(reader: Reader, slot: Slot) -> Matrix:
-    """Read one linear layer, in whichever format its tensors show."""
-    weight, scale, (rows, columns) = f"{slot.name}.weight", f"{slot.name}.weight_scale", slot.shape
-    dtype = reader.peek(weight).dtype
-    if dtype not in ("U8", "F8_E4M3"):
-        return dense.read_matrix(reader, slot)
-    input_scale, bias = reader.optional_scalars(f"{slot.name}.input_scale"), reader.bias(slot)
-    if dtype == "F8_E4M3":
-        values = reader.take(weight, slot.shape, (dtype,))
-        return Matrix(Fp8(), values, global_scale=reader.scalars(scale), input_scale=input_scale, bias=bias)
-    codes = reader.take(weight, (rows, reader.packed_length(weight, columns, 2)), (dtype,))
-    if _is_mxfp4(reader, scale):
-        groups = reader.packed_length(scale, columns, Mxfp4.group_size)
-        return Matrix(Mxfp4(), codes, reader.e8m0_scales(scale, (rows, groups)), bias=bias)
-    size = reader.group_size(scale, -1, columns, _GROUP_SIZES)
-    scales = reader.e4m3_scales(scale, (rows, columns // size))
-    return Matrix(
-        Nvfp4(size), codes, scales, global_scale=reader.scalars(f"{scale}_2"), input_scale=input_scale, bias=bias
-    )
+from ckptfix.storage.checkpoint import CONFIG, Checkpoint
+from ckptfix.storage.documents import Document
 
 
 def read_nvfp4_experts(reader: Reader, projection: Projection, weight: str, prefix: str) -> Experts:
     """Read one projection of stacked NVFP4 experts. `prefix` starts the names of its scales and its bias."""
     count, rows, columns = projection.count, projection.rows, projection.columns
     codes = reader.take(weight, (count, reader.packed_length(weight, columns, 2), rows), ("U8",))
-    size = reader.group_size(f"{prefix}weight_scale", -2, columns, _GROUP_SIZES)
+    size = reader.group_size(f"{prefix}weight_scale", -2, columns, GROUP_SIZES)
     scales = reader.e4m3_scales(f"{prefix}weight_scale", (count, columns // size, rows))
     biases = reader.take(f"{prefix}bias", (count, rows))
     return Experts(
@@ -67,46 +43,58 @@ def read_nvfp4_experts(reader: Reader, projection: Projection, weight: str, pref
     )
 
 
-def _read_mxfp4_experts(reader: Reader, projection: Projection) -> Experts:
-    """These are packed and scaled along `out`, which no engine takes, so they are read as the bf16 that they equal."""
+def _read_along_outputs(reader: Reader, projection: Projection) -> Experts:
+    """MXFP4, MXFP8 and W4A8 experts have their groups along `out`, which no engine takes, so they are read decoded."""
     name, count, rows, columns = projection.name, projection.count, projection.rows, projection.columns
-    codes = reader.take(name, (count, columns, reader.packed_length(name, rows, Mxfp4.group_size) * 16), ("U8",))
-    scales = reader.e8m0_scales(f"{name}_weight_scale", (count, columns, rows // Mxfp4.group_size))
+    scale, is_fp4 = f"{name}_weight_scale", reader.peek(name).dtype == "U8"
+    scheme: Format = Mxfp8() if not is_fp4 else Mxfp4() if is_mxfp4(reader, scale) else Nvfp4(32)
+    groups = reader.packed_length(name, rows, scheme.group_size)
+    codes = reader.take(name, (count, columns, rows // scheme.codes_per_word), ("U8", "F8_E4M3"))
+    global_scale = input_scale = None
+    if isinstance(scheme, Nvfp4):
+        scales, global_scale = reader.e4m3_scales(scale, (count, columns, groups)), reader.scalars(f"{scale}_2")
+        input_scale = reader.optional_scalars(f"{name}_input_scale", *projection.scalar_shapes)
+    else:
+        scales = reader.e8m0_scales(scale, (count, columns, groups))
+    biases, matrices = dense.read_biases(reader, projection), []
+    for expert in range(count):
+        transposed = Matrix(scheme, codes[expert], scales[expert], global_scale=global_scale)
+        matrix = Matrix.dense(transposed.decoded("F32" if global_scale else "BF16").T, biases[expert])
+        matrices.append(replace(matrix, earlier_formats=(scheme.name,), decoded_from=scheme))
+    return Experts(matrices, input_scale=input_scale)
+
+
+def _read_fp8_experts(reader: Reader, projection: Projection) -> Experts:
+    name, count, rows = projection.name, projection.count, projection.rows
+    scale = f"{name}_weight_scale"
+    values = reader.take(name, (count, projection.columns, rows), ("F8_E4M3",))
     biases = dense.read_biases(reader, projection)
-    values = [Matrix(Mxfp4(), codes[e], scales[e]).decoded("BF16").T for e in range(count)]
-    matrices = [Matrix.dense(values[e], biases[e]) for e in range(count)]
-    return Experts([replace(matrix, earlier_formats=("mxfp4",), decoded_from=Mxfp4()) for matrix in matrices])
+    if len(reader.peek(scale).shape) == 5:
+        detail = "ModelOpt scales stacked experts by blocks of their transpose, and that export is not read."
+        raise unsupported(scale, detail)
+    return Experts(
+        [Matrix(Fp8(), values[expert].T, bias=biases[expert]) for expert in range(count)],
+        reader.scalars(scale, *projection.scalar_shapes),
+        reader.optional_scalars(f"{name}_input_scale", *projection.scalar_shapes),
+    )
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
-    name, count, dtype = projection.name, projection.count, reader.peek(projection.name).dtype
-    if dtype == "U8" and _is_mxfp4(reader, f"{name}_weight_scale"):
-        return _read_mxfp4_experts(reader, projection)
-    if dtype == "U8":
-        return read_nvfp4_experts(reader, projection, name, f"{name}_")
-    if dtype != "F8_E4M3":
+    name, codes = projection.name, reader.peek(projection.name)
+    if codes.dtype not in ("U8", "F8_E4M3"):
         return dense.read_projection(reader, projection)
-    values = reader.take(name, (count, projection.columns, projection.rows), (dtype,))
-    biases = dense.read_biases(reader, projection)
-    return Experts(
-        [Matrix(Fp8(), values[expert].T, bias=biases[expert]) for expert in range(count)],
-        reader.scalars(f"{name}_weight_scale", *projection.scalar_shapes),
-        reader.optional_scalars(f"{name}_input_scale", *projection.scalar_shapes),
-    )
+    if codes.dtype == "F8_E4M3":
+        has_exponents = reader.peek(f"{name}_weight_scale").dtype in ("U8", "F8_E8M0")
+        return (_read_along_outputs if has_exponents else _read_fp8_experts)(reader, projection)
+    if codes.shape[1:] == (projection.columns, projection.rows // 2):
+        return _read_along_outputs(reader, projection)
+    return read_nvfp4_experts(reader, projection, name, f"{name}_")
 
 
 def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
     if reader.architecture.family.stacks_experts and not dense.is_split(reader, expert_group):
         return read_fused(reader, expert_group, _read_projection)
     return dense.read_experts(reader, expert_group)
-
-
-def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
-    """Return the tensors of one quantized linear layer."""
-    scales = present(weight_scale=matrix.scales, weight_scale_2=matrix.global_scale)
-    if isinstance(matrix.format, Fp8):
-        scales = present(weight_scale=matrix.global_scale)
-    return prefixed(f"{name}.", present(weight=matrix.codes, input_scale=matrix.input_scale, bias=matrix.bias) | scales)
 
 
 def _one_scalar_if_alike(model: Model, projection: Projection, part: str) -> Array | None:
@@ -150,4 +138,14 @@ def write(model: Model) -> Checkpoint:
     return checkpoint
 
 
-DIALECT = Dialect("modelopt", read_matrix, _read_experts, modelopt_config.declarations)
+def _write_unless_integer(name: str, matrix: Matrix) -> dict[str, Array] | None:
+    return None if isinstance(matrix.format, Integer) else write_matrix(name, matrix)
+
+
+def _relabel(model: Model, faults: Container[str]) -> dict[str, Document]:
+    return dict(zip((CONFIG, modelopt_config.SIDE_FILE), modelopt_config.write_configs(model), strict=True))
+
+
+DIALECT = Dialect(
+    "modelopt", read_matrix, _read_experts, modelopt_config.declarations, matrix_shape, _write_unless_integer, _relabel
+)

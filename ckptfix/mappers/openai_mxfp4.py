@@ -2,9 +2,11 @@
 
 from ckptfix.formats.schemes import Mxfp4
 from ckptfix.mappers import dense
-from ckptfix.mappers.dialect import Declaration, Dialect, Label
+from ckptfix.mappers.dialect import Dialect
 from ckptfix.mappers.fused import Experts, Projection, fused_experts, projections, read_fused, stacked
+from ckptfix.mappers.label import Declaration, Label
 from ckptfix.mappers.reader import Reader
+from ckptfix.mappers.settings import Schema, any_value
 from ckptfix.mappers.writing import assemble
 from ckptfix.models import known_families
 from ckptfix.models.matrix import Matrix
@@ -16,6 +18,8 @@ from ckptfix.storage.documents import section
 from ckptfix.storage.numeric import relabelled
 
 METHODS = ("mxfp4", *(f"{family.name}_mxfp4" for family in known_families() if family.stacks_experts))
+SETTINGS: Schema = any_value("quant_method modules_to_not_convert dequantize")
+
 _BLOCK_BYTES = 16
 _DENSE_MODULES = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from ckptfix.formats.schemes import Integer
-from ckptfix.mappers import compressed_tensors, modelopt
-from ckptfix.mappers.dialect import Declaration, Label, kv_cache_format
+from ckptfix.mappers import compressed_tensors, modelopt_linear
 from ckptfix.mappers.fused import Projection, expert_scalars, stacked
+from ckptfix.mappers.label import Declaration, Label, kv_cache_format
 from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.mappers.writing import ExpertWriter, assemble, quantized_modules
 from ckptfix.models import family_of
@@ -34,7 +34,7 @@ def stored_order(config: Document) -> GateUp:
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
     """Read one of the linear layers beside the experts."""
     packed = f"{slot.name}.weight_packed" in reader
-    return compressed_tensors.read_matrix(reader, slot) if packed else modelopt.read_matrix(reader, slot)
+    return compressed_tensors.read_matrix(reader, slot) if packed else modelopt_linear.read_matrix(reader, slot)
 
 
 def read_separate_experts(
@@ -49,7 +49,7 @@ def read_separate_experts(
 def _fixed_settings(config: Document) -> Document:
     """What follows from the model's own config."""
     family, fixed = family_of(config), {"quant_method": METHOD, "activation_dtype": "bfloat16"}
-    if family.activation != "clamped swiglu":
+    if family is None or family.activation != "clamped swiglu":
         return fixed
     settings = family.settings(config)
     return {**fixed, "swiglu": {"alpha": settings["swiglu_alpha"], "beta": 1.0, "limit": settings["swiglu_limit"]}}
@@ -82,7 +82,7 @@ def broadcast_scalars(model: Model, projection: Projection, part: str) -> Array 
 def _write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
     if isinstance(matrix.format, Integer):
         return compressed_tensors.write_matrix(name, matrix)
-    return modelopt.write_matrix(name, matrix)
+    return modelopt_linear.write_matrix(name, matrix)
 
 
 def _module_entry(matrix: Matrix) -> Document:

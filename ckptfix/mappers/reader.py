@@ -7,12 +7,13 @@ import numpy as np
 
 from ckptfix.findings import Finding, Refusal, finding
 from ckptfix.formats.floats import FLOATS, from_float32, to_float32
+from ckptfix.mappers.label import Declaration, Label
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.matrix import GateUp
 from ckptfix.models.slots import Slot
 from ckptfix.storage.arrays import Array, Shape
 from ckptfix.storage.documents import Document
-from ckptfix.storage.numeric import elementwise, relabelled
+from ckptfix.storage.numeric import cast, elementwise, relabelled
 from ckptfix.storage.plan import PIECE_BYTES
 
 # No weight has a scale of 2^32, nor one of 2^-95, so this tells an exponent from a value.
@@ -30,17 +31,21 @@ def unsupported(where: str | Sequence[str], detail: str) -> Refusal:
     return Refusal(finding("format-unsupported", where, detail))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Reader:
     """Holds the tensors that no matrix has claimed yet, and the findings made while reading."""
 
-    architecture: Architecture
+    architecture: Architecture = field(init=False)
+    """Set once it is known, since an unknown model's is worked out from the unclaimed tensors."""
     unclaimed: dict[str, Array]
     quantization_config: Document
     has_data: bool
     gate_up: GateUp | None
     """The order that the user gave, which overrides the dialect's."""
+    declarations: list[Declaration] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    claimed: dict[str, Array] = field(default_factory=dict)
+    """The tensors that belong to the model, each as this dialect should have stored it."""
     zero_offset: int | None = None
     """What GPTQ's stored zero points lack, once that is decided for the whole checkpoint."""
 
@@ -61,7 +66,17 @@ class Reader:
                     finding("count-mismatch", (self.architecture.family.expert_count_key, array.origin), detail)
                 )
             raise wrong_shape(array, f"{'/'.join(dtypes)} {list(shape)}")
+        self.claimed[name] = array
         return self.unclaimed.pop(name)
+
+    def pass_over(self, name: str) -> None:
+        """Claim a tensor that says nothing new, if it is there."""
+        if name in self.unclaimed:
+            self.claimed[name] = self.unclaimed.pop(name)
+
+    def label(self, slot: Slot) -> Label | None:
+        """What the first config says of a matrix. It decides only what the tensors leave open."""
+        return self.declarations[0].label(slot) if self.declarations else None
 
     def bias(self, slot: Slot) -> Array | None:
         return self.take(f"{slot.name}.bias", slot.shape[:1]) if slot.has_bias else None
@@ -87,8 +102,13 @@ class Reader:
         if not single and array.shape not in shapes:
             raise wrong_shape(array, " or ".join(["a scalar", *(str(list(shape)) for shape in shapes)]))
         array = self.take(name, array.shape, (*FLOATS, "F64"))
-        array = array.reshaped(()) if single else array
-        return array if array.dtype == "F32" else self._reencode(array, "F32")
+        array = array if array.dtype == "F32" else self._reencode(name, "F32")
+        return array.reshaped(()) if single else array
+
+    def float_scalar(self, name: str) -> Array:
+        """A scalar as float32, in a dialect that stores it in the model's own dtype."""
+        shape = self.peek(name).shape
+        return cast(self.take(name, shape if set(shape) <= {1} else ()).reshaped(()), "F32")
 
     def optional_scalars(self, name: str, *shapes: Shape) -> Array | None:
         return self.scalars(name, *shapes) if name in self else None
@@ -96,21 +116,23 @@ class Reader:
     def e4m3_scales(self, name: str, shape: Shape) -> Array:
         array = self.take(name, shape, ("F8_E4M3", "U8", *FLOATS))
         if array.dtype in FLOATS:
-            return self._reencode(array, "F8_E4M3")
+            return self._reencode(name, "F8_E4M3")
         if array.dtype == "U8":
             self.findings.append(finding("scale-encoding", array.origin, "FP8 scales are stored as U8."))
-        return relabelled(array, "F8_E4M3")
+        self.claimed[name] = relabelled(array, "F8_E4M3")
+        return self.claimed[name]
 
     def e8m0_scales(self, name: str, shape: Shape) -> Array:
         array = self.take(name, shape, ("U8", "F8_E8M0", *FLOATS))
         if array.dtype == "F8_E8M0":  # vLLM's parameter is U8, and copying into it would cast the values.
             self.findings.append(finding("scale-encoding", array.origin, "Exponents are stored as F8_E8M0, not U8."))
-        if array.dtype not in FLOATS:
-            return relabelled(array, "F8_E8M0")
-        return self._reencode(array, "F8_E8M0")
+        exponents = self._reencode(name, "F8_E8M0") if array.dtype in FLOATS else relabelled(array, "F8_E8M0")
+        self.claimed[name] = relabelled(exponents, "U8")
+        return exponents
 
-    def _reencode(self, array: Array, dtype: str) -> Array:
-        """The same values in their format's dtype, if that is exact."""
+    def _reencode(self, name: str, dtype: str) -> Array:
+        """The values of a claimed tensor in their format's dtype, if that is exact."""
+        array = self.claimed[name]
 
         def holds(test: Callable[[np.ndarray], bool]) -> bool:
             pieces = array.pieces(PIECE_BYTES // 4) if self.has_data else ()
@@ -126,7 +148,8 @@ class Reader:
         ):
             raise wrong_shape(array, f"{dtype}, which cannot hold its values")
         self.findings.append(finding("scale-encoding", array.origin, f"{dtype} scales are stored as {array.dtype}."))
-        return elementwise(array, dtype, lambda stored: encode(to_float32(stored, array.dtype)))
+        self.claimed[name] = elementwise(array, dtype, lambda stored: encode(to_float32(stored, array.dtype)))
+        return self.claimed[name]
 
 
 def _are_exponents(values: np.ndarray) -> bool:

@@ -1,23 +1,29 @@
 """Read any checkpoint into the model view, accounting for every tensor."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ckptfix.findings import Finding, Refusal, finding, fold
 from ckptfix.formats.schemes import NOISE, ceil_div
 from ckptfix.mappers import gptq, names
+from ckptfix.mappers.activations import with_declared_activations
 from ckptfix.mappers.detection import detect, quantization_config
-from ckptfix.mappers.dialect import Declaration, Dialect
+from ckptfix.mappers.dialect import Dialect
 from ckptfix.mappers.kv_scales import declared_kv_cache, read_kv_scales
+from ckptfix.mappers.label import Declaration, Label
+from ckptfix.mappers.outlining import outline_of, stored_codes
 from ckptfix.mappers.plugin import stored_order
 from ckptfix.mappers.reader import Reader
-from ckptfix.models import family_of
-from ckptfix.models.architecture import Architecture, MtpLayout
-from ckptfix.models.matrix import GateUp, Matrix, can_fuse, fuse, split
+from ckptfix.mappers.unwrapping import Contents, contents_of
+from ckptfix.mappers.walk import Walk
+from ckptfix.models.architecture import Architecture, Family, MtpLayout
+from ckptfix.models.inferred import Inference, add_towers
+from ckptfix.models.matrix import GateUp, Matrix
 from ckptfix.models.model import PLUGIN_DIALECTS, RECORD, Model
-from ckptfix.models.slots import ExpertGroup
+from ckptfix.models.patterns import Pattern
+from ckptfix.models.slots import Slot
+from ckptfix.models.wrapper import Wrapper
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import CONFIG, ORDER_FILE, Checkpoint
 from ckptfix.storage.documents import Document, section, texts
@@ -36,8 +42,12 @@ class Reading:
     """A checkpoint, the model read from it, and what its configs claim."""
 
     checkpoint: Checkpoint
+    """As it is on disk."""
     model: Model
     """As stored: any padding and reordering are still in it."""
+    dialect: Dialect
+    tensors: Mapping[str, Array]
+    """Those that belong to the model, under its names for them, each as the dialect should have stored it."""
     declarations: list[Declaration]
     findings: tuple[Finding, ...]
     gate_up: GateUp
@@ -64,71 +74,10 @@ def _untied(architecture: Architecture, tensors: dict[str, Array], findings: lis
     if not architecture.flag(_TIED, False):
         return architecture
     findings.append(finding("embeddings-tied", (CONFIG, _TIED, "lm_head.weight")))
-    if architecture.embedding in tensors and not any(name.startswith("lm_head.") for name in tensors):
-        tensors["lm_head.weight"] = tensors[architecture.embedding]
+    if not any(name.startswith("lm_head.") for name in tensors):
+        parts = {name: array for name, array in tensors.items() if name.startswith(f"{architecture.embedding}.")}
+        tensors |= {name.replace(architecture.embedding, "lm_head"): array for name, array in parts.items()}
     return replace(architecture, config={**architecture.config, _TIED: False})
-
-
-def _reinterpret(gate: Matrix, up: Matrix, order: GateUp, has_data: bool) -> tuple[Matrix, Matrix]:
-    """Take the stored gate_proj and up_proj as one matrix, end to end, whose rows are in this order."""
-    if order != "interleaved":
-        return (gate, up) if order == "gate-first" else (up, gate)
-    alike = can_fuse(gate, up) if has_data else gate.format == up.format
-    if not alike or gate.global_scale is not None:  # Rows of two formats cannot share a packed matrix.
-        gate, up = (
-            replace(half.reformatted(Matrix.dense(half.decoded()).format, half.decoded()), decoded_from=half.format)
-            for half in (gate, up)
-        )
-    return split(fuse(gate, up, "gate-first"), order)
-
-
-class _Walk:
-    """Reads every slot, and goes on past a failure so that all of them are reported together."""
-
-    def __init__(self, reader: Reader, dialect: Dialect) -> None:
-        self.reader, self.dialect = reader, dialect
-        self.matrices: dict[str, Matrix] = {}
-        self.failures: list[Finding] = []
-        was_stacked = reader.architecture.family.stacks_experts
-        halves = was_stacked and dialect is gptq.DIALECT and gptq.stores_halves(reader.quantization_config)
-        self.split_order: GateUp = reader.gate_up or ("interleaved" if halves else "gate-first")
-        self.met_split_experts = False
-
-    @contextmanager
-    def recording_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Refusal as refusal:
-            self.failures += refusal.findings
-
-    def read_matrices(self, chosen: list[str]) -> None:
-        for name in chosen:
-            try:
-                self.matrices[name] = self.dialect.read_matrix(self.reader, self.reader.architecture.matrices[name])
-            except Refusal as refusal:
-                self.failures += refusal.findings
-
-    def read_experts(self, expert_group: ExpertGroup) -> None:
-        if (fused := self.dialect.read_experts(self.reader, expert_group)) is not None:
-            self.matrices |= fused
-            return
-        self.read_matrices(expert_group.matrices())
-        if "gate_proj" in expert_group.roles and not self.failures:
-            self.met_split_experts = True
-            for gate, up in zip(expert_group.matrices("gate_proj"), expert_group.matrices("up_proj"), strict=True):
-                pair = _reinterpret(self.matrices[gate], self.matrices[up], self.split_order, self.reader.has_data)
-                self.matrices[gate], self.matrices[up] = pair
-
-    def read_all(self) -> dict[str, Array]:
-        architecture, tensors = self.reader.architecture, {}
-        self.read_matrices([name for name, slot in architecture.matrices.items() if slot.expert is None])
-        for expert_group in architecture.expert_groups:
-            with self.recording_failure():
-                self.read_experts(expert_group)
-        for name, slot in architecture.tensors.items():
-            with self.recording_failure():
-                tensors[name] = self.reader.take(name, slot.shape)
-        return tensors
 
 
 def _orders(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, Array]:
@@ -153,40 +102,134 @@ def _with_earlier_formats(matrices: dict[str, Matrix], architecture: Architectur
     }
 
 
+def _under_stored_names(declaration: Declaration, wrapper: Wrapper | None) -> Declaration:
+    """A config knows a wrapped model's modules by their whole names."""
+    if wrapper is None or not wrapper.prefix:
+        return declaration
+
+    def label(slot: Slot) -> Label | None:
+        layer = slot.layer and wrapper.stored_name(slot.layer)
+        return declaration.label(slot._replace(name=wrapper.stored_name(slot.name), layer=layer))
+
+    return replace(declaration, label=label)
+
+
+def _known_architecture(contents: Contents, family: Family, reader: Reader, dialect: Dialect) -> Architecture:
+    config, tensors = contents.config, reader.unclaimed
+    if family.mtp:
+        config = _with_true_mtp_count(config, family.mtp, tensors, reader.findings)
+    architecture = _untied(family.architecture(config), tensors, reader.findings)
+    if family.wrapper and contents.towers:
+        towers, misnamed = names.tidy_names(contents.towers, None)
+        tensors |= towers
+        inference = Inference({}, outline_of(towers, reader, dialect))
+        add_towers(architecture, inference.outline, family.wrapper.projectors)
+        reader.findings += [*misnamed, *Pattern(inference, stored_codes(towers)).findings()]
+    return architecture
+
+
+def _inferred_architecture(contents: Contents, reader: Reader, dialect: Dialect) -> Architecture:
+    inference = Inference(contents.config, outline_of(reader.unclaimed, reader, dialect))
+    if not inference.outline.matrices:
+        detail = "The model is of no known family, and its tensors include no weight matrix to infer it from."
+        raise Refusal(finding("architecture-unknown", (CONFIG, "model_type"), detail))
+    reader.findings += Pattern(inference, stored_codes(reader.unclaimed)).findings()
+    model_type = contents.wrapper.config.get("model_type") if contents.wrapper else None
+    return inference.family(model_type).architecture(contents.config)
+
+
+def _walk(contents: Contents, dialect: Dialect, gate_up: GateUp | None, renamed: Mapping[str, str]) -> Walk:
+    """Read all that can be read, with these tensors under other names."""
+    checkpoint = contents.checkpoint
+    engine_names = not contents.family or dialect.name in (*PLUGIN_DIALECTS, "compressed-tensors", "humming")
+    tensors, misnamed = names.tidy_names(contents.tensors, contents.family, engine_names)
+    for old, new in renamed.items():
+        misnamed.append(finding("tensor-misnamed", (tensors[old].origin, new)))
+        tensors[new] = tensors.pop(old)
+    reader = Reader(
+        unclaimed=tensors,
+        quantization_config=quantization_config(checkpoint),
+        has_data=checkpoint.has_data,
+        gate_up=gate_up,
+        declarations=[_under_stored_names(item, contents.wrapper) for item in dialect.declarations(checkpoint)],
+        findings=[*checkpoint.findings, *contents.findings, *misnamed],
+    )
+    if contents.family:
+        reader.architecture = _known_architecture(contents, contents.family, reader, dialect)
+    else:
+        reader.architecture = _inferred_architecture(contents, reader, dialect)
+    reader.architecture.wrapper = contents.wrapper
+    walk = Walk(reader, dialect)
+    walk.read_all()
+    return walk
+
+
+def _failure(walk: Walk) -> Refusal:
+    """What a failed matrix left unclaimed is no news. A wrong count, or names that nothing knows, may explain it."""
+    reader, architecture = walk.reader, walk.reader.architecture
+    explained = list(names.explain_unclaimed(reader.unclaimed, architecture))
+    findings = [item for item in explained if item.code == "count-mismatch"]
+    for item in walk.failures:
+        is_missing = item.code == "tensor-missing"
+        findings.append(replace(item, where=tuple(map(architecture.stored_name, item.where))) if is_missing else item)
+    counted = {name for item in findings if item.code == "count-mismatch" for name in item.where}
+    unknown = [reader.unclaimed[name].origin for name in names.unknown_names(reader.unclaimed, architecture)]
+    if (unknown := [name for name in unknown if name not in counted]) and _lacks_tensors(walk):
+        detail = (
+            "ckptfix does not know these names, and they may be the absent tensors in a layout that it does not read."
+        )
+        fix = "Export the model again in one of the layouts that ckptfix reads, or rename these tensors."
+        findings.append(finding("tensor-unexpected", unknown, detail, fix=fix))
+    return Refusal(*findings, *reader.findings)
+
+
+def _lacks_tensors(walk: Walk) -> bool:
+    return any(item.code == "tensor-missing" for item in walk.failures)
+
+
+def _complete_walk(contents: Contents, dialect: Dialect, gate_up: GateUp | None) -> Walk:
+    """Where tensors are absent, unknown ones stand in for them only if that gives every slot its exact shape."""
+    walk = _walk(contents, dialect, gate_up, {})
+    if not walk.failures:
+        return walk
+    unknown = names.unknown_names(walk.reader.unclaimed, walk.reader.architecture) if _lacks_tensors(walk) else []
+    guesses = names.without_needless_suffixes([name for name in unknown if name in contents.tensors])
+    if guesses and contents.tensors.keys().isdisjoint(guesses.values()):
+        retry = _walk(contents, dialect, gate_up, guesses)
+        if not retry.failures and not retry.reader.unclaimed:
+            return retry
+    raise _failure(walk)
+
+
 def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading:
     """Read a checkpoint into the model view. Raises Refusal, with all that was found, where a tensor cannot be read."""
-    family, settings = family_of(checkpoint.config), quantization_config(checkpoint)
-    dialect, findings = detect(checkpoint, settings), list(checkpoint.findings)
-    engine_names = dialect.name in (*PLUGIN_DIALECTS, "compressed-tensors", "humming")
-    tensors, misnamed = names.tidy_names(checkpoint.tensors, family, engine_names)
-    config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-    if family.mtp:
-        config = _with_true_mtp_count(config, family.mtp, tensors, findings)
-    architecture = _untied(family.architecture(config), tensors, findings)
-    reader = Reader(architecture, tensors, settings, checkpoint.has_data, gate_up, findings + misnamed)
-    walk = _Walk(reader, dialect)
-    others = walk.read_all()
-    with walk.recording_failure():
-        kv_scales, orders = read_kv_scales(reader), _orders(checkpoint, architecture)
-    unclaimed = list(names.explain_unclaimed(reader.unclaimed, architecture))
-    if walk.failures:  # What a failed matrix left unclaimed is no news, but a wrong count explains the failure.
-        raise Refusal(*(item for item in unclaimed if item.code == "count-mismatch"), *walk.failures, *reader.findings)
+    contents = contents_of(checkpoint)
+    settings = quantization_config(contents.checkpoint)
+    dialect = detect(contents.checkpoint, settings)
+    walk = _complete_walk(contents, dialect, gate_up)
+    reader, architecture = walk.reader, walk.reader.architecture
+    kv_scales, orders = read_kv_scales(reader), _orders(checkpoint, architecture)
+
+    family = architecture.family
     fused_order = stored_order(settings) if dialect.name in PLUGIN_DIALECTS else "interleaved"
+    if not family.stacks_experts:
+        fused_order = "gate-first"
     order = walk.split_order if walk.met_split_experts else gate_up or fused_order
-    overrules_engine = architecture.family.stacks_experts and not walk.met_split_experts and order != fused_order
-    if walk.met_split_experts and (dialect is gptq.DIALECT or gate_up):
+    overrules_engine = family.stacks_experts and not walk.met_split_experts and order != fused_order
+    if walk.met_split_experts and ((dialect is gptq.DIALECT and family.stacks_experts) or gate_up):
         reader.findings.append(finding("gate-up-reading", "meta.quantizer", _SPLIT_READINGS[order]))
-    matrices = _with_earlier_formats(walk.matrices, architecture)
-    declarations, findings = dialect.declarations(checkpoint), reader.findings + unclaimed
+
+    matrices = _with_earlier_formats(with_declared_activations(reader, walk.matrices, dialect.name), architecture)
     model = Model(
         architecture,
         matrices,
-        others,
+        walk.tensors,
         kv_scales,
         orders,
         dialect=dialect.name,
         quantization_config=settings,
         has_data=checkpoint.has_data,
-        kv_cache=declared_kv_cache(declarations, has_scales=bool(kv_scales)),
+        kv_cache=declared_kv_cache(reader.declarations, has_scales=bool(kv_scales)),
     )
-    return Reading(checkpoint, model, declarations, fold(findings), order, overrules_engine)
+    findings = fold([*reader.findings, *names.explain_unclaimed(reader.unclaimed, architecture)])
+    return Reading(checkpoint, model, dialect, reader.claimed, reader.declarations, findings, order, overrules_engine)

@@ -1,6 +1,6 @@
 """What every dialect's writer shares: the walk over the model, and config.json."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ckptfix.mappers import dense
 from ckptfix.models.matrix import Matrix
@@ -22,19 +22,41 @@ def quantized_modules(model: Model) -> dict[str, Matrix]:
     return {module: matrix for module, matrix in firsts.items() if not matrix.is_dense}
 
 
-def _config(model: Model, quantization_config: Document | None) -> Document:
-    config = {key: value for key, value in model.config.items() if key != RECORD}
-    config["dtype"] = "bfloat16"
-    if "torch_dtype" in config:
-        config["torch_dtype"] = "bfloat16"
+def dense_modules(model: Model) -> list[str]:
+    """Return the stored names of the modules that are not quantized."""
+    quantized = quantized_modules(model)
+    return sorted(model.architecture.stored_name(module) for module in model.modules() if module not in quantized)
+
+
+def _in_dtype(config: Document, dtype: str | None) -> Document:
+    if dtype is None:
+        return config
+    return {**config, "dtype": dtype, **({"torch_dtype": dtype} if "torch_dtype" in config else {})}
+
+
+def _record(model: Model) -> Document:
     formats_by_kind: dict[str, list[str]] = {}
     for slot in model.slots():
         if len(earlier_formats := model.matrices[slot.name].earlier_formats) > len(formats_by_kind.get(slot.kind, ())):
             formats_by_kind[slot.kind] = list(earlier_formats)
     record = {**model.record, "quantized_as": formats_by_kind, "reordered": bool(model.orders)}
-    if record := {key: value for key, value in record.items() if value}:
+    return {key: value for key, value in record.items() if value}
+
+
+def checkpoint_of(
+    model: Model, tensors: Mapping[str, Array], quantization_config: Document | None, dtype: str | None = "bfloat16"
+) -> Checkpoint:
+    """Put a model's tensors under their stored names, beside its config.json. With no `dtype`, the config's stays."""
+    architecture = model.architecture
+    config = _in_dtype({key: value for key, value in model.config.items() if key != RECORD}, dtype)
+    if architecture.wrapper:
+        config = _in_dtype(architecture.wrapper.around(config), dtype)
+    if record := _record(model):
         config[RECORD] = record
-    return config if quantization_config is None else {**config, "quantization_config": quantization_config}
+    if quantization_config is not None:
+        config["quantization_config"] = quantization_config
+    stored = {architecture.stored_name(name): array for name, array in tensors.items()}
+    return Checkpoint(stored, {CONFIG: config}, dict(model.orders))
 
 
 def _write_kv_scale(name: str, scale: Array) -> dict[str, Array]:
@@ -58,9 +80,11 @@ def assemble(
         expert_writer = write_experts
         if is_dense:
             expert_writer = dense.write_experts if model.architecture.family.stacks_experts else None
+        if module in expert_groups and expert_groups[module].halves:
+            expert_writer = dense.write_halves
         if module in expert_groups and expert_writer:
             tensors |= expert_writer(model, expert_groups[module])
         else:
             for name in names:
                 tensors |= (dense.write_matrix if is_dense else write_matrix)(name, model.matrices[name])
-    return Checkpoint(tensors, {CONFIG: _config(model, quantization_config)}, dict(model.orders))
+    return checkpoint_of(model, tensors, quantization_config)

@@ -17,13 +17,24 @@ def known_families() -> tuple[Family, ...]:
     return tuple(import_module(f"{families.__name__}.{name}").FAMILY for name in names)
 
 
-def family_of(config: Document) -> Family:
-    """Tell a config's family from its `model_type` and `architectures`, which must not disagree."""
+def family_of(config: Document) -> Family | None:
+    """Tell a config's family from its `model_type` and `architectures`. Return None where neither names a known one."""
     model_type, classes = config.get("model_type"), texts(config.get("architectures"))
     for family in known_families():
-        if model_type in (family.name, None) and (family.model_class in classes or (model_type and not classes)):
+        class_of = {family.name: family.model_class, **family.variants}
+        has_type = isinstance(model_type, str) and model_type in class_of
+        has_class = any(name in classes for name in class_of.values())
+        if (has_type and (has_class or not classes)) or (has_class and model_type is None):
             return family
-    titles = " nor ".join(family.title for family in known_families())
-    detail = f"The model is {str(model_type)[:60]} ({', '.join(classes)[:80]}), neither {titles}."
-    fix = f"Use a checkpoint whose model_type is {' or '.join(family.name for family in known_families())}."
-    raise Refusal(finding("architecture-unknown", ("config.json", "model_type", "architectures"), detail, fix=fix))
+        if has_type or has_class:
+            named = f"model_type is {str(model_type)[:60]} and architectures is {', '.join(classes)[:80]}"
+            raise _unknown(f"{named}, and only one of them is {family.title}'s.")
+        if family.native and family.native.recognizes(config):
+            return family
+    if not (classes or (model_type and isinstance(model_type, str))):
+        raise _unknown("config.json has neither a model_type nor architectures.")
+    return None
+
+
+def _unknown(detail: str) -> Refusal:
+    return Refusal(finding("architecture-unknown", ("config.json", "model_type", "architectures"), detail))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ckptfix.findings import Refusal, finding
 from ckptfix.models.slots import QKV_ROLES, Axis, ExpertGroup, Kind, Size, Slot, Sublayer, TensorKind
+from ckptfix.models.wrapper import Wrapper, WrapperLayout
 from ckptfix.storage import limits
+from ckptfix.storage.arrays import Array
 from ckptfix.storage.documents import Document, whole_number
 
-Activation = Literal["swiglu", "clamped swiglu", "relu2"]
+Activation = Literal["swiglu", "clamped swiglu", "relu2", "other"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,19 @@ class MtpLayout:
 
     count_key: str
     layers_in_a_step: Callable[[Document], int]
+
+
+@dataclass(frozen=True)
+class NativeLayout:
+    """The form in which a family's makers store it for their own code, which no engine loads."""
+
+    recognizes: Callable[[Document], bool]
+    config: Callable[[Document], Document]
+    """From its config to transformers'."""
+    tensors: Callable[[Mapping[str, Array], Document], dict[str, Array]]
+    """From its tensors, and transformers' config, to the tensors under transformers' names."""
+    folder: str
+    """The subfolder of the published model that holds it. The tokenizer is in the folder above."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,6 +59,14 @@ class Family:
     """The weight of the norm whose output a matrix reads, if it reads one."""
     activation: Activation
     """That of the experts."""
+    variants: Mapping[str, str] = field(default_factory=dict)
+    """Other values of `model_type` that this family covers, each with its class."""
+    layer_config_keys: tuple[str, ...] = ()
+    """The keys of the config that list settings for each layer."""
+    wrapper: WrapperLayout | None = None
+    native: NativeLayout | None = None
+    is_inferred: bool = False
+    """True for a family that no file describes, whose facts were worked out from one checkpoint's headers."""
     has_expert_biases: bool = False
     stacks_experts: bool = False
     """Whether one tensor holds all of a layer's experts as [E, in, out], with gate and up interleaved."""
@@ -61,7 +84,7 @@ class Family:
     @property
     def is_gated(self) -> bool:
         """Whether each expert has a gate projection beside up and down."""
-        return self.activation != "relu2"
+        return "swiglu" in self.activation
 
     @property
     def activation_degree(self) -> int | None:
@@ -71,7 +94,8 @@ class Family:
     def architecture(self, config: Document) -> Architecture:
         """Work out the tensors that this config implies. Raises Refusal for an impossible setting."""
         architecture = Architecture(self, config)
-        architecture.require_positive(self.epsilon_keys[0])
+        for key in self.epsilon_keys[:1]:
+            architecture.require_positive(key)
         self.add_tensors(architecture)
         return architecture
 
@@ -87,11 +111,17 @@ class Architecture:
     expert_groups: list[ExpertGroup] = field(default_factory=list)
     attentions: list[str] = field(default_factory=list)
     """The prefix of each set of q, k, v and o projections."""
+    gated_mlps: list[str] = field(default_factory=list)
+    """The prefix of each gate and up projection outside the routed experts."""
     sizes: dict[Axis, int] = field(default_factory=dict)
+    """Where layers differ, the largest."""
+    layer_settings: dict[str, Document] = field(default_factory=dict)
+    """For each layer that has settings of its own, those settings."""
     sublayers: list[Sublayer] = field(default_factory=list)
     """In the order in which they run, less those of MTP layers."""
     embedding: str = ""
     final_norm: str = ""
+    wrapper: Wrapper | None = None
 
     @property
     def settings(self) -> Document:
@@ -102,6 +132,30 @@ class Architecture:
     def sizes_by_key(self) -> dict[str, int]:
         """The sizes that can be padded, by their keys in the config."""
         return {self.family.size_keys[axis]: size for axis, size in self.sizes.items()}
+
+    def lengths(self) -> dict[Axis, list[int]]:
+        """Return each length that each of the model's sizes has in some layer, the shortest first."""
+        found = {size for sizes in {slot.sizes for slot in self.matrices.values()} for size in sizes}
+        return {axis: sorted(size.length for size in found if size.axis == axis) for axis in self.sizes}
+
+    def for_layer(self, layer: str) -> Architecture:
+        """Return a view in which one layer's own settings hold. What is added to it is added to this one."""
+        own = self.layer_settings.get(layer)
+        return replace(self, config={**self.config, **own}) if own else self
+
+    def resized(self, config: Document) -> Architecture:
+        """Return this model at the sizes of another config. Its towers follow only where they meet the hidden size."""
+        resized = self.family.architecture(config)
+        resized.wrapper, hidden = self.wrapper, resized.size("hidden")
+        for own, other in ((self.matrices, resized.matrices), (self.tensors, resized.tensors)):
+            for name, slot in own.items():
+                if slot.kind == "tower":
+                    other[name] = slot._replace(sizes=tuple(hidden if size.axis else size for size in slot.sizes))
+        return resized
+
+    def stored_name(self, name: str) -> str:
+        """Return the checkpoint's name for a module or tensor, which has a prefix in a wrapped model."""
+        return self.wrapper.stored_name(name) if self.wrapper else name
 
     def number(self, key: str, default: int | None = None, least: int = 1, most: int = limits.DIMENSION) -> int:
         """Return a whole-number setting, or refuse it. Null counts as absent."""
@@ -128,7 +182,9 @@ class Architecture:
 
     def size(self, axis: Axis) -> Size:
         """Return the length of this axis, and note that the model has it."""
-        return Size(self.sizes.setdefault(axis, self.number(self.family.size_keys[axis])), axis)
+        length = self.number(self.family.size_keys[axis])
+        self.sizes[axis] = max(length, self.sizes.get(axis, 0))
+        return Size(length, axis)
 
     def add_matrix(self, layer: str, name: str, kind: Kind, rows: Size, columns: Size, bias: bool = False) -> None:
         """Add a linear layer, whose tensors are `name.weight` and `name.bias` when it is dense."""
@@ -172,9 +228,9 @@ class Architecture:
 
     def add_embeddings(self, embedding: str, final_norm: str) -> None:
         """Add the embedding, the last norm and the output head. The first two are given by their weights' names."""
-        self.embedding, self.final_norm = embedding, final_norm.removesuffix(".weight")
+        self.embedding, self.final_norm = embedding.removesuffix(".weight"), final_norm.removesuffix(".weight")
         vocabulary, hidden = Size(self.number("vocab_size")), self.size("hidden")
-        self.add_tensor("", embedding, "embedding", vocabulary, hidden)
+        self.add_matrix("", self.embedding, "embedding", vocabulary, hidden)
         self.add_tensor("", final_norm, "norm", hidden)
         self.add_matrix("", "lm_head", "lm_head", vocabulary, hidden)
 
@@ -186,14 +242,16 @@ class Architecture:
         """Yield the matrices that an engine joins into one, which must share a format and a global scale."""
         for prefix in self.attentions:
             yield [f"{prefix}.{role}" for role in QKV_ROLES]
+        for prefix in self.gated_mlps:
+            yield [f"{prefix}.gate_proj", f"{prefix}.up_proj"]
         for expert_group in self.expert_groups:
-            if "gate_proj" in expert_group.roles:
+            if len(expert_group.input_roles) == 2:
                 for expert in range(expert_group.count):
-                    yield [expert_group.matrix(expert, "gate_proj"), expert_group.matrix(expert, "up_proj")]
+                    yield [expert_group.matrix(expert, role) for role in expert_group.input_roles]
 
     def kv_scale_names(self) -> list[str]:
         """Return the names of the scales that a calibrated FP8 KV cache has."""
-        served = [prefix for prefix in self.attentions if not prefix.startswith("mtp.")]
+        served = [prefix for prefix in self.attentions if not self.matrices[f"{prefix}.k_proj"].is_mtp]
         return [f"{prefix}.{part}_proj.{part}_scale" for prefix in served for part in "kv"]
 
 

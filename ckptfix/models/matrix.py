@@ -10,13 +10,14 @@ import numpy as np
 
 from ckptfix.formats.floats import E4M3_MAX, FP4_MAX
 from ckptfix.formats.packed import Packed, decode, widen_scales
-from ckptfix.formats.schemes import Dense, Format, Nvfp4
+from ckptfix.formats.schemes import Dense, Format
 from ckptfix.storage.arrays import Array, Computed, join_rows
 from ckptfix.storage.numeric import cast, floats, scalar
 
 GateUp = Literal["interleaved", "gate-first", "up-first"]
 GATE_UP_ORDERS: tuple[GateUp, ...] = ("interleaved", "gate-first", "up-first")
 _ROW_PARTS = ("codes", "scales", "zeros", "bias")
+_LARGEST_INPUT_CODES = {"nvfp4": E4M3_MAX * FP4_MAX, "int8": 127.0}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,6 +35,10 @@ class Matrix:
     global_scale: Array | None = None
     """A float32 multiplier: a scalar, or [out] where two matrices were fused."""
     input_scale: Array | None = None
+    input_format: str | None = None
+    """What the producer rounds the inputs to, unless it is the weights' own format with a static scale."""
+    input_factors: Array | None = None
+    """[in]. They multiply the inputs, and so the columns: the `pre_quant_scale` of AWQ and SmoothQuant."""
     group_of_column: Array | None = None
     """[in], only where the columns are not grouped in order."""
     bias: Array | None = None
@@ -67,10 +72,15 @@ class Matrix:
     def stored_format(self) -> Format:
         return self.decoded_from or self.format
 
+    @property
+    def activations(self) -> str | None:
+        """The format that the inputs are rounded to: by `input_scale`, or else by a scale found at run time."""
+        return self.input_format or (self.format.name if self.input_scale else None)
+
     def largest_input(self) -> float:
         """The largest activation that the input scale leaves room for."""
         assert self.input_scale is not None
-        return scalar(self.input_scale) * E4M3_MAX * (FP4_MAX if isinstance(self.format, Nvfp4) else 1)
+        return scalar(self.input_scale) * _LARGEST_INPUT_CODES.get(self.activations or "", E4M3_MAX)
 
     def map_rows(self, function: Callable[[Array], Array]) -> Matrix:
         """Apply one rearrangement to everything that has a row for each output: codes, scales, zeros and bias."""
@@ -88,7 +98,8 @@ class Matrix:
         if self.scales is not None:
             scales = widen_scales(self.scales.read(), self.scales.dtype, scales)
         zeros, order = (None if part is None else part.read() for part in (self.zeros, self.group_of_column))
-        return Packed(self.format, self.codes.read(), scales, zeros, order)
+        factors = None if self.input_factors is None else floats(self.input_factors)
+        return Packed(self.format, self.codes.read(), scales, zeros, order, factors)
 
     def decoded(self, dtype: str = "F32", by_column: bool | None = None) -> Array:
         """The values as F32 or BF16. `by_column` asks for a memory order, to spare the caller a transposition."""
@@ -152,6 +163,8 @@ def split(fused: Matrix, order: GateUp = "interleaved") -> tuple[Matrix, Matrix]
 
 def can_fuse(gate: Matrix, up: Matrix) -> bool:
     """Whether gate and up have one format and one order of columns."""
+    if gate.input_factors is not up.input_factors:
+        return False
     first, second = gate.group_of_column, up.group_of_column
     if gate.format != up.format or (first is None) != (second is None):
         return False

@@ -37,7 +37,7 @@ class Model:
 
     @property
     def config(self) -> Document:
-        """config.json, less its quantization config."""
+        """config.json, less its quantization config. In a wrapped model, the language model's part of it."""
         return self.architecture.config
 
     @property
@@ -48,7 +48,8 @@ class Model:
     def original_config(self) -> Document:
         """The config before any padding. The epsilon is worked back from the stored one, so that an edit shows."""
         family, recorded = self.architecture.family, section(self.record, "original")
-        sizes = {key: recorded[key] for key in family.size_keys.values() if key in recorded}
+        sized = (*family.size_keys.values(), *family.layer_config_keys)
+        sizes = {key: recorded[key] for key in sized if key in recorded}
         original = {**self.config, **sizes, RECORD: {"quantized_as": self.record.get("quantized_as")}}
         hidden = whole_number(original["hidden_size"]) or self.architecture.sizes["hidden"]
         for key in family.epsilon_keys:
@@ -83,9 +84,10 @@ class Model:
         return self.with_matrices({name: function(self.matrices[name]) for name in chosen})
 
     def units(self, names: Iterable[str] | None = None) -> list[tuple[str, ...]]:
-        """The matrices one by one, but gate with up: they are mostly interleaved, and slow to read apart."""
+        """The matrices one by one, but stacked gate with up: they are mostly interleaved, and slow to read apart."""
         chosen = self.matrices if names is None else dict.fromkeys(names)
-        pairs = {gate: (gate, up) for gate, up, *others in self.architecture.fused_sets() if not others}
+        fused_sets = self.architecture.fused_sets() if self.architecture.family.stacks_experts else ()
+        pairs = {gate: (gate, up) for gate, up, *others in fused_sets if not others}
         pairs = {gate: pair for gate, pair in pairs.items() if gate in chosen and pair[1] in chosen}
         taken = {up for _, up in pairs.values()}
         return [pairs.get(name, (name,)) for name in chosen if name not in taken]

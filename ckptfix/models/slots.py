@@ -5,8 +5,12 @@ from typing import Literal, NamedTuple
 
 Axis = Literal["hidden", "intermediate", "shared", "mlp", "hidden twice"]
 """The axes that can be padded. `hidden twice` is two hidden vectors side by side, as an MTP layer takes."""
-Kind = Literal["experts", "shared experts", "attention", "mamba", "mlp", "latent", "router", "lm_head", "mtp"]
-TensorKind = Literal["embedding", "norm", "other"]
+Kind = Literal[
+    "experts", "shared experts", "attention", "mamba", "mlp", "latent", "router", "embedding", "lm_head", "mtp",
+    "tower", "linear",
+]  # fmt: skip
+"""A `tower` is a model beside the language model, as for vision. A `linear` is one whose purpose is not known."""
+TensorKind = Literal["norm", "other", "tower"]
 
 QKV_ROLES = ("q_proj", "k_proj", "v_proj")
 """The projections that an engine fuses into one."""
@@ -60,6 +64,8 @@ class ExpertGroup:
     count: int
     roles: tuple[str, ...]
     """The matrices of one expert. The down projection is last."""
+    halves: Literal["rows", "columns"] | None = None
+    """Set where one dense tensor holds all the gates and ups, as the halves of each expert's rows or columns."""
 
     @property
     def input_roles(self) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from ckptfix.storage.sources import PathLike, Source
 from ckptfix.transforms.repairs import without_kv_cache
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.kv_cache import is_uninitialized
-from ckptfix.validators.reference import check_architecture
+from ckptfix.validators.reference_shapes import check_architecture
 
 if TYPE_CHECKING:
     from ckptfix.forward.outcome import Outcome
@@ -81,7 +81,9 @@ class Served:
     def quantized(self) -> tuple[str, ...]:
         matrices = [(slot, self.model.matrices[slot.name]) for slot in self.model.slots() if not slot.is_mtp]
         found = {
-            "activations": any(m.input_scale and self.quantizes_inputs(slot, m.format.name) for slot, m in matrices),
+            "activations": any(
+                m.input_scale and self.quantizes_inputs(slot, str(m.activations)) for slot, m in matrices
+            ),
             "kv_cache": self.verdict.quantizes_kv_cache,
         }
         return tuple(name for name, is_quantized in found.items() if is_quantized)
@@ -103,6 +105,10 @@ def _not_checked(model: Model, prompts: Prompts, has_reference: bool) -> list[st
         texts.append("the perplexity: with no usable tokenizer.json and no --prompts, the token ids are seeded")
     if prompts.why_not_chat:
         texts.append(f"the perplexity in the chat format: {prompts.why_not_chat}")
+    if any(matrix.activations and not matrix.input_scale for matrix in model.matrices.values()):
+        texts.append("the rounding of dynamic activations: the forward pass leaves them unquantized")
+    if model.slots("tower"):
+        texts.append("the towers' outputs: the forward pass runs the language model on text alone")
     if any(slot.is_mtp for slot in model.slots()):
         texts.append("the MTP layers' outputs: the forward pass leaves them out")
     return texts

@@ -7,6 +7,7 @@ from ckptfix.context import working
 from ckptfix.engines.deployment import resolve_deployment
 from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Refusal, errors
+from ckptfix.formats.schemes import Fp8
 from ckptfix.mappers.modelopt_config import SIDE_FILE
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.matrix import Matrix
@@ -46,8 +47,10 @@ def _stored_tensors(array: Array | None) -> set[str]:
 
 def _format_of(matrix: Matrix) -> str:
     words = [matrix.stored_format.describe()]
-    if matrix.format.name == "nvfp4" and matrix.input_scale:
-        words.append("W4A4")
+    if matrix.activations and (matrix.stored_format != Fp8() or not matrix.input_scale):
+        words.append(f"W{matrix.stored_format.name[-1]}A{matrix.activations[-1]}")
+    if matrix.input_factors:
+        words.append("smoothed")
     if matrix.group_of_column:
         words.append("act-order")
     return " ".join(words)
@@ -64,7 +67,14 @@ def _modules(reading: Reading) -> tuple[ModuleSummary, ...]:
 
     for slot in model.slots():
         matrix = model.matrices[slot.name]
-        arrays = (matrix.codes, matrix.scales, matrix.zeros, matrix.global_scale, matrix.input_scale)
+        arrays = (
+            matrix.codes,
+            matrix.scales,
+            matrix.zeros,
+            matrix.global_scale,
+            matrix.input_scale,
+            matrix.input_factors,
+        )
         kind = "mtp" if slot.is_mtp else slot.kind
         count(kind, _format_of(matrix), math.prod(matrix.shape), *arrays, matrix.group_of_column, matrix.bias)
     for name, array in model.tensors.items():
@@ -77,7 +87,8 @@ def _modules(reading: Reading) -> tuple[ModuleSummary, ...]:
 
 
 def _layer_count(model: Model) -> int:
-    return len({slot.layer for slot in model.architecture.tensors.values() if slot.layer and not slot.is_mtp})
+    slots = [slot for slot in model.slots() if slot.layer and not slot.is_mtp and slot.kind != "tower"]
+    return len({slot.layer for slot in slots})
 
 
 def _describe(name: str, reading: Reading) -> InspectReport:
@@ -95,8 +106,15 @@ def _describe(name: str, reading: Reading) -> InspectReport:
         layers=_layer_count(model),
         experts=max((expert_group.count for expert_group in architecture.expert_groups), default=0),
         sizes=architecture.sizes_by_key,
+        layer_sizes={
+            architecture.family.size_keys[axis]: tuple(lengths)
+            for axis, lengths in architecture.lengths().items()
+            if len(lengths) > 1
+        },
+        wrapper=architecture.wrapper.model_class[:80] if architecture.wrapper else None,
+        inferred=architecture.family.is_inferred,
         original_sizes=unpadded(model).architecture.sizes_by_key,
-        gate_up=reading.gate_up if architecture.family.is_gated else None,
+        gate_up=reading.gate_up if architecture.family.is_gated and architecture.expert_groups else None,
         kv_scales=bool(model.kv_scales),
         kv_cache=model.kv_cache,
         tensors=len(reading.checkpoint.tensors),

@@ -7,6 +7,7 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Finding, Refusal, errors, finding
 from ckptfix.mappers.reading import Reading, read_model
+from ckptfix.models.architecture import Family
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.operations.loading import load, load_reference
 from ckptfix.reports import Step
@@ -24,7 +25,8 @@ from ckptfix.transforms.restore import restored
 from ckptfix.validators import side_files
 from ckptfix.validators.checks import FileChecks, check_against_kernel, check_files
 from ckptfix.validators.hashes import check_hashes
-from ckptfix.validators.reference import check_architecture, check_settings
+from ckptfix.validators.reference import check_settings
+from ckptfix.validators.reference_shapes import check_architecture
 from ckptfix.validators.rereadings import order_that_fits
 
 _REWRITTEN = (CONFIG, INDEX, MANIFEST, ORDER_FILE, *QUANTIZATION_FILES)
@@ -47,7 +49,8 @@ class ConversionPlan:
 
 def _with_order_from_reference(reading: Reading, reference: Model | None, options: Options) -> Reading:
     """Only a note in the config tells GPTQ's two readings of gate and up apart, so a reference overrules it."""
-    if reference is None or options.source_gate_up or reading.model.dialect != "gptq":
+    is_doubtful = reading.model.dialect == "gptq" and reading.model.architecture.family.stacks_experts
+    if reference is None or options.source_gate_up or not is_doubtful:
         return reading
     order = order_that_fits(reading, reference)
     return reading if order in (None, reading.gate_up) else read_model(reading.checkpoint, order)
@@ -59,11 +62,17 @@ def _generation_config(
     """The file with its missing stop tokens added, or None where it can be copied."""
     # A source with no such file gets the reference's whole.
     donor = reference if GENERATION_CONFIG in documents else None
-    if not (missing := side_files.missing_stop_tokens(documents, donor)):
+    if not (missing := side_files.missing_stop_tokens(documents, conversion.family, donor)):
         return None
-    if donor and any(side_files.check_stop_tokens_against(documents, donor)):
+    if donor and any(side_files.check_stop_tokens_against(documents, conversion.family, donor)):
         conversion.steps.append(Step("stop-token-missing", "Took stop tokens from the reference"))
     return {**documents.get(GENERATION_CONFIG, {}), "eos_token_id": [*side_files.stop_tokens(documents), *missing]}
+
+
+def _folder_above(family: Family, source: Source) -> Source | None:
+    """A model in its makers' own layout is a subfolder of the published one, which has the tokenizer."""
+    is_subfolder = family.native and isinstance(source, Folder) and source.root.absolute().name == family.native.folder
+    return Folder(source.root.absolute().parent) if is_subfolder and isinstance(source, Folder) else None
 
 
 def _gather_side_files(conversion: Conversion, source: Source, reference: Source | None) -> dict[str, Source]:
@@ -71,10 +80,15 @@ def _gather_side_files(conversion: Conversion, source: Source, reference: Source
         return file not in _REWRITTEN and not file.endswith((".safetensors", ".safetensors.index.json"))
 
     files = {file: owner for file, owner in side_files.usable_files(source).items() if is_side_file(file)}
-    wanted = (*side_files.TOKENIZER_FILES, *side_files.code_files(conversion.model.config), GENERATION_CONFIG)
-    offered = side_files.usable_files(reference) if reference else {}
+    wanted = (
+        *side_files.TOKENIZER_FILES,
+        *side_files.code_files(conversion.source.checkpoint.config),
+        GENERATION_CONFIG,
+    )
+    donor = reference or _folder_above(conversion.family, source)
+    offered = side_files.usable_files(donor) if donor else {}
     # Custom code may import its neighbours.
-    needs_code = any(file not in files for file in side_files.code_files(conversion.model.config))
+    needs_code = any(file not in files for file in side_files.code_files(conversion.source.checkpoint.config))
     taken = {
         file: owner
         for file, owner in offered.items()
@@ -82,9 +96,11 @@ def _gather_side_files(conversion: Conversion, source: Source, reference: Source
         and (file in wanted or file.startswith(f"{TEMPLATE_FOLDER}/") or (needs_code and file.endswith(".py")))
     }
     if taken:
-        conversion.steps.append(Step("side-files", f"Took {', '.join(taken)} from the reference"))
+        conversion.steps.append(
+            Step("side-files", f"Took {', '.join(taken)} from the {'reference' if reference else 'folder above'}")
+        )
     files |= taken
-    conversion.notes += side_files.check_side_files(conversion.model.config, files, source)
+    conversion.notes += side_files.check_side_files(conversion.source.checkpoint.config, files, source)
     return files
 
 
@@ -100,10 +116,28 @@ def _is_a_copy(reading: Reading, candidate: Candidate) -> bool:
     return before.keys() == after.keys() and all(map(is_copied, after))
 
 
+def _labels(reading: Reading) -> dict[str, object]:
+    """What the configs claim: of the whole model, and of each quantized module."""
+    model, settings = reading.model, reading.model.quantization_config
+    firsts = [model.architecture.matrices[names[0]] for names in model.modules().values()]
+    quantized = [slot for slot in firsts if not model.matrices[slot.name].is_dense]
+    labels: dict[str, object] = {slot.module: {item.label(slot) for item in reading.declarations} for slot in quantized}
+    return labels | {"kv_cache": model.kv_cache, "quant_algo": settings.get("quant_algo")}
+
+
+def _has_other_labels(source: Reading, output: Reading) -> bool:
+    before, after = _labels(source), _labels(output)
+    if before["quant_algo"] is None:  # It was in hf_quant_config.json alone.
+        after["quant_algo"] = None
+    return before != after
+
+
 def _has_changed(reading: Reading, checks: FileChecks, candidate: Candidate, deployment: Deployment) -> bool:
     if errors(checks.findings) or errors(engine_for(deployment).judge(reading.model, deployment).findings):
         return True
-    if candidate.conversion.options.undo or reading.model.kv_cache != candidate.stored.kv_cache:
+    if candidate.conversion.options.undo or _has_other_labels(reading, candidate.reading):
+        return True
+    if any(step.name in ("dtype", "dtype-float16", "labels") for step in candidate.conversion.steps):
         return True
     same_layout = reading.model.dialect == candidate.stored.dialect
     # An output converted again is unpadded and padded on the way, and comes out as it went in.
@@ -172,7 +206,7 @@ def plan_conversion(
     if reference_source:
         reference = load_reference(reference_source, headers_only=not isinstance(reference_source, Folder))
     reading = _read_source(source, reference, options, context)
-    checks, base = check_files(reading, context), Conversion(reading.model, options, deployment, context)
+    checks, base = check_files(reading, context), Conversion(reading, reading.model, options, deployment, context)
     base.apply(restored(reading.model), "restore", "Undid the padding or reordering of an earlier conversion")
     if reference:
         _require_same_model(base, reference)

@@ -54,7 +54,7 @@ def _against_reference(request: _VerifyRequest, reading: Reading, context: Conte
     except Refusal as refusal:
         return ReferenceCheck(list(refusal.findings), not_checked=["weights against the reference: it cannot be read"])
     result = compare(model, reference, context.team, context.progress, request.min_cosine)
-    stop_tokens = check_stop_tokens_against(reading.checkpoint.documents, request.reference)
+    stop_tokens = check_stop_tokens_against(reading.checkpoint.documents, model.architecture.family, request.reference)
     return replace(result, findings=[*with_remedies(result, reading, reference), *stop_tokens])
 
 
@@ -125,7 +125,7 @@ def _check_model(
         findings = list(map(_as_without_engine, findings))
     findings += _check_given_order(reading, deployment)
     findings += check_against_kernel(model, verdict, context)
-    findings += check_side_files(model.config, usable_files(source), source)
+    findings += check_side_files(reading.checkpoint.config, usable_files(source), source)
     report = replace(report, kernel=verdict.kernel, comparison=summarize(compared.differences))
     if verdict.is_supported:
         flags = engine.serve_flags(model, verdict.workaround or deployment)

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from ckptfix.engines.interface import CheckpointTraits
 from ckptfix.findings import Refusal, finding
-from ckptfix.forward.arithmetic import EXACT, Variant, has_quantized_inputs
+from ckptfix.forward.arithmetic import EXACT, Variant, input_rounding
 from ckptfix.forward.perplexity import Losses
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.ranges import is_clipped
@@ -28,7 +28,7 @@ def _input_formats(model: Model, with_experts: bool = True) -> set[str]:
     """The formats to which some kernel would round activations."""
     slots = [slot for slot in model.slots() if not slot.is_mtp and (with_experts or slot.expert is None)]
     matrices = [model.matrices[slot.name] for slot in slots]
-    formats = {matrix.format.name for matrix in matrices if has_quantized_inputs(matrix)}
+    formats = {rounding for matrix in matrices if (rounding := input_rounding(matrix))}
     return set() if model.dialect in _WEIGHT_ONLY_DIALECTS else formats
 
 

@@ -178,6 +178,13 @@ class InspectReport(Report):
     layers: int = 0
     experts: int = 0
     sizes: Mapping[str, int] = field(default_factory=dict)
+    """Where layers differ, the largest."""
+    layer_sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Each length of the sizes that differ by layer."""
+    wrapper: str | None = None
+    """The class of the multimodal model around the language model."""
+    inferred: bool = False
+    """True where ckptfix does not know the family, and worked the model out from its tensors."""
     original_sizes: Mapping[str, int] = field(default_factory=dict)
     gate_up: str | None = None
     kv_scales: bool = False

@@ -259,6 +259,25 @@ class Padded(Array):
         return pad(self.inner[start:stop], shape, self.fill)
 
 
+class Repeated(Array):
+    """Each row of `base` so many times over, up to a number of rows."""
+
+    __slots__ = ("base", "times")
+
+    def __init__(self, base: Array, times: int, rows: int) -> None:
+        self.base, self.times, self.dtype, self.shape = base, times, base.dtype, (rows, *base.shape[1:])
+
+    @property
+    def inputs(self) -> Sequence[Array]:
+        return (self.base,)
+
+    def sources(self) -> list[Array]:
+        return self.base.sources()
+
+    def read(self) -> np.ndarray:
+        return self.base.read().repeat(self.times, axis=0)[: self.shape[0]]
+
+
 class Stacked(Array):
     """Arrays of one shape along a new first axis. Only one of them is in memory while it is written."""
 

@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 
 from ckptfix.engines.interface import Verdict
 from ckptfix.findings import Finding, Refusal, errors, finding
-from ckptfix.mappers.reading import read_model
+from ckptfix.mappers.reading import Reading, read_model
 from ckptfix.models.model import Model
 from ckptfix.remedies import Command, Remedy, by_converting
+from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.storage.plan import headers_of
-from ckptfix.targets import TARGETS
+from ckptfix.targets import TARGETS, shaping
 from ckptfix.targets.conversion import Conversion, Unsuitable
 from ckptfix.targets.dense_experts import give_each_layer_one_format, partly_dense_groups
 from ckptfix.targets.target import Formats
@@ -27,11 +28,15 @@ class Candidate:
 
     conversion: Conversion
     checkpoint: Checkpoint
-    stored: Model
+    reading: Reading
     """The plan, read back as any checkpoint would be."""
     verdict: Verdict
     scale_faults: list[Finding]
     """The errors in its input scales that the deployment's kernel would meet."""
+
+    @property
+    def stored(self) -> Model:
+        return self.reading.model
 
     @property
     def faults(self) -> list[Finding]:
@@ -65,25 +70,56 @@ class _Offer:
         return f"{' '.join(self.options)} ({self.outcome})"
 
 
+def _fold_input_factors(conversion: Conversion) -> None:
+    """No engine applies a pre_quant_scale, so it goes into the weights of every module that has one."""
+    model = conversion.model
+    modules = [*model.modules().values(), *model.architecture.fused_sets()] if _has_input_factors(model) else []
+    names = [name for names in modules if any(model.matrices[name].input_factors for name in names) for name in names]
+    shaping.dequantize(conversion, dict.fromkeys(names), report=conversion.target != "bf16")
+
+
+def _has_input_factors(model: Model) -> bool:
+    return any(matrix.input_factors for matrix in model.matrices.values())
+
+
+def _note_dtype(conversion: Conversion, stored: Model) -> None:
+    before, after = (model.config.get("dtype", model.config.get("torch_dtype")) for model in (conversion.model, stored))
+    if before not in (None, after) and not any(step.name == "dtype-float16" for step in conversion.steps):
+        conversion.steps.append(Step("dtype", f"Labelled the model {after}, where the source says {str(before)[:20]}"))
+
+
 def _run_recipe(conversion: Conversion) -> Checkpoint:
     target, order, family = TARGETS[conversion.target], conversion.options.gate_up, conversion.family
     if target.needs_profile and not conversion.engine.supports(family):
-        raise Unsuitable(f"ckptfix does not know how the engine loads {family.title}")
+        if not target.is_layout_of(conversion.model):
+            raise Unsuitable(f"ckptfix does not know how the engine loads {family.title}")
+        target = TARGETS["same"]
     if family.is_gated and order and order not in target.gate_up:
         raise Unsuitable(f"its gate and up are always {target.gate_up[0]}; only nvfp4 follows --gate-up {order}")
+    if not target.keeps_input_factors:
+        _fold_input_factors(conversion)
     if target.keeps_codes:
         give_each_layer_one_format(conversion)
     return target.recipe(conversion)
 
 
 def _plan(base: Conversion, target: str) -> Candidate:
-    """Plan and judge one target. Raises Unsuitable."""
+    """Plan and judge one target, with the linear layers in bf16 that the engine would not load. Raises Unsuitable."""
+    candidate = _plan_as_it_is(base.branch(target))
+    if not candidate.verdict.unfit_matrices or target == "same":
+        return candidate
     conversion = base.branch(target)
+    shaping.dequantize(conversion, dict.fromkeys(candidate.verdict.unfit_matrices))
+    return _plan_as_it_is(conversion)
+
+
+def _plan_as_it_is(conversion: Conversion) -> Candidate:
     checkpoint = _run_recipe(conversion)
     conversion.notes += checkpoint.findings
     reading = read_model(headers_of(checkpoint))
-    if own_faults := errors([*reading.findings, *check_labels(reading)]):
-        raise RuntimeError(f"the planned {target} output is unsound: {own_faults[0]}")
+    if own_faults := conversion.blocking([*reading.findings, *check_labels(reading)]):
+        raise RuntimeError(f"the planned {conversion.target} output is unsound: {own_faults[0]}")
+    _note_dtype(conversion, reading.model)
     verdict = conversion.engine.judge(reading.model, conversion.deployment)
     if verdict.workaround:
         conversion.deployment = verdict.workaround
@@ -91,7 +127,7 @@ def _plan(base: Conversion, target: str) -> Candidate:
     scale_faults = []
     if conversion.model.has_data:
         scale_faults = errors(check_calibration(conversion.model, verdict.quantizes_expert_inputs))
-    return Candidate(conversion, checkpoint, reading.model, verdict, scale_faults)
+    return Candidate(conversion, checkpoint, reading, verdict, scale_faults)
 
 
 def _source_formats(model: Model) -> Formats:
@@ -101,9 +137,11 @@ def _source_formats(model: Model) -> Formats:
     return experts or {type(matrix.format) for matrix in model.matrices.values() if not matrix.is_dense}
 
 
-def _preferences(model: Model) -> tuple[str, ...]:
-    formats = _source_formats(model)
-    suitable = [target for target in TARGETS.values() if target.suits(formats, model.architecture.family)]
+def _preferences(base: Conversion) -> tuple[str, ...]:
+    if not base.engine.supports(base.family):
+        return "same", "bf16"
+    formats = _source_formats(base.model)
+    suitable = [target for target in TARGETS.values() if target.suits(formats, base.model)]
     return tuple(target.name for target in sorted(suitable, key=lambda target: target.rank))
 
 
@@ -124,7 +162,7 @@ def _serving(base: Conversion, targets: tuple[str, ...]) -> list[Candidate]:
 def _what_works(base: Conversion) -> Remedy:
     """List the options that give an output which serves. The first is the remedy's command."""
     base = replace(base, options=replace(base.options, gate_up=None))
-    targets = tuple(dict.fromkeys((*_preferences(base.model), *TARGETS)))
+    targets = tuple(dict.fromkeys((*_preferences(base), *TARGETS)))
     offers = [_Offer.of(candidate) for candidate in _serving(base, targets)]
     if not base.options.weight_only and any(matrix.input_scale for matrix in base.model.matrices.values()):
         weight_only = replace(base, options=replace(base.options, weight_only=True))
@@ -143,7 +181,7 @@ def _unsuitable(base: Conversion, detail: str, *faults: Finding) -> Refusal:
 
 def _first_that_serves(base: Conversion) -> Candidate:
     faulty, reasons = [], []
-    for target in _preferences(base.model):
+    for target in _preferences(base):
         try:
             candidate = _plan(base, target)
         except Unsuitable as reason:
@@ -165,7 +203,7 @@ def _warn_of_dense_experts(base: Conversion, candidate: Candidate) -> None:
     """Give the size of the exact output, beside that of the one that --allow-lossy would give."""
     (found,) = check_unquantized(base.model)
     lossy = replace(base, options=replace(base.options, allow_lossy=True))
-    targets = _preferences(base.model) if base.options.to == "auto" else (base.options.to,)
+    targets = _preferences(base) if base.options.to == "auto" else (base.options.to,)
     smaller = [item for item in _serving(lossy, targets) if item.size < candidate.size and not item.requantizes]
     sizes = f"To keep them exact, the output is {format_bytes(candidate.size)}"
     remedy = Remedy("Nothing smaller serves here.")
@@ -189,7 +227,10 @@ def choose(base: Conversion) -> Candidate:
         candidate = _first_that_serves(base) if target == "auto" else _plan(base, target)
     except Unsuitable as reason:
         raise _unsuitable(base, f"--to {target} cannot be made from this source: {reason}.") from None
-    keeps_dense_experts = partly_dense_groups(base.model) and not base.options.allow_lossy
+    keeps_dense_experts = bool(partly_dense_groups(base.model)) and not base.options.allow_lossy
+    if not base.engine.supports(base.family):
+        candidate.conversion.notes += check_unquantized(candidate.conversion.model)
+        keeps_dense_experts = False
     if keeps_dense_experts and target == "auto" and not candidate.faults:
         # With dense experts in most layers, padding can make the quantized target the larger one.
         candidate = min([candidate, *_serving(base, ("bf16",))], key=lambda item: item.size)

@@ -11,6 +11,7 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import Engine, Requirements
 from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Finding, errors
+from ckptfix.mappers.reading import Reading
 from ckptfix.models.architecture import Family
 from ckptfix.models.model import Model
 from ckptfix.reports import Fidelity, Step, worst_fidelity
@@ -25,6 +26,7 @@ class Unsuitable(Exception):
 class Conversion:
     """A recipe changes the model step by step, and each step is recorded here."""
 
+    source: Reading
     model: Model
     options: Options
     deployment: Deployment

@@ -7,7 +7,7 @@ from ckptfix.models.model import Model
 from ckptfix.models.slots import ExpertGroup
 from ckptfix.targets import shaping
 from ckptfix.targets.conversion import Conversion
-from ckptfix.transforms.precision import quantized_like
+from ckptfix.transforms.precision import can_quantize_like, quantized_like
 from ckptfix.validators.experts import count_experts, dense_among_quantized
 
 
@@ -32,7 +32,8 @@ def _quantized(model: Model, expert_group: ExpertGroup, dense: list[str]) -> Mod
 def give_each_layer_one_format(conversion: Conversion) -> None:
     """Quantize the dense experts where that is allowed; otherwise dequantize the others of their layers."""
     model, expert_groups = conversion.model, partly_dense_groups(conversion.model)
-    if not conversion.options.allow_lossy:
+    quantized = (model.matrices[name] for group in expert_groups for name in group.matrices())
+    if not (conversion.options.allow_lossy and all(m.is_dense or can_quantize_like(m) for m in quantized)):
         shaping.dequantize(
             conversion, [name for expert_group in expert_groups for name in expert_group.matrices()], report=False
         )

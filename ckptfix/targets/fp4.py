@@ -2,28 +2,38 @@
 
 from functools import partial
 
-from ckptfix.formats.schemes import Fp8, Nvfp4
+from ckptfix.formats.schemes import FP8_BY_BLOCK, FP8_BY_CHANNEL, Fp8, Mxfp8, Nvfp4
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.slots import Slot
 from ckptfix.storage.numeric import scalar
 from ckptfix.targets import shaping
+from ckptfix.targets.casting import cast_mxfp4
 from ckptfix.targets.conversion import Conversion, Unsuitable
-from ckptfix.targets.side_scales import repair_side_scales
-from ckptfix.targets.sources import describe_experts
+from ckptfix.targets.side_scales import drop_other_activations, repair_side_scales
+from ckptfix.targets.sources import describe_experts, require_plain_model
 from ckptfix.transforms import grouping
 
+_DYNAMIC_FORMS = {(FP8_BY_CHANNEL, "fp8", None), (FP8_BY_BLOCK, None, None), (Mxfp8(), "mxfp8", None)}
 _REGROUPED = "Repeated block scales, for groups of 16"
 
 
-def _loadable(matrices: list[Matrix], group: int) -> list[Matrix] | None:
-    """Return one module's matrices as the engine takes them: NVFP4 in its group size, or FP8 with input scales."""
+def _loadable(matrices: list[Matrix], group: int, any_fp8: bool) -> list[Matrix] | None:
+    """Return one module's matrices as the engine takes them: NVFP4 in its group size, or FP8 with input scales.
+
+    With `any_fp8`, those stay too that ModelOpt has a label for: FP8 by channel or by block, and MXFP8.
+    """
     if all(isinstance(matrix.format, Nvfp4) for matrix in matrices):
         return [grouping.regrouped(matrix, group) for matrix in matrices]
-    return matrices if all(matrix.format == Fp8() and matrix.input_scale for matrix in matrices) else None
+    if all(matrix.format == Fp8() and matrix.input_scale for matrix in matrices):
+        return matrices
+    forms = {(matrix.format, matrix.input_format, matrix.input_scale) for matrix in matrices}
+    return matrices if any_fp8 and len(forms) == 1 and forms <= _DYNAMIC_FORMS else None
 
 
-def _fit_linear(group: int, slots: list[Slot], matrices: list[Matrix], share: int) -> list[Matrix] | None:
-    return _loadable(matrices, group) if share % group == 0 else None
+def _fit_linear(
+    group: int, any_fp8: bool, slots: list[Slot], matrices: list[Matrix], share: int
+) -> list[Matrix] | None:
+    return _loadable(matrices, group, any_fp8) if share % group == 0 else None
 
 
 def _fp8_halves_differ(conversion: Conversion, names: list[str]) -> bool:
@@ -33,25 +43,30 @@ def _fp8_halves_differ(conversion: Conversion, names: list[str]) -> bool:
     return model.has_data and any(len({scalar(scale) for scale in pair if scale}) > 1 for pair in scales)
 
 
-def keep_formats(conversion: Conversion, sizes: shaping.Sizes) -> None:
-    """Repair the scales, dequantize the modules that the engine cannot take as they are, and pad."""
+def keep_formats(conversion: Conversion, sizes: shaping.Sizes, for_plugin: bool) -> None:
+    """Repair the scales, dequantize the modules that the engine or the plugin cannot take as they are, and pad."""
+    drop_other_activations(conversion)
     repair_side_scales(conversion)
     group = conversion.requirements.nvfp4_group
     changes: dict[str, Matrix] = {}
     for expert_group in conversion.model.architecture.expert_groups:
         names = expert_group.matrices()
-        loadable = _loadable([conversion.model.matrices[name] for name in names], group)
+        loadable = _loadable([conversion.model.matrices[name] for name in names], group, not for_plugin)
         if loadable and not _fp8_halves_differ(conversion, names):
             changes.update(zip(names, loadable, strict=True))
         else:
             shaping.dequantize(conversion, names)
     conversion.apply(conversion.model.with_matrices(changes), "linears", _REGROUPED)
-    shaping.fit_linears(conversion, sizes, partial(_fit_linear, group), _REGROUPED)
+    shaping.fit_linears(
+        conversion, sizes, partial(_fit_linear, group, not for_plugin), _REGROUPED, keeps_embedding=not for_plugin
+    )
     shaping.pad_to(conversion, sizes)
 
 
 def prepare_for_plugin(conversion: Conversion, accepts: str = "NVFP4") -> None:
     """Bring NVFP4 experts to the sizes of Marlin's tiles. `accepts` names the target's formats in a refusal."""
+    require_plain_model(conversion)
+    cast_mxfp4(conversion)
     model, group = conversion.model, conversion.requirements.nvfp4_group
     # The plugin leaves a layer of dense experts to the engine, which it cannot do where experts are stacked.
     experts = [matrix for matrix in model.served_experts() if conversion.family.stacks_experts or not matrix.is_dense]
@@ -60,4 +75,4 @@ def prepare_for_plugin(conversion: Conversion, accepts: str = "NVFP4") -> None:
     for expert_group in model.architecture.expert_groups:  # The plugin has no FP8 experts, which an MTP layer may be.
         if not all(isinstance(model.matrices[name].format, Nvfp4) for name in expert_group.matrices()):
             shaping.dequantize(conversion, expert_group.matrices())
-    keep_formats(conversion, shaping.marlin_sizes(conversion, group, linear_share=group))
+    keep_formats(conversion, shaping.marlin_sizes(conversion, group, linear_share=group), for_plugin=True)

@@ -5,8 +5,8 @@ from math import lcm
 
 from ckptfix.formats.schemes import Format, Integer, Mxfp4, Nvfp4, ScaledFp4, round_up
 from ckptfix.mappers import humming
-from ckptfix.models.architecture import Family
 from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Model
 from ckptfix.models.slots import Slot
 from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
@@ -21,8 +21,8 @@ _FP4_FORMATS = (Nvfp4, Mxfp4, ScaledFp4)
 _CODES_IN_A_WORD = 8
 
 
-def _suits(formats: Formats, family: Family) -> bool:
-    return family.stacks_experts and formats in ({Nvfp4}, {ScaledFp4})
+def _suits(formats: Formats, model: Model) -> bool:
+    return model.architecture.family.stacks_experts and formats in ({Nvfp4}, {ScaledFp4})
 
 
 def _in_format(scheme: Format, matrix: Matrix) -> Matrix | None:

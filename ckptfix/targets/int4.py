@@ -1,11 +1,17 @@
 """--to int4: 4-bit codes as they are, in the compressed-tensors layout that stock vLLM serves."""
 
 from ckptfix.formats.schemes import Integer
+from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import integers
 from ckptfix.targets.conversion import Conversion
-from ckptfix.targets.target import Target
+from ckptfix.targets.sources import is_stored_as
+from ckptfix.targets.target import Formats, Target
 from ckptfix.transforms import grouping
+
+
+def _suits(formats: Formats, model: Model) -> bool:
+    return formats == {Integer} and any(matrix.format.name == "int4" for matrix in model.matrices.values())
 
 
 def _recipe(conversion: Conversion) -> Checkpoint:
@@ -20,4 +26,9 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     return integers.write_compressed_tensors(conversion, names)
 
 
-TARGET = Target(name="int4", recipe=_recipe, suits=lambda formats, family: formats == {Integer})
+TARGET = Target(
+    name="int4",
+    recipe=_recipe,
+    suits=_suits,
+    is_layout_of=lambda model: is_stored_as(model, ("compressed-tensors",), "int4"),
+)

@@ -9,6 +9,7 @@ from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import integers
 from ckptfix.targets.conversion import Conversion, Unsuitable
 from ckptfix.targets.side_scales import drop_input_scales
+from ckptfix.targets.sources import is_stored_as
 from ckptfix.targets.target import Target
 from ckptfix.transforms import precision
 
@@ -45,7 +46,8 @@ def _recipe(conversion: Conversion) -> Checkpoint:
 TARGET = Target(
     name="int8",
     recipe=_recipe,
-    suits=lambda formats, family: formats == {Integer},
+    suits=lambda formats, model: formats == {Integer},
+    is_layout_of=lambda model: is_stored_as(model, ("compressed-tensors",), "int8"),
     rank=2,
     keeps_codes=False,
     can_requantize=True,

@@ -7,7 +7,7 @@ from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4, integers, shaping
 from ckptfix.targets.conversion import Conversion, Unsuitable
-from ckptfix.targets.sources import describe_experts
+from ckptfix.targets.sources import describe_experts, require_plain_model
 from ckptfix.targets.target import Target
 from ckptfix.transforms import precision
 from ckptfix.transforms.block_scales import for_marlin
@@ -28,6 +28,7 @@ def _prepare_nvfp4(conversion: Conversion) -> None:
 
 
 def _prepare_int4(conversion: Conversion) -> None:
+    require_plain_model(conversion)
     names, needs = integers.keep_expert_codes(conversion, (4,)), conversion.requirements
     model = conversion.model
     has_dense_layers = conversion.family.stacks_experts and any(matrix.is_dense for matrix in model.served_experts())
@@ -53,4 +54,4 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     return plugin_marlin.write(conversion.model, conversion.deployment.expert_ranks)
 
 
-TARGET = Target(name="marlin", recipe=_recipe, suits=lambda formats, family: formats == {Integer}, rank=3)
+TARGET = Target(name="marlin", recipe=_recipe, suits=lambda formats, model: formats == {Integer}, rank=3)

@@ -1,33 +1,44 @@
 """--to modelopt: NVFP4 and FP8 in ModelOpt's own layout, repaired and padded, for a stock engine."""
 
 from ckptfix.findings import finding
-from ckptfix.formats.schemes import Fp8, Nvfp4
+from ckptfix.formats.schemes import Fp8, Mxfp8, Nvfp4
 from ckptfix.mappers import modelopt
-from ckptfix.models.architecture import Family
+from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4, shaping
+from ckptfix.targets.casting import cast_mxfp4
 from ckptfix.targets.conversion import Conversion, Unsuitable
-from ckptfix.targets.sources import describe_experts
+from ckptfix.targets.sources import describe_experts, quantized_matrices
 from ckptfix.targets.target import Formats, Target
 
 
-def _suits(formats: Formats, family: Family) -> bool:
-    return not family.stacks_experts and bool(formats) and formats <= {Nvfp4, Fp8}
+def _suits(formats: Formats, model: Model) -> bool:
+    if model.architecture.family.stacks_experts or not formats or not formats <= {Nvfp4, Fp8, Mxfp8}:
+        return False
+    return Nvfp4 in formats or model.dialect == "modelopt"
 
 
 def _require_its_formats(conversion: Conversion) -> None:
     model = conversion.model
-    has_its_formats = any(isinstance(matrix.format, Nvfp4 | Fp8) for matrix in model.matrices.values())
+    has_its_formats = any(isinstance(matrix.format, Nvfp4 | Fp8 | Mxfp8) for matrix in model.matrices.values())
     has_other_experts = any(
-        matrix.decoded_from or not (matrix.is_dense or isinstance(matrix.format, Nvfp4 | Fp8))
+        matrix.decoded_from or not (matrix.is_dense or isinstance(matrix.format, Nvfp4 | Fp8 | Mxfp8))
         for matrix in model.served_experts()
     )
     if has_other_experts or not has_its_formats:
         raise Unsuitable(f"it holds NVFP4 or FP8 weights, and the experts are {describe_experts(conversion)}")
 
 
+def _share(conversion: Conversion, least: int, *kinds: str) -> int:
+    """NVFP4 is regrouped to fit any share. FP8's blocks and MXFP8's groups must stay whole."""
+    model = conversion.model
+    names = [slot.name for slot in model.slots(*kinds) if isinstance(model.matrices[slot.name].format, Fp8 | Mxfp8)]
+    return max(least, shaping.whole_groups(model, names, least))
+
+
 def recipe(conversion: Conversion) -> Checkpoint:
     """Plan the output. Where the engine cannot load it and none was named, it is written for other engines."""
+    cast_mxfp4(conversion)
     _require_its_formats(conversion)
     needs, experts = conversion.requirements, conversion.model.served_experts()
     if not needs.loads_modelopt_experts and not conversion.deployment.engine_was_given:
@@ -35,12 +46,13 @@ def recipe(conversion: Conversion) -> Checkpoint:
         conversion.notes.append(finding("not-for-vllm", "quant_method"))
     has_nvfp4 = any(isinstance(matrix.format, Nvfp4) for matrix in experts)
     hidden = shaping.padded_hidden(conversion, needs.nvfp4_width if has_nvfp4 else needs.nvfp4_group)
-    share = 1 if all(matrix.is_dense for matrix in experts) else needs.modelopt_share
-    sizes = shaping.choose_sizes(conversion, hidden, expert_share=share, linear_share=needs.nvfp4_group)
-    fp4.keep_formats(conversion, sizes)
-    if all(matrix.is_dense for matrix in conversion.model.matrices.values()):
+    share = 1 if all(matrix.is_dense for matrix in experts) else _share(conversion, needs.modelopt_share, "experts")
+    linear_share = _share(conversion, needs.nvfp4_group, "shared experts", "mlp")
+    sizes = shaping.choose_sizes(conversion, hidden, expert_share=share, linear_share=linear_share)
+    fp4.keep_formats(conversion, sizes, for_plugin=False)
+    if not quantized_matrices(conversion.model):
         raise Unsuitable("none of its quantized modules can be kept")
     return modelopt.write(conversion.model)
 
 
-TARGET = Target(name="modelopt", recipe=recipe, suits=_suits)
+TARGET = Target(name="modelopt", recipe=recipe, suits=_suits, is_layout_of=lambda model: model.dialect == "modelopt")

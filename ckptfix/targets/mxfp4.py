@@ -3,9 +3,9 @@
 from functools import partial
 from math import lcm
 
-from ckptfix.formats.schemes import Mxfp4, round_up
+from ckptfix.formats.schemes import Mxfp4
 from ckptfix.mappers import openai_mxfp4
-from ckptfix.models.architecture import Family
+from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import shaping
 from ckptfix.targets.conversion import Conversion, Unsuitable
@@ -15,8 +15,8 @@ from ckptfix.targets.target import Formats, Target
 from ckptfix.transforms import precision
 
 
-def _suits(formats: Formats, family: Family) -> bool:
-    return family.stacks_experts and formats == {Mxfp4}
+def _suits(formats: Formats, model: Model) -> bool:
+    return model.architecture.family.stacks_experts and formats == {Mxfp4}
 
 
 def _recipe(conversion: Conversion) -> Checkpoint:
@@ -31,7 +31,7 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     sizes = shaping.choose_sizes(conversion, shaping.padded_hidden(conversion, Mxfp4.group_size), expert_share=1)
     # The engine hands out whole groups and pads each rank by itself, so only the total must be made of them.
     multiple = lcm(Mxfp4.group_size, conversion.deployment.gpus, conversion.options.pad_intermediate or 1)
-    sizes["intermediate"] = round_up(sizes["intermediate"], multiple)
+    sizes["intermediate"] = lcm(sizes["intermediate"], multiple)
     shaping.fit_linears(conversion, sizes)
     shaping.pad_to(conversion, sizes)
     return openai_mxfp4.write(conversion.model)

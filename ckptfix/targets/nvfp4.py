@@ -2,17 +2,18 @@
 
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.mappers import plugin_nvfp4
-from ckptfix.models.architecture import Family
 from ckptfix.models.matrix import GATE_UP_ORDERS
+from ckptfix.models.model import Model
 from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4, modelopt
 from ckptfix.targets.conversion import Conversion
+from ckptfix.targets.sources import is_stored_as
 from ckptfix.targets.target import Formats, Target
 
 
-def _suits(formats: Formats, family: Family) -> bool:
-    return family.stacks_experts and formats == {Nvfp4}
+def _suits(formats: Formats, model: Model) -> bool:
+    return model.architecture.family.stacks_experts and formats == {Nvfp4}
 
 
 def _recipe(conversion: Conversion) -> Checkpoint:
@@ -25,4 +26,10 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     return plugin_nvfp4.write(conversion.model, order, conversion.deployment.expert_ranks)
 
 
-TARGET = Target(name="nvfp4", recipe=_recipe, suits=_suits, gate_up=GATE_UP_ORDERS)
+TARGET = Target(
+    name="nvfp4",
+    recipe=_recipe,
+    suits=_suits,
+    is_layout_of=lambda model: is_stored_as(model, ("modelopt", "compressed-tensors"), "nvfp4"),
+    gate_up=GATE_UP_ORDERS,
+)

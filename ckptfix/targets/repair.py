@@ -81,6 +81,8 @@ def _undo(conversion: Conversion, misreading: Misreading) -> None:
 def repair_source(conversion: Conversion, checks: FileChecks, reference: Model | None) -> None:
     """Make the repairs that every target needs. Faults in names, labels and the index go, as all are written anew."""
     faults = [item for item in checks.structure if item.severity != "info" and item.code not in _LEFT_TO_THE_TARGET]
+    if any(item.code == "input-scale-unused" for item in checks.structure):
+        conversion.steps.append(Step("drop", "Left out input scales that the weight-only label gives no use"))
     beyond_repair = [item for item in errors(faults) if CODES[item.code].repair == "none"]
     if conversion.blocking(beyond_repair):
         raise Refusal(*conversion.blocking([*beyond_repair, *checks.findings]))

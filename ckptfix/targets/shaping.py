@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from math import lcm
 
 from ckptfix.findings import finding
-from ckptfix.formats.schemes import round_up
+from ckptfix.formats.schemes import Fp8, round_up
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.models.slots import QKV_ROLES, ROW_PARALLEL_ROLES, Axis, Slot
@@ -14,6 +14,7 @@ from ckptfix.transforms.padding import padded
 from ckptfix.transforms.precision import dequantized, is_exact_in_bf16
 
 Sizes = dict[Axis, int]
+"""For each axis, the number whose next multiple it is padded to. For the hidden axis, the padded size itself."""
 Fit = Callable[[list[Slot], list[Matrix], int], list[Matrix] | None]
 """From linears that the engine fuses, and the inputs that one rank holds, to their new form; None to dequantize."""
 
@@ -38,9 +39,16 @@ def choose_sizes(conversion: Conversion, hidden: int, *, expert_share: int, line
         "shared": linear_share * deployment.tp,
         "mlp": lcm(linear_share * deployment.tp, conversion.options.pad_intermediate or 1),
     }
-    sizes = {axis: round_up(size, multiples.get(axis, 1)) for axis, size in architecture.sizes.items()}
-    limits.enforce(max(hidden, *sizes.values()), limits.DIMENSION, "as a padded size", "the output")
-    return sizes | {"hidden": hidden}
+    lengths = (round_up(size, multiples.get(axis, 1)) for axis, size in architecture.sizes.items())
+    limits.enforce(max(hidden, *lengths), limits.DIMENSION, "as a padded size", "the output")
+    return multiples | {"hidden": hidden}
+
+
+def whole_groups(model: Model, names: Iterable[str], least: int) -> int:
+    """Return the share that is a multiple of `least` and of each of these matrices' groups; 1 if all are dense."""
+    schemes = {model.matrices[name].format for name in names if not model.matrices[name].is_dense}
+    blocks = (scheme.block_rows for scheme in schemes if isinstance(scheme, Fp8))
+    return lcm(least, *(scheme.group_size or 1 for scheme in schemes), *blocks) if schemes else 1
 
 
 def marlin_sizes(conversion: Conversion, group_size: int, *, linear_share: int) -> Sizes:
@@ -59,11 +67,15 @@ def pad_to(conversion: Conversion, sizes: Sizes) -> None:
     """Pad the model with zeros to these sizes."""
     before = conversion.model.architecture
     grown = [
-        f"{before.family.size_keys[axis]} {before.sizes[axis]} to {size}"
-        for axis, size in sizes.items()
-        if size > before.sizes[axis]
+        f"{before.family.size_keys[axis]} {length} to {round_up(length, sizes[axis])}"
+        for axis, lengths in before.lengths().items()
+        for length in lengths
+        if length % sizes.get(axis, 1)
     ]
     hidden = sizes["hidden"] > before.sizes["hidden"]
+    towers = [slot for slot in before.matrices.values() if slot.kind == "tower"]
+    if hidden and towers and not any(slot.sizes[0].axis for slot in towers):
+        raise Unsuitable("it would pad the hidden size, and ckptfix does not know which of the towers' outputs have it")
     description = f"Padded {', '.join(grown)}"
     if hidden:
         description += ", compensating the norms"
@@ -91,7 +103,7 @@ def _linear_sets(model: Model) -> Iterator[list[Slot]]:
     sets: dict[str, list[Slot]] = {}
     for slot in model.slots():
         if slot.expert is None:
-            fused = slot.role in QKV_ROLES
+            fused = slot.kind == "attention" and slot.role in QKV_ROLES
             sets.setdefault(slot.name.rpartition(".")[0] if fused else slot.name, []).append(slot)
     yield from sets.values()
 
@@ -99,19 +111,23 @@ def _linear_sets(model: Model) -> Iterator[list[Slot]]:
 def _can_be_quantized(conversion: Conversion, slot: Slot) -> bool:
     if slot.kind == "lm_head":
         return conversion.requirements.loads_quantized_lm_head
-    return slot.kind not in ("router", "mtp")
+    return slot.kind not in ("router", "mtp", "tower")
 
 
-def fit_linears(conversion: Conversion, sizes: Sizes, fit: Fit | None = None, description: str = "") -> None:
+def fit_linears(
+    conversion: Conversion, sizes: Sizes, fit: Fit | None = None, description: str = "", keeps_embedding: bool = False
+) -> None:
     """Bring each quantized linear into a form that the target holds at `sizes`, or else dequantize it."""
     changes: dict[str, Matrix] = {}
     unfit: list[str] = []
     for slots in _linear_sets(conversion.model):
         names, inputs = [slot.name for slot in slots], slots[0].sizes[1]
         matrices = [conversion.model.matrices[name] for name in names]
-        columns = sizes.get(inputs.axis, inputs.length) if inputs.axis else inputs.length
+        columns = round_up(inputs.length, sizes.get(inputs.axis, 1)) if inputs.axis else inputs.length
         share = columns // conversion.deployment.tp if slots[0].role in ROW_PARALLEL_ROLES else columns
         quantized = _can_be_quantized(conversion, slots[0]) and not any(matrix.is_dense for matrix in matrices)
+        if slots[0].kind == "embedding" and not keeps_embedding:
+            quantized = False
         if quantized and fit and (fitted := fit(slots, matrices, share)):
             changes.update(zip(names, fitted, strict=True))
         else:

@@ -38,7 +38,22 @@ def _drop(conversion: Conversion, model: Model, what: str) -> None:
 
 def drop_input_scales(conversion: Conversion) -> None:
     """Leave out the input scales, for a target that does not quantize activations."""
-    _drop(conversion, repairs.without_input_scales(conversion.model, conversion.model.matrices), "the input scales")
+    model = conversion.model
+    is_static = any(matrix.input_scale for matrix in model.matrices.values())
+    what = "the input scales" if is_static else "the label that quantizes the activations, which now stay in bf16"
+    _drop(conversion, repairs.without_input_scales(model, model.matrices), what)
+
+
+def drop_other_activations(conversion: Conversion) -> None:
+    """Make weight-only the FP4 matrices whose inputs are not NVFP4, since no label that an engine takes says so."""
+    names = [
+        name
+        for name, matrix in conversion.model.matrices.items()
+        if matrix.input_format and matrix.format.name.endswith("fp4")
+    ]
+    formats = ", ".join(dict.fromkeys(str(conversion.model.matrices[name].input_format).upper() for name in names))
+    what = f"the {formats} rounding of the inputs of FP4 weights, which the engine lacks, and labelled them W4A16"
+    _drop(conversion, repairs.without_input_scales(conversion.model, names), what)
 
 
 def drop_side_scales(conversion: Conversion) -> None:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from ckptfix.findings import usage_error
-from ckptfix.formats.schemes import Dense, Integer
+from ckptfix.formats.schemes import Dense, Fp8, Integer
 from ckptfix.models.matrix import Matrix, can_fuse, fuse, split
 from ckptfix.models.model import Model
 from ckptfix.models.slots import Slot
@@ -64,11 +64,12 @@ def _has_nibbles(model: Model, slot: Slot) -> bool:
 
 
 def _is_square(model: Model, slot: Slot) -> bool:
-    return slot.shape[0] == slot.shape[1]
+    return slot.shape[0] == slot.shape[1] and slot.kind != "embedding"
 
 
 def _is_gate_or_up(model: Model, slot: Slot) -> bool:
-    return slot.role in ("gate_proj", "up_proj") and _pairs([slot.name])[0][0] in model.matrices
+    pair = [model.architecture.matrices.get(name) for name in _pairs([slot.name])[0]]
+    return slot in pair and all(other and other.shape == slot.shape for other in pair)
 
 
 def _shares_a_format_with_its_pair(model: Model, slot: Slot) -> bool:
@@ -76,7 +77,8 @@ def _shares_a_format_with_its_pair(model: Model, slot: Slot) -> bool:
         return False
     gate, up = (model.matrices[name] for name in _pairs([slot.name])[0])
     is_alike = can_fuse(gate, up) if model.has_data else gate.format == up.format and not gate.group_of_column
-    return is_alike and gate.global_scale is up.global_scale
+    shares_scales_among_rows = isinstance(gate.format, Fp8) and gate.format.block_rows > 1
+    return is_alike and gate.global_scale is up.global_scale and not shares_scales_among_rows
 
 
 @dataclass(frozen=True)

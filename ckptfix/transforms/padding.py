@@ -8,18 +8,19 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ckptfix.findings import Refusal, finding
 from ckptfix.formats.floats import E8M0_ONE, FLOATS, from_float32, to_float32
-from ckptfix.formats.schemes import Dense, Integer, ceil_div
+from ckptfix.formats.schemes import Dense, Integer, round_up
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import RECORD, Model
 from ckptfix.models.slots import Axis, Slot
 from ckptfix.storage.arrays import Array, Computed, Shape, pad
-from ckptfix.storage.documents import Document
+from ckptfix.storage.documents import Document, whole_number
 from ckptfix.storage.numeric import elementwise
 
 _DEFAULT_EPSILON = 1e-5
@@ -32,7 +33,7 @@ def _fit(array: Array, shape: Shape, fill: int = 0) -> Array:
 
 def _resized(matrix: Matrix, rows: int, columns: int) -> Matrix:
     scheme = matrix.format
-    groups = (rows, ceil_div(columns, scheme.group_size or 1))
+    groups = (rows, scheme.groups(columns))
     word, zero = (_MIDPOINT_WORDS[scheme.bits], scheme.midpoint) if isinstance(scheme, Integer) else (0, 0)
     # E8M0 has no zero, so its padding is a scale of 1 on codes of zero.
     scale = E8M0_ONE if matrix.scales and matrix.scales.dtype == "F8_E8M0" else 0
@@ -42,6 +43,7 @@ def _resized(matrix: Matrix, rows: int, columns: int) -> Matrix:
         scales=matrix.scales and _fit(matrix.scales, groups, scale),
         zeros=matrix.zeros and _fit(matrix.zeros, groups, zero),
         group_of_column=matrix.group_of_column and _fit(matrix.group_of_column, (columns,)),
+        input_factors=matrix.input_factors and _fit(matrix.input_factors, (columns,)),
         bias=matrix.bias and _fit(matrix.bias, (rows,)),
     )
 
@@ -99,24 +101,45 @@ def _hidden_settings(model: Model, ratio: float) -> Document:
     return settings
 
 
-def padded(model: Model, sizes: Mapping[Axis, int]) -> Model:
-    """Grow each of these axes of an unpadded model to the size given."""
-    before = model.architecture
-    changes: Document = {
-        before.family.size_keys[axis]: size for axis, size in sizes.items() if size > before.sizes[axis]
+def _rounded_up(size: Any, multiple: int) -> Any:
+    if isinstance(size, list):
+        return [_rounded_up(item, multiple) for item in size]
+    length = whole_number(size)
+    return round_up(length, multiple) if length else size
+
+
+def _padded_sizes(architecture: Architecture, multiples: Mapping[Axis, int]) -> Document:
+    """The settings that change, among the model's own sizes and those of each layer."""
+    family, config = architecture.family, architecture.config
+    by_key = {family.size_keys[axis]: multiple for axis, multiple in multiples.items() if axis in architecture.sizes}
+
+    def rounded(settings: Document) -> Document:
+        return {key: _rounded_up(size, by_key[key]) if key in by_key else size for key, size in settings.items()}
+
+    grown = rounded(config) | {
+        key: list(map(rounded, config[key])) for key in family.layer_config_keys if config.get(key)
     }
+    return {
+        key: grown[key] for key in (*by_key, *family.layer_config_keys) if key in config and grown[key] != config[key]
+    }
+
+
+def padded(model: Model, multiples: Mapping[Axis, int]) -> Model:
+    """Grow each of these axes of an unpadded model, in every layer, to the next multiple of the number given."""
+    before = model.architecture
+    changes = _padded_sizes(before, multiples)
     if not changes:
         return model
     tensors, record = dict(model.tensors), dict(model.record)
     if "hidden_size" in changes:
-        ratio, norms = before.sizes["hidden"] / sizes["hidden"], _norms(model)
+        ratio, norms = before.sizes["hidden"] / changes["hidden_size"], _norms(model)
         changes |= _hidden_settings(model, ratio)
         for name, norm in norms.items():
             tensors[name] = elementwise(norm, "F32", partial(_compensate, math.sqrt(ratio), norm.dtype))
         dtypes = {norm.dtype for norm in norms.values()}
         record["norm_dtype"] = dtypes.pop() if len(dtypes) == 1 else "F32"
     record["original"] = {key: model.config.get(key) for key in changes}
-    return _reshape(model, before.family.architecture({**model.config, **changes, RECORD: record}), tensors)
+    return _reshape(model, before.resized({**model.config, **changes, RECORD: record}), tensors)
 
 
 def unpadded(model: Model) -> Model:
@@ -124,7 +147,7 @@ def unpadded(model: Model) -> Model:
     if not model.record.get("original"):
         return model
     stored = model.architecture
-    original = stored.family.architecture(model.original_config)
+    original = stored.resized(model.original_config)
     fits = all(
         columns % matrix.format.codes_per_word == 0 and rows <= matrix.shape[0] and columns <= matrix.shape[1]
         for name, matrix in model.matrices.items()

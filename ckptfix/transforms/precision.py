@@ -10,7 +10,7 @@ from ckptfix.formats import quantize
 from ckptfix.formats.floats import from_float32
 from ckptfix.formats.packed import Packed, decode, widen_scales
 from ckptfix.formats.rounding import round_to
-from ckptfix.formats.schemes import Dense, Fp8, Integer, Mxfp4, Nvfp4, ScaledFp4, ceil_div
+from ckptfix.formats.schemes import Dense, Fp8, Integer, Mxfp4, Mxfp8, Nvfp4, ScaledFp4, ceil_div
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, Computed, Shape
@@ -22,7 +22,7 @@ _WEIGHTS_AT_ONCE = 1 << 20
 
 def is_exact_in_bf16(matrix: Matrix) -> bool:
     """Whether bf16 holds every value of this matrix."""
-    return matrix.format in (Dense("BF16"), Mxfp4())
+    return matrix.format in (Dense("BF16"), Dense("F8_E5M2"), Mxfp4(), Mxfp8()) and matrix.input_factors is None
 
 
 def _dequantized(matrix: Matrix, by_column: bool) -> Matrix:
@@ -54,15 +54,16 @@ def with_bf16_scales(model: Model, names: Iterable[str]) -> Model:
 
 
 def with_bf16_tensors(model: Model) -> Model:
-    """Round everything dense to bf16, less the small tensors that the family keeps in float32 on purpose."""
+    """Round everything dense to bf16, less the towers and what the family keeps in float32 on purpose."""
 
     def stays(kind: str, array: Array) -> bool:
         wide = array.dtype == "F32" and kind in model.architecture.family.float32_kinds
-        return wide or array.dtype == "BF16"
+        return wide or kind == "tower" or array.dtype not in ("F16", "F32", "F8_E5M2")
 
     dense = [slot for slot in model.slots() if model.matrices[slot.name].is_dense]
     names = [slot.name for slot in dense if not stays(slot.kind, model.matrices[slot.name].codes)]
-    model, slots = with_bf16_biases(dequantized(model, names), model.matrices), model.architecture.tensors
+    biased = [slot.name for slot in model.slots() if slot.kind != "tower"]
+    model, slots = with_bf16_biases(dequantized(model, names), biased), model.architecture.tensors
     narrowed = {
         name: cast(array, "BF16") for name, array in model.tensors.items() if not stays(slots[name].kind, array)
     }
@@ -101,6 +102,11 @@ def requantized(scheme: Mxfp4 | Integer, matrix: Matrix) -> Matrix:
     codes = _Derived(code_type, (rows, columns // scheme.codes_per_word), best_codes, matrix)
     scales = _Derived(scale_type, (rows, ceil_div(columns, scheme.group_size)), best_scales, matrix)
     return matrix.reformatted(scheme, codes, scales)
+
+
+def can_quantize_like(neighbour: Matrix) -> bool:
+    """Whether `quantized_like` has this matrix's format."""
+    return neighbour.format == Fp8() or isinstance(neighbour.format, Integer | Nvfp4 | Mxfp4)
 
 
 def quantized_like(neighbour: Matrix, matrix: Matrix) -> Matrix:

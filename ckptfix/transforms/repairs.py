@@ -48,9 +48,9 @@ def with_inverted_global_scale(matrix: Matrix) -> Matrix:
 
 
 def without_input_scales(model: Model, names: Iterable[str]) -> Model:
-    """Drop the input scales of these matrices."""
-    chosen = [name for name in names if model.matrices[name].input_scale]
-    return model.mapped(lambda matrix: replace(matrix, input_scale=None), chosen)
+    """Leave the inputs of these matrices unquantized: drop their input scales, and any format for their inputs."""
+    chosen = [name for name in names if model.matrices[name].activations]
+    return model.mapped(lambda matrix: replace(matrix, input_scale=None, input_format=None), chosen)
 
 
 def weight_only(model: Model) -> Model:
@@ -64,7 +64,7 @@ def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
     peers: dict[tuple[str, bool], list[str]] = {}
     for expert_group in model.architecture.expert_groups:
         peers |= {
-            (expert_group.name, True): expert_group.matrices("down_proj"),
+            (expert_group.name, True): expert_group.matrices(expert_group.roles[-1]),
             (expert_group.name, False): expert_group.matrices(*expert_group.input_roles),
         }
     for prefix in model.architecture.attentions:
@@ -72,7 +72,9 @@ def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
         peers |= {(name, False): trio for name in trio}
     groups: dict[tuple[str, bool], list[str]] = {}
     for name in faulty:
-        groups.setdefault((slots[name].module, slots[name].role == "down_proj"), []).append(name)
+        slot = slots[name]
+        is_down = slot.expert is not None and slot.role == model.architecture.expert_group(slot.module).roles[-1]
+        groups.setdefault((slot.module, is_down), []).append(name)
     changes: dict[str, Matrix] = {}
     for key, names in groups.items():
         stored = [scale for peer in peers.get(key, ()) if (scale := model.matrices[peer].input_scale)]

@@ -36,9 +36,9 @@ class FileChecks:
 
 def check_files(reading: Reading, context: Context, known_finite: Container[str] = ()) -> FileChecks:
     """Run those checks. Tensors in `known_finite` are not scanned for NaN."""
-    model = reading.model
-    structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents)]
-    structure += [*scale_sets.check_act_order(model), *check_unquantized(model)]
+    model, family = reading.model, reading.model.architecture.family
+    structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents, family)]
+    structure += [*scale_sets.check_act_order(model), *scale_sets.check_input_factors(model), *check_unquantized(model)]
     side_scales = [item for _, item in scale_sets.check_input_scales(model)]
     side_scales += check_kv_cache(model)
     original = unpadded(model)

@@ -25,6 +25,7 @@ _MOST_DIAGNOSED = 512
 _WORTH_A_SECOND_LOOK = 0.22
 _MOST_IN_A_FIT = 0.7
 _MOST_DAMAGED_SHARE = 0.35
+_GATE_AND_UP = ("gate_proj", "up_proj")
 _NEIGHBOURS = {"v_proj": "o_proj", "o_proj": "v_proj", "up_proj": "down_proj", "down_proj": "up_proj"}
 
 
@@ -41,9 +42,8 @@ class _Failure:
     def band(self, side: Model, role: str = "", expert: int | None = None, rows: int = _BAND) -> np.ndarray:
         """The first rows of this matrix, or of a sibling of it, in the model or in the reference."""
         slot = self.difference.slot
-        name = slot.name
-        if slot.expert is not None:
-            name = f"{slot.module}.{slot.expert if expert is None else expert}.{role or slot.role}"
+        parent = slot.name.rpartition(".")[0] if expert is None else f"{slot.module}.{expert}"
+        name = f"{parent}.{role or slot.role}" if role or expert is not None else slot.name
         return side.matrices[name].rows(slice(0, rows)).decoded().read()
 
     def fits(self, ours: np.ndarray, theirs: np.ndarray) -> bool:
@@ -53,7 +53,10 @@ class _Failure:
 
     @property
     def is_gated(self) -> bool:
-        return self.model.architecture.family.is_gated and self.difference.slot.role in ("gate_proj", "up_proj")
+        """Whether this is the gate or the up of a pair that both sides have."""
+        parent, _, role = self.difference.slot.name.rpartition(".")
+        pair = [side.matrices.get(f"{parent}.{name}") for side in (self.model, self.reference) for name in _GATE_AND_UP]
+        return role in _GATE_AND_UP and all(matrix and matrix.shape == self.matrix.shape for matrix in pair)
 
 
 def _nibbles_swapped(failure: _Failure) -> bool:
@@ -92,7 +95,9 @@ def _experts_reordered(failure: _Failure) -> bool:
         return False
     count = failure.model.architecture.expert_group(slot.module).count
     ours = failure.band(failure.model, rows=4)
-    others = (expert for expert in range(count) if expert != slot.expert)
+    others = (
+        e for e in range(count) if e != slot.expert and f"{slot.module}.{e}.{slot.role}" in failure.reference.matrices
+    )
     return any(failure.fits(ours, failure.band(failure.reference, expert=expert, rows=4)) for expert in others)
 
 
@@ -228,7 +233,11 @@ def _doubtful(model: Model, differences: list[Difference]) -> list[Difference]:
 
 def _diagnose_bias(model: Model, reference: Model, difference: Difference) -> Finding:
     name = difference.slot.name.removesuffix(".bias")
-    gated = difference.slot.expert is not None and not name.endswith("down_proj")
+    gated = (
+        model.architecture.family.is_gated
+        and difference.slot.expert is not None
+        and name.endswith(("gate_proj", "up_proj"))
+    )
     names = [f"{name.rpartition('.')[0]}.{role}" for role in ("gate_proj", "up_proj")] if gated else [name]
 
     def values(side: Model, chosen: list[str]) -> np.ndarray:

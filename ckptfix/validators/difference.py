@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ckptfix.formats.floats import to_float32
 from ckptfix.formats.packed import Sums, sum_differences
 from ckptfix.formats.schemes import COMPENSATED_NOISE, NOISE, SMALLEST_GROUP, Integer
 from ckptfix.models.matrix import Matrix, can_fuse, fuse, scaled
@@ -14,6 +13,7 @@ from ckptfix.models.model import Model
 from ckptfix.models.slots import Slot
 from ckptfix.progress import Progress
 from ckptfix.storage.arrays import Array
+from ckptfix.storage.numeric import floats
 from ckptfix.validators import lines, runs
 from ckptfix.validators.lines import NOT_MEASURABLE, Lines
 from ckptfix.workers import Team
@@ -26,6 +26,7 @@ _MOST_UNDECIDED_ERROR = 0.7
 _MOST_DEAD = 0.1
 _WEIGHTS_AT_ONCE = 1 << 25
 _WEIGHTS_IN_A_TASK = 1 << 25
+_BYTES_AT_ONCE = 1 << 22
 _WORST_ROWS = 3
 
 
@@ -148,7 +149,7 @@ class Packing:
         history = {*ours.history, *theirs.history}
         is_integer = bool(history & {"int4", "int8"})
         return cls(
-            row_window=32 if "mxfp4" in history else 1,  # ModelOpt's MXFP4 groups run along the rows.
+            row_window=32 if history & {"mxfp4", "mxfp8"} or ours.decoded_from else 1,  # Their groups may run down.
             column_window=max(128, ours.format.group_size, theirs.format.group_size) if is_integer else 32,
             columns_in_a_word=8 if "int4" in history else 4 if is_integer else 2,
         )
@@ -205,7 +206,7 @@ def _with_lines_judged(whole: Difference, sums: Sums, ours: Matrix, theirs: Matr
 
 
 def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, tolerance: Tolerance) -> Difference:
-    is_matrix = slot.kind not in ("embedding", "router", "lm_head") or not ours.is_dense
+    is_matrix = slot.kind not in ("embedding", "router", "lm_head", "tower") or not ours.is_dense
     is_compensated = slot.name in tolerance.compensated
     limit, min_cosine = error_limit(ours, theirs, is_compensated), tolerance.min_cosine if is_matrix else None
     if min_cosine is not None:
@@ -233,18 +234,24 @@ def measure(slot: Slot, ours: Matrix, theirs: Matrix, tolerance: Tolerance = STR
 
 
 def _measure_small(slot: Slot, ours: Array, theirs: Array) -> Difference:
-    mine, wanted = (to_float32(array.read(), array.dtype).astype(np.float64).ravel() for array in (ours, theirs))
+    """For a tensor that is no matrix. Another family's may be large, and is then taken a band of rows at a time."""
+    bands = [(ours, theirs)]
+    if ours.nbytes > _BYTES_AT_ONCE and ours.reads_by_row and theirs.reads_by_row:
+        step = max(1, ours.shape[0] * _BYTES_AT_ONCE // ours.nbytes)
+        bands = [(ours[start : start + step], theirs[start : start + step]) for start in range(0, ours.shape[0], step)]
+    sums = np.zeros(3)
     with np.errstate(all="ignore"):
-        miss = mine - wanted
-        figures = _figures(*(float(np.sum(terms)) for terms in (wanted * wanted, miss * miss, miss * wanted)))
-    return Difference(slot, ours.origin, False, *figures, _ROUNDING)
+        for band in bands:
+            mine, wanted = (floats(array).astype(np.float64).ravel() for array in band)
+            miss = mine - wanted
+            sums += [np.sum(terms) for terms in (wanted * wanted, miss * miss, miss * wanted)]
+        return Difference(slot, ours.origin, False, *_figures(*map(float, sums)), _ROUNDING)
 
 
 def _measure_unit(model: Model, reference: Model, names: tuple[str, ...], tolerance: Tolerance) -> Iterator[Difference]:
     if names[0] in model.tensors:
         slot, mine, wanted = model.architecture.tensors[names[0]], model.tensors[names[0]], reference.tensors[names[0]]
-        small = slot.kind != "embedding"
-        yield _measure_small(slot, mine, wanted) if small else measure(slot, Matrix.dense(mine), Matrix.dense(wanted))
+        yield _measure_small(slot, mine, wanted)
         return
     slots = [model.architecture.matrices[name] for name in names]
     ours, theirs = ([side.matrices[name] for name in names] for side in (model, reference))

@@ -38,9 +38,20 @@ def is_uninitialized(model: Model) -> bool:
     return len(absurd) > len(rooms) / 2 and len(set(map(str, absurd))) > 1
 
 
+def _is_cached_as_it_is(model: Model, projection: str) -> bool:
+    """Whether the projection reads a norm, and no second norm comes between it and the cache."""
+    slot = model.architecture.matrices.get(projection)
+    if slot is None or model.architecture.family.norm_before(slot) is None:
+        return False
+    return not any(f"{projection.removesuffix('proj')}{norm}.weight" in model.tensors for norm in ("norm", "layernorm"))
+
+
 def _check_room(model: Model, name: str) -> Iterator[Finding]:
-    scale = model.kv_scales[name]
-    room, typical = scalar(scale) * E4M3_MAX, typical_output(model, name.rpartition(".")[0])
+    scale, projection = model.kv_scales[name], name.rpartition(".")[0]
+    room, typical = (
+        scalar(scale) * E4M3_MAX,
+        typical_output(model, projection) if _is_cached_as_it_is(model, projection) else 0,
+    )
     # Weights that are absurd themselves are reported elsewhere, and say nothing of the scale.
     if room < LEAST_ROOM * typical and typical < _LARGEST_KEY:
         yield finding("kv-scale-too-small", scale.origin)
@@ -54,7 +65,7 @@ def _absent_names(model: Model) -> list[str]:
     """Spelled as the scales that are present are."""
     absent = [name for name in model.architecture.kv_scale_names() if name not in model.kv_scales]
     is_on_projection = any("_proj." in scale.origin for scale in model.kv_scales.values())
-    return absent if is_on_projection else list(map(on_attention, absent))
+    return [model.architecture.stored_name(name if is_on_projection else on_attention(name)) for name in absent]
 
 
 def check_kv_cache(model: Model) -> Iterator[Finding]:

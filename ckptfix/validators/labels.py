@@ -6,13 +6,14 @@ import numpy as np
 
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.memory import unpack
-from ckptfix.formats.schemes import Integer, Nvfp4
-from ckptfix.mappers.dialect import Declaration, Label
+from ckptfix.formats.schemes import FP8_BY_CHANNEL, Fp8, Integer, Nvfp4
+from ckptfix.mappers.label import Declaration, Label
 from ckptfix.mappers.reading import Reading
 from ckptfix.models import known_families
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.models.slots import Slot
+from ckptfix.models.wrapper import text_config_of
 from ckptfix.storage.checkpoint import CONFIG, QUANTIZATION_FILES
 
 _KEY = "quantization_config"
@@ -46,27 +47,36 @@ def _check_groups(model: Model, matrix: Matrix, label: Label, confirmed: set[Lab
 def _matches(matrix: Matrix, label: Label) -> bool:
     scheme, columns = matrix.stored_format, matrix.shape[1]
     same_groups = not label.group_size or min(scheme.group_size, columns) == min(label.group_size, columns)
-    return scheme.name == label.format and same_groups and not (label.symmetric and matrix.zeros)
+    # ModelOpt's scale for each channel of stacked experts is one for each expert.
+    is_by_expert = scheme == Fp8() and ".experts." in matrix.codes.origin and matrix.codes.origin.endswith("_proj")
+    same_scaling = label.fp8 in (None, scheme) or (is_by_expert and label.fp8 == FP8_BY_CHANNEL)
+    return scheme.name == label.format and same_groups and same_scaling and not (label.symmetric and matrix.zeros)
+
+
+def _may_be_dense(model: Model, slot: Slot) -> bool:
+    """Engines quantize a language model's linear layers. Names do not show which other matrices are such."""
+    is_doubtful = model.architecture.family.is_inferred and (slot.is_mtp or slot.kind == "lm_head")
+    return is_doubtful or slot.kind in ("embedding", "tower", "linear")
 
 
 def _check_matrix(
     model: Model, slot: Slot, label: Label, declaration: Declaration, confirmed: set[Label]
 ) -> Finding | None:
-    matrix, file = model.matrices[slot.name], declaration.file
+    matrix, file, module = model.matrices[slot.name], declaration.file, model.architecture.stored_name(slot.module)
     scheme, is_dense = matrix.stored_format, matrix.is_dense and not matrix.decoded_from
     if is_dense or label.format == "dense":
-        if is_dense == (label.format == "dense") or label.may_be_dense:
+        if is_dense == (label.format == "dense") or label.may_be_dense or (is_dense and _may_be_dense(model, slot)):
             return None
         truth, claim = ("dense", "quantized") if is_dense else ("quantized", "dense")
         detail = f"{file} has these modules as {claim}, and they are {truth}."
-        return finding("exclude-list-wrong", (file, declaration.list_key, slot.module, matrix.codes.origin), detail)
+        return finding("exclude-list-wrong", (file, declaration.list_key, module, matrix.codes.origin), detail)
     if not _matches(matrix, label):
-        if label.format == scheme.name and (damage := _check_groups(model, matrix, label, confirmed)):
+        if label.format == scheme.name and not label.fp8 and (damage := _check_groups(model, matrix, label, confirmed)):
             return damage
         detail = f"{file} says {label.describe()}, and the tensors are {scheme.describe()}."
-        return finding("label-mismatch", (file, slot.module), detail)
+        return finding("label-mismatch", (file, module), detail)
     if label.input_scale and not _module_has_input_scale(model, slot):
-        return finding("weight-only-mislabelled", (file, "quant_algo", slot.module))
+        return finding("weight-only-mislabelled", (file, "quant_algo", module))
     if isinstance(scheme, Integer) and label.symmetric is False and scheme.symmetric:
         return finding("tensor-missing", f"{slot.name}.weight_zero_point")
     return None
@@ -81,7 +91,9 @@ def _module_has_input_scale(model: Model, slot: Slot) -> bool:
 
 
 def _check_lists(model: Model, declaration: Declaration) -> Iterator[Finding]:
-    for prefix in sorted({family.prefix for family in known_families()} - {model.architecture.family.prefix}):
+    family = model.architecture.family
+    others = set() if family.is_inferred else {other.prefix for other in known_families()} - {family.prefix}
+    for prefix in sorted(others):
         if entries := [entry for entry in declaration.listed if entry.startswith(f"{prefix}.")]:
             detail = f"{declaration.file} lists modules under {prefix}, a prefix that no tensor has."
             yield finding("exclude-list-wrong", (declaration.file, *entries), detail, severity="warning")
@@ -96,7 +108,7 @@ def _check_lists(model: Model, declaration: Declaration) -> Iterator[Finding]:
 def _check_presence(reading: Reading) -> Iterator[Finding]:
     documents, declared = reading.checkpoint.documents, {declaration.file for declaration in reading.declarations}
     claims = [file for file in QUANTIZATION_FILES if file in documents]
-    if documents[CONFIG].get(_KEY):
+    if documents[CONFIG].get(_KEY) or (text_config_of(documents[CONFIG]) or {}).get(_KEY):
         claims.append(CONFIG)
     if reading.model.dialect == "dense" and claims:
         yield finding("label-mismatch", (*claims, _KEY), "A config says that the model is quantized, and it is dense.")

@@ -13,7 +13,14 @@ from ckptfix.validators.compensation import compensated_matrices
 from ckptfix.validators.diagnosis import diagnose
 from ckptfix.validators.difference import Difference, Tolerance, measure_all
 from ckptfix.validators.reference_scales import check_router_biases, check_scales
-from ckptfix.validators.smoothing import Smoothing, undo_norm_smoothing, undo_projection_smoothing
+from ckptfix.validators.reference_shapes import check_architecture, missing_beside, with_tied_head
+from ckptfix.validators.smoothing import (
+    Smoothing,
+    undo_input_factors,
+    undo_norm_smoothing,
+    undo_projection_smoothing,
+    without_input_factors,
+)
 from ckptfix.workers import Team
 
 
@@ -28,24 +35,6 @@ class ReferenceCheck:
     """The finding's code for each matrix or tensor that failed, by the model's name for it."""
 
 
-def check_architecture(model: Model, reference: Model) -> Finding | None:
-    """Report a reference whose tensors have other names or shapes. MTP layers may be on one side only."""
-
-    def shapes(side: Model) -> dict[str, tuple[int, ...]]:
-        slots = {**side.architecture.tensors, **side.architecture.matrices}
-        return {name: slot.shape for name, slot in slots.items() if not slot.is_mtp}
-
-    ours, theirs = shapes(model), shapes(reference)
-    differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    if not differing:
-        return None
-    first = differing[0]
-    here, there = (list(side[first]) if first in side else "absent" for side in (ours, theirs))
-    return finding(
-        "reference-mismatch", differing, f"The reference is another model: {first} is {here} here, {there} there."
-    )
-
-
 def _same(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, int | float) and isinstance(theirs, int | float):
         return ours == theirs or (max(abs(ours), abs(theirs)) < 1e300 and math.isclose(ours, theirs, rel_tol=1e-6))
@@ -56,7 +45,7 @@ def check_settings(model: Model, reference: Model) -> Iterator[Finding]:
     """Report each setting that changes the output and differs from the reference's."""
     ours, theirs = model.architecture.settings, reference.architecture.settings
     for key, value in ours.items():
-        if not _same(value, theirs[key]):
+        if not _same(value, theirs.get(key, value)):
             detail = f"{key} is {str(value)[:60]}, and the reference's is {str(theirs[key])[:60]}."
             yield finding("setting-differs", (CONFIG, key), detail)
 
@@ -76,6 +65,7 @@ def measure_against(
     model: Model, reference: Model, team: Team, progress: Progress, min_cosine: float | None = None
 ) -> tuple[list[Difference], Smoothing]:
     """Undo any smoothing, and measure what differences are left, with the limits that suit how each matrix was made."""
+    model, reference = undo_input_factors(model, reference)
     norms = undo_norm_smoothing(model, reference)
     tolerance = Tolerance(min_cosine, compensated_matrices(model, norms.reference, team))
     differences = measure_all(model, norms.reference, team, progress, tolerance)
@@ -93,11 +83,12 @@ def compare(
     """Compare a model with its reference. Both must be restored to their original sizes and order."""
     if mismatch := check_architecture(model, reference):
         return ReferenceCheck([mismatch], not_checked=["weights against the reference: it is another model"])
-    findings = list(check_settings(model, reference))
+    findings = [*check_settings(model, reference), *missing_beside(model, reference)]
+    reference = with_tied_head(model, reference)
     if not (model.has_data and reference.has_data):
         return ReferenceCheck(findings, not_checked=["weights against the reference: only headers were read"])
     differences, smoothing = measure_against(model, reference, team, progress, min_cosine)
-    causes = diagnose(model, smoothing, differences, team)
+    causes = diagnose(without_input_factors(model), smoothing, differences, team)
     differences = [replace(item, has_cause=True) if item.slot.name in causes else item for item in differences]
     findings += causes.values()
     findings += [finding("weights-undecided", item.stored_name) for item in differences if item.is_undecided]

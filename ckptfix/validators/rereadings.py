@@ -11,7 +11,8 @@ from ckptfix.remedies import Remedy, by_converting
 from ckptfix.transforms.misreadings import KINDS, Misreading, covering, whole_model_misreadings
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.difference import measure
-from ckptfix.validators.reference import ReferenceCheck, check_architecture
+from ckptfix.validators.reference import ReferenceCheck
+from ckptfix.validators.reference_shapes import check_architecture
 
 _SETTLING_ROWS = 32
 _GATE_UP_CODES = ("gate-up-swapped", "gate-up-misordered")
@@ -72,6 +73,7 @@ def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
         differences = [
             measure(slot, model.matrices[slot.name].rows(band), reference.matrices[slot.name].rows(band))
             for slot in model.slots("experts")[:2]
+            if slot.name in reference.matrices
         ]
         if all(difference.cosine > 0.9 for difference in differences):
             return order
@@ -87,7 +89,10 @@ def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) ->
         is_everywhere = all(
             name in result.causes
             for expert_group in model.architecture.expert_groups
-            for name in expert_group.matrices("up_proj")
+            for name in expert_group.matrices(expert_group.roles[-2])
+        )
+        is_everywhere = is_everywhere and all(
+            model.architecture.matrices[name].expert is not None for name in named if name in model.matrices
         )
         if order and order != reading.gate_up and is_everywhere:
             fixes[code] = _convert_with(("--source-gate-up", order))

@@ -9,6 +9,7 @@ from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import is_usable_scale
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.models.model import Model
+from ckptfix.models.patterns import is_rare
 from ckptfix.remedies import by_converting
 from ckptfix.storage.numeric import scalar
 from ckptfix.validators.values import check_scalar
@@ -46,10 +47,15 @@ def _check_ranges(model: Model, quantizes_activations: bool) -> Iterator[Finding
     """Scales that leave room for activations far larger than any model has are mostly reciprocals."""
     for matrix in model.matrices.values():
         if matrix.input_scale and _LARGEST_INPUT < (largest := matrix.largest_input()) < inf:
-            is_read = quantizes_activations or not isinstance(matrix.format, Nvfp4)
+            is_read = quantizes_activations or matrix.activations != "nvfp4"
             detail = "An input scale allows for values far larger than a model has; it may be inverted."
             severity: Severity = "error" if is_read and largest > 10 * _LARGEST_INPUT else "warning"
             yield finding("scale-implausible", matrix.input_scale.origin, detail, severity=severity, fix=_RANGE_FIX)
+
+
+def _is_measured(input_scale: float) -> bool:
+    """One of ModelOpt's recipes sets every input scale to 1 on purpose."""
+    return is_usable_scale(input_scale) and input_scale != 1
 
 
 def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
@@ -62,7 +68,7 @@ def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Fin
             for role in expert_group.roles[-2:]
         )
         pairs = zip(ups, downs, strict=True)
-        if all(up and down and scalar(up) == scalar(down) and is_usable_scale(scalar(up)) for up, down in pairs):
+        if all(up and down and scalar(up) == scalar(down) and _is_measured(scalar(up)) for up, down in pairs):
             where = [down.origin for down in downs if down]
             yield finding("input-scale-copied", where, severity="error" if quantizes_activations else "warning")
 
@@ -82,3 +88,18 @@ def check_act_order(model: Model) -> Iterator[Finding]:
     """Report the matrices whose columns were quantized out of order."""
     if names := [matrix.group_of_column.origin for matrix in model.matrices.values() if matrix.group_of_column]:
         yield finding("act-order", names)
+
+
+def check_input_factors(model: Model) -> Iterator[Finding]:
+    """Report a lost pre_quant_scale. Producers fold those of a role away in all layers, or in none."""
+    if not any(matrix.input_factors for matrix in model.matrices.values()):
+        return
+    by_role: dict[tuple[str, str], list[str]] = {}
+    for slot in model.slots():
+        if not model.matrices[slot.name].is_dense:
+            by_role.setdefault((slot.kind, slot.role), []).append(slot.name)
+    for names in by_role.values():
+        lacking = [name for name in names if model.matrices[name].input_factors is None]
+        if is_rare(len(lacking), len(names) - len(lacking)):
+            where = [model.architecture.stored_name(f"{name}.pre_quant_scale") for name in lacking]
+            yield finding("tensor-missing", where, "The matrices like these have a pre_quant_scale.")

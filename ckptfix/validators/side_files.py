@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Refusal, finding
-from ckptfix.models import family_of
+from ckptfix.models.architecture import Family
+from ckptfix.models.wrapper import text_config_of
 from ckptfix.remedies import Command, Remedy
 from ckptfix.storage.checkpoint import CONFIG, GENERATION_CONFIG, read_document
 from ckptfix.storage.documents import LFS_POINTER, Document, section, texts
@@ -25,7 +26,8 @@ _POINTER_BYTES = 200
 
 def code_files(config: Document) -> list[str]:
     """Return the Python files that `auto_map` names. They are copied, never run."""
-    references = [reference for value in section(config, "auto_map").values() for reference in texts(value)]
+    classes = [value for part in (config, *config.values()) for value in section(part, "auto_map").values()]
+    references = [reference for value in classes for reference in texts(value)]
     return sorted({reference.rpartition(".")[0] + ".py" for reference in references if "--" not in reference})
 
 
@@ -71,35 +73,37 @@ def check_side_files(config: Document, files: dict[str, Source], source: Source)
 
 def stop_tokens(documents: dict[str, Document]) -> list[object]:
     """Return the tokens at which generation stops."""
-    tokens = documents.get(GENERATION_CONFIG, {}).get("eos_token_id", documents[CONFIG].get("eos_token_id"))
+    config = {**(text_config_of(documents[CONFIG]) or {}), **documents[CONFIG]}
+    tokens = documents.get(GENERATION_CONFIG, {}).get("eos_token_id", config.get("eos_token_id"))
     return [token for token in (tokens if isinstance(tokens, list) else [tokens]) if token is not None]
 
 
-def missing_stop_tokens(documents: dict[str, Document], reference: Source | None = None) -> list[object]:
+def missing_stop_tokens(
+    documents: dict[str, Document], family: Family, reference: Source | None = None
+) -> list[object]:
     """Return the stop tokens that are absent: those that the reference has, and those that the family implies."""
     tokens = stop_tokens(documents)
     wanted: list[object] = []
     if reference:
         files = [file for file in (CONFIG, GENERATION_CONFIG) if file in reference.sizes]
         wanted += stop_tokens({file: read_document(reference, file) for file in files})
-    for token, implied in family_of(documents[CONFIG]).implied_stop_tokens.items():
+    for token, implied in family.implied_stop_tokens.items():
         if token in (*tokens, *wanted) and implied not in wanted:
             wanted.append(implied)
     return [token for token in wanted if token not in tokens]
 
 
-def check_stop_tokens(documents: dict[str, Document]) -> Iterator[Finding]:
+def check_stop_tokens(documents: dict[str, Document], family: Family) -> Iterator[Finding]:
     """Report the stop tokens that the family needs and the checkpoint lacks."""
-    title = family_of(documents[CONFIG]).title
-    for token in missing_stop_tokens(documents):
-        detail = f"{title}'s stop token for tool calls, {token}, is not in eos_token_id."
+    for token in missing_stop_tokens(documents, family):
+        detail = f"{family.title}'s stop token for tool calls, {token}, is not in eos_token_id."
         yield finding("stop-token-missing", (GENERATION_CONFIG, "eos_token_id"), detail)
 
 
-def check_stop_tokens_against(documents: dict[str, Document], reference: Source) -> Iterator[Finding]:
+def check_stop_tokens_against(documents: dict[str, Document], family: Family, reference: Source) -> Iterator[Finding]:
     """Report the stop tokens that the reference has and the checkpoint lacks."""
-    known = missing_stop_tokens(documents)
-    if lost := [token for token in missing_stop_tokens(documents, reference) if token not in known]:
+    known = missing_stop_tokens(documents, family)
+    if lost := [token for token in missing_stop_tokens(documents, family, reference) if token not in known]:
         detail = f"The reference has stop tokens that are gone here: {str(lost)[:80]}."
         fix = Remedy("Run:", Command("convert", needs_reference=True))
         yield finding("stop-token-missing", (GENERATION_CONFIG, "eos_token_id"), detail, fix=fix)

@@ -12,6 +12,7 @@ import numpy as np
 from ckptfix.models.matrix import Matrix, scaled
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, constant
+from ckptfix.storage.documents import whole_number
 from ckptfix.storage.numeric import floats
 from ckptfix.validators.difference import Difference, sums_of
 from ckptfix.validators.lines import Lines, are_strong, median
@@ -23,6 +24,7 @@ _SAMPLED_READERS, _SAMPLED_ROWS = 8, 32
 _DEVIATIONS = 6
 _GROUP = 64
 _RELATED_COSINE = 0.05
+_SOURCE_ROLES = {"down_proj": "up_proj", "w2": "w3", "o_proj": "v_proj"}
 
 
 @dataclass(frozen=True)
@@ -43,16 +45,51 @@ def with_factors(matrix: Matrix, rows: np.ndarray | None = None, columns: np.nda
     return replace(moved, earlier_formats=(*moved.earlier_formats, "bf16"))
 
 
-def _follows(ours: Matrix, theirs: Matrix, factors: np.ndarray) -> bool:
+def without_input_factors(model: Model) -> Model:
+    """Return the model with its weights as they are stored, which are not yet multiplied by their input factors."""
+    names = [name for name, matrix in model.matrices.items() if matrix.input_factors]
+    return model.mapped(lambda matrix: replace(matrix, input_factors=None), names)
+
+
+def undo_input_factors(model: Model, reference: Model) -> tuple[Model, Model]:
+    """Take the model's input factors out of it, and divide the reference's columns by them."""
+    moved = {}
+    for name, matrix in model.matrices.items():
+        if matrix.input_factors and name in reference.matrices:
+            with np.errstate(all="ignore"):
+                moved[name] = with_factors(reference.matrices[name], columns=1 / floats(matrix.input_factors))
+    return without_input_factors(model), reference.with_matrices(moved)
+
+
+def _misfit(ours: Matrix, theirs: Matrix, factors: np.ndarray) -> float:
     mine, wanted = (matrix.rows(slice(_SAMPLED_ROWS)).decoded().read() for matrix in (ours, theirs))
-    return bool(np.square(mine - wanted * factors).sum() < np.square(mine - wanted).sum())
+    return float(np.square(mine - wanted * factors).sum())
+
+
+def _norm_factors(model: Model, reference: Model, norm: str, readers: list[str]) -> np.ndarray | None:
+    """The factors that left the norm, if a matrix has taken them. NaN marks a channel that shows none."""
+    ours, theirs = floats(model.tensors[norm]), floats(reference.tensors[norm])
+    pairs = [(model.matrices[name], reference.matrices[name]) for name in readers[:_SAMPLED_READERS]]
+    # An unknown family's norms may multiply by one plus their weight.
+    ratios = [(theirs + one) / (ours + one) for one in ((0, 1) if model.architecture.family.is_inferred else (0,))]
+    sound = [np.where(np.isfinite(ratio) & (ratio > 0), ratio, np.float32("nan")) for ratio in ratios]
+    if not (candidates := [factors for factors in sound if (np.abs(factors - 1) > _LEAST_FACTOR).any()]):
+        return None
+    factors = min(candidates, key=lambda factors: _misfit(*pairs[0], np.nan_to_num(factors, nan=1)))
+    is_taken = any(_misfit(*pair, np.nan_to_num(factors, nan=1)) < _misfit(*pair, np.ones(1)) for pair in pairs)
+    return factors if is_taken else None
 
 
 def _norm_readers(model: Model, reference: Model) -> dict[str, list[str]]:
     readers: dict[str, list[str]] = {}
     for slot in model.slots():
         norm = model.architecture.family.norm_before(slot)
-        if norm in reference.tensors and slot.name in reference.matrices and slot.kind != "mtp":
+        if (
+            norm in reference.tensors
+            and norm in model.tensors
+            and slot.name in reference.matrices
+            and slot.kind != "mtp"
+        ):
             readers.setdefault(str(norm), []).append(slot.name)
     return readers
 
@@ -63,16 +100,13 @@ def undo_norm_smoothing(model: Model, reference: Model) -> Smoothing:
     matrices: dict[str, Matrix] = {}
     smoothed = {}
     for norm, readers in _norm_readers(model, reference).items():
-        ours, theirs = floats(model.tensors[norm]), floats(reference.tensors[norm])
         with np.errstate(all="ignore"):
-            is_sound = np.isfinite(theirs / ours) & (theirs / ours > 0)
-            factors = np.where(is_sound, theirs / ours, np.float32(1))
-            if np.abs(factors - 1).max() > _LEAST_FACTOR and any(
-                _follows(model.matrices[name], reference.matrices[name], factors) for name in readers[:_SAMPLED_READERS]
-            ):
-                smoothed[norm] = readers
-                tensors[norm] = constant(np.where(is_sound, ours, theirs), "F32")
-                matrices |= {name: with_factors(reference.matrices[name], columns=factors) for name in readers}
+            factors = _norm_factors(model, reference, norm, readers)
+        if factors is not None:
+            smoothed[norm] = readers
+            values = np.where(np.isnan(factors), floats(reference.tensors[norm]), floats(model.tensors[norm]))
+            tensors[norm], factors = constant(values, "F32"), np.nan_to_num(factors, nan=1)
+            matrices |= {name: with_factors(reference.matrices[name], columns=factors) for name in readers}
     return Smoothing(replace(reference.with_matrices(matrices), tensors=tensors), smoothed)
 
 
@@ -89,16 +123,18 @@ class _Link:
 
 def _link(model: Model, reader: str) -> _Link | None:
     architecture, (prefix, _, role) = model.architecture, reader.rpartition(".")
-    if role == "down_proj":
-        units = np.arange(model.matrices[reader].shape[1])
-        return _Link(f"{prefix}.up_proj", reader, units, architecture.family.activation_degree)
+    source = f"{prefix}.{_SOURCE_ROLES.get(role)}"
+    if source not in model.matrices or architecture.matrices[reader].kind == "tower":
+        return None
+    rows, columns = model.matrices[source].shape[0], model.matrices[reader].shape[1]
     if role != "o_proj":
+        degree = architecture.family.activation_degree
+        return _Link(source, reader, np.arange(columns), degree) if rows == columns else None
+    settings = architecture.for_layer(architecture.matrices[reader].layer).config
+    width = columns // max(whole_number(settings.get("num_attention_heads")) or 1, 1)
+    if columns % rows or not width or rows % width:
         return None
-    rows, columns = model.matrices[f"{prefix}.v_proj"].shape[0], model.matrices[reader].shape[1]
-    if columns % rows:
-        return None
-    by_head = np.arange(rows).reshape(-1, columns // architecture.number("num_attention_heads"))
-    return _Link(f"{prefix}.v_proj", reader, by_head.repeat(columns // rows, axis=0).ravel(), 1)
+    return _Link(source, reader, np.arange(rows).reshape(-1, width).repeat(columns // rows, axis=0).ravel(), 1)
 
 
 def _row_factors(ours: Matrix, theirs: Matrix, rows: Lines) -> np.ndarray:
@@ -157,7 +193,7 @@ def undo_projection_smoothing(model: Model, reference: Model, differences: list[
     by_name = {item.slot.name: item for item in differences}
     links = []
     for name in model.matrices:
-        if name in by_name and (link := _link(model, name)):
+        if name in by_name and (link := _link(model, name)) and link.source in by_name:
             pair = (by_name[link.source], by_name[link.reader])
             involved = (*pair, by_name.get(f"{link.source}.bias", pair[0]))
             is_off = any(item.shows_a_fault or not item.is_near for item in involved)

@@ -1,5 +1,6 @@
 """Scan every scale and every dense value. Nothing is sampled."""
 
+from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -10,14 +11,14 @@ import numpy as np
 from ckptfix.codes import Severity
 from ckptfix.codes.entry import EXPORT_AGAIN
 from ckptfix.findings import Finding, finding
-from ckptfix.formats.floats import E4M3_NAN, is_usable_scale, largest_magnitude
-from ckptfix.formats.schemes import Nvfp4
+from ckptfix.formats.floats import DENSE_WEIGHTS, E4M3_NAN, is_usable_scale, largest_magnitude
+from ckptfix.formats.schemes import Fp8, Nvfp4
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.progress import Progress
 from ckptfix.remedies import Remedy
 from ckptfix.storage.arrays import Array, Stored, View
-from ckptfix.storage.numeric import scalar
+from ckptfix.storage.numeric import floats, scalar
 from ckptfix.validators.magnitudes import ABSURDLY_LARGE, ABSURDLY_SMALL, check_magnitudes
 from ckptfix.workers import Team
 
@@ -95,6 +96,26 @@ def _check_dense(array: Array, result: _Scan, blank: Severity | None) -> Iterato
         yield finding("matrix-blank", array.origin, severity=blank)
 
 
+def _check_fp8_scales(matrix: Matrix) -> Iterator[Finding]:
+    """A row or block of zeros may have a scale of zero. One that holds weights loses them all to it."""
+    assert matrix.scales is not None
+    if all(floats(source).min() > 0 for source in matrix.scales.sources()):
+        return
+    size = matrix.format.group_size or matrix.shape[1]
+    holds_weights = np.logical_or.reduceat(matrix.codes.read() & 0x7F, np.arange(0, matrix.shape[1], size), axis=1)
+    if (holds_weights & (floats(matrix.scales) <= 0)).any():
+        detail = "The scale of a row or block of FP8 weights is zero or negative."
+        yield finding("scale-degenerate", matrix.scales.origin, detail, fix=EXPORT_AGAIN)
+
+
+def _check_input_factors(array: Array) -> Iterator[Finding]:
+    factors = floats(array)
+    if not np.isfinite(factors).all():
+        yield finding("scale-not-finite", array.origin, "A pre_quant_scale is NaN or infinite.", fix=EXPORT_AGAIN)
+    elif factors.min() <= 0:
+        yield finding("scale-degenerate", array.origin, "A pre_quant_scale is zero or negative.", fix=EXPORT_AGAIN)
+
+
 def _check_scales(matrix: Matrix, scans: dict[Array, _Scan]) -> Iterator[Finding]:
     for source, result in scans.items():
         if result.not_finite:
@@ -106,6 +127,10 @@ def _check_scales(matrix: Matrix, scans: dict[Array, _Scan]) -> Iterator[Finding
             yield finding("scale-negative", source.origin)
     if matrix.global_scale:
         yield from check_scalar(matrix.global_scale, "A global scale", EXPORT_AGAIN)
+    elif isinstance(matrix.format, Fp8):
+        yield from _check_fp8_scales(matrix)
+    if matrix.input_factors:
+        yield from _check_input_factors(matrix.input_factors)
 
 
 def _largest_weight(matrix: Matrix, scans: dict[Array, _Scan]) -> float | None:
@@ -141,7 +166,9 @@ class _Scanner:
 
     def tensor(self, name: str) -> _Outcome:
         array = self.model.tensors[name]
-        found = list(_check_dense(array, _scan(array), "error" if name.endswith(".weight") else None))
+        found: list[Finding] = []
+        if array.dtype in DENSE_WEIGHTS and array.nbytes:  # Buffers of indices have no values to judge.
+            found += _check_dense(array, _scan(array), "error" if name.endswith(".weight") else None)
         self.progress.advance(array.nbytes)
         return name, found, None
 
@@ -156,16 +183,32 @@ def _scanned_bytes(matrix: Matrix) -> int:
     return matrix.scales.nbytes if matrix.scales else matrix.codes.nbytes
 
 
+def _zero_by_design(model: Model, faults: Faults) -> list[str]:
+    """Some norms multiply by one plus their weight, which starts at zero. Then all that are like it are zero too."""
+    slots, is_inferred = model.architecture.tensors, model.architecture.family.is_inferred
+    role_of = {name: name.split(".")[-2] for name in slots if name.endswith(".weight")}
+    blank = [name for name in role_of if [item.code for item in faults.get(name, ())] == ["matrix-blank"]]
+    counts, blank_counts = Counter(role_of.values()), Counter(role_of[name] for name in blank)
+    by_design = [name for name in blank if blank_counts[role_of[name]] == counts[role_of[name]]]
+    is_foreign = [name for name in by_design if is_inferred or slots[name].kind == "tower"]
+    return is_foreign if len(is_foreign) > 1 else []
+
+
 def scan_values(model: Model, team: Team, progress: Progress, known_finite: Container[str] = ()) -> Faults:
     """Scan every scale and dense value, and return the faults by matrix or tensor."""
     tensors = {name: array for name, array in model.tensors.items() if name not in known_finite}
     total = sum(map(_scanned_bytes, model.matrices.values())) + sum(array.nbytes for array in tensors.values())
     progress.start("Scanning values", total)
     tasks: list[list[tuple[str, ...]]] = [[(name,)] for name, array in tensors.items() if array.nbytes > _SCAN_BYTES]
-    units = [*model.units(), *((name,) for name, array in tensors.items() if array.nbytes <= _SCAN_BYTES)]
+    outside = [(slot.name,) for slot in model.slots("embedding", "lm_head")]
+    tasks += [[unit] for unit in outside]
+    units = [unit for unit in model.units() if unit not in outside]
+    units += [(name,) for name, array in tensors.items() if array.nbytes <= _SCAN_BYTES]
     tasks += [units[start : start + _UNITS_IN_A_TASK] for start in range(0, len(units), _UNITS_IN_A_TASK)]
     outcomes = [outcome for share in team.map(_Scanner(model, known_finite, progress).run, tasks) for outcome in share]
     faults = {name: found for name, found, _ in outcomes if found}
+    for name in _zero_by_design(model, faults):
+        del faults[name]
     largest_weights = {name: largest for name, _, largest in outcomes if largest is not None}
     for name, item in check_magnitudes(model, largest_weights):
         faults.setdefault(name, []).append(item)
@@ -182,8 +225,9 @@ def check_padding(stored: Model, original: Model) -> Iterator[Finding]:
             silenced = added.scales and added.scales.dtype != "F8_E8M0" and not added.scales.read().any()
             if not silenced and np.any(added.decoded().read()):
                 yield finding("padding-not-zero", matrix.codes.origin)
-    for name, array in stored.tensors.items():
-        if (width := original.tensors[name].shape[-1]) < array.shape[-1] and len(array.shape) == 2:
-            pieces = (piece.read()[:, width:] for piece in array.pieces(_SCAN_BYTES))
-            if any(largest_magnitude(piece, array.dtype) for piece in pieces):
-                yield finding("padding-not-zero", array.origin)
+    for slot in stored.slots("embedding"):  # Its added columns are the first hidden states, so they count too.
+        matrix, width = stored.matrices[slot.name], original.matrices[slot.name].shape[1]
+        values = matrix.codes if matrix.is_dense else matrix.decoded("BF16")
+        pieces = (piece.read()[:, width:] for piece in values.pieces(_SCAN_BYTES))
+        if width < matrix.shape[1] and any(largest_magnitude(piece, values.dtype) for piece in pieces):
+            yield finding("padding-not-zero", matrix.codes.origin)

@@ -6,7 +6,7 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.modules import ModuleClass, ModuleTraits
 from ckptfix.engines.vllm.releases import GENERATIONS, nearest_release
 from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
-from ckptfix.formats.schemes import Dense, Integer
+from ckptfix.formats.schemes import Dense, Fp8, Integer
 from ckptfix.models.architecture import Family
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.models.slots import ROW_PARALLEL_ROLES
@@ -70,7 +70,13 @@ class Case:
 
     @property
     def integer(self) -> bool:
-        return isinstance(self.traits.format, Integer)
+        """Whether the weights are integers and the inputs are not quantized. vLLM has other kernels for the rest."""
+        return isinstance(self.traits.format, Integer) and self.traits.activations is None
+
+    @property
+    def fp8_scaling(self) -> str | None:
+        """What the scales of FP8 weights cover: a `tensor`, a `channel` or a `block`."""
+        return self.traits.format.scaling if isinstance(self.traits.format, Fp8) else None
 
     @property
     def asymmetric(self) -> bool:
@@ -96,7 +102,7 @@ class Case:
         kind = self.traits.kind
         if kind == "experts":
             return self.deployment.expert_ranks
-        replicated = kind in ("latent", "router") or (kind == "shared experts" and self.exchanges_tokens)
+        replicated = kind in ("latent", "router", "tower") or (kind == "shared experts" and self.exchanges_tokens)
         return 1 if replicated else self.deployment.tp
 
     @property
@@ -108,15 +114,31 @@ class Case:
         """The length of the axis that the ranks share."""
         return self.traits.columns if self.splits_inputs else self.traits.rows
 
+    def number(self, key: str, default: int | None = None) -> int:
+        """Return a setting of the config, as it is in these modules' layer."""
+        return self.module_class.layer_view(self.model.architecture).number(key, default)
+
+    @property
+    def local_outputs(self) -> list[int]:
+        """One rank's rows of each of the matrices that vLLM takes this linear layer to be made of."""
+        rows = self.traits.rows
+        if self.traits.role == "qkv_proj":
+            heads = self.number("num_attention_heads")
+            keys = max(1, self.number("num_key_value_heads", heads) // self.ranks) * (rows // heads)
+            return [rows // self.ranks, keys, keys]
+        if self.traits.role == "in_proj":
+            heads = self.number("mamba_num_heads")
+            inner = heads * self.number("mamba_head_dim")
+            state = (rows - heads - 2 * inner) // 2
+            return [part // self.ranks for part in (inner, inner, state, state, heads)]
+        return [rows if self.splits_inputs else rows // self.ranks]
+
     @property
     def local_shape(self) -> tuple[int, int]:
         """One rank's [out, in]; for experts, its intermediate size and their width."""
         rows, columns = self.traits.rows, self.traits.columns
         if self.traits.role == "qkv_proj":
-            number = self.model.architecture.number
-            heads = number("num_attention_heads")
-            shared_heads = max(1, number("num_key_value_heads", heads) // self.ranks)
-            return rows // self.ranks + 2 * shared_heads * (rows // heads), columns
+            return sum(self.local_outputs), columns
         return (rows, columns // self.ranks) if self.splits_inputs else (rows // self.ranks, columns)
 
     @property

@@ -20,25 +20,27 @@ class Vllm(Engine):
         return deployment.vllm is not None
 
     def supports(self, family: Family) -> bool:
-        return family.name in PROFILES
+        return family.name in PROFILES and not family.is_inferred
 
     def judge(self, model: Model, deployment: Deployment) -> Verdict:
         family = model.architecture.family
         if not self.is_named_in(deployment):
             return Verdict(is_supported=self.supports(family))
-        if not self.supports(family):
-            detail = f"ckptfix does not know how vLLM loads {family.title}, and has not judged whether it serves."
+        wrapper, profile = model.architecture.wrapper, PROFILES.get(family.name)
+        if profile is None or not self.supports(family) or (wrapper and wrapper.model_class not in profile.wrappers):
+            title = (wrapper.model_class[:60] if wrapper else "") or family.title
+            detail = f"ckptfix does not know how vLLM loads {title}, and has not judged whether it serves."
             item = finding("engine-not-judged", "model_type", detail, rule="engine-not-judged")
             left_open = "whether the engine serves it: ckptfix has no profile for this family"
             return Verdict(findings=(item,), not_checked=(left_open,), is_supported=False)
-        return verdict.judge(PROFILES[family.name], model, deployment)
+        return verdict.judge(profile, model, deployment)
 
     def requirements(self, family: Family, deployment: Deployment) -> Requirements:
         return requirements_of(PROFILES[family.name].loader, deployment)
 
     def working_tp_degrees(self, model: Model, deployment: Deployment) -> list[int]:
-        profile = PROFILES.get(model.architecture.family.name)
-        return verdict.working_tp_degrees(profile, model, deployment) if profile else []
+        family = model.architecture.family
+        return verdict.working_tp_degrees(PROFILES[family.name], model, deployment) if self.supports(family) else []
 
     def serve_flags(self, model: Model, deployment: Deployment) -> list[str]:
         flags = []
@@ -52,6 +54,8 @@ class Vllm(Engine):
             flags += ["--moe-backend", deployment.moe_backend]
         if cache := verdict.kv_cache_dtype(model):
             flags += ["--kv-cache-dtype", cache]
+        if PROFILES[model.architecture.family.name].needs_remote_code(model.architecture):
+            flags.append("--trust-remote-code")
         return flags
 
     def serve_command(self, path: str, flags: Sequence[str]) -> list[str]:

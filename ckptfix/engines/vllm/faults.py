@@ -41,7 +41,12 @@ KERNEL_FAULTS = (
     Rule(
         "vllm-channel-scales-need-marlin",
         "engine-fault",
-        lambda c: c.dialect == "compressed-tensors" and c.traits.per_channel and c.kernel in ("humming", "triton"),
+        lambda c: (
+            c.dialect == "compressed-tensors"
+            and c.integer
+            and c.traits.per_channel
+            and c.kernel in ("humming", "triton")
+        ),
         "Only Marlin takes experts with one scale for each row; on {c.kernel}, vLLM stops at start-up.",
         where=stored("scales"),
         fix=by_converting("ckptfix convert regroups them exactly."),

@@ -100,6 +100,16 @@ KERNELS: dict[str, tuple[Kernel, ...]] = {
         Kernel("triton", _FROM_ADA),
         *_WEIGHT_ONLY,
     ),
+    "dynamic fp8": (Kernel("triton", _FROM_ADA), *_WEIGHT_ONLY[1:]),
+    "block fp8": (
+        Kernel("flashinfer_trtllm", (100,), takes=_trtllm_takes_fp8),
+        Kernel("triton", _FROM_ADA),
+        *_WEIGHT_ONLY[1:],
+        Kernel("flashinfer_cutlass", (90,), automatic=False),
+    ),
+    "mxfp8": (Kernel("flashinfer_trtllm", (100,), takes=_trtllm_takes_fp8), *_WEIGHT_ONLY),
+    "w8a8": (Kernel("triton"), Kernel("humming", releases=since(25))),
+    "awq": _WEIGHT_ONLY,
     "integer": (
         Kernel("humming", (90,), since(32), _humming_takes_integers),
         Kernel("marlin", takes=_marlin_takes_integers),
@@ -126,7 +136,17 @@ def _scheme(case: Case) -> str:
         return "weight-only nvfp4" if weight_only and known else "nvfp4"
     if case.format == "mxfp4" and case.dialect != "mxfp4":
         return "compressed-tensors mxfp4"
-    return "integer" if case.integer else case.format
+    if case.fp8_scaling == "block":
+        return "block fp8"
+    if case.fp8_scaling == "channel" or (
+        case.fp8_scaling and case.traits.activations and not case.traits.has_input_scale
+    ):
+        return "dynamic fp8"
+    if case.dialect == "awq" and case.integer:
+        return "awq"
+    if case.format == "int8" and not case.integer:
+        return "w8a8"
+    return "integer" if case.format.startswith("int") else case.format
 
 
 def _heeds_request(case: Case, scheme: str) -> bool:

@@ -11,6 +11,7 @@ from ckptfix.remedies import by_converting
 from ckptfix.storage.documents import section, texts
 
 _ALGORITHM = config_key("quant_algo")
+_FIRST_ON_AMPERE = {"FP8": 27, "FP8_PER_CHANNEL_PER_TOKEN": 27, "FP8_PB_WO": 27, "MIXED_PRECISION": 24}
 
 
 def _borrows_shared_label(case: Case) -> bool:
@@ -113,7 +114,7 @@ MODELOPT = (
     Rule(
         "vllm-modelopt-on-ampere",
         "engine-cannot-load",
-        lambda c: c.generation == 80 and c.release < {"FP8": 27, "MIXED_PRECISION": 24}.get(c.algorithm, 0),
+        lambda c: c.generation == 80 and c.release < _FIRST_ON_AMPERE.get(c.algorithm, 0),
         "{vllm} refuses ModelOpt's {c.algorithm} on GPUs older than sm_89.",
         where=_ALGORITHM,
         fix=UPGRADE,
@@ -162,14 +163,19 @@ GPTQ_AND_COMPRESSED_TENSORS = (
     Rule(
         "vllm-room-for-gate",
         "parameters-unfilled",
-        lambda c: not c.family.is_gated and c.experts and c.quantized and (c.dialect == "gptq" or c.format == "mxfp4"),
+        lambda c: (
+            not c.family.is_gated
+            and c.experts
+            and c.quantized
+            and (c.dialect in ("gptq", "awq", "fp8") or c.format == "mxfp4")
+        ),
         "{vllm} makes room for a gate projection, which these experts do not have.",
         before(28),
     ),
     Rule(
         "vllm-grouped-int8-experts",
         "engine-cannot-load",
-        lambda c: c.experts and c.format == "int8" and c.dialect == "compressed-tensors" and c.group > 1,
+        lambda c: c.experts and c.integer and c.format == "int8" and c.dialect == "compressed-tensors" and c.group > 1,
         "{vllm} takes int8 experts only with one scale for each row.",
         (23, 24, 27, 28),
         fix=by_converting("Use vLLM 0.29 or later, or run ckptfix convert with the same --vllm.", without=("--to",)),

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import CheckpointTraits, Suspect
-from ckptfix.engines.vllm import faults, loading, sizes
+from ckptfix.engines.vllm import faults, formats, loading, sizes
 from ckptfix.engines.vllm.requirements import Loader
 from ckptfix.engines.vllm.rule import Rule
+from ckptfix.models.architecture import Architecture
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,10 @@ class Profile:
 
     family: str
     loader: Loader
+    wrappers: tuple[str, ...] = ()
+    """The multimodal classes around this family that vLLM has."""
+    needs_remote_code: Callable[[Architecture], bool] = lambda architecture: False
+    """Whether only the checkpoint's own code can read its config."""
     loading_rules: tuple[Rule, ...] = ()
     kernel_rules: tuple[Rule, ...] = ()
     suspect: Callable[[CheckpointTraits, Deployment, bool], Suspect | None]
@@ -27,6 +32,7 @@ class Profile:
         return (
             *loading.PLUGIN,
             *self.loading_rules,
+            *formats.RULES,
             *loading.MODELOPT,
             *loading.GPTQ_AND_COMPRESSED_TENSORS,
             *loading.ANY_LAYOUT,

@@ -22,6 +22,7 @@ class Loader:
     """How vLLM's model class for one family takes its weights."""
 
     takes_quantized_lm_head: bool
+    takes_quantized_embedding: bool
     takes_modelopt_experts: bool
     splits_zero_points: bool
     skips_unknown_kv_scales: bool

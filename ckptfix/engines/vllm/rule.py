@@ -37,6 +37,8 @@ class Rule:
     fix: Remedy | str | None = None
     workaround: str | None = None
     """The --moe-backend that avoids it."""
+    avoided_in_bf16: bool = False
+    """Whether `convert` should dequantize the linear layers that meet it."""
 
     def applies(self, case: Case) -> bool:
         """Whether the case meets this fault."""

@@ -20,25 +20,21 @@ def _size_key(case: Case) -> Sequence[str]:
     return [*filter(None, [key]), *case.module_class.keys("codes")]
 
 
-def _number(case: Case, key: str, default: int | None = None) -> int:
-    return case.model.architecture.number(key, default)
-
-
 def _undivided(role: str, key: str) -> Callable[[Case], bool]:
-    return lambda case: case.traits.role == role and _number(case, key) % case.ranks != 0
+    return lambda case: case.traits.role == role and case.number(key) % case.ranks != 0
 
 
 def _kv_heads_do_not_split(case: Case) -> bool:
     if case.traits.role != "qkv_proj":
         return False
-    heads = _number(case, "num_key_value_heads", _number(case, "num_attention_heads"))
+    heads = case.number("num_key_value_heads", case.number("num_attention_heads"))
     repeatable = case.loader.repeats_kv_heads and case.ranks % heads == 0
     return heads % case.ranks != 0 and not repeatable
 
 
 def _mamba_groups(case: Case) -> int:
     """Their number if TP does not divide it, else 0."""
-    groups = _number(case, "n_groups", 8) if case.traits.role == "in_proj" else 0
+    groups = case.number("n_groups", 8) if case.traits.role == "in_proj" else 0
     return groups if groups % case.ranks else 0
 
 
@@ -46,6 +42,8 @@ def _cannot_share_mamba_group(case: Case) -> bool:
     """The loader that repeats the group knows only `weight`; from 0.32 also ModelOpt's scales, but not scalar ones."""
     if _mamba_groups(case) != 1 or not case.quantized:
         return False
+    if case.dialect == "modelopt" and case.fp8_scaling in ("channel", "block"):
+        return case.release < 32 or case.fp8_scaling == "block"
     return case.dialect != "modelopt" or (case.traits.has_input_scale if case.release >= 32 else case.format != "fp8")
 
 
@@ -53,7 +51,7 @@ def _stacked_experts_do_not_split(case: Case) -> bool:
     if not (case.family.stacks_experts and case.experts and case.deployment.ep) or case.by_plugin:
         return False
     is_sliced = case.dialect == "mxfp4" or not case.quantized or case.asymmetric
-    return is_sliced and _number(case, case.family.expert_count_key) % case.gpus != 0
+    return is_sliced and case.number(case.family.expert_count_key) % case.gpus != 0
 
 
 def _cuts_group(case: Case) -> bool:
@@ -61,7 +59,8 @@ def _cuts_group(case: Case) -> bool:
     if case.dialect == "mxfp4" or not case.quantized:
         return False
     group = min(case.group, 32) if case.dialect == "gptq" and case.kernel == "triton" else case.group
-    multiple = lcm(group, case.traits.format.codes_per_word)
+    is_packed = case.integer or case.format != "int8"
+    multiple = lcm(group, case.traits.format.codes_per_word if is_packed else 1)
     if case.experts:
         return case.traits.columns % multiple != 0 or not case.share_is_multiple_of(multiple)
     return not case.share_is_multiple_of(multiple) if case.splits_inputs else case.traits.columns % multiple != 0
@@ -183,6 +182,7 @@ SPLITS = (
         "{c.traits.role} has {c.local_shape[1]} inputs on each rank, which leaves part of a group of {c.group}.",
         where=_size_key,
         summary="Splitting a linear layer's inputs among the ranks leaves part of a group on each.",
+        avoided_in_bf16=True,
     ),
     Rule(
         "vllm-mamba-zero-points",
@@ -190,7 +190,7 @@ SPLITS = (
         lambda c: (
             c.traits.role == "in_proj"
             and c.asymmetric
-            and _number(c, "mamba_num_heads") % (c.ranks * c.traits.format.codes_per_word) != 0
+            and c.number("mamba_num_heads") % (c.ranks * c.traits.format.codes_per_word) != 0
         ),
         "Each rank's Mamba heads fill only part of a word of in_proj's zero points, which vLLM then skips.",
         where=stored("zeros"),
@@ -243,7 +243,7 @@ TILES = (
     Rule(
         "vllm-marlin-expert-tiles",
         "kernel-size",
-        lambda c: c.format in ("nvfp4", "fp8") and not c.by_plugin and _experts_off_tiles(c),
+        lambda c: c.format in ("nvfp4", "fp8", "mxfp8") and not c.by_plugin and _experts_off_tiles(c),
         "Each rank's experts are {c.local_shape[0]} x {c.local_shape[1]}. Before 0.24, Marlin needs multiples of 64, "
         "one of them of 128.",
         before(FIRST_TO_PAD_SHARES),

@@ -14,8 +14,9 @@ from ckptfix.engines.vllm.releases import GENERATIONS, NEWEST, OLDEST, nearest_r
 from ckptfix.engines.vllm.rule import Rule
 from ckptfix.findings import Finding, finding, fold
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
+from ckptfix.models.slots import QKV_ROLES
 
-_LOADS_KV_SCALES = ("modelopt", "compressed-tensors", *PLUGIN_DIALECTS)
+_LOADS_KV_SCALES = ("modelopt", "compressed-tensors", "fp8", *PLUGIN_DIALECTS)
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,13 @@ def kv_cache_dtype(model: Model) -> str | None:
     return "fp8" if model.kv_cache == "fp8" else "bfloat16"
 
 
+def _linears(case: Case) -> list[str]:
+    modules = [] if case.experts else list(case.module_class.modules)
+    if case.traits.role == "qkv_proj":
+        return [name.removesuffix(QKV_ROLES[0]) + role for name in modules for role in QKV_ROLES]
+    return modules
+
+
 def judge(profile: Profile, model: Model, deployment: Deployment) -> Verdict:
     """Apply the family's rules to the model as stored."""
     trial = _Trial(profile, model, module_classes(model), deployment)
@@ -98,6 +106,7 @@ def judge(profile: Profile, model: Model, deployment: Deployment) -> Verdict:
         quantizes_expert_inputs=any(map(quantizes_activations, experts)),
         quantized_linear_inputs=() if model.dialect in PLUGIN_DIALECTS else deployment.input_formats,
         quantizes_kv_cache=kv_cache_dtype(model) == "fp8",
+        unfit_matrices=tuple(name for rule, case in met if rule.avoided_in_bf16 for name in _linears(case)),
         workaround=replace(deployment, moe_backend=backends[0]) if backends else None,
     )
 

@@ -3,11 +3,18 @@
 import re
 
 from ckptfix.models.architecture import Architecture, Family, MtpLayout, invalid_setting
-from ckptfix.models.slots import Kind, Size, Slot
+from ckptfix.models.slots import Axis, Kind, Size, Slot
+from ckptfix.models.wrapper import WrapperLayout
 from ckptfix.storage import limits
 from ckptfix.storage.documents import Document
 
 _MTP_COUNT = "num_nextn_predict_layers"
+_SIZE_KEYS: dict[Axis, str] = {
+    "hidden": "hidden_size",
+    "intermediate": "moe_intermediate_size",
+    "shared": "moe_shared_expert_intermediate_size",
+    "mlp": "intermediate_size",
+}
 _MIXERS = {
     **dict.fromkeys(("M", "mamba", "linear_attention"), "mamba"),
     **dict.fromkeys(("*", "attention", "full_attention"), "attention"),
@@ -18,6 +25,15 @@ _ACTIVATIONS = ("relu2", "silu", "swish", "relu", "gelu", "gelu_new", "gelu_fast
 _EMBEDDINGS = re.compile(r"^backbone\.(embedding|embed_tokens)\.")
 
 
+def _blocks(config: Document, mtp: bool = False) -> list[Document]:
+    """The settings that Puzzle models give each layer, less those that are null."""
+    key = "mtp_block_configs" if mtp else "block_configs"
+    blocks = config.get(key) or []
+    if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
+        raise invalid_setting(key, blocks, "a list with the settings of each layer")
+    return [{name: value for name, value in block.items() if value is not None} for block in blocks]
+
+
 def _mixers(config: Document, mtp: bool = False) -> list[str]:
     """The kind of each layer of the model, or of one MTP step."""
     prefix = "mtp_" if mtp else ""
@@ -25,6 +41,8 @@ def _mixers(config: Document, mtp: bool = False) -> list[str]:
     if config.get(key) is None:
         key = f"{prefix}hybrid_override_pattern"
     pattern = config.get(key) or ("*E" if mtp else None)
+    if blocks := _blocks(config, mtp):
+        key, pattern = f"{prefix}block_configs", [block.get("block_type") for block in blocks]
     if not isinstance(pattern, str | list):
         raise invalid_setting(key, pattern, "the kind of each layer")
     limits.enforce(len(pattern), limits.LAYERS, "layers", "config.json")
@@ -71,7 +89,25 @@ def _add_moe(architecture: Architecture, layer: str) -> None:
         _add_projections(architecture, layer, names, "shared experts", architecture.size("shared"))
 
 
-def _add_layer(architecture: Architecture, layer: str, mixer: str) -> None:
+def _own_settings(config: Document, kinds: list[str], mtp: bool = False) -> list[Document]:
+    """For each layer. Elastic models list an intermediate size for each MLP layer, or one for all."""
+    settings = _blocks(config, mtp) or [{} for _ in kinds]
+    if isinstance(sizes := config.get("intermediate_size"), list):
+        mlps = [own for own, kind in zip(settings, kinds, strict=True) if kind == "mlp"]
+        if len(sizes) != 1 and len(sizes) < len(mlps):
+            raise invalid_setting(
+                "intermediate_size", sizes, f"one size, or one for each of the {len(mlps)} MLP layers"
+            )
+        for index, own in enumerate(mlps):
+            own.setdefault("intermediate_size", sizes[index % len(sizes)])
+    return settings
+
+
+def _add_layer(architecture: Architecture, layer: str, mixer: str, own_settings: Document) -> None:
+    if own_settings:
+        architecture.layer_settings[layer] = {key: value for key, value in own_settings.items() if key != "hidden_size"}
+        architecture = architecture.for_layer(layer)
+        _check_settings(architecture)
     architecture.add_sublayer(layer, f"{layer}.mixer", mixer, norm=f"{layer}.norm")
     if mixer == "mamba":
         _add_mamba(architecture, layer)
@@ -87,15 +123,15 @@ def _add_mtp_step(architecture: Architecture, step: int) -> None:
     hidden, kinds = architecture.size("hidden"), _mixers(architecture.config, mtp=True)
     layers = [f"mtp.layers.{step * len(kinds) + index}" for index in range(len(kinds))]
     limits.enforce((step + 1) * len(kinds), limits.LAYERS, "MTP layers", "config.json")
-    for layer, mixer in zip(layers, kinds, strict=True):
-        _add_layer(architecture, layer, mixer)
+    for layer, mixer, own in zip(layers, kinds, _own_settings(architecture.config, kinds, mtp=True), strict=True):
+        _add_layer(architecture, layer, mixer, own)
     architecture.add_matrix(layers[0], f"{layers[0]}.eh_proj", "mtp", hidden, Size(2 * hidden.length, "hidden twice"))
     for layer, norm in ((layers[0], "enorm"), (layers[0], "hnorm"), (layers[-1], "final_layernorm")):
         architecture.add_tensor(layer, f"{layer}.{norm}.weight", "norm", hidden)
 
 
 def _check_settings(architecture: Architecture) -> None:
-    settings = _settings(architecture.config)
+    settings = _shared_settings(architecture.config)
     for key in ("mlp_hidden_act", "mamba_hidden_act"):
         if settings[key] not in _ACTIVATIONS:
             raise invalid_setting(key, settings[key], f"an activation, such as {' or '.join(_ACTIVATIONS[:2])}")
@@ -111,9 +147,9 @@ def _add_tensors(architecture: Architecture) -> None:
         raise invalid_setting("num_hidden_layers", architecture.config["num_hidden_layers"], wanted)
     pattern = architecture.config.get("hybrid_override_pattern")
     if pattern and _mixers({"hybrid_override_pattern": pattern}) != kinds:
-        raise invalid_setting("hybrid_override_pattern", pattern, "the same layers as layers_block_type")
-    for index, mixer in enumerate(kinds):
-        _add_layer(architecture, f"backbone.layers.{index}", mixer)
+        raise invalid_setting("hybrid_override_pattern", pattern, "the same layers as the config lists elsewhere")
+    for index, (mixer, own) in enumerate(zip(kinds, _own_settings(architecture.config, kinds), strict=True)):
+        _add_layer(architecture, f"backbone.layers.{index}", mixer, own)
     for step in range(architecture.number(_MTP_COUNT, 0, least=0, most=limits.LAYERS)):
         _add_mtp_step(architecture, step)
     architecture.add_embeddings("backbone.embeddings.weight", "backbone.norm_f.weight")
@@ -128,17 +164,26 @@ def _respell(name: str) -> str:
 def _norm_before(slot: Slot) -> str | None:
     if slot.kind == "lm_head":
         return "backbone.norm_f.weight"
+    if slot.kind in ("embedding", "tower"):
+        return None
     if slot.role == "out_proj":
         return f"{slot.layer}.mixer.norm.weight"
     return f"{slot.layer}.norm.weight" if slot.sizes[1].axis == "hidden" else None
 
 
-def _settings(config: Document) -> Document:
+def _shared_settings(config: Document) -> Document:
     defaults = {"layer_norm_epsilon": 1e-5, "mlp_hidden_act": "relu2", "mamba_hidden_act": "silu"}
     defaults |= {"num_experts_per_tok": 2, "routed_scaling_factor": 1.0, "norm_topk_prob": True}
     defaults |= {"n_group": 1, "topk_group": 1, "n_groups": 8, "mamba_ssm_cache_dtype": "float32"}
     defaults |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "sliding_window"))
     return {key: config.get(key, default) for key, default in defaults.items()}
+
+
+def _settings(config: Document) -> Document:
+    settings = _shared_settings(config)
+    for index, block in enumerate(_blocks(config)):
+        settings |= {f"block_configs.{index}.{key}": value for key, value in _shared_settings(config | block).items()}
+    return settings
 
 
 FAMILY = Family(
@@ -147,17 +192,19 @@ FAMILY = Family(
     model_class="NemotronHForCausalLM",
     prefix="backbone",
     add_tensors=_add_tensors,
-    size_keys={
-        "hidden": "hidden_size",
-        "intermediate": "moe_intermediate_size",
-        "shared": "moe_shared_expert_intermediate_size",
-        "mlp": "intermediate_size",
-    },
+    size_keys=_SIZE_KEYS,
     expert_count_key="n_routed_experts",
     epsilon_keys=("layer_norm_epsilon", "norm_eps"),
     settings=_settings,
     norm_before=_norm_before,
     activation="relu2",
+    variants={"nemotron_h_puzzle": "NemotronHPuzzleForCausalLM"},
+    layer_config_keys=("block_configs", "mtp_block_configs"),
+    wrapper=WrapperLayout(
+        prefix="language_model.",
+        projectors=("mlp1.3", "multi_modal_projector.linear_2", "sound_projection.linear2", "embed_audio.linear_2"),
+        towers={"vision_config": "vision_model."},
+    ),
     respell=_respell,
     float32_kinds=("router", "other"),
     mtp=MtpLayout(_MTP_COUNT, layers_in_a_step=lambda config: len(_mixers(config, mtp=True))),

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from transformers.models.nemotron_h import modeling_nemotron_h as nemotron_h
 from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.layers import Call, attention_sizes, causal_mask, sliding_window
-from ckptfix.storage.documents import Document
+from ckptfix.storage.documents import Document, whole_number
 
 # In one chunk, the releases with the Mamba fault hold length² x heads x state floats: 2 GB for Nemotron 3 Nano here.
 _LONGEST_SINGLE_CHUNK = 256
@@ -62,42 +62,55 @@ def _chunk_size(longest: int) -> int:
     raise EnvironmentFailure(finding("forward-failed", "transformers", detail, fix=fix))
 
 
+def _attend(window: int | None, module: Any, hidden: torch.Tensor, cache: Any) -> torch.Tensor:
+    output: torch.Tensor = module(hidden, attention_mask=causal_mask(hidden, window), past_key_values=cache)[0]
+    return output
+
+
+def _config(architecture: Architecture, settings: Document) -> Any:
+    """transformers' config for a layer, from the view of the architecture in which that layer's sizes hold."""
+    defaults = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 128, "conv_kernel": 4}
+    floats = {key: float(settings[key]) for key in ("layer_norm_epsilon", "routed_scaling_factor")}
+    sizes = {key: whole_number(architecture.config.get(key)) or size for key, size in architecture.sizes_by_key.items()}
+    return nemotron_h.NemotronHConfig(
+        **settings | floats | attention_sizes(architecture) | sizes,
+        **{key: architecture.number(key, default) for key, default in (defaults | {"n_routed_experts": 8}).items()},
+        hybrid_override_pattern="M",  # The mixers are built one by one, and none depends on its place.
+        moe_latent_size=architecture.number("moe_latent_size", 0, least=0) or None,
+        use_conv_bias=architecture.flag("use_conv_bias", True),
+        use_mamba_kernels=False,
+    )
+
+
 class NemotronHLayers:
     """One mixer a layer: Mamba, attention, an MLP or experts."""
 
     has_bf16_router = False
 
     def __init__(self, architecture: Architecture, settings: Document) -> None:
-        defaults = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 128, "conv_kernel": 4}
-        floats = {key: float(settings[key]) for key in ("layer_norm_epsilon", "routed_scaling_factor")}
-        sizes = attention_sizes(architecture) | architecture.sizes_by_key
-        self.config = nemotron_h.NemotronHConfig(
-            **settings | floats | sizes,
-            **{key: architecture.number(key, default) for key, default in (defaults | {"n_routed_experts": 8}).items()},
-            hybrid_override_pattern="M",  # The mixers are built one by one, and none depends on its place.
-            moe_latent_size=architecture.number("moe_latent_size", 0, least=0) or None,
-            use_conv_bias=architecture.flag("use_conv_bias", True),
-            use_mamba_kernels=False,
-        )
-        self.window = sliding_window(settings["sliding_window"])  # vLLM applies it; transformers' Nemotron does not.
-        self.has_shared_experts = "shared" in architecture.sizes
-        self.sublayers = architecture.sublayers
+        self.architecture, self.settings = architecture, settings
+        self.config = _config(architecture, self._settings_of(None))
+
+    def _settings_of(self, index: int | None) -> Document:
+        shared = {key: value for key, value in self.settings.items() if "." not in key}
+        return {key: self.settings.get(f"block_configs.{index}.{key}", value) for key, value in shared.items()}
 
     def norm(self) -> Any:
         return nemotron_h.NemotronHRMSNorm(self.config.hidden_size, eps=self.config.layer_norm_epsilon)
 
-    def _attend(self, module: Any, hidden: torch.Tensor, cache: Any) -> torch.Tensor:
-        output: torch.Tensor = module(hidden, attention_mask=causal_mask(hidden, self.window), past_key_values=cache)[0]
-        return output
-
     def module(self, index: int, longest: int) -> tuple[Any, Call]:
-        kind = self.sublayers[index].kind
-        if kind == "mamba":
-            return _mamba(self.config, _chunk_size(longest)), lambda module, hidden, cache: _scan(module, hidden)
-        if kind == "attention":
-            return nemotron_h.NemotronHAttention(self.config, 0), self._attend
-        module = nemotron_h.NemotronHMLP(self.config) if kind == "mlp" else nemotron_h.NemotronHMoE(self.config)
-        if kind == "moe" and not self.has_shared_experts:
+        sublayer, settings = self.architecture.sublayers[index], self._settings_of(index)
+        layer = self.architecture.for_layer(sublayer.name.removesuffix(".mixer"))
+        config = self.config if layer is self.architecture else _config(layer, settings)
+        if sublayer.kind == "mamba":
+            return _mamba(config, _chunk_size(longest)), lambda module, hidden, cache: _scan(module, hidden)
+        if sublayer.kind == "attention":
+            # vLLM applies the window; transformers' Nemotron does not.
+            return nemotron_h.NemotronHAttention(config, 0), partial(
+                _attend, sliding_window(settings["sliding_window"])
+            )
+        module = nemotron_h.NemotronHMLP(config) if sublayer.kind == "mlp" else nemotron_h.NemotronHMoE(config)
+        if sublayer.kind == "moe" and f"{sublayer.name}.shared_experts.up_proj" not in layer.matrices:
             del module.shared_experts
             module.shared_experts = torch.zeros_like
         return module, lambda module, hidden, cache: module(hidden)

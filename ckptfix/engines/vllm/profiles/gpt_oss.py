@@ -80,7 +80,7 @@ _LOADING = (
         "vllm-separate-experts-skipped",
         "keys-skipped",
         _experts_apart,
-        "vLLM's gpt-oss loader does not know experts stored as gate_proj, up_proj and down_proj.",
+        "vLLM's gpt-oss loader does not know experts stored as separate linear layers.",
     ),
     Rule(
         "vllm-separate-experts-unfilled",
@@ -228,6 +228,7 @@ PROFILE = Profile(
     family=FAMILY.name,
     loader=Loader(
         takes_quantized_lm_head=False,
+        takes_quantized_embedding=False,
         takes_modelopt_experts=False,
         splits_zero_points=False,
         skips_unknown_kv_scales=False,

@@ -1,0 +1,61 @@
+"""Write a repaired model in the layout that it was read from, keeping the source's tensors where they still hold."""
+
+from ckptfix.mappers import dense
+from ckptfix.mappers.kv_scales import is_kv_scale
+from ckptfix.mappers.reading import Reading
+from ckptfix.models.model import Model
+from ckptfix.storage.arrays import Array
+
+
+class CannotRewrite(Exception):
+    """The repaired model has no form in its source's layout. The message says why."""
+
+
+def _parts_by_matrix(source: Reading) -> dict[str, dict[str, Array]]:
+    parts: dict[str, dict[str, Array]] = {}
+    for name, array in source.tensors.items():
+        module, _, part = name.rpartition(".")
+        if module in source.model.matrices and name not in source.model.tensors and not is_kv_scale(name):
+            parts.setdefault(module, {})[part] = array
+    return parts
+
+
+def _stored_places(source: Reading, has_own_order: bool) -> dict[int, str]:
+    """For each matrix that was read, by its identity: the module whose tensors hold it."""
+    model, places = source.model, {id(matrix): name for name, matrix in source.model.matrices.items()}
+    for group in model.architecture.expert_groups:
+        if has_own_order or "gate_proj" not in group.roles or group.halves:
+            continue
+        if model.architecture.family.stacks_experts or source.gate_up == "interleaved":
+            raise CannotRewrite("it cannot put the rows of gate and up in another order")
+        if source.gate_up == "up-first":
+            for gate, up in zip(group.matrices("gate_proj"), group.matrices("up_proj"), strict=True):
+                places |= {id(model.matrices[gate]): up, id(model.matrices[up]): gate}
+    return places
+
+
+def rewritten_tensors(source: Reading, model: Model, has_own_order: bool) -> dict[str, Array]:
+    """Return the tensors of `model`, a repair of the source's. `has_own_order` is false after --source-gate-up."""
+    tensors, parts, places = dict(source.tensors), _parts_by_matrix(source), _stored_places(source, has_own_order)
+    halved = [group for group in model.architecture.expert_groups if group.halves]
+    in_halves = {name for group in halved for name in group.matrices()}
+    for name, matrix in model.matrices.items():
+        if (place := places.get(id(matrix))) == name or name in in_halves:
+            continue
+        if name not in parts:
+            raise CannotRewrite("it does not write stacked experts anew")
+        for part in parts[name]:
+            del tensors[f"{name}.{part}"]
+        if place:
+            tensors |= {f"{name}.{part}": array for part, array in parts[place].items()}
+        elif written := (dense.write_matrix if matrix.is_dense else source.dialect.write_matrix)(name, matrix):
+            tensors |= written
+        else:
+            raise CannotRewrite(f"ckptfix does not write {matrix.format.name} in the {source.dialect.name} layout")
+    for group in halved:
+        tensors |= dense.write_halves(model, group)
+    if source.model.kv_scales and not model.kv_scales:
+        is_of_the_cache = (name for name in tensors if is_kv_scale(name.replace("_zero_point", "_scale")))
+        for name in list(is_of_the_cache):
+            del tensors[name]
+    return tensors

@@ -1,0 +1,239 @@
+"""Infer a model of any architecture from the names and shapes of its tensors.
+
+Names are read by the conventions that transformers' models share. What follows none of them is still a matrix or a
+tensor, and is checked and compared as one.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckptfix.models.architecture import Activation, Architecture, Family
+from ckptfix.models.outline import Outline, expert_of, place_in, stacks_of
+from ckptfix.models.slots import QKV_ROLES, ExpertGroup, Kind, Size, Slot, TensorKind
+from ckptfix.storage import limits
+from ckptfix.storage.arrays import Shape
+from ckptfix.storage.documents import Document, section, texts, whole_number
+
+_EXPERT_ROLES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("up_proj", "down_proj"))
+_EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_ROUTER = re.compile(r"(?:^|\.)(?:router(?:\.\w+)?|gate(?:\.wg)?|\w*expert_gate)$")
+_EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens\w*|\w*embeddings?|wte|wpe|shared)$")
+# In order of preference, since a layer may have several.
+_NORMS_BEFORE_ATTENTION = ("input_layernorm", "attention_norm", "attn_norm", "ln_1", "norm")
+_NORMS_BEFORE_MLP = ("pre_feedforward_layernorm", "post_attention_layernorm", "ffn_norm", "ln_2", "norm")
+_OUTPUT_ROLES = ("o_proj", "out_proj", "down_proj", "w2")
+_SETTING = re.compile(
+    r"_eps(ilon)?$|^(\w+_)?act(ivation)?(_function|_fn)?$|scaling_factor$|softcapping$|_multiplier$|^norm_topk_prob$"
+    r"|^(num_experts_per_tok|n_group|topk_group|scoring_func|sliding_window|num_attention_heads|num_key_value_heads)$"
+)
+_ROPE_SETTINGS = ("rope_type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor")
+
+
+def _settings(config: Document) -> Document:
+    """The settings that change the output in most models. Releases of transformers spell the rope in two ways."""
+    rope = section(config, "rope_scaling") or section(config, "rope_parameters")
+    rope = {**config, "rope_type": rope.get("type", "default"), **rope}
+    settings = {key: value for key, value in config.items() if _SETTING.search(key)}
+    settings |= {key: rope.get(key) for key in _ROPE_SETTINGS}
+    if config.get("use_sliding_window") is False:
+        settings["sliding_window"] = None
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _sizes(shape: Shape) -> tuple[Size, ...]:
+    return tuple(map(Size, shape))
+
+
+@dataclass(frozen=True)
+class Inference:
+    """What an outline and its config show of a model."""
+
+    config: Document
+    outline: Outline
+
+    @cached_property
+    def stacks(self) -> dict[str, set[int]]:
+        return stacks_of(self.outline.shapes())
+
+    @cached_property
+    def layer_count(self) -> int | None:
+        return whole_number(self.config.get("num_hidden_layers"))
+
+    @cached_property
+    def main_stack(self) -> str:
+        """The language model's layers: the stack with the most weights as wide as the config's hidden size."""
+        hidden, weights = self.config.get("hidden_size"), Counter[str]()
+        for name, shape in self.outline.matrices.items():
+            if (place := place_in(self.stacks, name)) and not place[0].startswith("mtp"):
+                weights[place[0]] += math.prod(shape) if hidden in shape else 1
+        return weights.most_common(1)[0][0] if weights else ""
+
+    @cached_property
+    def expert_count_key(self) -> str:
+        return next((key for key in _EXPERT_COUNT_KEYS if whole_number(self.config.get(key))), _EXPERT_COUNT_KEYS[0])
+
+    def layer_of(self, name: str) -> str:
+        """Return the prefix of a tensor's layer. Layers past the config's count are MTP layers, and marked so."""
+        stack, index, _ = place_in(self.stacks, name) or ("", 0, "")
+        layer = f"{stack}.{index}" if stack else ""
+        is_extra = stack == self.main_stack and self.layer_count is not None and index >= self.layer_count > 0
+        is_mtp = is_extra or any(part.startswith("mtp") for part in name.split("."))
+        return f"mtp.{layer}" if is_mtp and not layer.startswith("mtp.") else layer
+
+    def kind_of(self, name: str) -> Kind:
+        """Tell what a matrix outside the routed experts is for."""
+        place, (parent, _, role) = place_in(self.stacks, name), name.rpartition(".")
+        if _EMBEDDING.search(name):
+            return "embedding"
+        if place is None:
+            return "lm_head" if role == "lm_head" else "linear"
+        if place[0] != self.main_stack:
+            return "mtp" if "mtp" in place[0] else "tower"
+        if _ROUTER.search(place[2]):
+            return "router"
+        if role in (*QKV_ROLES, "o_proj", "qkv_proj") or (role.endswith("_proj") and "self_attn" in parent):
+            return "attention"
+        if role in ("gate_proj", "up_proj", "gate_up_proj", "down_proj"):
+            return "shared experts" if "shared" in place[2] else "mlp"
+        return "linear"
+
+    def norm_before(self, slot: Slot) -> str | None:
+        """Return the norm whose output a matrix reads, where its name and width show one."""
+        place = place_in(self.stacks, slot.name)
+        if place is None or slot.role in _OUTPUT_ROLES or slot.kind == "tower":
+            return None
+        is_mlp = slot.kind in ("experts", "shared experts", "mlp", "router")
+        for norm in _NORMS_BEFORE_MLP if is_mlp else _NORMS_BEFORE_ATTENTION:
+            if shape := self.outline.tensors.get(name := f"{place[0]}.{place[1]}.{norm}.weight"):
+                return name if shape == slot.shape[1:] else None
+        return None
+
+    def _separate_experts(self) -> Iterator[tuple[ExpertGroup, dict[str, Shape]]]:
+        """Each group of experts stored one by one, with the shape that most of them have in each role."""
+        found: dict[str, dict[str, Counter[Shape]]] = {}
+        counts: dict[str, int] = {}
+        for name, shape in self.outline.matrices.items():
+            if expert := expert_of(name):
+                found.setdefault(expert[0], {}).setdefault(expert[2], Counter())[shape] += 1
+                counts[expert[0]] = max(counts.get(expert[0], 0), expert[1] + 1)
+        declared = whole_number(self.config.get(self.expert_count_key))
+        has_blocks = bool(self.config.get("block_configs"))  # Each layer may then have a count of its own.
+        for group, shapes in found.items():
+            if roles := next((roles for roles in _EXPERT_ROLES if set(roles) == shapes.keys()), None):
+                count = counts[group] if has_blocks else declared or max(counts.values())
+                limits.enforce(count * len(found) * len(roles), limits.MATRICES, "matrices or more", "config.json")
+                yield ExpertGroup(group, count, roles), {role: shapes[role].most_common(1)[0][0] for role in roles}
+
+    def _stacked_experts(self) -> Iterator[tuple[ExpertGroup, dict[str, Shape]]]:
+        """Each group of dense experts that two tensors hold, as transformers has them in memory."""
+        tensors, roles = self.outline.tensors, _EXPERT_ROLES[0]
+        for name, fused in tensors.items():
+            group = name.removesuffix(".gate_up_proj")
+            down = tensors.get(f"{group}.down_proj", ())
+            if group == name or len(down) != 3 or 0 in down or f"{name}_bias" in tensors:
+                continue
+            count, first, second = down
+            limits.enforce(count * len(roles), limits.MATRICES, "matrices or more", name)
+            if fused == (count, 2 * second, first):
+                yield ExpertGroup(group, count, roles, "rows"), _expert_shapes(hidden=first, inner=second)
+            elif fused == (count, second, 2 * first):
+                yield ExpertGroup(group, count, roles, "columns"), _expert_shapes(hidden=second, inner=first)
+
+    @cached_property
+    def experts(self) -> list[tuple[ExpertGroup, dict[str, Shape]]]:
+        return [*self._separate_experts(), *self._stacked_experts()]
+
+    @property
+    def activation(self) -> Activation:
+        names = (*self.outline.matrices, *(role for group, _ in self.experts for role in group.roles))
+        if any(name.endswith(("gate_proj", ".w3")) for name in names):
+            return "swiglu"
+        return "relu2" if "relu2" in _settings(self.config).values() else "other"
+
+    def add_tensors(self, architecture: Architecture) -> None:
+        """Give every matrix and tensor of the outline its slot, and every expert that its group should have."""
+        for key, value in _settings(self.config).items():
+            if key == "rope_theta" or key.endswith(("_eps", "_epsilon")):
+                architecture.require_positive(key, {key: value[0] if isinstance(value, list) and value else value})
+        if hidden := whole_number(self.config.get("hidden_size")):
+            architecture.sizes["hidden"] = hidden
+        groups = {group.name: group for group, _ in self.experts}
+        for name, shape in self.outline.matrices.items():
+            if not ((expert := expert_of(name)) and expert[0] in groups):
+                biased = name in self.outline.biased
+                architecture.matrices[name] = Slot(name, self.kind_of(name), _sizes(shape), self.layer_of(name), biased)
+        for name, shape in self.outline.tensors.items():
+            parent, _, leaf = name.rpartition(".")
+            if not (parent in groups and leaf in ("gate_up_proj", "down_proj")):
+                kind: TensorKind = "norm" if "norm" in parent.rpartition(".")[2] else "other"
+                architecture.add_tensor(self.layer_of(name), name, kind, *_sizes(shape))
+        for group, shapes in self.experts:
+            self._add_experts(architecture, group, shapes)
+        _find_fused_sets(architecture)
+
+    def _add_experts(self, architecture: Architecture, group: ExpertGroup, shapes: dict[str, Shape]) -> None:
+        layer, sizes = self.layer_of(f"{group.name}.0"), {role: _sizes(shape) for role, shape in shapes.items()}
+        for expert in range(group.count):
+            for role in group.roles:
+                name = group.matrix(expert, role)
+                architecture.matrices[name] = Slot(
+                    name, "experts", sizes[role], layer, name in self.outline.biased, expert
+                )
+        architecture.expert_groups.append(group)
+
+    def family(self, model_type: str | None = None) -> Family:
+        """State the inferred facts. `model_type` is a wrapper's, where the config is its language model's."""
+        classes = texts(self.config.get("architectures"))
+        name = str(model_type or self.config.get("model_type") or next(iter(classes), "this model"))[:60]
+        return Family(
+            name=name,
+            title=name,
+            model_class=next(iter(classes), ""),
+            prefix=self.main_stack.partition(".")[0],
+            add_tensors=self.add_tensors,
+            size_keys={"hidden": "hidden_size"},
+            expert_count_key=self.expert_count_key,
+            epsilon_keys=(),
+            settings=_settings,
+            norm_before=self.norm_before,
+            activation=self.activation,
+            is_inferred=True,
+            float32_kinds=("router", "other"),
+        )
+
+
+def _expert_shapes(hidden: int, inner: int) -> dict[str, Shape]:
+    return {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
+
+
+def _find_fused_sets(architecture: Architecture) -> None:
+    slots = architecture.matrices
+    for name, slot in slots.items():
+        prefix = name.rpartition(".")[0]
+        if (
+            slot.kind == "attention"
+            and slot.role == "q_proj"
+            and all(f"{prefix}.{role}" in slots for role in QKV_ROLES)
+        ):
+            architecture.attentions.append(prefix)
+        if slot.kind in ("mlp", "shared experts") and slot.role == "gate_proj" and f"{prefix}.up_proj" in slots:
+            architecture.gated_mlps.append(prefix)
+
+
+def add_towers(architecture: Architecture, outline: Outline, projectors: tuple[str, ...]) -> None:
+    """Give slots to the towers beside a known language model. A projector's outputs are its hidden states."""
+    stacks = stacks_of(outline.shapes())
+
+    def layer_of(name: str) -> str:
+        place = place_in(stacks, name)
+        return f"{place[0]}.{place[1]}" if place else ""
+
+    for name, (rows, columns) in outline.matrices.items():
+        outputs = architecture.size("hidden") if name in projectors else Size(rows)
+        architecture.add_matrix(layer_of(name), name, "tower", outputs, Size(columns), name in outline.biased)
+    for name, shape in outline.tensors.items():
+        architecture.add_tensor(layer_of(name), name, "tower", *_sizes(shape))
