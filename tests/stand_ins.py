@@ -73,7 +73,7 @@ def nemotron_tensors(architecture, is_quantized, kv_scales):
     for name, slot in architecture.matrices.items():
         rows, columns = slot.shape
         tensors[f"{name}.weight"] = ("BF16", slot.shape)
-        if slot.kind != "router" and is_quantized(name):
+        if slot.kind not in ("router", "embedding") and is_quantized(name):
             tensors |= {
                 f"{name}.weight": ("U8", (rows, columns // 2)),
                 f"{name}.weight_scale": ("F8_E4M3", (rows, columns // 16)),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckptfix.formats.schemes import Dense, Format
+from ckptfix.formats.schemes import Dense, Format, Integer
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
@@ -66,12 +66,12 @@ def _declares_channels(model: Model) -> bool:
     """Shapes cannot tell one scale for each row from a group that happens to be as long as the row."""
     config = model.quantization_config
     strategies = [section(group, "weights").get("strategy") for group in section(config, "config_groups").values()]
-    return "channel" in strategies or whole_number(config.get("group_size")) == -1
+    return model.dialect == "modelopt" or "channel" in strategies or whole_number(config.get("group_size")) == -1
 
 
 def _traits(kind: str, role: str, joined: list[Matrix], channels: bool, stored_apart: bool = False) -> ModuleTraits:
     first, formats = joined[0], {matrix.stored_format for matrix in joined}
-    per_channel = channels and all(matrix.format.group_size >= matrix.shape[1] for matrix in joined)
+    per_channel = channels and all(isinstance(m.format, Integer) and m.format.group_size >= m.shape[1] for m in joined)
     return ModuleTraits(
         kind,
         role,

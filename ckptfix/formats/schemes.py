@@ -170,7 +170,11 @@ FP8_BY_BLOCK = Fp8("block", 128, 128)
 
 SMALLEST_GROUP = 16
 """No producer gives fewer weights one scale."""
+SMOOTHED = "smoothed"
+"""Stands among a matrix's formats where a factor for each column multiplied its weights after they were rounded."""
+
 NOISE = {
+    SMOOTHED: 0.0,
     "f32": 0.0,
     "f16": 0.001,
     "bf16": 0.004,
@@ -187,6 +191,10 @@ NOISE = {
 COMPENSATED_NOISE = NOISE | {"int8": 0.05, "fp8": 0.1, "mxfp8": 0.1}
 COMPENSATED_NOISE |= {"nvfp4": 0.3, "fp4": 0.3, "mxfp4": 0.35, "int4": 0.42}
 """The same under GPTQ, which lowers the error of a layer's output by raising that of its weights."""
+
+
+COARSE_NOISE = {"int8": 0.12, "int4": 0.448}
+"""The same for integers in groups of more than 128, as with one scale for each row."""
 
 
 def ceil_div(size: int, divisor: int) -> int:

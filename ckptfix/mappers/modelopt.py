@@ -4,9 +4,10 @@ from collections.abc import Container
 from dataclasses import replace
 
 from ckptfix.findings import Finding, finding
-from ckptfix.formats.schemes import Format, Fp8, Integer, Mxfp4, Mxfp8, Nvfp4
+from ckptfix.formats.schemes import FP8_BY_BLOCK, Format, Fp8, Integer, Mxfp4, Mxfp8, Nvfp4
 from ckptfix.mappers import dense, modelopt_config
 from ckptfix.mappers.dialect import Dialect
+from ckptfix.mappers.fp8_scales import grid_of, with_scales
 from ckptfix.mappers.fused import (
     Experts,
     Projection,
@@ -19,7 +20,7 @@ from ckptfix.mappers.fused import (
     stacked,
 )
 from ckptfix.mappers.modelopt_linear import GROUP_SIZES, is_mxfp4, matrix_shape, read_matrix, write_matrix
-from ckptfix.mappers.reader import Reader, unsupported
+from ckptfix.mappers.reader import Reader
 from ckptfix.mappers.writing import assemble
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
@@ -70,8 +71,11 @@ def _read_fp8_experts(reader: Reader, projection: Projection) -> Experts:
     values = reader.take(name, (count, projection.columns, rows), ("F8_E4M3",))
     biases = dense.read_biases(reader, projection)
     if len(reader.peek(scale).shape) == 5:
-        detail = "ModelOpt scales stacked experts by blocks of their transpose, and that export is not read."
-        raise unsupported(scale, detail)
+        # The scales have the shape of the grid [out, in], and lie in the order of the grid [in, out].
+        across, down = grid_of(FP8_BY_BLOCK, rows, projection.columns)
+        grids = reader.take(scale, (count, across, 1, down, 1)).reshaped((count, down, across))
+        blocks = [with_scales(FP8_BY_BLOCK, values[expert].T, grids[expert].T) for expert in range(count)]
+        return Experts([replace(matrix, bias=biases[expert]) for expert, matrix in enumerate(blocks)])
     return Experts(
         [Matrix(Fp8(), values[expert].T, bias=biases[expert]) for expert in range(count)],
         reader.scalars(scale, *projection.scalar_shapes),

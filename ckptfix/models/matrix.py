@@ -10,13 +10,14 @@ import numpy as np
 
 from ckptfix.formats.floats import E4M3_MAX, FP4_MAX
 from ckptfix.formats.packed import Packed, decode, widen_scales
-from ckptfix.formats.schemes import Dense, Format
+from ckptfix.formats.schemes import SMOOTHED, Dense, Format
 from ckptfix.storage.arrays import Array, Computed, join_rows
 from ckptfix.storage.numeric import cast, floats, scalar
 
 GateUp = Literal["interleaved", "gate-first", "up-first"]
 GATE_UP_ORDERS: tuple[GateUp, ...] = ("interleaved", "gate-first", "up-first")
 _ROW_PARTS = ("codes", "scales", "zeros", "bias")
+_UNQUANTIZED = ("f32", "f16", "bf16")
 _LARGEST_INPUT_CODES = {"nvfp4": E4M3_MAX * FP4_MAX, "int8": 127.0}
 
 
@@ -62,11 +63,11 @@ class Matrix:
     @property
     def history(self) -> tuple[str, ...]:
         """The names of all the formats that the values have been through, this one last."""
-        return (*self.earlier_formats, self.format.name)
+        return (*self.earlier_formats, *((SMOOTHED,) if self.input_factors else ()), self.format.name)
 
     @property
     def was_quantized(self) -> bool:
-        return any(name not in ("f32", "f16", "bf16") for name in self.history)
+        return any(name not in _UNQUANTIZED for name in self.history)
 
     @property
     def stored_format(self) -> Format:
@@ -107,7 +108,7 @@ class Matrix:
 
     def reformatted(self, scheme: Format, codes: Array, scales: Array | None = None) -> Matrix:
         """Other codes for the same weights, with a note of the format that they leave behind."""
-        earlier_formats = self.earlier_formats if self.is_dense else (*self.earlier_formats, self.format.name)
+        earlier_formats = self.earlier_formats if self.format.name in _UNQUANTIZED else self.history
         return Matrix(scheme, codes, scales, bias=self.bias, earlier_formats=earlier_formats)
 
 

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from ckptfix.formats.packed import Sums, sum_differences
-from ckptfix.formats.schemes import COMPENSATED_NOISE, NOISE, SMALLEST_GROUP, Integer
+from ckptfix.formats.schemes import COARSE_NOISE, COMPENSATED_NOISE, NOISE, SMALLEST_GROUP, SMOOTHED, Integer
 from ckptfix.models.matrix import Matrix, can_fuse, fuse, scaled
 from ckptfix.models.model import Model
 from ckptfix.models.slots import Slot
@@ -69,6 +70,8 @@ class Difference:
     """The relative error with every row counted once. Compensating for an outlier can double its own row."""
     dead_share: float = 0.0
     """The share of the columns that are zero, as GPTQ leaves those that no calibration input reached."""
+    was_smoothed: bool = False
+    """Its columns were multiplied by factors after the rounding, which can magnify the noise of some without bound."""
     has_cause: bool = False
     """A second look found a fault that these figures would have passed."""
 
@@ -103,7 +106,10 @@ class Difference:
 
     @property
     def is_undecided(self) -> bool:
-        """Further off than compensation has been seen to go, but in the way that compensation goes."""
+        """Further off than compensation or smoothing has been seen to go, but in the way that they go."""
+        if self.was_smoothed and self.min_cosine is None and (self.shows_a_fault or not self.is_near):
+            is_to_scale = abs(self.slope - 1) <= 2 * MOST_SLOPE_ERROR
+            return is_to_scale and not self.has_cause and self.relative_error <= _MOST_UNDECIDED_ERROR
         is_far = self.limit < self.judged_error <= min(2 * self.limit, _MOST_UNDECIDED_ERROR)
         is_far = is_far or (self.is_near and self.dead_share > _MOST_DEAD)
         return self.is_compensated and self.min_cosine is None and is_far and not self.shows_a_fault
@@ -119,7 +125,7 @@ def error_limit(ours: Matrix, theirs: Matrix, is_compensated: bool = False) -> f
 
     def variance(matrix: Matrix) -> float:
         coarse = isinstance(matrix.format, Integer) and matrix.format.group_size > 128
-        own = max(noise[matrix.format.name], 1.6 * NOISE[matrix.format.name]) if coarse else noise[matrix.format.name]
+        own = COARSE_NOISE[matrix.format.name] if coarse else noise[matrix.format.name]
         return own**2 + sum(noise[name] ** 2 for name in matrix.earlier_formats)
 
     return max(math.sqrt(variance(ours) + variance(theirs)), _ROUNDING)
@@ -143,6 +149,7 @@ class Packing:
     row_window: int
     column_window: int
     columns_in_a_word: int
+    may_scale_whole_rows: bool
 
     @classmethod
     def of(cls, ours: Matrix, theirs: Matrix) -> "Packing":
@@ -152,6 +159,7 @@ class Packing:
             row_window=32 if history & {"mxfp4", "mxfp8"} or ours.decoded_from else 1,  # Their groups may run down.
             column_window=max(128, ours.format.group_size, theirs.format.group_size) if is_integer else 32,
             columns_in_a_word=8 if "int4" in history else 4 if is_integer else 2,
+            may_scale_whole_rows="int8" in history,
         )
 
 
@@ -159,12 +167,20 @@ def _damage_after_rounding(whole: Difference, sums: Sums, packing: Packing) -> t
     """Plain rounding gives every line about the same error."""
     limit = min(max(3 * whole.relative_error, 0.8 * whole.limit), 2.2 * whole.limit)
     rows, columns = Lines.rows(sums).errors(packing.row_window), Lines.columns(sums).errors(packing.column_window)
-    return int(np.count_nonzero(rows > limit)), int(np.count_nonzero(columns > limit))
+    # With one int8 scale for a row, an outlier sets the step for all of it.
+    row_limit = max(limit, math.sqrt(columns.size / 12) / 127) if packing.may_scale_whole_rows else limit
+    return int(np.count_nonzero(rows > row_limit)), int(np.count_nonzero(columns > limit))
+
+
+def _chance_in_row(ours: Matrix, theirs: Matrix, row: int) -> float:
+    """The standard deviation of a row's slope, from its own weights. It is large where an outlier rules the row."""
+    mine, wanted = (side.rows(slice(row, row + 1)).decoded().read().astype(np.float64) for side in (ours, theirs))
+    return float(np.linalg.norm((mine - wanted) * wanted) / np.square(wanted).sum())
 
 
 def _damage_after_compensation(sums: Sums, ours: Matrix, theirs: Matrix, packing: Packing) -> tuple[int, int]:
     rows, word = Lines.rows(sums), packing.columns_in_a_word
-    astray = lines.count_rows_astray(rows, packing.row_window)
+    astray = lines.count_rows_astray(rows, packing.row_window, partial(_chance_in_row, ours, theirs))
     if not rows.typical_error(packing.row_window) < 1:  # The whole matrix is wrong, and no part is worth a closer look.
         return astray, 0
     suspects = runs.suspect_columns(rows, Lines.columns(sums), word, packing.column_window)
@@ -213,6 +229,7 @@ def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, tolerance: Tole
         limit = max(limit, math.sqrt(1 - min_cosine**2))
     figures = _figures(*map(float, sums.by_row.sum(axis=1)))
     whole = Difference(slot, ours.codes.origin, is_matrix, *figures, limit, min_cosine, is_compensated)
+    whole = replace(whole, was_smoothed=SMOOTHED in (*ours.history, *theirs.history))
     return _with_lines_judged(whole, sums, ours, theirs) if whole.relative_error else whole
 
 

@@ -75,7 +75,9 @@ def _check_matrix(
             return damage
         detail = f"{file} says {label.describe()}, and the tensors are {scheme.describe()}."
         return finding("label-mismatch", (file, module), detail)
-    if label.input_scale and not _module_has_input_scale(model, slot):
+    # ModelOpt has no other label for the weight-only FP8 output head of its own recipes.
+    is_weight_only_head = (model.dialect, slot.kind, scheme) == ("modelopt", "lm_head", Fp8())
+    if label.input_scale and not is_weight_only_head and not _module_has_input_scale(model, slot):
         return finding("weight-only-mislabelled", (file, "quant_algo", module))
     if isinstance(scheme, Integer) and label.symmetric is False and scheme.symmetric:
         return finding("tensor-missing", f"{slot.name}.weight_zero_point")

@@ -4,6 +4,7 @@ Damage to a few lines hardly moves a large matrix's own figures. docs/limits.md 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ _MEDIAN_DEVIATION = 0.675
 _SLOPE_LOST_TO_ROUNDING, _DEVIATIONS = 0.07, 5
 # Where a few outliers rule each line, its slope is their rounding error, and no factor.
 _FEWEST_FOR_A_FACTOR = 16
+_MOST_LOOKED_AT_AGAIN = 16
 _WEAK = 0.1
 _WEAKEST_JUDGED = 0.02
 
@@ -128,7 +130,17 @@ class Lines:
         return in_most > MOST_SPREAD_IN_MOST_LINES or in_all > MOST_SPREAD
 
 
-def count_rows_astray(rows: Lines, window: int) -> int:
-    """Count the rows that no longer follow the reference's. Under compensation only a row's slope can tell."""
-    limits = np.minimum(_SLOPE_LOST_TO_ROUNDING + _DEVIATIONS * rows.chances(), MOST_SLOPE_LOST)
-    return int(np.count_nonzero(~(rows.slopes_lost(window) <= limits)))
+def count_rows_astray(rows: Lines, window: int, own_chance: Callable[[int], float]) -> int:
+    """Count the rows that no longer follow the reference's. Under compensation only a row's slope can tell.
+
+    The sums give a slope's chance only for a row whose energy is spread out, so a few suspects are looked at again.
+    """
+
+    def limit(chances: np.ndarray) -> np.ndarray:
+        return np.asarray(np.minimum(_SLOPE_LOST_TO_ROUNDING + _DEVIATIONS * chances, MOST_SLOPE_LOST))
+
+    lost = rows.slopes_lost(window)
+    suspects = np.flatnonzero(~(lost <= limit(rows.chances())))
+    if suspects.size > _MOST_LOOKED_AT_AGAIN:
+        return suspects.size
+    return int(np.count_nonzero(~(lost[suspects] <= limit(np.array([own_chance(int(row)) for row in suspects])))))

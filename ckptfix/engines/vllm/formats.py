@@ -133,6 +133,17 @@ RULES = (
         avoided_in_bf16=True,
     ),
     Rule(
+        "vllm-fp8-head-unfilled",
+        "parameters-unfilled",
+        lambda c: (
+            (c.dialect, c.traits.kind, c.fp8_scaling) == ("modelopt", "lm_head", "tensor")
+            and not c.traits.has_input_scale
+            and c.generation >= 89
+        ),
+        "vLLM takes ModelOpt's FP8 to have input scales, and this lm_head is weight-only.",
+        avoided_in_bf16=True,
+    ),
+    Rule(
         "vllm-quantized-embedding",
         "engine-cannot-load",
         _embedding_is_refused,

@@ -17,7 +17,7 @@ _EPSILON = 1e-5
 
 
 def _modelopt_experts(case: Case) -> bool:
-    return case.dialect == "modelopt" and case.experts and case.format in ("nvfp4", "fp8")
+    return case.dialect == "modelopt" and case.experts and case.format in ("nvfp4", "fp8", "mxfp8")
 
 
 def _experts_apart(case: Case) -> bool:
