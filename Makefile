@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test benchmark docs
+.PHONY: demo test test-hub benchmark docs
 
 demo: $(VENV)/product
 	$(BIN)/ckptfix convert examples/gptoss-trained-nvfp4 build/demo --force
@@ -15,6 +15,10 @@ test: $(VENV)/development
 	$(BIN)/mypy
 	$(BIN)/python -m compileall -q ckptfix
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# Downloads SmolLM2-135M-Instruct, and quantizes it with the real producers.
+test-hub: $(VENV)/development $(VENV)/llmcompressor/installed
+	LLMCOMPRESSOR_PYTHON=$(abspath $(VENV))/llmcompressor/bin/python $(BIN)/pytest -m hub tests/producers
 
 # Needs 40 GB of disk. For other sizes: make benchmark ARGS="nemotron --layers 9"
 benchmark: $(VENV)/product
@@ -34,3 +38,9 @@ $(VENV)/product: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/development: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/product
+
+# llm-compressor needs another transformers than ModelOpt does.
+$(VENV)/llmcompressor/installed: constraints.txt | $(BIN)/python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $$(grep -E '^(torch|llmcompressor)==' $<)
+	touch $@

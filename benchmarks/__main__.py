@@ -31,7 +31,11 @@ CONVERSIONS = {
         "nvfp4": (("nvfp4", "modelopt", "marlin", "cutlass", "humming"), ("bf16", "int8", "mxfp4")),
         "gptq": (("int4", "marlin", "humming"), ("int8",)),
     },
-    "nemotron": {"nvfp4": (("modelopt", "marlin", "cutlass"), ("bf16",)), "gptq": (("int4",), ())},
+    "nemotron": {
+        "nvfp4": (("modelopt", "marlin", "cutlass"), ("bf16",)),
+        "gptq": (("int4",), ()),
+        "fp8-block": (("fp8",), ("bf16",)),
+    },
 }
 
 
@@ -131,7 +135,9 @@ class Bench:
         )
         row("**ModelOpt's dequantize and a cosine**", "", "", f"{theirs / 1e6:.0f} M", 1, "")
         cases = [("nvfp4", 1, "bf16"), ("nvfp4", 2, "bf16"), ("gptq", 2, "bf16")]
-        cases += [("mxfp4", 2, "bf16"), ("nvfp4", 2, "mxfp4")] if self.family == "gpt-oss" else []
+        cases += (
+            [("mxfp4", 2, "bf16"), ("nvfp4", 2, "mxfp4")] if self.family == "gpt-oss" else [("fp8-block", 2, "bf16")]
+        )
         costs = [self.verifying(*case) for case in cases]
         for (scheme, workers, reference), cost in zip(cases, costs, strict=True):
             rate, job = weights / cost.cpu_seconds, f"`verify` {scheme} against {reference}, `--workers {workers}`"

@@ -18,7 +18,8 @@ import torch
 from safetensors.torch import save_file
 
 Tensors = dict[str, torch.Tensor]
-FORMATS = ("bf16", "nvfp4", "gptq", "mxfp4")
+FORMATS = ("bf16", "nvfp4", "gptq", "mxfp4", "fp8-block")
+"""MXFP4 is for gpt-oss alone, and FP8 by block for Nemotron."""
 GPT_OSS = {
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",
@@ -95,7 +96,7 @@ def _quantize(weights: torch.Tensor, scheme: str) -> Tensors:
     if scheme == "bf16":
         return {"weight": weights}
     columns = weights.shape[1]
-    size = {"nvfp4": 16, "mxfp4": 32, "gptq": 64}[scheme]
+    size = {"nvfp4": 16, "mxfp4": 32, "gptq": 64, "fp8-block": 128}[scheme]
     groups = torch.nn.functional.pad(weights.float(), (0, -columns % size)).unflatten(1, (-1, size))
     largest = groups.abs().amax(2, keepdim=True)
     if scheme == "nvfp4":
@@ -106,6 +107,10 @@ def _quantize(weights: torch.Tensor, scheme: str) -> Tensors:
     if scheme == "mxfp4":
         exponents = torch.log2(largest / 6).ceil()
         return {"blocks": _fp4(groups / exponents.exp2()), "scales": (exponents[..., 0] + 127).to(torch.uint8)}
+    if scheme == "fp8-block":  # The blocks of a column share their scale, which then holds however the rows are rolled.
+        scales = (largest.amax(0) / 448).expand_as(largest)
+        codes = (groups / scales).to(torch.float8_e4m3fn).flatten(1)[:, :columns]
+        return {"weight": codes, "weight_scale_inv": scales[..., 0].clone()}
     scales = (largest / 7.5).half()
     codes = ((groups / scales).round() + 8).clamp(0, 15).int().flatten(1)[:, :columns]
     return {"qweight": _nibbles(codes).view(torch.int32), "scales": scales[..., 0]}
@@ -138,6 +143,8 @@ def _linear_keys(name: str, parts: Tensors) -> Tensors:
         parts["g_idx"] = torch.arange(parts["qweight"].shape[0] * 8, dtype=torch.int32) // 64
     elif "weight_scale_2" in parts:
         parts = {**parts, "input_scale": torch.tensor(0.01 if "down" in name else 0.002)}
+    elif "weight_scale_inv" in parts:
+        parts = {**parts, "weight_scale_inv": parts["weight_scale_inv"][::128].clone()}
     return {f"{name}.{key}": part for key, part in parts.items()}
 
 
@@ -271,7 +278,7 @@ def _shards(config: dict[str, Any], scheme: str) -> Iterator[Tensors]:
     yield {"lm_head.weight": _tall("lm_head", vocabulary, hidden, 2 * hidden**-0.5)}
 
 
-_QUANTIZATION_CONFIGS: dict[str, dict[str, Any]] = {
+QUANTIZATION_CONFIGS: dict[str, dict[str, Any]] = {
     "nvfp4": {
         "quant_method": "modelopt",
         "quant_algo": "NVFP4",
@@ -281,6 +288,12 @@ _QUANTIZATION_CONFIGS: dict[str, dict[str, Any]] = {
     },
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc_act": False},
     "mxfp4": {"quant_method": "mxfp4"},
+    "fp8-block": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["lm_head"],
+    },
 }
 
 
@@ -293,7 +306,7 @@ def make_checkpoint(family: str, scheme: str, folder: Path, layers: int = 2, **s
         config |= NEMOTRON | {"hybrid_override_pattern": (NANO_PATTERN * layers)[:layers]}
     config |= settings
     if scheme != "bf16":
-        config["quantization_config"] = _QUANTIZATION_CONFIGS[scheme]
+        config["quantization_config"] = QUANTIZATION_CONFIGS[scheme]
     folder.mkdir(parents=True)
     placed: dict[str, str] = {}
     for number, tensors in enumerate(_shards(config, scheme)):

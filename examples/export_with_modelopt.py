@@ -44,9 +44,7 @@ def random_model(config: PreTrainedConfig) -> PreTrainedModel:
     return model
 
 
-def _fake_quantize_on_cpu(
-    context: Any, inputs: torch.Tensor, block_size: int, amax: Any, *rest: Any, **named: Any
-) -> torch.Tensor:
+def _fake_quantize_on_cpu(inputs: torch.Tensor, block_size: int, amax: Any, *rest: Any) -> torch.Tensor:
     """ModelOpt's FP4 fake quantizer needs CUDA. A round trip through its real quantizer is the same, and does not."""
     second = None if amax is None else amax.float() / (6 * 448)
     packed, scale, second = NVFP4QTensor.quantize(inputs, block_size, weights_scaling_factor_2=second)

@@ -50,6 +50,24 @@ def synthetic(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """Make transformers' own small model of a family, or the real ModelOpt's export of it. Do not write to it."""
+    pytest.importorskip("modelopt", reason="ModelOpt needs Python 3.11")
+    from examples.export_with_modelopt import random_model
+    from tests.producers import modelopt
+
+    @cache
+    def make(family, recipe="bf16", **sizes):
+        folder = tmp_path_factory.mktemp("exported") / f"{family}-{recipe}"
+        if recipe != "bf16":
+            return modelopt.export(make(family, **sizes), folder, recipe)
+        random_model(modelopt.CONFIGS[family](**sizes)).save_pretrained(folder)
+        return folder
+
+    return make
+
+
 @pytest.fixture
 def copy(tmp_path):
     return lambda source, name="source": writable_copy(source, tmp_path / name)

@@ -2,9 +2,10 @@
 
 import json
 import math
+import re
 import struct
 
-_BYTES = {"BF16": 2, "F32": 4, "U8": 1, "F8_E4M3": 1}
+_BYTES = {"BF16": 2, "F32": 4, "I32": 4, "F16": 2, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1}
 
 
 def write_sparse(folder, config, tensors, per_shard=50_000):
@@ -54,6 +55,81 @@ def gpt_oss_tensors(config):
         "model.norm.weight": [2880],
     }
     return {name: ("U8" if name.endswith(("_blocks", "_scales")) else "BF16", shape) for name, shape in shapes.items()}
+
+
+def with_other_experts(tensors, layout):
+    """OpenAI's gpt-oss with its experts as `e5m2`, as `lists` of bf16 linears, or as lists of `gptq` ones."""
+    changed = {name: entry for name, entry in tensors.items() if not name.endswith(("_blocks", "_scales"))}
+    for name, (_, shape) in tensors.items():
+        if not name.endswith("_blocks"):
+            continue
+        module, (experts, rows, *_) = name.removesuffix("_blocks"), shape
+        if layout == "e5m2":
+            changed[module] = ("F8_E5M2", [experts, 2880, rows])
+            continue
+        del changed[f"{module}_bias"]
+        parts = {"weight": ("BF16", [rows, 2880])}
+        if layout == "gptq":
+            parts = {"qweight": ("I32", [360, rows]), "qzeros": ("I32", [45, rows // 8]), "scales": ("F16", [45, rows])}
+        parts["bias"] = ("BF16", [rows])
+        changed |= {f"{module}s.{expert}.{part}": entry for expert in range(experts) for part, entry in parts.items()}
+    router = ".router." if layout == "e5m2" else ".router.linear."
+    return {name.replace(".router.", router): entry for name, entry in changed.items()}
+
+
+def original_tensors(layers, experts):
+    """OpenAI's `original/` folder."""
+    block = {"attn.norm.scale": [2880], "mlp.norm.scale": [2880], "attn.sinks": [64]}
+    for name, shape in {"attn.qkv": [5120, 2880], "attn.out": [2880, 4096], "mlp.gate": [experts, 2880]}.items():
+        block |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    for name, rows in (("mlp.mlp1", 5760), ("mlp.mlp2", 2880)):
+        block |= {f"{name}_weight.blocks": [experts, rows, 90, 16], f"{name}_weight.scales": [experts, rows, 90]}
+        block[f"{name}_bias"] = [experts, rows]
+    shapes = {f"block.{n}.{name}": shape for n in range(layers) for name, shape in block.items()}
+    shapes |= {"embedding.weight": [201088, 2880], "unembedding.weight": [201088, 2880], "norm.scale": [2880]}
+    return {name: ("U8" if name.endswith((".blocks", ".scales")) else "BF16", shape) for name, shape in shapes.items()}
+
+
+def deci_tensors(config):
+    """Llama-Nemotron, whose layers each have their own width, and may have no attention."""
+    hidden, vocabulary = config["hidden_size"], config["vocab_size"]
+    shapes = {"model.embed_tokens": [vocabulary, hidden], "lm_head": [vocabulary, hidden], "model.norm": [hidden]}
+    for index, block in enumerate(config["block_configs"]):
+        inner = math.ceil(int(2 * block["ffn"]["ffn_mult"] * hidden / 3) / 256) * 256
+        layer = {"post_attention_layernorm": [hidden], "mlp.down_proj": [hidden, inner]}
+        layer |= {f"mlp.{role}_proj": [inner, hidden] for role in ("gate", "up")}
+        if not block["attention"]["no_op"]:
+            keys = hidden // block["attention"]["n_heads_in_group"]
+            layer |= {f"self_attn.{role}_proj": [keys if role in "kv" else hidden, hidden] for role in "qkvo"}
+            layer["input_layernorm"] = [hidden]
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return {f"{name}.weight": ("BF16", shape) for name, shape in shapes.items()}
+
+
+def in_fp8(tensors, scaling):
+    """Every projection by `channel`, as compressed-tensors has it, or by `block`, as the fp8 method does."""
+    changed = dict(tensors)
+    for name in filter(re.compile(r".*_proj\.weight").fullmatch, tensors):
+        shape = tensors[name][1]
+        changed[name] = ("F8_E4M3", shape)
+        if scaling == "block":
+            changed[f"{name}_scale_inv"] = ("F32", [math.ceil(size / 128) for size in shape])
+        else:
+            changed[f"{name}_scale"] = ("BF16", [shape[0], 1])
+    return changed
+
+
+def beside_a_vision_tower(tensors, hidden):
+    """As Nemotron VL has them, with the blocks of a ViT-H."""
+    block = {"attn.qkv": [3840, 1280], "attn.proj": [1280, 1280], "mlp.fc1": [5120, 1280], "mlp.fc2": [1280, 5120]}
+    block |= {"norm1": [1280], "norm2": [1280]}
+    shapes = {"mlp1.0.weight": [5120], "mlp1.1.weight": [20480, 5120], "mlp1.3.weight": [hidden, 20480]}
+    for index in range(32):
+        for name, shape in block.items():
+            module = f"vision_model.radio_model.model.blocks.{index}.{name}"
+            shapes |= {f"{module}.weight": shape, f"{module}.bias": shape[:1]}
+    towers = {name: ("BF16", shape) for name, shape in shapes.items()}
+    return {f"language_model.{name}": entry for name, entry in tensors.items()} | towers
 
 
 def lightning_tensors(config, shapes):

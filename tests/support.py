@@ -12,10 +12,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import ckptfix
+from ckptfix.forward import runner
+from ckptfix.forward.prompts import Prompts
 from ckptfix.operations.loading import load
+from ckptfix.progress import Progress
 from ckptfix.storage.locating import locate
 from ckptfix.storage.numeric import floats
 from ckptfix.transforms.restore import restored
+from ckptfix.workers import Team
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -184,8 +189,35 @@ def transformers_logits(folder, input_ids):
     model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading[kind] for kind in ("missing_keys", "unexpected_keys", "mismatched_keys")), loading
     with torch.no_grad():
-        return model(input_ids, use_cache=False).logits
+        return model.float()(input_ids, use_cache=False).logits
+
+
+def streamed_logits(folder, input_ids):
+    prompts = Prompts(tuple(map(tuple, input_ids.tolist())), "file")
+    with runner.computing(Team(1)):
+        run = runner.Runner(load(locate(folder)).model, prompts, "cpu", Team(1))
+        hidden = run.final_hidden(Progress())
+        return torch.cat([run.logits(hidden[:, block]) for block in run.token_blocks()], 1).view(*input_ids.shape, -1)
 
 
 def median_cosine(logits, wanted):
     return float(torch.cosine_similarity(logits.double(), wanted.double(), dim=-1).median())
+
+
+def fixture(name):
+    """A tiny checkpoint that tests/producers/make_fixtures.py made with a real producer."""
+    return DATA / "producers" / name
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def alarms(report):
+    """The codes of the errors and warnings, but for the tokenizer that small test models lack."""
+    return (codes(report) | codes(report, "warning")) - {"side-file-missing"}
+
+
+def formats_of(folder):
+    """The descriptions of the quantized formats that `inspect` finds."""
+    return {item.format for item in ckptfix.inspect(folder).modules} - {"bf16", "f16", "f32", "i64"}

@@ -39,7 +39,7 @@ def _header_length(shard: Shard, size: int, start: bytes) -> int:
     if size < 8:
         raise _truncated(shard, size, 8)
     (length,) = struct.unpack_from("<Q", start)
-    if start[8:9] != b"{" and size > 8:
+    if start[8:].lstrip()[:1] not in (b"{", b""):
         raise _invalid(shard, "it does not start with a header")
     limits.enforce(length, limits.HEADER_BYTES, "bytes of header", shard.name)
     if 8 + length > size:
@@ -66,12 +66,16 @@ def _tensor(shard: Shard, data_start: int, name: str, pairs: Any) -> Stored:
     if len(fields) != len(_FIELDS) or len(pairs) != len(_FIELDS) or any(field not in fields for field in _FIELDS):
         raise _invalid(shard, "a tensor's entry is not its dtype, shape and offsets", name)
     dtype, shape, offsets = (fields[field] for field in _FIELDS)
-    if not isinstance(dtype, str) or dtype not in CONTAINERS:
+    if not isinstance(dtype, str) or not (dtype in CONTAINERS or dtype == "F4"):
         raise _invalid(shard, f"ckptfix does not read the dtype {str(dtype)[:20]}", name)
     if not all(isinstance(numbers, list) and all(type(n) is int for n in numbers) for numbers in (shape, offsets)):
         raise _invalid(shard, "a tensor's shape or offsets are not whole numbers", name)
     if len(offsets) != 2 or len(shape) > 16 or math.prod(filter(None, shape)) >= 1 << 56:
         raise _invalid(shard, "a tensor's shape or offsets are out of range", name)
+    if dtype == "F4":  # The same bytes that producers call U8, with a shape that counts the codes.
+        if not shape or shape[-1] % 2:
+            raise _invalid(shard, "the rows of an F4 tensor do not end on a byte", name)
+        dtype, shape = "U8", [*shape[:-1], shape[-1] // 2]
     tensor = Stored(name, shard, data_start + offsets[0], sys.intern(dtype), _shared_shape(*shape))
     if offsets[1] - offsets[0] != tensor.nbytes:
         raise _invalid(shard, "a tensor's byte range does not fit its shape", name)
@@ -117,6 +121,8 @@ def read_header(shard: Shard, size: int, read: Callable[[int, int], bytes]) -> l
         )
     except ValueError as error:
         raise _invalid(shard, f"its header is not valid JSON ({error})") from error
+    if not isinstance(entries, tuple):
+        raise _invalid(shard, "its header is not a JSON object")
     _check_text(shard, [name for name, _ in entries])
     _check_metadata(shard, [entry for name, entry in entries if name == _METADATA])
     tensors = [_tensor(shard, 8 + length, name, entry) for name, entry in entries if name != _METADATA]

@@ -1,5 +1,6 @@
 """Scan every scale and every dense value. Nothing is sampled."""
 
+import re
 from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
@@ -186,12 +187,12 @@ def _scanned_bytes(matrix: Matrix) -> int:
 def _zero_by_design(model: Model, faults: Faults) -> list[str]:
     """Some norms multiply by one plus their weight, which starts at zero. Then all that are like it are zero too."""
     slots, is_inferred = model.architecture.tensors, model.architecture.family.is_inferred
-    role_of = {name: name.split(".")[-2] for name in slots if name.endswith(".weight")}
+    role_of = {name: re.sub(r"\d+", "", name) for name in slots if name.endswith(".weight")}
     blank = [name for name in role_of if [item.code for item in faults.get(name, ())] == ["matrix-blank"]]
     counts, blank_counts = Counter(role_of.values()), Counter(role_of[name] for name in blank)
     by_design = [name for name in blank if blank_counts[role_of[name]] == counts[role_of[name]]]
     is_foreign = [name for name in by_design if is_inferred or slots[name].kind == "tower"]
-    return is_foreign if len(is_foreign) > 1 else []
+    return is_foreign if any(counts[role_of[name]] > 1 for name in is_foreign) else []
 
 
 def scan_values(model: Model, team: Team, progress: Progress, known_finite: Container[str] = ()) -> Faults:

@@ -12,25 +12,25 @@ from ckptfix.findings import EnvironmentFailure, UsageError
 from ckptfix.formats.floats import FP4_VALUES
 from ckptfix.forward import experts, runner, weights
 from ckptfix.forward.arithmetic import quantized
-from ckptfix.forward.prompts import Prompts, choose_prompts
+from ckptfix.forward.prompts import choose_prompts
 from ckptfix.models.layers import nemotron_h
 from ckptfix.operations.loading import load
-from ckptfix.progress import Progress
 from ckptfix.storage.locating import locate
 from ckptfix.transforms import padding
-from ckptfix.workers import Team
 from tests import support
-from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, codes, editing_json, editing_tensors, named
+from tests.support import (
+    EXAMPLE,
+    GPTQ,
+    NEMOTRON,
+    REFERENCE,
+    codes,
+    editing_json,
+    editing_tensors,
+    named,
+    streamed_logits,
+)
 
 CPU = torch.device("cpu")
-
-
-def streamed_logits(folder, input_ids):
-    prompts = Prompts(tuple(map(tuple, input_ids.tolist())), "file")
-    with runner.computing(Team(1)):
-        run = runner.Runner(load(locate(folder)).model, prompts, "cpu", Team(1))
-        hidden = run.final_hidden(Progress())
-        return torch.cat([run.logits(hidden[:, block]) for block in run.token_blocks()], 1).view(*input_ids.shape, -1)
 
 
 def assert_gives_expected_logits(folder, name):

@@ -10,16 +10,10 @@ from tests.support import codes, decoded, tensors_of, transformers_logits
 
 pytest.importorskip("modelopt", reason="ModelOpt needs Python 3.11")
 from modelopt.torch.quantization import NVFP4_DEFAULT_CFG
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from transformers import NemotronHConfig
 
 from examples.export_with_modelopt import export, random_model, small_gpt_oss
-
-
-def dequantize(packed, scale, second):
-    shape = (*packed.shape[:-1], 2 * packed.shape[-1])
-    tensor = NVFP4QTensor(torch.Size(shape), torch.float32, packed.contiguous())
-    return tensor.dequantize(dtype=torch.float32, scale=scale.contiguous(), double_scale=second, block_sizes={-1: 16})
+from tests.producers.modelopt import dequantize
 
 
 def test_gpt_oss_whose_hidden_and_intermediate_sizes_differ(tmp_path, out):

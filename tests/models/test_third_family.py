@@ -62,10 +62,11 @@ def test_a_swap_of_gate_and_up_is_diagnosed_and_its_remedy_mends_it(exported, co
     assert ckptfix.convert(swapped, out, undo=report.findings[0].command[-1], reference=exported[1]).ok
 
 
-def test_it_converts_to_bf16_and_to_no_layout_of_an_engine(exported, out):
+def test_it_keeps_its_layout_or_becomes_bf16(exported, out):
     refused = ckptfix.convert(exported[0], out, to="marlin")
-    assert codes(refused) == {"target-unsuitable"} and refused.findings[0].command[-2:] == ["--to", "bf16"]
-    report = ckptfix.convert(exported[0], out)
+    assert codes(refused) == {"target-unsuitable"} and refused.findings[0].command[-2:] == ["--to", "same"]
+    assert ckptfix.convert(exported[0], out, dry_run=True).target == "same"
+    report = ckptfix.convert(exported[0], out, to="bf16")
     assert (report.ok, report.target, report.serve) == (True, "bf16", [])
     assert "engine-not-judged" in codes(report, "info")
     assert median_cosine(transformers_logits(out, TOKENS), transformers_logits(exported[1], TOKENS)) > 0.95

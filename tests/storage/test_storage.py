@@ -6,6 +6,7 @@ import struct
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +17,7 @@ from ckptfix.storage.arrays import Shard, Stored, join_rows, pad, stack
 from ckptfix.storage.documents import parse_document
 from ckptfix.workers import available_cpus
 from tests import fuzz
-from tests.support import EXAMPLE, NEMOTRON, codes, editing_json, reshard
+from tests.support import EXAMPLE, NEMOTRON, assert_same_model, codes, editing_json, editing_tensors, reshard
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 ENTRY = '"t":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}'
@@ -32,7 +33,8 @@ MALFORMED = {
     "not JSON": shard("{" + ENTRY),
     "not UTF-8": shard(b'{"\xff":1}'),
     "lone surrogate": shard("{" + ENTRY.replace('"t"', r'"\ud800"') + "}"),
-    "leading space": shard(" {" + ENTRY + "}"),
+    "no object after many spaces": shard(" " * 80 + "[]"),
+    "half a byte": shard("{" + ENTRY.replace("F32", "F4").replace("[2]", "[17]") + "}"),
     "trailing NUL": shard("{" + ENTRY + "}\0"),
     "unknown dtype": shard("{" + ENTRY.replace("F32", "F31") + "}"),
     "negative size": shard("{" + ENTRY.replace("[2]", "[-2,-1]") + "}"),
@@ -59,8 +61,18 @@ def test_a_malformed_header_is_refused_with_the_files_name(name):
     assert refusal.value.findings[0].where[0] == "fuzz.safetensors"
 
 
-def test_the_header_that_they_were_made_from_is_read():
-    assert [tensor.shape for tensor in fuzz.parse_shard(shard("{" + ENTRY + "}  "))] == [(2,)]
+@pytest.mark.parametrize("padding", ["", " ", "\n" + " " * 80])
+def test_the_header_that_they_were_made_from_is_read(padding):
+    assert [tensor.shape for tensor in fuzz.parse_shard(shard(padding + "{" + ENTRY + "}  "))] == [(2,)]
+
+
+def test_codes_stored_as_f4_are_read_as_their_bytes(copy):
+    folder = copy(NEMOTRON)
+    with editing_tensors(folder) as tensors:
+        packed = [name for name, tensor in tensors.items() if tensor.dtype == torch.uint8]
+        tensors |= {name: tensors[name].view(torch.float4_e2m1fn_x2) for name in packed}
+    assert packed and ckptfix.verify(folder, vllm="none").ok
+    assert_same_model(folder, NEMOTRON)
 
 
 @settings(seeded, max_examples=1500)

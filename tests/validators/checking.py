@@ -28,9 +28,9 @@ def assert_refused(folder, out, code, **options):
     return report
 
 
-def assert_needs_consent(folder, healthy, out, code):
-    refusal = assert_refused(folder, out, code)
+def assert_needs_consent(folder, healthy, out, code, **options):
+    refusal = assert_refused(folder, out, code, **options)
     assert any("--allow-lossy (" in item.fix for item in refusal.findings if item.code == "lossy-refused")
-    report = assert_repaired(folder, healthy, out, allow_lossy=True)
+    report = assert_repaired(folder, healthy, out, allow_lossy=True, **options)
     assert report.fidelity == "lossy"
     return report

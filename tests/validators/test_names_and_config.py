@@ -66,7 +66,7 @@ def test_an_unknown_tensor_is_never_dropped_in_silence(copy, out):
         tensors["value_head.weight"] = torch.ones(4)
     assert_refused(folder, out, "tensor-unexpected")
     with editing_tensors(folder) as tensors:
-        tensors[f"{UP}.pre_quant_scale"] = torch.ones(384)
+        tensors[f"{UP}.weight_quantizer._svdquant_lora_a"] = torch.ones(8, 384)
     assert_refused(folder, out, "format-unsupported", allow_lossy=True)
 
 
@@ -128,13 +128,13 @@ def test_a_group_cut_by_the_tp_split(out):
     assert ckptfix.inspect(out).sizes["moe_intermediate_size"] == 224
 
 
-@pytest.mark.parametrize(("bits", "said"), [(2, "2-bit"), (3, "3-bit"), (0, "AWQ")])
-def test_other_widths_and_awq_are_refused_by_name(bits, said, copy, out):
+@pytest.mark.parametrize(("bits", "said"), [(2, "2-bit"), (3, "3-bit")])
+def test_other_widths_are_refused_by_name(bits, said, copy, out):
     folder = copy(GPTQ)
     with editing_tensors(folder) as tensors, editing_json(folder / "config.json") as config:
-        config["quantization_config"] |= {"bits": bits} if bits else {"quant_method": "awq"}
+        config["quantization_config"]["bits"] = bits
         tensors |= {
-            name: words[: len(words) * (bits or 4) // 4] for name, words in tensors.items() if name.endswith("qweight")
+            name: words[: len(words) * bits // 4] for name, words in tensors.items() if name.endswith("qweight")
         }
     assert said in assert_refused(folder, out, "format-unsupported").findings[0].message
 

@@ -1,0 +1,93 @@
+"""Quantize small models with the real ModelOpt, and keep its own answers beside each export.
+
+    python -m tests.producers.modelopt BASE OUT RECIPE
+"""
+
+import copy
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import modelopt.torch.quantization as mtq
+import torch
+from modelopt.torch.export import export_hf_checkpoint
+from modelopt.torch.quantization import tensor_quant
+from modelopt.torch.quantization.qtensor import FP8QTensor, INT8QTensor, MXFP8QTensor, NVFP4QTensor
+from transformers import AutoModelForCausalLM, NemotronHConfig, Qwen3MoeConfig
+
+from examples.export_with_modelopt import _fake_quantize_on_cpu, small_gpt_oss
+from tests.producers.answers import calibration_for, save_answers
+
+RECIPES = {
+    "nvfp4": mtq.NVFP4_DEFAULT_CFG,
+    "fp8": mtq.FP8_DEFAULT_CFG,
+    "fp8-channel": mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG,
+    "fp8-block": mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG,
+    "mxfp8": mtq.MXFP8_DEFAULT_CFG,
+    "int8": mtq.INT8_WEIGHT_ONLY_CFG,
+    "smoothquant": mtq.INT8_SMOOTHQUANT_CFG,
+    "int4-awq": mtq.INT4_AWQ_CFG,
+    "w4a8": mtq.W4A8_NVFP4_FP8_CFG,
+}
+
+_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128, "vocab_size": 256}
+
+
+def nemotron(pattern="ME*-", **sizes):
+    """At sizes that blocks of 128 fit, but for the last rows of in_proj."""
+    defaults = {"hidden_size": 256, "intermediate_size": 384, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    defaults |= {"moe_intermediate_size": 128, "moe_shared_expert_intermediate_size": 256, "num_key_value_heads": 2}
+    defaults |= {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 64, "chunk_size": 32}
+    return NemotronHConfig(hybrid_override_pattern=pattern, **_HEADS | defaults | sizes)
+
+
+CONFIGS = {
+    "nemotron": nemotron,
+    "gpt-oss": lambda: small_gpt_oss(384, 256),
+    "qwen3-moe": lambda: Qwen3MoeConfig(
+        **_HEADS, num_hidden_layers=3, hidden_size=256, moe_intermediate_size=128, num_experts=4, num_experts_per_tok=2
+    ),
+}
+
+
+def _fake_quantize(inputs, block_size, amax, bits, *rest):
+    if bits == (2, 1):
+        return _fake_quantize_on_cpu(inputs.contiguous(), block_size, amax)
+    codes, scale = MXFP8QTensor.quantize(inputs.contiguous())
+    return codes.dequantize(scale=scale)
+
+
+def export(base, folder, recipe, group_size=None):
+    """Write the export, and beside it the logits of ModelOpt's own model with only its weights quantized."""
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16, experts_implementation="eager").eval()
+    settings, calibration = copy.deepcopy(RECIPES[recipe]), calibration_for(base)[:2]
+    for entry in settings["quant_cfg"] if group_size else ():
+        if sizes := (entry.get("cfg") or {}).get("block_sizes"):
+            sizes[-1] = group_size
+    on_cpu = mock.patch.object(tensor_quant, "_dynamic_block_quantize_forward", _fake_quantize)
+    with torch.no_grad(), on_cpu, warnings.catch_warnings(action="ignore"):
+        quantized = mtq.quantize(model, settings, lambda model: model(calibration, use_cache=False))
+        weight_only = copy.deepcopy(quantized).float()
+        mtq.disable_quantizer(weight_only, "*input_quantizer")
+        save_answers(folder, weight_only)
+        export_hf_checkpoint(quantized, export_dir=folder)
+    return folder
+
+
+def dequantize(codes, scale, second=None):
+    """One matrix [out, in] by ModelOpt's own dequantizer for its format. It has none for the int4 that it exports."""
+    if codes.dtype == torch.uint8:
+        shape = torch.Size((*codes.shape[:-1], 2 * codes.shape[-1]))
+        options = {"double_scale": second, "block_sizes": {-1: shape[-1] // scale.shape[-1]}}
+        return NVFP4QTensor(shape, torch.float32, codes.contiguous()).dequantize(scale=scale.contiguous(), **options)
+    if scale.dtype == torch.uint8:
+        return MXFP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale)
+    tensor = (INT8QTensor if codes.dtype == torch.int8 else FP8QTensor)(codes.shape, torch.float32, codes)
+    if scale.ndim < 2:
+        return tensor.dequantize(scale=scale.reshape(-1, 1))
+    return tensor.dequantize(scale=scale.reshape(len(scale), -1), block_sizes={-1: 128, -2: 128})
+
+
+if __name__ == "__main__":
+    export(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
