@@ -1,8 +1,11 @@
 """Give each matrix the activations that its producer declared, which its tensors alone do not show."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptfix.findings import finding
+from ckptfix.formats.schemes import Format
 from ckptfix.mappers.label import Label
 from ckptfix.mappers.reader import Reader
 from ckptfix.models.matrix import Matrix
@@ -13,6 +16,28 @@ def _fitting_label(reader: Reader, slot: Slot, matrix: Matrix) -> Label | None:
     """The first label for the matrix's own format. One for another format says nothing of it."""
     labels = (declaration.label(slot) for declaration in reader.declarations)
     return next((label for label in labels if label and label.format == matrix.stored_format.name), None)
+
+
+def _labels(reader: Reader, matrices: dict[str, Matrix]) -> Iterator[tuple[str, Label]]:
+    """The label of each quantized matrix. One that a list wrongly leaves out has the dynamic inputs of its like."""
+    labels: dict[tuple[str, str, Format], Label | None] = {}
+    unlabelled = []
+    for name, matrix in matrices.items():
+        if matrix.is_dense and not matrix.decoded_from:
+            continue
+        slot = reader.architecture.matrices[name]
+        if (key := (slot.module, slot.role, matrix.stored_format)) not in labels:
+            labels[key] = _fitting_label(reader, slot, matrix)
+        if label := labels[key]:
+            yield name, label
+        elif not matrix.input_scale:
+            unlabelled.append(name)
+    by_format: dict[Format, set[Label]] = defaultdict(set)
+    for (_, _, scheme), label in labels.items():
+        by_format[scheme].update([label] if label else [])
+    for name in unlabelled:
+        if len(peers := by_format[matrices[name].stored_format]) == 1:
+            yield name, next(iter(peers))
 
 
 def _without_input_scale(reader: Reader, matrix: Matrix, dialect: str, unused: list[str]) -> Matrix:
@@ -27,17 +52,10 @@ def _without_input_scale(reader: Reader, matrix: Matrix, dialect: str, unused: l
 
 def with_declared_activations(reader: Reader, matrices: dict[str, Matrix], dialect: str) -> dict[str, Matrix]:
     """Apply the labels. A weight-only label is the truth, and input scales left in under it are not the model's."""
-    labels: dict[tuple[str, str, str], Label | None] = {}
     changes: dict[str, Matrix] = {}
     unused: list[str] = []
-    for name, matrix in matrices.items():
-        if matrix.is_dense and not matrix.decoded_from:
-            continue
-        slot = reader.architecture.matrices[name]
-        if (key := (slot.module, slot.role, matrix.format.name)) not in labels:
-            labels[key] = _fitting_label(reader, slot, matrix)
-        if (label := labels[key]) is None:
-            continue
+    for name, label in _labels(reader, matrices):
+        matrix = matrices[name]
         if matrix.input_scale and label.input_scale is False:
             matrix = changes[name] = _without_input_scale(reader, matrix, dialect, unused)
         if label.input_format and (matrix.input_scale or not label.input_scale):

@@ -41,7 +41,7 @@ def misplacements(checkpoint: Path, dense: Path, place: Place, sm: int) -> list[
     comparisons = [*_experts(parameters, whole, config, method, place), *_linears(parameters, whole, config, place)]
     return [
         *(f"wrong values: {name}" for name, held, share in comparisons if not _holds(held, share)),
-        *(f"unfilled: {name}" for name in _unfilled(loaded, method)),
+        *(f"unfilled: {name}" for name in unfilled(loaded, method)),
         *(f"unused: {key}" for key in loaded.unused_keys if not _belongs_elsewhere(key, config, place)),
     ]
 
@@ -53,7 +53,7 @@ def outcome(checkpoint: Path, **deployment: object) -> tuple[str | None, str]:
         loaded = load_rank(checkpoint, **deployment)
     except Exception as error:
         return f"{type(error).__name__}: {error}"[:300], ""
-    return next(_unfilled(loaded, method), None), next(iter(loaded.moe_kernels.values()))
+    return next(unfilled(loaded, method), None), next(iter(loaded.moe_kernels.values()), "")
 
 
 def _holds(held: torch.Tensor, share: torch.Tensor) -> bool:
@@ -65,7 +65,7 @@ def _holds(held: torch.Tensor, share: torch.Tensor) -> bool:
     return torch.allclose(held.float(), expected, rtol=TWO_BF16_ROUNDINGS, atol=0)
 
 
-def _unfilled(loaded: LoadedRank, method: dict) -> Iterator[str]:
+def unfilled(loaded: LoadedRank, method: dict) -> Iterator[str]:
     for name, mask in loaded.unfilled.items():
         own_padding = method.get("quant_method") == "mxfp4" and not loaded.parameters[name][mask].any()
         unread = name.endswith("input_scale") and "W4A16_NVFP4" in str(method)

@@ -7,7 +7,7 @@ import ckptfix
 from tests import layouts
 from tests.producers.answers import TOKENS
 from tests.support import alarms, assert_same_model, codes, config_of, editing_json, streamed_logits
-from tests.validators.checking import assert_found
+from tests.validators.checking import assert_found, assert_refused
 
 
 @pytest.fixture(params=["puzzle", "elastic"])
@@ -26,7 +26,7 @@ def test_it_is_read_with_each_layers_own_sizes(uneven):
     assert ckptfix.inspect(folder).layer_sizes["intermediate_size"] == (208, 384)
 
 
-@pytest.mark.parametrize("options", [{"tp": 2}, {"tp": 2, "to": "marlin"}, {"pad_hidden": 384, "to": "bf16"}])
+@pytest.mark.parametrize("options", [{"tp": 2}, {"pad_hidden": 384, "to": "bf16"}])
 def test_each_layer_is_padded_by_itself(options, uneven, out):
     source = uneven("nvfp4")
     assert ckptfix.convert(source, out, reference=uneven("bf16"), gpu="h100", **options).ok
@@ -38,6 +38,11 @@ def test_each_layer_is_padded_by_itself(options, uneven, out):
         sizes = [block["intermediate_size"] for block in blocks] or config["intermediate_size"]
         assert sizes[0] == 384 and 208 < sizes[1] < 384
     assert (out / "configuration_uneven.py").exists()
+
+
+def test_the_plugins_targets_are_refused(uneven, out):
+    (refusal,) = assert_refused(uneven("nvfp4"), out, "target-unsuitable", to="marlin").findings
+    assert "sizes of their own" in refusal.message and refusal.command[-2:] == ["--to", "modelopt"]
 
 
 def test_a_size_that_the_tensors_do_not_have_is_named(uneven):

@@ -4,12 +4,15 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 import ckptfix
 from benchmarks.checkpoints import NEMOTRON, QUANTIZATION_CONFIGS
 from ckptfix.models import family_of
+from ckptfix.operations import planning
+from ckptfix.operations.loading import load
 from tests import stand_ins
 from tests.support import codes, config_of, fixture, formats_of, named, shared
 
@@ -34,7 +37,9 @@ def test_gpt_oss(name, parameters, tmp_path):
 
 
 def assert_converts(folder, target, **options):
-    report = ckptfix.convert(folder, folder.parent / "out", dry_run=True, gpu="h100", **options)
+    """Planned from the headers, as for a Hub repository: the values here are all zero."""
+    with mock.patch.object(planning, "load", lambda source, order, **_: load(source, order, headers_only=True)):
+        report = ckptfix.convert(folder, folder.parent / "out", dry_run=True, gpu="h100", **options)
     assert (report.ok, report.target) == (True, target), report.findings
     assert report.fidelity != "lossy"
 

@@ -1,5 +1,7 @@
 """Write tests/data/producers: tiny checkpoints from producers that the test environment does not hold.
 
+With Python 3.12:
+
 pip install llmcompressor==0.15.0
 pip install --no-deps autoawq==0.2.7.post3 gpt-oss==0.0.9
 python -m tests.producers.make_fixtures

@@ -1,6 +1,6 @@
 """Quantize small models with the real ModelOpt, and keep its own answers beside each export.
 
-    python -m tests.producers.modelopt BASE OUT RECIPE
+python -m tests.producers.modelopt BASE OUT RECIPE
 """
 
 import copy

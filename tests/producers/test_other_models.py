@@ -58,7 +58,9 @@ def test_it_raises_no_alarm_and_its_bf16_gives_the_producers_logits(model, recip
 
 
 def scales_doubled(tensors, module):
-    name = next(name for part in ("_scale_2", "_global_scale", "_scale") if (name := f"{module}.weight{part}") in tensors)
+    name = next(
+        name for part in ("_scale_2", "_global_scale", "_scale") if (name := f"{module}.weight{part}") in tensors
+    )
     tensors[name] *= 2
 
 
