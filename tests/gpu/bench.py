@@ -28,6 +28,7 @@ from tokenizers import Tokenizer
 import ckptfix
 from benchmarks.checkpoints import make_checkpoint
 from tests.gpu.cases import MADE, VOCABULARY
+from tests.support import config_of
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -50,7 +51,9 @@ def is_trained(name):
 
 
 def folder_of(name):
-    """Of a producer's checkpoint. The trained ones lie beside the corpus."""
+    """Of a producer's checkpoint. The trained ones, and ModelOpt's other recipes, lie beside the corpus."""
+    if name.startswith("nemotron-dense-"):
+        return CORPUS.parent / "exports" / name
     return (CORPUS.parent / "trained" if is_trained(name) else CORPUS) / name
 
 
@@ -71,7 +74,7 @@ def cosines(first, second):
 
 def has_answers(case):
     """Whether the producer's own logits are at hand."""
-    return case.source not in MADE and not is_trained(case.source)
+    return case.source not in MADE and folder_of(case.source).parent == CORPUS
 
 
 class Bench:
@@ -150,8 +153,9 @@ class Bench:
         if is_trained(case.source):
             ids = Tokenizer.from_file(str(folder_of(case.source) / "tokenizer.json")).encode(topics["execmodel"]).ids
             return [ids[:160], ids[160:320]]
-        if case.source in MADE:
-            return np.random.default_rng(0).integers(3, VOCABULARY, (2, 48)).tolist()
+        if not has_answers(case):
+            vocabulary = config_of(self._source(case.source))["vocab_size"]
+            return np.random.default_rng(0).integers(3, vocabulary, (2, 48)).tolist()
         with safe_open(CORPUS / f"{case.source}.expected" / "expected.safetensors", "np") as expected:
             return expected.get_tensor("input_ids").tolist()
 
@@ -182,6 +186,8 @@ class Bench:
 
     def _serve(self, case, figures):
         source = self._source(case.source)
+        if case.layout:
+            source = case.layout(source, self.folder / case.label)
         output, fidelity, serve = source, "exact", ["vllm", "serve", str(source)]
         if case.to != "exported":
             output, report = self._convert(source, case.to, **{"no_plugin": not case.plugin, **case.convert})
@@ -189,7 +195,7 @@ class Bench:
         assert serve[:2] == ["vllm", "serve"]
         flags = [*serve[3:], *case.flags, *(["--tokenizer", str(TOKENIZER)] if case.mode == "server" else [])]
         job = {"checkpoint": str(output), "flags": flags, "mode": case.mode, "prompts": self._prompts(case)}
-        vocabulary = json.loads((source / "config.json").read_text())["vocab_size"]
+        vocabulary = config_of(source)["vocab_size"]
         job |= {"vocabulary": vocabulary, "turns": str(self.folder / "turns")}
         work = self.folder / "jobs" / case.name
         work.mkdir(parents=True)

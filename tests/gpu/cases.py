@@ -1,6 +1,9 @@
 """What the GPU suite converts and serves. One line here is one start of the engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from tests import layouts
 
 VOCABULARY = 512
 FULL_SIZE, NEMOTRON_GPTQ = "full-size-nvfp4", "nemotron-gptq"
@@ -14,6 +17,7 @@ _SMALL_NEMOTRON |= {
     "n_groups": 2,
 }
 MADE = {FULL_SIZE: ("gpt-oss", "nvfp4", 1, {}), NEMOTRON_GPTQ: ("nemotron", "gptq", 3, _SMALL_NEMOTRON)}
+MADE["nemotron-fp8-block"] = ("nemotron", "fp8-block", 3, _SMALL_NEMOTRON | {"hidden_size": 512})
 """Sources with random weights: the family, format, layers and changed sizes. The others are the producers'."""
 
 
@@ -24,6 +28,8 @@ class Case:
     to: str
     """A target of `convert`, or `exported` for the source as it is."""
     plugin: bool = False
+    layout: Callable | None = None
+    """Rearranges the source first, which leaves its logits as they were."""
     convert: dict = field(default_factory=dict)
     flags: tuple[str, ...] = ()
     """For the engine, after those of the `serve` command that `convert` printed."""
@@ -100,6 +106,22 @@ TRAINED = [
     stock("trained-awq", "nemotron-trained-llmcompressor015-awq", "int4", **QUICK_ON_MARLIN),
 ]
 
+FP8_INPUTS = {"median": 0.999, "environment": QUICK_START}
+OTHER_LAYOUTS = [
+    with_plugin("layout-mxfp4-cast", MXFP4, "nvfp4"),
+    with_plugin("layout-mxfp4-cast", MXFP4, "marlin"),
+    stock("layout-gptq-lists", GPTQ["onecomp-g64"], "int4", layout=layouts.as_lists, flags=ON_MARLIN),
+    Case("layout-dense-lists", "gptoss-square-bf16", "bf16", layout=layouts.as_lists),
+    stock("layout-channel-modelopt", "nemotron-trained-modelopt049-fp8-channel", "fp8", **FP8_INPUTS),
+    stock("layout-channel-llmcompressor", "nemotron-trained-llmcompressor015-fp8-dynamic", "same", **FP8_INPUTS),
+    stock("layout-block", "nemotron-fp8-block", "fp8", median=0.998, environment=QUICK_START),
+    *(
+        stock(f"layout-dense-{name}", f"nemotron-dense-{name}", "exported", **FP8_INPUTS)
+        for name in ("fp8-channel", "fp8-block", "mxfp8")
+    ),
+    stock("layout-dense-w4a8", "nemotron-dense-w4a8", "modelopt", environment=QUICK_START),
+]
+
 # The cases that compile the most come first, as they run side by side.
 SERVED = [
     stock("full-size", FULL_SIZE, "humming", mode="graphs"),
@@ -120,6 +142,7 @@ SERVED = [
     with_plugin("fallback", GPT_OSS, "nvfp4", environment=FALLBACK, mode="graphs"),
     with_plugin("onecomp-g64", GPTQ["onecomp-g64"], "marlin", mode="graphs"),
     *TRAINED,
+    *OTHER_LAYOUTS,
     *WITH_FP8_KV,
     *(with_plugin(label, source, to) for label, source in GPT_OSS_NVFP4.items() for to in PLUGIN_TARGETS),
     *(with_plugin(order, GPT_OSS, "nvfp4", convert={"gate_up": order}) for order in ("gate-first", "up-first")),

@@ -53,9 +53,9 @@ def test_distributions(bench, case):
         assert f"on Marlin, routing weights {where} the kernel" in outcome.log
     else:
         assert "ckptfix: " not in outcome.log
-        kernels = outcome.figures["kernels"]
-        assert len(kernels) == 1 or "dense-layers" in case.label
-        assert any(outcome.figures["predicted_kernel"] in kernel.lower() for kernel in kernels)
+        kernels, predicted = outcome.figures["kernels"], outcome.figures["predicted_kernel"]
+        assert len(kernels) == bool(predicted) or "dense-layers" in case.label
+        assert not predicted or any(predicted in kernel.lower() for kernel in kernels)
 
 
 @for_each(cases.WITH_FP8_KV)

@@ -5,6 +5,7 @@
 It needs another transformers than ModelOpt does, so it runs in an environment of its own.
 """
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -52,6 +53,8 @@ def export(base, folder, recipe):
     model.apply(disable_quantization)
     save_answers(folder, model.float())
     (folder / "recipe.yaml").unlink(missing_ok=True)
+    for file in base.glob("tokenizer*.json"):
+        shutil.copyfile(file, folder / file.name)
 
 
 if __name__ == "__main__":
