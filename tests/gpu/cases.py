@@ -107,6 +107,7 @@ TRAINED = [
 ]
 
 FP8_INPUTS = {"median": 0.999, "environment": QUICK_START}
+CUT_BLOCKS = stock("layout-cut-blocks", "nemotron-dense-fp8-block", "exported", **FP8_INPUTS)
 OTHER_LAYOUTS = [
     with_plugin("layout-mxfp4-cast", MXFP4, "nvfp4"),
     with_plugin("layout-mxfp4-cast", MXFP4, "marlin"),
@@ -117,8 +118,9 @@ OTHER_LAYOUTS = [
     stock("layout-block", "nemotron-fp8-block", "fp8", median=0.998, environment=QUICK_START),
     *(
         stock(f"layout-dense-{name}", f"nemotron-dense-{name}", "exported", **FP8_INPUTS)
-        for name in ("fp8-channel", "fp8-block", "mxfp8")
+        for name in ("fp8-channel", "mxfp8")
     ),
+    stock("layout-dense-fp8-block", "nemotron-dense-fp8-block", "modelopt", **FP8_INPUTS),
     stock("layout-dense-w4a8", "nemotron-dense-w4a8", "modelopt", environment=QUICK_START),
 ]
 

@@ -76,6 +76,12 @@ def test_uninitialized_kv_scales_are_served_wrongly(bench, case):
     assert not outcome.figures["median"] >= 0.999
 
 
+@for_each([cases.CUT_BLOCKS])
+def test_fp8_blocks_that_mamba_cuts_do_not_serve(bench, case):
+    outcome = bench.outcome(case)
+    assert not (outcome.served and outcome.figures["median"] >= case.median)
+
+
 @for_each([cases.NEEDS_PLUGIN])
 def test_vllm_without_the_plugin_refuses_by_name(bench, case):
     outcome = bench.outcome(case)
