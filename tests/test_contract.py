@@ -12,8 +12,8 @@ from tests.support import DATA, EXAMPLE, REFERENCE, codes, decoded, run_json
 
 RELEASED = json.loads(contract.RECORD.read_text())
 STORED = DATA / "stored"
-# Written once by the release that each folder names, and never again. The digests are of the source's own values,
-# or, where the conversion rounded, of what that release read back.
+# Written once by the release or recipe revision that each folder names, and never again. The digests are of the
+# source's own values, or, where the conversion rounded, of what that release read back.
 DIGESTS = json.loads((STORED / "digests.json").read_text())
 
 

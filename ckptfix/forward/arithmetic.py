@@ -32,7 +32,7 @@ class Variant(NamedTuple):
     bf16: bool = False
     fp8_cache: bool = False
     quantized_inputs: tuple[str, ...] = ()
-    """The formats whose projections round their inputs to that format too, where they have an input scale."""
+    """The formats to which inputs are rounded, in the projections whose label or input scale asks for that."""
     expert_biases: bool = True
     kernels: Kernels | None = None
     """Unlike the roundings above, which use scales that fit, these do whatever harm the stored scales do."""
