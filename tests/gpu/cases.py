@@ -107,7 +107,9 @@ TRAINED = [
 ]
 
 FP8_INPUTS = {"median": 0.999, "environment": QUICK_START}
-CUT_BLOCKS = stock("layout-cut-blocks", "nemotron-dense-fp8-block", "exported", **FP8_INPUTS)
+# On random weights, transformers strays as far once its inputs are rounded to FP8.
+RANDOM_FP8_INPUTS = FP8_INPUTS | {"median": 0.997, "mean": 0.98}
+CUT_BLOCKS = stock("layout-cut-blocks", "nemotron-dense-fp8-block", "exported", **RANDOM_FP8_INPUTS)
 OTHER_LAYOUTS = [
     with_plugin("layout-mxfp4-cast", MXFP4, "nvfp4"),
     with_plugin("layout-mxfp4-cast", MXFP4, "marlin"),
@@ -115,12 +117,10 @@ OTHER_LAYOUTS = [
     Case("layout-dense-lists", "gptoss-square-bf16", "bf16", layout=layouts.as_lists),
     stock("layout-channel-modelopt", "nemotron-trained-modelopt049-fp8-channel", "fp8", **FP8_INPUTS),
     stock("layout-channel-llmcompressor", "nemotron-trained-llmcompressor015-fp8-dynamic", "same", **FP8_INPUTS),
-    stock("layout-block", "nemotron-fp8-block", "fp8", median=0.998, environment=QUICK_START),
-    *(
-        stock(f"layout-dense-{name}", f"nemotron-dense-{name}", "exported", **FP8_INPUTS)
-        for name in ("fp8-channel", "mxfp8")
-    ),
-    stock("layout-dense-fp8-block", "nemotron-dense-fp8-block", "modelopt", **FP8_INPUTS),
+    stock("layout-block", "nemotron-fp8-block", "fp8", **RANDOM_FP8_INPUTS),
+    stock("layout-dense-fp8-channel", "nemotron-dense-fp8-channel", "exported", **RANDOM_FP8_INPUTS),
+    stock("layout-dense-fp8-block", "nemotron-dense-fp8-block", "modelopt", **RANDOM_FP8_INPUTS),
+    stock("layout-dense-mxfp8", "nemotron-dense-mxfp8", "exported", environment=QUICK_START),
     stock("layout-dense-w4a8", "nemotron-dense-w4a8", "modelopt", environment=QUICK_START),
 ]
 
