@@ -25,7 +25,7 @@ CONVERSIONS = [
     ("nvfp4", {"tp": 1}),
     ("nvfp4", {"tp": 2}),
     ("nvfp4", {"tp": 1, "pad_hidden": 384, "pad_intermediate": 192}),
-    ("nvfp4", {"tp": 2, "to": "bf16"}),
+    ("nvfp4", {"tp": 2, "to": "bf16", "pad_intermediate": 64}),  # vLLM zeroes its own padding only after loading.
     ("fp8-channel", {"tp": 2}),
 ]
 
