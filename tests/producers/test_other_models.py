@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 
 import ckptfix
 from tests.producers.answers import TOKENS, answers
-from tests.support import ROOT, alarms, codes, editing_tensors, median_cosine, named, transformers_logits
+from tests.support import ROOT, alarms, codes, editing_tensors, median_cosine, named, tensors_of, transformers_logits
 
 pytestmark = pytest.mark.hub
 pytest.importorskip("modelopt", reason="ModelOpt needs Python 3.11")
@@ -49,12 +49,24 @@ def quantized(exported, tmp_path_factory):
     return find
 
 
+def dequantized_by_modelopt(folder, dense):
+    """Put the export's own values into a copy of the model that it was made from."""
+    stored = tensors_of(folder)
+    with editing_tensors(dense) as tensors:
+        for name in (name.removesuffix("_scale") for name in stored if name.endswith(".weight_scale")):
+            tensors[name] = modelopt.dequantize(stored[name], stored[f"{name}_scale"], stored[f"{name}_scale_2"])
+    return dense
+
+
 @for_each
-def test_it_raises_no_alarm_and_its_bf16_gives_the_producers_logits(model, recipe, quantized, out):
+def test_it_raises_no_alarm_and_its_bf16_gives_the_producers_logits(model, recipe, quantized, copy, out):
     folder, base = quantized(model, recipe)
     assert alarms(ckptfix.verify(folder, reference=base)) == set()
     assert ckptfix.convert(folder, out, to="bf16", reference=base).ok
-    assert median_cosine(transformers_logits(out, TOKENS), answers(folder)) > 0.9999
+    expected = answers(folder)
+    if recipe == "nvfp4":  # ModelOpt rounds anew on export, once it has given fused matrices one scale.
+        expected = transformers_logits(dequantized_by_modelopt(folder, copy(base)), TOKENS)
+    assert median_cosine(transformers_logits(out, TOKENS), expected) > 0.9999
 
 
 def scales_doubled(tensors, module):
@@ -95,4 +107,8 @@ def test_a_planted_fault_is_named(model, recipe, plant, quantized, copy):
         plant(tensors, MATRIX[model])
     report = ckptfix.verify(folder, reference=base)
     assert codes(report) & FAULTS[plant], report.findings
-    assert all(name.startswith(MATRIX[model]) for code in codes(report) for name in named(report, code))
+    blamed = [name for code in codes(report) for name in named(report, code)]
+    assert any(name.startswith(MATRIX[model]) for name in blamed)
+    # AWQ moves factors between up and down, so a fault in one may be either's.
+    suspects = (MATRIX[model], MATRIX[model].replace("down", "up")) if recipe == "awq" else MATRIX[model]
+    assert all(name.startswith(suspects) for name in blamed)
