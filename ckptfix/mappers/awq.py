@@ -13,7 +13,7 @@ from ckptfix.formats.schemes import Integer, ceil_div
 from ckptfix.mappers import dense, gptq
 from ckptfix.mappers.dialect import Dialect
 from ckptfix.mappers.integers import zero_points_fit
-from ckptfix.mappers.label import DENSE, Declaration, Label
+from ckptfix.mappers.label import DENSE, Declaration, Label, bit_width
 from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.mappers.settings import Schema, any_value, one_of
 from ckptfix.mappers.writing import dense_modules
@@ -111,7 +111,7 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
         if any(entry in slot.name for entry in ignored):
             return DENSE
         group = size if size is None or size > 0 else slot.shape[1]
-        return Label(f"int{str(config.get('bits', 4))[:4]}", group, may_be_dense=not ignored or not slot.layer)
+        return Label(f"int{bit_width(config.get('bits', 4))}", group, may_be_dense=not ignored or not slot.layer)
 
     return [Declaration(CONFIG, label, "modules_to_not_convert", tuple(ignored))]
 

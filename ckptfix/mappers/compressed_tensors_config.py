@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from ckptfix.formats.schemes import FP8_BY_CHANNEL, Format, Fp8, Integer
-from ckptfix.mappers.label import DENSE, Declaration, Label, kv_cache_format
+from ckptfix.mappers.label import DENSE, Declaration, Label, bit_width, kv_cache_format
 from ckptfix.mappers.settings import Schema, any_value, one_of
 from ckptfix.mappers.writing import quantized_modules
 from ckptfix.models.matrix import Matrix
@@ -59,7 +59,7 @@ def _matcher(entries: list[str]) -> Callable[[Slot], bool]:
 
 
 def _format_name(arguments: Document) -> str:
-    bits, strategy = str(arguments.get("num_bits"))[:4], arguments.get("strategy")
+    bits, strategy = bit_width(arguments.get("num_bits")), arguments.get("strategy")
     if arguments.get("type") != "float":
         return f"int{bits}"
     if bits == "4":

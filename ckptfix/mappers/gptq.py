@@ -13,7 +13,7 @@ from ckptfix.formats.schemes import Integer, ceil_div
 from ckptfix.mappers import dense
 from ckptfix.mappers.dialect import Dialect
 from ckptfix.mappers.integers import BAND, is_act_order, zero_points_fit
-from ckptfix.mappers.label import Declaration, Label
+from ckptfix.mappers.label import Declaration, Label, bit_width
 from ckptfix.mappers.reader import Reader, unsupported, wrong_shape
 from ckptfix.mappers.settings import Schema, any_value, one_of
 from ckptfix.models.matrix import Matrix
@@ -221,7 +221,7 @@ def _declaration(file: str, config: Document) -> Declaration:
         size = whole_number(settings.get("group_size"))
         size = slot.shape[1] if size is not None and not 0 < size < slot.shape[1] else size
         symmetric = True if settings.get("sym") is True else None
-        return Label(f"int{str(settings.get('bits', 4))[:4]}", size, symmetric=symmetric, may_be_dense=True)
+        return Label(f"int{bit_width(settings.get('bits', 4))}", size, symmetric=symmetric, may_be_dense=True)
 
     return Declaration(file, label)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ckptfix.formats.schemes import Fp8
 from ckptfix.models.slots import Slot
+from ckptfix.storage.documents import whole_number
 
 
 class Label(NamedTuple):
@@ -59,3 +60,8 @@ class Declaration:
     """The format that it declares for the KV cache, such as `fp8`."""
     wrong_keys: tuple[str, ...] = ()
     """Settings that the dialect itself can see are wrong."""
+
+
+def bit_width(value: object) -> str:
+    """Spell a config's number of bits as a format's name has it. Some tools write 4 as 4.0."""
+    return str(whole_number(value) or value)[:4]

@@ -1,10 +1,13 @@
 """A conversion keeps what its producer declared, or refuses by name."""
 
+import json
+
 import pytest
 import torch
 
 import ckptfix
 from tests.support import (
+    DATA,
     EXAMPLE,
     GPTQ,
     NEMOTRON,
@@ -151,3 +154,14 @@ def test_unknown_tensors_are_shown_beside_the_missing_ones(suffix, is_exact, cop
     else:
         report = assert_refused(folder, out, "tensor-missing")
         assert (named(report, "tensor-missing"), named(report, "tensor-unexpected")) == ({name}, {name + suffix})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [GPTQ, *(DATA / "producers" / name for name in ("llama-autoawq", "llama-llmcompressor015-fp8-block"))],
+    ids=lambda path: path.name,
+)
+def test_whole_numbers_written_with_a_point_mean_the_same(source, copy):
+    with editing_json((folder := copy(source)) / "config.json") as config:
+        config["quantization_config"] = json.loads(json.dumps(config["quantization_config"]), parse_int=float)
+    assert codes(ckptfix.verify(folder, vllm="none")) == set()
