@@ -71,7 +71,8 @@ def _format_name(arguments: Document) -> str:
 def _fp8_of(weights: Document) -> Fp8:
     block = weights.get("block_structure") or [1, weights.get("group_size")]
     sides = block.split("x") if isinstance(block, str) else block if isinstance(block, list) else []
-    lengths = [int(side) for side in map(str, sides) if side.isascii() and side.isdigit() and 0 < len(side) < 9]
+    spelled = (str(whole_number(side) or side) for side in sides)
+    lengths = [int(side) for side in spelled if side.isascii() and side.isdigit() and 0 < len(side) < 9]
     if len(lengths) == 2 and min(lengths) > 0:
         return Fp8("block", *lengths)
     return FP8_BY_CHANNEL if weights.get("strategy") == "channel" else Fp8()

@@ -42,7 +42,7 @@ def kv_cache_format(scheme: object) -> str | None:
     if not isinstance(scheme, dict):
         name = str(scheme or "none").lower()[:20]
         return None if name == "none" else name
-    described = f"{scheme.get('type', 'float')}{scheme.get('num_bits')}"[:20]
+    described = f"{scheme.get('type', 'float')}{bit_width(scheme.get('num_bits'))}"[:20]
     return {"float8": "fp8", "float4": "nvfp4"}.get(described, described) if scheme else None
 
 
