@@ -59,7 +59,8 @@ def test_every_source_against_every_target(name, tmp_path):
     for target in TARGETS:
         report = ckptfix.convert(source, tmp_path / target, to=target)
         if table[target] == "no":
-            (refusal,) = (item for item in report.findings if not item.rule)
+            # Only `same` plans an output that the engine would refuse, and gives the engine's reasons too.
+            (refusal,) = (item for item in report.findings if not (target == "same" and item.rule))
             assert refusal.code == "target-unsuitable" and "--to bf16" in refusal.fix
             assert not (tmp_path / target).exists()
             continue
