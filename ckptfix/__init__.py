@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from ckptfix.operations.convert import convert
     from ckptfix.operations.inspect import inspect
     from ckptfix.operations.probe import probe
+    from ckptfix.operations.serve import serve
     from ckptfix.operations.verify import verify
-    from ckptfix.reports import ConvertReport, InspectReport, ProbeReport, VerifyReport
+    from ckptfix.reports import ConvertReport, InspectReport, ProbeReport, ServeReport, VerifyReport
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,19 +19,22 @@ __all__ = [
     "Finding",
     "InspectReport",
     "ProbeReport",
+    "ServeReport",
     "VerifyReport",
     "convert",
     "inspect",
     "probe",
+    "serve",
     "verify",
 ]
 
 _HOMES = {
     "findings": ("CkptfixError", "Finding"),
-    "reports": ("ConvertReport", "InspectReport", "ProbeReport", "VerifyReport"),
+    "reports": ("ConvertReport", "InspectReport", "ProbeReport", "ServeReport", "VerifyReport"),
     "operations.convert": ("convert",),
     "operations.inspect": ("inspect",),
     "operations.probe": ("probe",),
+    "operations.serve": ("serve",),
     "operations.verify": ("verify",),
 }
 

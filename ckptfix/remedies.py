@@ -1,8 +1,8 @@
 """What to do about a finding: prose, and a command that is filled in with the real paths and deployment."""
 
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 Flags = Mapping[str, tuple[str, ...]]
 """The words on a command line for each option that was given, such as {"--tp": ("--tp", "8")}."""
@@ -15,11 +15,17 @@ class Invocation:
     source: str
     destination: str | None = None
     is_written: bool = False
-    """Whether the destination holds an output, which another conversion has to replace."""
+    """Whether the destination holds this run's output."""
+    is_occupied: bool = False
+    """Whether it holds any output, which another conversion has to replace."""
     reference: str | None = None
     shared_flags: Flags = field(default_factory=dict)
     """The deployment, and any other option that both `convert` and `verify` take."""
     convert_flags: Flags = field(default_factory=dict)
+    engine_flags: Flags = field(default_factory=dict)
+    """What followed `--`, each under the option of ckptfix that takes its place."""
+    serve_flags: Flags | None = None
+    """The options of `serve`, if that was the command. It then converts by itself."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,29 @@ class Command:
         """Whether the invocation gives every path that it needs, but for DST."""
         return not self.needs_original and not (self.needs_reference and invocation.reference is None)
 
+    def values(self) -> dict[str, list[str]]:
+        """Return each of its options with the values given for it."""
+        values: dict[str, list[str]] = {}
+        for word in self.options:
+            if word.startswith("--"):
+                current = values.setdefault(word, [])
+            else:
+                current.append(word)
+        return values
+
+    def merged_with(self, other: "Command") -> "Command":
+        """Return the command that does what both do. Where they set one option, the other's value holds."""
+        values = self.values() | other.values()
+        if "--undo" in values:
+            values["--undo"] = list(dict.fromkeys([*self.values().get("--undo", ()), *values["--undo"]]))
+        words = ([word for value in given for word in (name, value)] or [name] for name, given in values.items())
+        return replace(
+            self,
+            options=tuple(word for group in words for word in group),
+            without=tuple(dict.fromkeys((*self.without, *other.without))),
+            needs_reference=self.needs_reference or other.needs_reference,
+        )
+
     def template(self) -> list[str]:
         """Return its arguments with placeholders for the paths."""
         paths = ["SRC", "DST"] if self.verb == "convert" else ["CKPT"]
@@ -46,11 +75,14 @@ class Command:
 
     def arguments(self, invocation: Invocation) -> list[str]:
         """Return its arguments for this run. Its own options take the place of the invocation's."""
-        flags = dict(invocation.shared_flags)
-        if self.verb == "convert":
+        flags, verb = dict(invocation.shared_flags), self.verb
+        if verb == "convert" and invocation.serve_flags is not None:
+            paths, verb = [invocation.source], "serve"
+            flags |= {**invocation.serve_flags, **invocation.convert_flags}
+        elif verb == "convert":
             paths = [invocation.source, invocation.destination or "DST"]
             flags |= invocation.convert_flags
-            if invocation.is_written:
+            if invocation.is_occupied:
                 flags["--force"] = ("--force",)
         elif invocation.is_written and invocation.destination:
             paths = [invocation.destination]
@@ -61,7 +93,15 @@ class Command:
             flags["--reference"] = ("--reference", as_argument(invocation.reference or "REF"))
         replaced = {*self.without, *self.options} - {"--undo"}  # A second misreading adds to the first.
         kept = [word for option, words in flags.items() if option not in replaced for word in words]
-        return ["ckptfix", self.verb, *map(as_argument, paths), *kept, *self.options]
+        engine = [word for option, words in invocation.engine_flags.items() if option not in replaced for word in words]
+        return [
+            "ckptfix",
+            verb,
+            *map(as_argument, paths),
+            *kept,
+            *self.options,
+            *(["--", *engine] if engine else []),
+        ]
 
 
 @dataclass(frozen=True)
@@ -102,9 +142,14 @@ def by_converting(prose: str, *options: str, without: tuple[str, ...] = ()) -> R
     return Remedy(prose, Command("convert", options, without))
 
 
-def by_verifying(prose: str, *options: str, needs_reference: bool = False) -> Remedy:
+def by_verifying(prose: str, *options: str, without: tuple[str, ...] = ()) -> Remedy:
     """Return a remedy that verifies the checkpoint, with these options added."""
-    return Remedy(prose, Command("verify", options, needs_reference=needs_reference))
+    return Remedy(prose, Command("verify", options, without))
+
+
+def shell_line(arguments: Sequence[str], env: Mapping[str, str] | None = None) -> str:
+    """Spell a command, and the variables that it needs, as one line for a shell."""
+    return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in (env or {}).items()), shlex.join(arguments)])
 
 
 def as_argument(path: str) -> str:

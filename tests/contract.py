@@ -24,7 +24,7 @@ def _json_fields(kind, path):
     if dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind)
         for field in dataclasses.fields(kind):
-            if field.name == "remedy":  # What `fix` and `command` are made from; it is not public.
+            if not field.metadata.get("json", True) and field.name != "details":  # What is not printed is not public.
                 continue
             yield f"{path}.{field.name}"
             yield from _json_fields(hints[field.name], f"{path}.{field.name}")

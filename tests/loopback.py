@@ -53,9 +53,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def replaying(exchanges, intercept=None):
+def replaying(exchanges, intercept=None, port=0):
     """`intercept` sees each request first, and returns true if it has dealt with it."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", port), _Handler) as server:
         server.exchanges, server.intercept, server.requests = exchanges, intercept, []
         server.url = f"http://127.0.0.1:{server.server_port}"
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))

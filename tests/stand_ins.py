@@ -4,8 +4,15 @@ import json
 import math
 import re
 import struct
+from unittest import mock
 
-_BYTES = {"BF16": 2, "F32": 4, "I32": 4, "F16": 2, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1}
+import ckptfix
+from benchmarks.checkpoints import GPT_OSS, NANO_PATTERN, NEMOTRON, QUANTIZATION_CONFIGS
+from ckptfix.models import family_of
+from ckptfix.operations import convert, planning
+from ckptfix.operations.loading import load
+
+_BYTES = {"I64": 8, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I32": 4, "F16": 2, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1}
 
 
 def write_sparse(folder, config, tensors, per_shard=50_000):
@@ -156,3 +163,72 @@ def nemotron_tensors(architecture, is_quantized, kv_scales):
             }
             tensors |= {f"{name}.weight_scale_2": ("F32", ()), f"{name}.input_scale": ("F32", ())}
     return tensors | {name: ("F32", ()) for name in architecture.kv_scale_names() if kv_scales}
+
+
+def _with_modelopt_experts(tensors):
+    changed = {name: entry for name, entry in tensors.items() if not name.endswith(("_blocks", "_scales"))}
+    for name in (name for name in tensors if name.endswith("_blocks")):
+        module, (experts, rows, *_) = name.removesuffix("_blocks"), tensors[name][1]
+        changed |= {module: ("U8", [experts, 1440, rows]), f"{module}_weight_scale": ("F8_E4M3", [experts, 180, rows])}
+        changed |= {f"{module}_{scale}": ("F32", []) for scale in ("weight_scale_2", "input_scale")}
+    return changed
+
+
+def _with_onecomp_experts(tensors):
+    changed = {name: entry for name, entry in tensors.items() if ".experts." not in name}
+    parts = {"qweight": ("I32", [360, 2880]), "qzeros": ("I32", [45, 360]), "scales": ("F16", [45, 2880])}
+    parts["bias"] = ("BF16", [2880])
+    for name in (name for name in tensors if name.endswith("down_proj_blocks")):
+        for expert in range(tensors[name][1][0]):
+            module = f"{name.removesuffix('down_proj_blocks')}{expert}"
+            changed |= {
+                f"{module}.{role}_proj.{part}": parts[part] for role in ("gate", "up", "down") for part in parts
+            }
+    return changed
+
+
+def _gpt_oss_like(size, layout, layers):
+    layers = layers or {"20b": 24, "120b": 36}[size]
+    config = GPT_OSS | {"num_hidden_layers": layers, "num_local_experts": {"20b": 32, "120b": 128}[size]}
+    config["layer_types"] = ["sliding_attention", "full_attention"] * (layers // 2)
+    label, tensors = QUANTIZATION_CONFIGS[layout], gpt_oss_tensors(config)
+    if layout == "nvfp4":
+        label, tensors = label | {"ignore": ["lm_head", "*self_attn*", "*router*"]}, _with_modelopt_experts(tensors)
+    if layout == "gptq":
+        label, tensors = label | {"dynamic": {"-:.*self_attn.*": {}}}, _with_onecomp_experts(tensors)
+    return config | {"quantization_config": label}, tensors
+
+
+def _nano_like(layers):
+    config = NEMOTRON | {"hybrid_override_pattern": NANO_PATTERN[:layers], "num_hidden_layers": layers or 52}
+    tensors = nemotron_tensors(family_of(config).architecture(config), lambda name: name != "lm_head", kv_scales=False)
+    return config | {"quantization_config": QUANTIZATION_CONFIGS["nvfp4"]}, tensors
+
+
+def published_like(name, folder, layers=None):
+    """`20b` or `120b` as `mxfp4`, ModelOpt's `nvfp4` or `gptq`, such as `20b-nvfp4`; or `nano-nvfp4`."""
+    size, _, layout = name.partition("-")
+    config, tensors = _nano_like(layers) if size == "nano" else _gpt_oss_like(size, layout, layers)
+    return write_sparse(folder, config | {"dtype": "bfloat16", "tie_word_embeddings": False}, tensors)
+
+
+def planned(source, destination, **options):
+    """A dry run from the headers, as for a Hub repository: the values here are all zero."""
+    with mock.patch.object(planning, "load", lambda source, order, **_: load(source, order, headers_only=True)):
+        return ckptfix.convert(source, destination, dry_run=True, **options)
+
+
+def converted(source, destination, **options):
+    """The stand-in for what `convert` would write."""
+    plans = []
+
+    def keeping(*arguments):
+        plans.append(planning.plan_conversion(*arguments))
+        return plans[-1]
+
+    with mock.patch.object(convert, "plan_conversion", keeping):
+        report = planned(source, destination, **options)
+    assert report.ok, report.findings
+    checkpoint = plans[0].candidate.checkpoint
+    tensors = {name: (array.dtype, array.shape) for name, array in checkpoint.tensors.items()}
+    return write_sparse(destination, checkpoint.config, tensors)

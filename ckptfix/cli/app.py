@@ -5,13 +5,14 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from itertools import takewhile
 from types import FrameType
 from typing import Annotated, NoReturn
 
 import typer
 
 from ckptfix import __version__
-from ckptfix.cli import convert, explain, inspect, probe, verify
+from ckptfix.cli import convert, explain, inspect, probe, serve, verify
 from ckptfix.cli.output import emit_failure
 from ckptfix.cli.progress import progress_display
 from ckptfix.context import HOST, Host
@@ -27,13 +28,14 @@ app = typer.Typer(
 Examples:
   ckptfix verify ./export --gpu h100     # will it serve, and why not?
   ckptfix convert ./export ./served      # write one that does
+  ckptfix serve ./export -- --port 8000  # or do both, and run vllm serve
 
 \b
 Exit codes:
   0 fine   1 faulty checkpoint, or conversion refused   2 wrong usage
   3 disk, network or permissions failed   4 a bug in ckptfix""",
 )
-for module in (convert, verify, inspect, probe, explain):
+for module in (serve, convert, verify, inspect, probe, explain):
     app.command(module.__name__.rpartition(".")[2], epilog=module.EXAMPLES)(module.command)
 
 # Typer takes this class from click or from its own copy of click, by version, and exports only a subclass.
@@ -81,7 +83,10 @@ def _dispatch(arguments: list[str]) -> tuple[int, tuple[Finding, ...]]:
             return app(arguments, prog_name="ckptfix", standalone_mode=False) or 0, ()
     except _UsageError as error:
         path = getattr(getattr(error, "ctx", None), "command_path", "ckptfix")
-        return 2, (finding("usage", (), error.format_message(), fix=f"Run: {path} --help"),)  # type: ignore[attr-defined]
+        fix = f"Run: {path} --help"
+        if hasattr(error, "possibilities") and path.endswith(("serve", "convert", "verify")):  # An unknown option.
+            fix = f"If it is one of vLLM's flags, put it after --. {fix}"
+        return 2, (finding("usage", (), error.format_message(), fix=fix),)  # type: ignore[attr-defined]
     except CkptfixError as error:
         return error.exit_code, error.findings
     except _Interrupted as interruption:
@@ -104,6 +109,6 @@ def run() -> NoReturn:
     code, findings = _dispatch(arguments or ["--help"])
     if findings:
         with suppress(BrokenPipeError):
-            emit_failure(findings, as_json="--json" in arguments)
+            emit_failure(findings, as_json="--json" in takewhile("--".__ne__, arguments))
     completing = "_CKPTFIX_COMPLETE" in os.environ
     sys.exit(code if arguments or completing else 2)

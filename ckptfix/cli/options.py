@@ -6,9 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from ckptfix.codes import CODES
-from ckptfix.engines.deployment import GPUS
+from ckptfix.engines.gpus import CARDS
 from ckptfix.engines.registry import RULES
 from ckptfix.models.matrix import GATE_UP_ORDERS
+from ckptfix.targets import TARGETS
+from ckptfix.transforms.misreadings import KINDS
 
 
 def offering(words: Iterable[str]) -> Callable[[str], list[str]]:
@@ -39,10 +41,10 @@ Vllm = Annotated[
 ]
 Gpu = Annotated[
     str | None,
-    option(
-        "--gpu", "NAME", "Such as a100, h100, b200 or sm90. Default: the one present, or h100.", sum(GPUS.values(), ())
-    ),
+    option("--gpu", "NAME,...", "Such as a100-40gb, h100, b200 or sm90. Default: the one present, or sm90.", CARDS),
 ]
+GpuMemory = Annotated[str | None, option("--gpu-memory", "SIZE", "Such as 80GB. Default: that of the card.")]
+EngineFlags = Annotated[list[str] | None, place("[-- ENGINE FLAGS]", "Your own flags for vllm serve, after --.")]
 Tp = Annotated[int | None, option("--tp", "N", "Tensor parallel size. Default: 1.")]
 Dp = Annotated[int | None, option("--dp", "N", "Data parallel size. Default: 1.")]
 Ep = Annotated[bool | None, option("--ep/--no-ep", None, "Whether expert parallelism is on.")]
@@ -67,3 +69,25 @@ Ignore = Annotated[
 ]
 Workers = Annotated[int | None, option("--workers", "N", "Threads. Default: the CPU quota, up to 16.")]
 Json = Annotated[bool, option("--json", None, "Print one JSON object on standard output, also on failure.")]
+
+_TARGETS = ("auto", *TARGETS)
+To = Annotated[str, option("--to", "TARGET", f"One of {', '.join(_TARGETS)}. Default: auto.", _TARGETS)]
+GateUp = Annotated[
+    str | None, option("--gate-up", "ORDER", f"The order written: {', '.join(GATE_UP_ORDERS)}.", GATE_UP_ORDERS)
+]
+PadHidden = Annotated[int | None, option("--pad-hidden", "N", "Round the hidden size up to a multiple of N.")]
+PadIntermediate = Annotated[
+    int | None, option("--pad-intermediate", "N", "Round the intermediate size up to a multiple of N.")
+]
+WeightOnly = Annotated[bool, option("--weight-only", None, "Drop NVFP4's input scales and label it W4A16.")]
+Donor = Annotated[
+    str | None,
+    option("--reference", "REF", "Take missing tokenizer files from REF, and compare with its weights if it has any."),
+]
+AllowLossy = Annotated[bool, option("--allow-lossy", None, "Allow repairs that guess or lose precision.")]
+Undo = Annotated[
+    list[str] | None,
+    option("--undo", "FAULT[:SCOPE]", f"Undo a misreading that verify named: {', '.join(KINDS)}.", KINDS),
+]
+MaxShardSize = Annotated[str, option("--max-shard-size", "SIZE", "The largest shard. Default: 5GB.")]
+Link = Annotated[bool, option("--link", None, "Hard-link the files that do not change, in place of copying them.")]

@@ -6,14 +6,14 @@ import json
 import shlex
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import typer
 
 from ckptfix.context import HOST
 from ckptfix.findings import Finding
-from ckptfix.remedies import Remedy
+from ckptfix.remedies import Remedy, shell_line
 from ckptfix.reports import AnyReport, Report
 from ckptfix.reports.words import describe_evidence, printable
 from ckptfix.workers import launched_rank
@@ -107,11 +107,12 @@ class Screen:
         self.line()
         self.paragraph(text, style="bold green" if ok else "bold red")
 
-    def command(self, arguments: Sequence[str]) -> None:
-        self.line("  ", (shlex.join(arguments), "bold"))
+    def command(self, arguments: Sequence[str], env: Mapping[str, str] | None = None) -> None:
+        self.line("  ", (shell_line(arguments, env), "bold"))
 
 
-def _print_json(report: Report) -> None:
+def print_json(report: Report) -> None:
+    """Print the report as one line of strict JSON."""
     sys.stdout.write(json.dumps(report.to_dict(), allow_nan=False) + "\n")
     sys.stdout.flush()
 
@@ -121,7 +122,7 @@ def emit(report: AnyReport, as_json: bool, show: Callable[[Screen, AnyReport], N
     HOST.get().progress.finish()
     if not launched_rank():
         if as_json:
-            _print_json(report)
+            print_json(report)
         else:
             show(Screen(), report)
     raise typer.Exit(0 if report.ok else 1)
@@ -132,6 +133,6 @@ def emit_failure(findings: tuple[Finding, ...], as_json: bool) -> None:
     if launched_rank():
         return
     if as_json:
-        _print_json(Report(ok=False, findings=findings))
+        print_json(Report(ok=False, findings=findings))
     else:
         Screen(stderr=True).findings(findings)

@@ -18,7 +18,8 @@ Examples:
 An API key is read from CKPTFIX_API_KEY or VLLM_API_KEY."""
 
 
-def _show_agreement(screen: Screen, agreement: ServerAgreement, positions: int) -> None:
+def show_agreement(screen: Screen, agreement: ServerAgreement, positions: int) -> None:
+    """Print the server's distances from the checkpoint's weights, beside their limits."""
     figures = (
         ("median", agreement.median_distance, agreement.median_limit),
         ("85th percentile", agreement.tail_distance, agreement.tail_limit),
@@ -49,7 +50,7 @@ def _show(screen: Screen, report: ProbeReport) -> None:
     screen.paragraph(report.saved or "", "Saved       ")
     screen.paragraph("" if report.perplexity is None else f"{report.perplexity:.4g}", "Perplexity  ")
     if report.agreement:
-        _show_agreement(screen, report.agreement, report.positions)
+        show_agreement(screen, report.agreement, report.positions)
     screen.findings(report.findings)
     found = tally(report)
     if not report.ok:

@@ -7,9 +7,10 @@ from ckptfix.cli.comparison_view import show_comparison
 from ckptfix.cli.forward_view import show_forward
 from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, emit
+from ckptfix.cli.serving_view import show_commands, show_how_to_serve, show_memory
 from ckptfix.operations.verify import verify
 from ckptfix.reports import VerifyReport
-from ckptfix.reports.words import describe_deployment, describe_verdict
+from ckptfix.reports.words import describe_deployment, describe_mending, describe_verdict
 
 EXAMPLES = """\b
 Examples:
@@ -17,6 +18,7 @@ Examples:
   ckptfix verify ./served --reference ./bf16 --report report.html
   ckptfix verify ./served --reference ./bf16 --forward
   ckptfix verify org/model --quick --gpu b200 --tp 8
+  ckptfix verify ./served --gpu l40s -- -tp 2 --kv-cache-dtype fp8
   ckptfix verify ./export --vllm none"""
 
 
@@ -24,23 +26,32 @@ def _show(screen: Screen, report: VerifyReport) -> None:
     screen.paragraph(report.checkpoint, "Checkpoint  ")
     screen.paragraph(report.reference or "", "Reference   ")
     screen.paragraph(describe_deployment(report.deployment), "Deployment  ")
-    screen.paragraph(report.kernel or "", "MoE kernel  ")
+    if len(report.fleet) < 2:
+        screen.paragraph(report.kernel or "", "MoE kernel  ")
+    show_memory(screen, report)
     show_comparison(screen, report.comparison)
     show_forward(screen, report.forward)
     screen.findings(report.findings)
     screen.not_checked(report)
     if report.ok and report.deployment.has_engine and report.serve:
-        screen.verdict(True, f"{describe_verdict(report)} Serve it with:")
-        screen.command(report.serve)
+        show_how_to_serve(screen, report, describe_verdict(report))
+    elif report.remedy:
+        screen.verdict(False, f"{describe_verdict(report)} {describe_mending(report.remedy)}")
+        if report.remedy.target is None:
+            show_commands(screen, report)
+        else:
+            screen.command(report.remedy.command)
     else:
         screen.verdict(report.ok, describe_verdict(report))
 
 
 def command(
     ckpt: Annotated[str, place("CKPT")],
+    engine_flags: options.EngineFlags = None,
     reference: Annotated[str | None, option("--reference", "REF", "Compare every weight with this checkpoint.")] = None,
     vllm: options.Vllm = None,
     gpu: options.Gpu = None,
+    gpu_memory: options.GpuMemory = None,
     tp: options.Tp = None,
     dp: options.Dp = None,
     ep: options.Ep = None,
@@ -64,9 +75,11 @@ def command(
     """Say whether a checkpoint will serve, and why not."""
     result = verify(
         ckpt,
+        engine_flags=engine_flags or (),
         reference=reference,
         vllm=vllm,
         gpu=gpu,
+        gpu_memory=gpu_memory,
         tp=tp,
         dp=dp,
         ep=ep,

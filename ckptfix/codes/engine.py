@@ -1,7 +1,7 @@
 """Codes for what vLLM would do with a checkpoint on a deployment."""
 
 from ckptfix.codes.entry import CONVERT, Code
-from ckptfix.remedies import by_converting
+from ckptfix.remedies import by_converting, by_verifying
 
 ENGINE: tuple[Code, ...] = (
     Code(
@@ -60,6 +60,34 @@ ENGINE: tuple[Code, ...] = (
         "Use the workaround that the finding names.",
     ),
     Code(
+        "flag-conflict",
+        "error",
+        "One of the engine's flags does not suit this checkpoint or GPU.",
+        "",
+        "Serve with the corrected command that verify prints.",
+    ),
+    Code(
+        "flag-corrected",
+        "warning",
+        "The serve command has a flag or a variable that avoids a fault, or lacks one of yours that would cause it.",
+        "",
+        "Use the command as it is printed. To keep a flag of your own, pass --ignore with the finding's rule.",
+    ),
+    Code(
+        "weights-do-not-fit",
+        "error",
+        "The weights do not fit the GPU.",
+        "The engine runs out of memory at start-up.",
+        "Serve it on larger GPUs, or on more of them.",
+    ),
+    Code(
+        "context-does-not-fit",
+        "warning",
+        "The cache that the GPU has room for is too small for the context length or the batch.",
+        "The engine stops at start-up.",
+        "Serve with the --max-model-len or --max-num-seqs that the finding gives.",
+    ),
+    Code(
         "setting-ignored",
         "error",
         "vLLM ignores this setting and uses the family's usual value.",
@@ -79,6 +107,20 @@ ENGINE: tuple[Code, ...] = (
         "ckptfix does not know this MoE backend, so its faults and sizes were not judged.",
         "",
         "Check its spelling against vllm serve --help, and the server with ckptfix probe.",
+    ),
+    Code(
+        "gpu-unknown",
+        "warning",
+        "ckptfix does not know this GPU, so its kernels were judged approximately, or not at all.",
+        "",
+        "Give its compute capability, such as --gpu sm90, and check the server with ckptfix probe.",
+    ),
+    Code(
+        "deployment-differs",
+        "warning",
+        "This machine's engine or GPU is not the one that the checkpoint was converted for, and would not serve it.",
+        "",
+        by_verifying("To see why, run:"),
     ),
     Code(
         "vllm-unknown",

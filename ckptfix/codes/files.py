@@ -1,7 +1,7 @@
 """Codes for faults in the files themselves."""
 
 from ckptfix.codes.entry import CONVERT, CONVERT_ORIGINAL, Code
-from ckptfix.remedies import Command, Remedy
+from ckptfix.remedies import Remedy
 
 FILES: tuple[Code, ...] = (
     Code(
@@ -109,7 +109,7 @@ FILES: tuple[Code, ...] = (
         "warning",
         "A tokenizer, chat template or auto_map file is absent.",
         "The server may not start, or may not take chat requests.",
-        Remedy("Take it from a copy of the model that has it:", Command("convert", needs_reference=True)),
+        "Copy it from the original model, or convert with a --reference that has it. That needs no weights.",
         "automatic",
     ),
     Code(

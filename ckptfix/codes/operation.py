@@ -33,6 +33,20 @@ OPERATION: tuple[Code, ...] = (
         "",
         "Nothing to do; the source keeps them.",
     ),
+    Code(
+        "output-much-larger",
+        "warning",
+        "The output is much larger than its source, as no smaller target serves on this deployment.",
+        "",
+        "Upgrade the engine or install the plugin, where the finding says that either would do.",
+    ),
+    Code(
+        "files-copied",
+        "warning",
+        "These unchanged files could not be linked, so they were copied.",
+        "",
+        "For --link, put DST on the file system of SRC, and convert as a user who may write to its files.",
+    ),
     Code("smaller-targets", "info", "Smaller outputs exist, at some loss of precision.", "", "Name one with --to."),
     Code(
         "not-for-vllm",
@@ -110,6 +124,27 @@ OPERATION: tuple[Code, ...] = (
         "An optional package is not installed.",
         "",
         "Install the extra that the message names.",
+    ),
+    Code(
+        "engine-missing",
+        "error",
+        "The engine's program is not on the PATH.",
+        "",
+        "Install ckptfix beside vLLM, and run it there.",
+    ),
+    Code(
+        "engine-stopped",
+        "error",
+        "The engine stopped before it could be probed.",
+        "",
+        "Read the engine's own log, above.",
+    ),
+    Code(
+        "remote-code-needed",
+        "error",
+        "The engine can read this model only by running the checkpoint's own Python files.",
+        "ckptfix does not allow that on your behalf.",
+        "If you trust those files, add --trust-remote-code after --.",
     ),
     Code(
         "rank-failed",

@@ -131,6 +131,13 @@ REFERENCE: tuple[Code, ...] = (
         "Pass the checkpoint that this one was quantized from.",
     ),
     Code(
+        "reference-without-weights",
+        "warning",
+        "The reference has a config and a tokenizer, but no safetensors file.",
+        "Only its side files were used, and no weight was compared.",
+        "If you meant to compare the weights, download the reference's.",
+    ),
+    Code(
         "setting-differs",
         "error",
         "A setting that changes the output differs from the reference's.",

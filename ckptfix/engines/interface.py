@@ -1,16 +1,38 @@
 """What the rest of ckptfix asks of a serving engine."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from ckptfix.codes import Severity
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.deployment import Deployment, EngineFlag
 from ckptfix.engines.kernel_sizes import KernelSizes
 from ckptfix.findings import Finding
 from ckptfix.models.architecture import Family
 from ckptfix.models.model import Model
-from ckptfix.remedies import Remedy
+from ckptfix.remedies import Flags, Remedy
+from ckptfix.storage.documents import Document
+from ckptfix.storage.sources import Place
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """An estimate of what the fullest GPU holds. The figures that depend on its size are None where that is unknown."""
+
+    fits: bool | None = None
+    """Whether the weights leave room to serve at all."""
+    weight_bytes: int
+    gpu_bytes: int | None = None
+    engine_bytes: int | None = None
+    """What the engine needs for its own work."""
+    cache_bytes: int | None = None
+    """What is then left for keys, values and Mamba's state."""
+    context_length: int | None = None
+    """The longest request that the server is set to take."""
+    request_bytes: int | None = None
+    """The part of the cache that one such request takes."""
+    context_tokens: int | None = None
+    """The longest request that the cache would hold."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +51,24 @@ class Verdict:
     quantizes_kv_cache: bool = False
     unfit_matrices: tuple[str, ...] = ()
     """The quantized linear layers that have an error here, and would have none in bf16."""
+    config_repairs: Document = field(default_factory=dict)
+    """Settings that mean what the config's own do, in a form that the engine reads."""
+    overruled_codes: tuple[str, ...] = ()
+    """The faults of the files that the engine's flags make harmless."""
+    memory: Memory | None = None
     workaround: Deployment | None = None
     """The deployment with the flags that avoid the engine faults found, where some do."""
+    corrections: tuple[Finding, ...] = ()
+    """What the workaround changes, and why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    """How to ask a server that is about to start."""
+
+    url: str
+    api_key: str | None
+    has_fp8_cache: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,14 +137,17 @@ class Suspect(NamedTuple):
 class Engine(Protocol):
     """A serving engine. No method reads a tensor's values."""
 
+    variables: tuple[str, ...]
+    """Those of its environment variables that bear on the verdict."""
+
     def is_named_in(self, deployment: Deployment) -> bool:
         """Whether the deployment runs this engine."""
 
     def supports(self, family: Family) -> bool:
         """Whether ckptfix knows how the engine loads this family."""
 
-    def judge(self, model: Model, deployment: Deployment) -> Verdict:
-        """Say whether the model, as stored and with its padding, serves on the deployment."""
+    def judge(self, model: Model, deployment: Deployment, ignored: Container[str] = ()) -> Verdict:
+        """Say whether the model, as stored, serves on one card. No `ignored` code or rule changes a user's flag."""
 
     def requirements(self, family: Family, deployment: Deployment) -> Requirements:
         """Return the sizes and formats that an output must have. The family must be a supported one."""
@@ -114,11 +155,47 @@ class Engine(Protocol):
     def working_tp_degrees(self, model: Model, deployment: Deployment) -> list[int]:
         """Return the TP degrees at which the stored sizes can be split."""
 
-    def serve_flags(self, model: Model, deployment: Deployment) -> list[str]:
-        """Return the flags with which the engine serves this model on the deployment."""
+    def later_releases(self, deployment: Deployment) -> list[Deployment]:
+        """Return the deployment on each newer release, the oldest first."""
 
-    def serve_command(self, path: str, flags: Sequence[str]) -> list[str]:
-        """Return the command that starts a server."""
+    def without_backend(self, deployment: Deployment) -> Deployment:
+        """Return the deployment with the experts' kernel left to the engine."""
+
+    def with_tp(self, deployment: Deployment, tp: int) -> Deployment:
+        """Return the deployment at another TP degree, in its flags too."""
+
+    def read_flags(self, words: Sequence[str]) -> tuple[EngineFlag, ...]:
+        """Read the user's flags for the engine, or its whole command line. Raises UsageError."""
+
+    def settings_in(self, given: tuple[EngineFlag, ...]) -> dict[str, tuple[str, Any]]:
+        """For each of the deployment's settings that the engine has a flag for: its name, and its value or None."""
+
+    def flags_by_option(self, deployment: Deployment) -> Flags:
+        """Return the user's flags as typed, each under the option of ckptfix that would take its place."""
+
+    def revision(self, given: tuple[EngineFlag, ...]) -> str | None:
+        """Return the Hub revision that the flags name."""
+
+    def brings_tokenizer(self, deployment: Deployment) -> bool:
+        """Whether the flags let the engine do without the checkpoint's tokenizer."""
+
+    def brings_chat_template(self, deployment: Deployment) -> bool:
+        """Whether they let it do without the checkpoint's chat template."""
+
+    def runs_unasked_code(self, model: Model, deployment: Deployment) -> bool:
+        """Whether the serve command runs the checkpoint's own code, which the user's flags do not allow."""
+
+    def serve_command(self, model: Model, deployment: Deployment, place: Place) -> list[str]:
+        """Return the command that serves the model: the deployment's flags, and those that the model needs."""
+
+    def naming_flags(self, deployment: Deployment, name: str) -> list[str]:
+        """Return the flags with which clients know the model by this name, unless the user has named it."""
+
+    def suggested_flags(self, model: Model, deployment: Deployment) -> list[str]:
+        """Return the flags with which the server would parse the model's reasoning and tool calls."""
+
+    def endpoint(self, deployment: Deployment) -> Endpoint:
+        """Return where the deployment's server will answer. Raises UsageError if the probe could not ask it."""
 
     def describe_rules(self) -> list[RuleDescription]:
         """Describe every rule that `judge` applies."""

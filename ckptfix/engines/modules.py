@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from ckptfix.formats.schemes import Dense, Format, Integer
 from ckptfix.models.architecture import Architecture
@@ -131,8 +132,18 @@ def _algorithm(model: Model, modules: Iterable[ModuleTraits]) -> str:
     return names.pop() if len(names) == 1 else "MIXED_PRECISION"
 
 
+# One model is judged for each card, workaround and release, and sorting 400,000 tensors takes a second.
+_CLASSES: WeakKeyDictionary[Model, list[ModuleClass]] = WeakKeyDictionary()
+
+
 def module_classes(model: Model) -> list[ModuleClass]:
     """Group the model's modules by their traits. Routed experts come first."""
+    if model not in _CLASSES:
+        _CLASSES[model] = _module_classes(model)
+    return _CLASSES[model]
+
+
+def _module_classes(model: Model) -> list[ModuleClass]:
     grouped: dict[ModuleTraits, dict[str, list[Matrix]]] = {}
     for name, traits, matrices in _modules(model):
         grouped.setdefault(traits, {})[name] = matrices

@@ -8,28 +8,37 @@ from functools import partial
 from pathlib import Path
 
 from ckptfix.context import Context, working
-from ckptfix.engines.deployment import Deployment, resolve_deployment
-from ckptfix.findings import EnvironmentFailure, Refusal, finding, fold, usage_error
+from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.fleet import Fleet
+from ckptfix.engines.registry import engine_for
+from ckptfix.engines.resolution import resolve_deployment
+from ckptfix.findings import EnvironmentFailure, Refusal, errors, finding, fold, usage_error
 from ckptfix.operations import execution
-from ckptfix.operations.destination import Job, check_separate, earlier_conversion, portable_name, stale, why_stale
-from ckptfix.operations.options import as_list, check_min_cosine, gate_up_option, parse_ignore, parse_size
+from ckptfix.operations.destination import (
+    Job,
+    check_separate,
+    earlier_conversion,
+    edited_card,
+    first_difference,
+    stale,
+    why_stale,
+)
+from ckptfix.operations.launching import with_launches
+from ckptfix.operations.loading import load, with_weights
+from ckptfix.operations.options import as_words, check_min_cosine, conversion_options, invocation_of
 from ckptfix.operations.planning import ConversionPlan, plan_conversion
-from ckptfix.operations.record import manifest_of, recorded_report
-from ckptfix.remedies import Invocation, flags_of
+from ckptfix.operations.record import converted_for, manifest_of, recorded_report
 from ckptfix.reports import ConvertReport, OutputFile, worst_fidelity
 from ckptfix.reports.comparison import summarize
 from ckptfix.storage.checkpoint import MANIFEST
-from ckptfix.storage.locating import locate
+from ckptfix.storage.locating import locate, refuse_url
 from ckptfix.storage.manifest import Manifest
 from ckptfix.storage.plan import PlannedFile
-from ckptfix.storage.sources import PathLike, Source
+from ckptfix.storage.sources import Folder, PathLike, Place, Source, portable_name
 from ckptfix.storage.staging import Staging, locked_staging, sweep
-from ckptfix.targets import TARGETS
 from ckptfix.targets.options import Options
-from ckptfix.transforms.misreadings import Misreading
 from ckptfix.workers import Team
 
-_SHARD_SIZE = "5GB"
 _NOT_IN_A_DRY_RUN = "the error that lossy steps add, and the comparison with a reference: nothing was written"
 
 
@@ -44,37 +53,45 @@ class _ConvertRequest:
     blank: ConvertReport
     """A report with only the request filled in."""
 
-    def plan(self, context: Context) -> ConversionPlan:
+    def plan(self, old: Manifest | None, context: Context) -> ConversionPlan:
         source, reference = self.source, self.reference
         if not self.blank.dry_run:
             source, reference = source.download(), reference and reference.download()
-        return plan_conversion(source, reference, self.options, self.deployment, context)
+        card = edited_card(self.destination, old)
+        return plan_conversion(source, reference, self.options, self.deployment, context, card)
 
     def job(self) -> Job:
         return Job.of(self.source, self.reference, self.options, self.deployment)
 
+    def as_stored(self, old: Manifest) -> "_ConvertRequest":
+        """Whether DST's files are links or copies has no bearing on whether it is current."""
+        return replace(self, options=replace(self.options, link=old.options.get("link") or None))
+
 
 def _planned_report(request: _ConvertRequest, plan: ConversionPlan) -> ConvertReport:
     conversion = plan.candidate.conversion
-    not_checked = []
-    if not conversion.model.has_data:
-        not_checked.append("scales and values: only headers were read")
-    not_checked += plan.candidate.verdict.not_checked
-    flags = plan.serve_flags
     return replace(
         request.blank,
         ok=True,
         findings=fold(plan.findings),
-        not_checked=tuple(not_checked),
-        deployment=conversion.deployment,
+        not_checked=() if conversion.model.has_data else ("scales and values: only headers were read",),
         target=conversion.target,
         fidelity=conversion.fidelity,
         changed=plan.changed,
-        serve=[] if flags is None else conversion.engine.serve_command(request.blank.destination, flags),
         steps=tuple(conversion.steps),
         files=tuple(OutputFile(file.name, file.size) for file in plan.files),
         output_bytes=sum(file.size for file in plan.files),
     )
+
+
+def _with_engine(report: ConvertReport, fleet: Fleet) -> ConvertReport:
+    """Add the engine's part, which depends on the user's flags and so is never stored."""
+    report = replace(
+        report,
+        findings=fold([*report.findings, *fleet.verdict.findings]),
+        not_checked=(*report.not_checked, *fleet.verdict.not_checked),
+    )
+    return with_launches(report, fleet, Place(report.destination))
 
 
 def _with_measurements(report: ConvertReport, measured: execution.Measurements) -> ConvertReport:
@@ -94,15 +111,21 @@ def _with_measurements(report: ConvertReport, measured: execution.Measurements) 
     )
 
 
-def _current_report(request: _ConvertRequest, manifest: Manifest) -> ConvertReport:
-    return recorded_report(request.blank, manifest, request.destination)
+def _with_links(report: ConvertReport, plan: ConversionPlan, folder: Path) -> ConvertReport:
+    wanted = {file.name: file for file in plan.files if file.original}
+    copied = [name for name, file in wanted.items() if file.original and not file.original.samefile(folder / name)]
+    return replace(
+        report,
+        findings=fold([*report.findings, *([finding("files-copied", copied)] if copied else [])]),
+        linked_bytes=sum(file.size for name, file in wanted.items() if name not in copied),
+    )
 
 
 def _write(
     request: _ConvertRequest, job: Job, plan: ConversionPlan, staging: Staging, old: Manifest | None, context: Context
 ) -> ConvertReport:
-    team = context.team
-    files = execution.write_files(plan.files, staging, job.identity, context)
+    team, identity = context.team, job.identity(plan.files)
+    files = execution.write_files(plan.files, staging, identity, context)
     try:
         measured = execution.check_written(staging.files, plan, context)
         if team.lead(request.job) != job:
@@ -113,86 +136,161 @@ def _write(
         raise
     report = _with_measurements(_planned_report(request, plan), measured)
 
-    def commit() -> None:
+    def commit() -> ConvertReport:
         manifest = PlannedFile.of(MANIFEST, manifest_of(job, plan, report, files).encode())
-        staging.write(job.identity, manifest, team, lambda count: None)
+        staging.write(identity, manifest, team, lambda count: None)
         staging.commit([*old.files, MANIFEST] if old else [])
+        return _with_links(report, plan, request.destination)
 
-    team.lead(commit)
-    return report
+    return _with_engine(team.lead(commit), plan.candidate.fleet)
 
 
-def _current_manifest(destination: Path, job: Job, context: Context) -> Manifest | None:
-    """Look at DST without the lock. Anything amiss may be another replica's commit, and is judged under the lock."""
+def _if_it_serves(request: _ConvertRequest, old: Manifest) -> ConvertReport | None:
+    """Report DST as current, unless the engine's flags or this ckptfix's rules find an error in it."""
+    deployment, ignored = request.deployment, request.options.ignore or ()
+    if converted_for(old).get("vllm", "") is None:
+        deployment = deployment.without_engine()
+    fleet = Fleet.judge(load(Folder(request.destination), headers_only=True).model, deployment, ignored).corrected()
+    if any(not item.named_in(ignored) for item in errors(fleet.verdict.findings)):
+        return None
+    return _with_engine(recorded_report(request.blank, old, request.destination), fleet)
+
+
+def _why_other_bytes(job: Job, plan: ConversionPlan, old: Manifest, context: Context) -> str | None:
+    """Compare DST with the plan for this job. Another source, or another recipe, costs a read of the source."""
+    if job.is_recorded_in(old):
+        is_same = execution.takes_same_steps(plan, old)
+    else:
+        is_same = execution.would_write(plan.files, old, context)
+    if is_same:
+        return None
+    if old.source != job.source:
+        return "another source, or one that has since changed"
+    known = {name: value for name, value in job.deployment.items() if name in old.deployment}
+    if difference := first_difference(old.deployment, known):
+        return difference
+    return "other flags for the engine" if job.is_recorded_in(old) else "another revision of ckptfix's recipe"
+
+
+@dataclass(frozen=True)
+class _Examined:
+    """An earlier conversion: its report if it is current, or else why it is not."""
+
+    manifest: Manifest
+    current: ConvertReport | None = None
+    reason: str = ""
+    plan: ConversionPlan | None = None
+    """Where it took one to tell."""
+
+
+def _examine(request: _ConvertRequest, old: Manifest, context: Context) -> _Examined:
+    team, request = context.team, request.as_stored(old)
+    job, alone = team.lead(request.job), Context(Team(team.workers), context.progress)
+    if reason := team.lead(partial(why_stale, request.destination, old, job, alone)):
+        return _Examined(old, reason=reason)
+    is_same_job = job.is_recorded_in(old) and not first_difference(old.deployment, job.deployment)
+    if is_same_job and (report := team.lead(partial(_if_it_serves, request, old))):
+        return _Examined(old, report)
+    plan = request.plan(old, context)
+    if reason := _why_other_bytes(job, plan, old, context):
+        return _Examined(old, reason=reason, plan=plan)
+    report = replace(recorded_report(request.blank, old, request.destination), findings=fold(plan.findings))
+    return _Examined(old, _with_engine(report, plan.candidate.fleet))
+
+
+def _without_lock(request: _ConvertRequest, context: Context) -> _Examined | None:
+    """Anything amiss may be another replica's commit, and is judged again under the lock."""
     with suppress(Refusal, OSError):
-        manifest = earlier_conversion(destination)
-        if manifest and job.is_recorded_in(manifest) and not why_stale(destination, manifest, job, context):
-            sweep(destination)
-            return manifest
+        old = context.team.lead(partial(earlier_conversion, request.destination))
+        return _examine(request, old, context) if old else None
     return None
 
 
 def _convert(request: _ConvertRequest, context: Context) -> ConvertReport:
     team, destination = context.team, request.destination
-    job = team.lead(request.job)
-    alone = Context(Team(team.workers), context.progress)
-    if manifest := team.lead(lambda: _current_manifest(destination, job, alone)):
-        return _current_report(request, manifest)
+    job, examined = team.lead(request.job), _without_lock(request, context)
+    if examined and examined.current:
+        team.lead(partial(sweep, destination))
+        return examined.current
     with ExitStack() as held:
         waiting = f"Waiting for another ckptfix that is writing {destination}."
         staging = team.lead(
             lambda: held.enter_context(locked_staging(destination, lambda: context.progress.note(waiting)))
         )
-        old = team.lead(lambda: earlier_conversion(destination))
-        reason = team.lead(partial(why_stale, destination, old, job, alone)) if old else None
-        if old and not reason and job.is_recorded_in(old):
-            return _current_report(request, old)
-        if reason and not request.force:
-            raise stale(destination, reason)
-        plan = request.plan(context)
-        if old and not reason and execution.would_write(plan.files, old, context):
-            return _current_report(request, old)
-        if old and not request.force:
-            if old.source == job.source:
-                raise stale(destination, "another revision of ckptfix's recipe")
-            raise stale(destination, "another source, or one that has since changed")
+        if (old := team.lead(partial(earlier_conversion, destination))) is None:
+            return _write(request, job, request.plan(None, context), staging, None, context)
+        if not (examined and examined.plan and examined.manifest == old):
+            examined = _examine(request, old, context)
+        if examined.current:
+            return examined.current
+        if not request.force:
+            raise stale(destination, examined.reason)
+        is_planned = request.as_stored(old).options == request.options
+        plan = examined.plan if examined.plan and is_planned else request.plan(old, context)
         return _write(request, job, plan, staging, old, context)
 
 
+def _foreseen_staleness(request: _ConvertRequest, plan: ConversionPlan, old: Manifest, context: Context) -> str | None:
+    job = request.as_stored(old).job()
+    if reason := why_stale(request.destination, old, job, Context(Team(context.team.workers), context.progress)):
+        return reason
+    is_comparable = job.is_recorded_in(old) and job.options == request.job().options
+    return _why_other_bytes(job, plan, old, context) if is_comparable else None
+
+
 def _dry_run(request: _ConvertRequest, context: Context) -> ConvertReport:
-    old, alone = earlier_conversion(request.destination), Context(Team(context.team.workers), context.progress)
-    report = _planned_report(request, request.plan(context))
-    if old and not request.force and (reason := why_stale(request.destination, old, request.job(), alone)):
+    old = earlier_conversion(request.destination)
+    plan = request.plan(old, context)
+    report = _with_engine(_planned_report(request, plan), plan.candidate.fleet)
+    if old and not request.force and (reason := _foreseen_staleness(request, plan, old, context)):
         foreseen = (replace(item, severity="warning") for item in stale(request.destination, reason).findings)
         report = replace(report, findings=fold([*report.findings, *foreseen]))
-    if report.fidelity == "lossy" or request.reference is not None:
+    if report.fidelity == "lossy" or plan.reference is not None:
         report = replace(report, not_checked=(*report.not_checked, _NOT_IN_A_DRY_RUN))
     return report
 
 
-def _invocation(request: _ConvertRequest, report: ConvertReport) -> Invocation:
-    options, reference = request.options, request.reference.name if request.reference else None
-    return Invocation(
-        source=report.source,
-        destination=report.destination,
-        is_written=report.ok and not report.dry_run,
-        reference=reference,
-        shared_flags={**request.deployment.flags(), **flags_of(source_gate_up=options.source_gate_up)},
-        convert_flags=flags_of(
-            to=None if options.to == "auto" else options.to,
-            gate_up=options.gate_up,
-            pad_hidden=options.pad_hidden,
-            pad_intermediate=options.pad_intermediate,
-            weight_only=options.weight_only,
-            reference=reference,
-            allow_lossy=options.allow_lossy,
-            undo=options.undo,
-            min_cosine=options.min_cosine,
-            ignore=options.ignore,
-            max_shard_size=None if options.max_shard_size == parse_size(_SHARD_SIZE) else options.max_shard_size,
-            force=request.force,
-        ),
+def run_conversion(
+    source: Source,
+    reference: Source | None,
+    dst: PathLike,
+    options: Options,
+    deployment: Deployment,
+    context: Context,
+    *,
+    force: bool,
+    dry_run: bool,
+) -> ConvertReport:
+    """Convert, or find DST current. The report's remedies have no paths in them yet."""
+    shown = os.path.expanduser(dst)  # noqa: PTH111 - Path.expanduser raises on an unknown user.
+    destination = Path(os.path.realpath(shown))
+    if not shown or (destination.exists() and not destination.is_dir()):
+        raise usage_error(shown, "DST is not a folder.", "Name a new or empty folder.")
+    check_separate(destination, source, "SRC")
+    if reference:
+        check_separate(destination, reference, "REF")
+    blank = ConvertReport(
+        ok=False,
+        source=source.name,
+        destination=shown,
+        deployment=deployment,
+        dry_run=dry_run,
+        source_bytes=sum(source.sizes.values()),
     )
+    request = _ConvertRequest(
+        source=source,
+        reference=reference,
+        destination=destination,
+        options=replace(options, reference=portable_name(reference) if reference else None),
+        deployment=deployment,
+        force=force,
+        blank=blank,
+    )
+    try:
+        report = _dry_run(request, context) if dry_run else _convert(request, context)
+    except Refusal as refusal:
+        return replace(blank, findings=refusal.findings)
+    return report.ignoring(options.ignore or ())
 
 
 def convert(
@@ -217,64 +315,45 @@ def convert(
     undo: Iterable[str] = (),
     min_cosine: float | None = None,
     ignore: Iterable[str] = (),
-    max_shard_size: str | int = _SHARD_SIZE,
+    max_shard_size: str | int = "5GB",
     workers: int | None = None,
     dry_run: bool = False,
     force: bool = False,
+    link: bool = False,
+    gpu_memory: str | int | None = None,
+    engine_flags: str | Iterable[str] = (),
 ) -> ConvertReport:
     """Convert the checkpoint `src` into the folder `dst`, with the options of `ckptfix convert`.
 
     A refused conversion is a report whose `ok` is false. Wrong usage and a failing environment raise CkptfixError.
     """
-    if to not in ("auto", *TARGETS):
-        raise usage_error("--to", f"--to is {str(to)[:40]!r}; it must be one of auto, {', '.join(TARGETS)}.")
-    flags = {"vllm": vllm, "gpu": gpu, "tp": tp, "dp": dp, "ep": ep, "moe_backend": moe_backend, "no_plugin": no_plugin}
-    deployment = resolve_deployment(flags)
-    check_min_cosine(min_cosine, reference is not None)
-    options = Options(
+    settings = {"vllm": vllm, "gpu": gpu, "gpu_memory": gpu_memory, "tp": tp, "dp": dp, "ep": ep}
+    settings |= {"moe_backend": moe_backend, "no_plugin": no_plugin}
+    deployment = resolve_deployment(settings, as_words(engine_flags))
+    options = conversion_options(
         to=to,
-        gate_up=gate_up_option(gate_up, "--gate-up"),
-        source_gate_up=gate_up_option(source_gate_up, "--source-gate-up"),
+        gate_up=gate_up,
+        source_gate_up=source_gate_up,
         pad_hidden=pad_hidden,
         pad_intermediate=pad_intermediate,
-        weight_only=bool(weight_only),
-        allow_lossy=bool(allow_lossy),
-        max_shard_size=parse_size(max_shard_size),
-        reference=None,
-        undo=[str(Misreading.parse(text)) for text in as_list(undo)] or None,
+        weight_only=weight_only,
+        allow_lossy=allow_lossy,
+        undo=undo,
         min_cosine=min_cosine,
-        ignore=parse_ignore(ignore) or None,
+        ignore=ignore,
+        max_shard_size=max_shard_size,
+        link=link,
     )
+    refuse_url(dst, "DST")
     with working(dst, workers) as context:
-        shown = os.path.expanduser(dst)  # noqa: PTH111 - Path.expanduser raises on an unknown user.
-        destination = Path(os.path.realpath(shown))
-        if not shown or (destination.exists() and not destination.is_dir()):
-            raise usage_error(shown, "DST is not a folder.", "Name a new or empty folder.")
-        source, other = locate(src, "SRC"), None if reference is None else locate(reference, "REF")
-        check_separate(destination, source, "SRC")
-        if other:
-            check_separate(destination, other, "REF")
-        blank = ConvertReport(
-            ok=False,
-            source=source.name,
-            destination=shown,
-            deployment=deployment,
-            dry_run=dry_run,
-            source_bytes=sum(source.sizes.values()),
+        source = locate(src, "SRC", engine_for(deployment).revision(deployment.engine_flags))
+        other = None if reference is None else locate(reference, "REF")
+        check_min_cosine(min_cosine, with_weights(other) is not None)
+        report = run_conversion(source, other, dst, options, deployment, context, force=force, dry_run=dry_run)
+        invocation = replace(
+            invocation_of(source, other, options, deployment),
+            destination=report.destination,
+            is_written=report.ok and not dry_run,
+            is_occupied=Path(report.destination, MANIFEST).exists(),
         )
-        options = replace(options, reference=portable_name(other) if other else None)
-        request = _ConvertRequest(
-            source=source,
-            reference=other,
-            destination=destination,
-            options=options,
-            deployment=deployment,
-            force=force,
-            blank=blank,
-        )
-        try:
-            report = _dry_run(request, context) if dry_run else _convert(request, context)
-            report = report.ignoring(options.ignore or ())
-        except Refusal as refusal:
-            report = replace(blank, findings=refusal.findings)
-        return report.for_invocation(_invocation(request, report))
+        return report.for_invocation(invocation)

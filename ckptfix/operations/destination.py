@@ -8,11 +8,13 @@ import xxhash
 from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Refusal, finding, usage_error
-from ckptfix.storage.checkpoint import CONFIG, INDEX, MANIFEST, QUANTIZATION_FILES
+from ckptfix.storage.checkpoint import CONFIG, INDEX, MANIFEST, MODEL_CARD, QUANTIZATION_FILES
 from ckptfix.storage.documents import Document, encode_document
 from ckptfix.storage.manifest import Manifest, read_manifest
-from ckptfix.storage.sources import Folder, Source
+from ckptfix.storage.plan import PlannedFile
+from ckptfix.storage.sources import Folder, Source, portable_name
 from ckptfix.storage.staging import occupants
+from ckptfix.storage.writer import hash_file
 from ckptfix.targets import RECIPE_REVISION
 from ckptfix.targets.options import Options
 from ckptfix.validators.hashes import changed_files, holds_weights
@@ -28,23 +30,19 @@ class Job:
 
     @classmethod
     def of(cls, source: Source, reference: Source | None, options: Options, deployment: Deployment) -> "Job":
-        described = {"name": portable_name(source), "stamp": source.stamp()}
+        described = {"name": portable_name(source), "stamp": source.stamp(bool(options.link))}
         if reference:
-            described["reference_stamp"] = reference.stamp()
+            described["reference_stamp"] = reference.stamp(bool(options.link))
         return cls(described, asdict(options), deployment.settings())
 
     def is_recorded_in(self, manifest: Manifest) -> bool:
         """Whether the source and the recipe are the manifest's. If not, the bytes may still come out the same."""
         return manifest.source == self.source and manifest.recipe_revision == RECIPE_REVISION
 
-    @property
-    def identity(self) -> str:
-        return xxhash.xxh3_128_hexdigest(encode_document({**asdict(self), "recipe": RECIPE_REVISION}))
-
-
-def portable_name(source: Source) -> str:
-    """Return a Hub id, or a folder's own name: replicas may mount one source at different paths."""
-    return source.root.resolve().name if isinstance(source, Folder) and not source.commit else source.name
+    def identity(self, files: list[PlannedFile]) -> str:
+        """Name this job for a rerun that resumes it. The engine's flags are not in a job, and can change its plan."""
+        planned = {file.name: file.size for file in files}
+        return xxhash.xxh3_128_hexdigest(encode_document({**asdict(self), "recipe": RECIPE_REVISION, "files": planned}))
 
 
 def check_separate(destination: Path, source: Source, role: str) -> None:
@@ -67,11 +65,27 @@ def earlier_conversion(destination: Path) -> Manifest | None:
     return manifest
 
 
+def first_difference(before: Document, now: Document) -> str | None:
+    """Name an option that had another value before, with that value."""
+    for key in now:
+        if before.get(key) != now[key]:
+            option = "gpu" if key == "cards" else key.replace("_", "-")
+            return f"another --{option} ({str(before.get(key))[:60]})"
+    return None
+
+
+def edited_card(destination: Path, manifest: Manifest | None) -> bytes | None:
+    """Return DST's model card if the user wrote or changed it, so that a new conversion keeps their text."""
+    if manifest is None or not (path := destination / MODEL_CARD).is_file():
+        return None
+    record = manifest.files.get(MODEL_CARD)
+    return None if record and hash_file(path) == record.xxh3_128 else path.read_bytes()
+
+
 def why_stale(destination: Path, manifest: Manifest, job: Job, context: Context) -> str | None:
-    """Why DST is not this job's output, leaving aside whether the source and the recipe are the same."""
-    for before, now in ((manifest.options, job.options), (manifest.deployment, job.deployment)):
-        if differing := [key for key in now if before.get(key) != now[key]]:
-            return f"another --{differing[0].replace('_', '-')} ({str(before.get(differing[0]))[:60]})"
+    """Why DST is not this job's output, leaving aside the source, the recipe and the deployment."""
+    if difference := first_difference(manifest.options, job.options):
+        return difference
     folder, written = Folder(destination), (destination / MANIFEST).stat()
     # The manifest is written last, so only a file that is newer can have changed; hashing the rest would take minutes.
     statuses = {file: folder.path(file).stat() for file in manifest.files if file in folder.sizes}

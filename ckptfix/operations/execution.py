@@ -10,6 +10,7 @@ from ckptfix.findings import EnvironmentFailure, Refusal, finding
 from ckptfix.models.model import Model
 from ckptfix.operations.loading import load
 from ckptfix.operations.planning import ConversionPlan
+from ckptfix.storage.checkpoint import CONFIG, MODEL_CARD
 from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import Folder
@@ -43,7 +44,8 @@ def write_files(files: list[PlannedFile], staging: Staging, identity: str, conte
     def resume() -> dict[str, str]:
         staging.begin(identity)
         finished = {file.name: digest for file in files if (digest := staging.finished_hash(identity, file))}
-        staging.require_space(sum(file.size for file in files if file.name not in finished) + _SPARE_BYTES)
+        to_write = (file for file in files if file.name not in finished and not staging.can_link(file))
+        staging.require_space(sum(file.size for file in to_write) + _SPARE_BYTES)
         return finished
 
     digests = team.lead(resume)
@@ -58,9 +60,27 @@ def write_files(files: list[PlannedFile], staging: Staging, identity: str, conte
     return {file.name: FileRecord(file.size, digests[file.name]) for file in sorted(files, key=lambda file: file.name)}
 
 
+def _has_sizes_of(files: list[PlannedFile], manifest: Manifest, but: tuple[str, ...]) -> bool:
+    recorded = {name: record.size for name, record in manifest.files.items() if name not in but}
+    return {file.name: file.size for file in files if file.name not in but} == recorded
+
+
+def takes_same_steps(plan: ConversionPlan, manifest: Manifest) -> bool:
+    """Whether the plan does to its source what the manifest says. From the same source, that gives the same weights."""
+    conversion = plan.candidate.conversion
+    steps = [step.description for step in conversion.steps]
+    if (conversion.target, steps) != (
+        manifest.result.get("target"),
+        [step.get("description") for step in manifest.steps],
+    ):
+        return False
+    return _has_sizes_of(plan.files, manifest, (MODEL_CARD, CONFIG))  # Both note what deployment they were made for.
+
+
 def would_write(files: list[PlannedFile], manifest: Manifest, context: Context) -> bool:
     """Whether the plan gives the very bytes that the manifest lists, as a source that was only copied again does."""
-    if {file.name: file.size for file in files} != {name: record.size for name, record in manifest.files.items()}:
+    files = [file for file in files if file.name != MODEL_CARD]
+    if not _has_sizes_of(files, manifest, (MODEL_CARD,)):
         return False
     team, progress = context.team, context.progress
     own = _share(files, team.rank, team.size)

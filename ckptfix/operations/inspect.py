@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from ckptfix.context import working
-from ckptfix.engines.deployment import resolve_deployment
 from ckptfix.engines.registry import engine_for
+from ckptfix.engines.resolution import resolve_deployment
 from ckptfix.findings import Refusal, errors
 from ckptfix.formats.schemes import Fp8
 from ckptfix.mappers.modelopt_config import SIDE_FILE

@@ -9,6 +9,7 @@ from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import open_checkpoint
 from ckptfix.storage.sources import Source
 from ckptfix.transforms.restore import restored
+from ckptfix.validators.side_files import holds_only_side_files
 
 
 def load(source: Source, gate_up: GateUp | None = None, *, headers_only: bool = False) -> Reading:
@@ -25,3 +26,8 @@ def load_reference(source: Source, *, headers_only: bool = False) -> Model:
     except Refusal as refusal:
         about = f"In the reference, {source.name}: "
         raise Refusal(*(replace(item, message=about + item.message) for item in refusal.findings)) from refusal
+
+
+def with_weights(reference: Source | None) -> Source | None:
+    """Return the reference, unless it is only a source of side files."""
+    return None if reference is None or holds_only_side_files(reference) else reference

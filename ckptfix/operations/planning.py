@@ -4,32 +4,39 @@ from dataclasses import dataclass, replace
 
 from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.registry import engine_for
+from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import Finding, Refusal, errors, finding
 from ckptfix.mappers.reading import Reading, read_model
 from ckptfix.models.architecture import Family
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
-from ckptfix.operations.loading import load, load_reference
+from ckptfix.operations.loading import load, load_reference, with_weights
+from ckptfix.operations.model_card import model_card
+from ckptfix.operations.rehearsal import Rehearsal
 from ckptfix.reports import Step
 from ckptfix.storage.arrays import Array, Stored
-from ckptfix.storage.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, MANIFEST, ORDER_FILE, QUANTIZATION_FILES
+from ckptfix.storage.checkpoint import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    MANIFEST,
+    MODEL_CARD,
+    ORDER_FILE,
+    QUANTIZATION_FILES,
+)
 from ckptfix.storage.documents import Document
 from ckptfix.storage.manifest import read_manifest
-from ckptfix.storage.plan import PlannedFile, plan_checkpoint, plan_copy
-from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source
-from ckptfix.targets.auto import Candidate, choose
+from ckptfix.storage.plan import PlannedFile, plan_checkpoint, plan_copy, unchanged_shards
+from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source, portable_name
+from ckptfix.targets.auto import choose
+from ckptfix.targets.candidate import Candidate
 from ckptfix.targets.conversion import Conversion
 from ckptfix.targets.options import Options
-from ckptfix.targets.repair import repair_source
-from ckptfix.transforms.restore import restored
 from ckptfix.validators import side_files
-from ckptfix.validators.checks import FileChecks, check_against_kernel, check_files
+from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
 from ckptfix.validators.hashes import check_hashes
-from ckptfix.validators.reference import check_settings
-from ckptfix.validators.reference_shapes import check_architecture
 from ckptfix.validators.rereadings import order_that_fits
 
-_REWRITTEN = (CONFIG, INDEX, MANIFEST, ORDER_FILE, *QUANTIZATION_FILES)
+_REWRITTEN = (CONFIG, INDEX, MANIFEST, MODEL_CARD, ORDER_FILE, *QUANTIZATION_FILES)
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,8 @@ class ConversionPlan:
     """The repaired source, against which a lossy step's error is measured."""
     reference: Model | None
     findings: list[Finding]
+    """All but the engine's, which are the candidate's fleet's."""
     changed: bool
-    serve_flags: list[str] | None
-    """None where the output is not for the engine, or the engine was not judged."""
 
 
 def _with_order_from_reference(reading: Reading, reference: Model | None, options: Options) -> Reading:
@@ -100,7 +106,7 @@ def _gather_side_files(conversion: Conversion, source: Source, reference: Source
             Step("side-files", f"Took {', '.join(taken)} from the {'reference' if reference else 'folder above'}")
         )
     files |= taken
-    conversion.notes += side_files.check_side_files(conversion.source.checkpoint.config, files, source)
+    conversion.notes += side_files.check_side_files(conversion.source.checkpoint.config, files, source, reference)
     return files
 
 
@@ -133,11 +139,11 @@ def _has_other_labels(source: Reading, output: Reading) -> bool:
 
 
 def _has_changed(reading: Reading, checks: FileChecks, candidate: Candidate, deployment: Deployment) -> bool:
-    if errors(checks.findings) or errors(engine_for(deployment).judge(reading.model, deployment).findings):
+    if errors(checks.findings) or errors(Fleet.judge(reading.model, deployment).verdict.findings):
         return True
     if candidate.conversion.options.undo or _has_other_labels(reading, candidate.reading):
         return True
-    if any(step.name in ("dtype", "dtype-float16", "labels") for step in candidate.conversion.steps):
+    if any(step.name in ("dtype", "dtype-float16", "labels", "settings") for step in candidate.conversion.steps):
         return True
     same_layout = reading.model.dialect == candidate.stored.dialect
     # An output converted again is unpadded and padded on the way, and comes out as it went in.
@@ -167,58 +173,62 @@ def _read_source(source: Source, reference: Model | None, options: Options, cont
     return reading
 
 
-def _require_same_model(conversion: Conversion, reference: Model) -> None:
-    """Refuse another model before the writing, which may take an hour. The weights are compared after it."""
-    mismatch = check_architecture(conversion.model, reference)
-    if differences := conversion.blocking([mismatch] if mismatch else check_settings(conversion.model, reference)):
-        raise Refusal(*differences)
+def _original_card(source: Source, edited_card: bytes | None) -> bytes:
+    if edited_card is not None:
+        return edited_card
+    is_usable = MODEL_CARD in side_files.usable_files(source)
+    return source.read(MODEL_CARD, 0, source.sizes[MODEL_CARD]) if is_usable else b""
 
 
-def _plan_files(reading: Reading, candidate: Candidate, source: Source, reference: Source | None) -> list[PlannedFile]:
-    documents, copied = candidate.checkpoint.documents, _gather_side_files(candidate.conversion, source, reference)
-    if generation := _generation_config(candidate.conversion, reading.checkpoint.documents, reference):
+def _plan_files(candidate: Candidate, source: Source, reference: Source | None) -> list[PlannedFile]:
+    conversion, checkpoint = candidate.conversion, candidate.checkpoint
+    documents, copied = checkpoint.documents, _gather_side_files(conversion, source, reference)
+    if generation := _generation_config(conversion, conversion.source.checkpoint.documents, reference):
         documents[GENERATION_CONFIG] = generation
-    files = plan_checkpoint(candidate.checkpoint, candidate.conversion.options.max_shard_size)
-    return files + [plan_copy(owner, file) for file, owner in sorted(copied.items()) if file not in documents]
+    link = bool(conversion.options.link)
+    linked = unchanged_shards(conversion.source.checkpoint, checkpoint) if link else None
+    files = plan_checkpoint(checkpoint, conversion.options.max_shard_size, linked)
+    return files + [plan_copy(owner, file, link) for file, owner in sorted(copied.items()) if file not in documents]
 
 
 def _output_findings(candidate: Candidate, context: Context) -> list[Finding]:
-    conversion, verdict, dialect = candidate.conversion, candidate.verdict, candidate.stored.dialect
-    findings = [*conversion.notes, *verdict.findings]
-    findings += check_against_kernel(replace(conversion.model, dialect=dialect), verdict, context)
+    conversion, dialect = candidate.conversion, candidate.stored.dialect
+    model = replace(conversion.model, dialect=dialect)
+    findings = [*conversion.notes, *check_against_kernels(model, candidate.fleet, context)]
     if dialect in PLUGIN_DIALECTS:
         findings.append(finding("plugin-needed", "quant_method"))
     return findings
 
 
-def _serve_flags(candidate: Candidate, asked: Deployment) -> list[str] | None:
-    conversion = candidate.conversion
-    if not candidate.verdict.is_supported or conversion.deployment.has_engine != asked.has_engine:
-        return None
-    return conversion.engine.serve_flags(candidate.stored, conversion.deployment)
-
-
 def plan_conversion(
-    source: Source, reference_source: Source | None, options: Options, deployment: Deployment, context: Context
+    source: Source,
+    reference_source: Source | None,
+    options: Options,
+    deployment: Deployment,
+    context: Context,
+    edited_card: bytes | None = None,
 ) -> ConversionPlan:
     """Plan the output. Of a checkpoint that is still on the Hub, only the headers are read. Raises Refusal."""
     reference = None
-    if reference_source:
-        reference = load_reference(reference_source, headers_only=not isinstance(reference_source, Folder))
+    if weights := with_weights(reference_source):
+        reference = load_reference(weights, headers_only=not isinstance(weights, Folder))
     reading = _read_source(source, reference, options, context)
-    checks, base = check_files(reading, context), Conversion(reading, reading.model, options, deployment, context)
-    base.apply(restored(reading.model), "restore", "Undid the padding or reordering of an earlier conversion")
-    if reference:
-        _require_same_model(base, reference)
-    repair_source(base, checks, reference if reference and reference.has_data else None)
-    candidate = choose(base)
-    files = _plan_files(reading, candidate, source, reference_source)
+    checks = check_files(reading, context)
+    rehearsal = Rehearsal(
+        reading=reading, checks=checks, reference=reference, options=options, deployment=deployment, context=context
+    )
+    try:
+        base = rehearsal.repaired()
+        candidate = choose(base)
+    except Refusal as refusal:
+        raise Refusal(*rehearsal.with_working_commands(refusal.findings)) from None
+    files = _plan_files(candidate, source, reference_source)
+    card = model_card(candidate, portable_name(source), _original_card(source, edited_card))
     return ConversionPlan(
         candidate=candidate,
-        files=files,
+        files=[*files, PlannedFile.of(MODEL_CARD, card)],
         baseline=base.model,
         reference=reference,
-        findings=_output_findings(candidate, context),
+        findings=[*_output_findings(candidate, context), *side_files.check_hollow_reference(reference_source)],
         changed=_has_changed(reading, checks, candidate, deployment),
-        serve_flags=_serve_flags(candidate, deployment),
     )

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptfix.context import Context, working
-from ckptfix.engines.deployment import resolve_deployment
 from ckptfix.engines.registry import engine_for
+from ckptfix.engines.resolution import resolve_deployment
 from ckptfix.findings import Finding, Refusal, environment_failures, errors, finding, fold, usage_error
 from ckptfix.operations.options import gate_up_option
 from ckptfix.probe.client import Client
@@ -127,6 +127,7 @@ def probe(
     device: str | None = None,
     prompts: PathLike | None = None,
     workers: int | None = None,
+    api_key: str | None = None,
 ) -> ProbeReport:
     """Check the server at `url` against `ckpt` or the file `expected`, with the options of `ckptfix probe`.
 
@@ -141,7 +142,7 @@ def probe(
     for option, value in (("--prompts", prompts), ("--device", device), ("--source-gate-up", source_gate_up)):
         if expected is not None and value is not None:
             raise usage_error(option, f"{option} is for computing the expected values, which --expected already has.")
-    client = None if url is None else Client(Connection(str(url), timeout))
+    client = None if url is None else Client(Connection(str(url), timeout, api_key))
     setup = client and _setup(client.connection, gpu, moe_backend, kv_cache_dtype)
     with working(ckpt or expected, workers) as context:
         source = None if ckpt is None else locate(ckpt)

@@ -1,18 +1,19 @@
-"""Store a conversion's report in its manifest, and give it back when a rerun finds DST current."""
+"""Store a conversion's report and deployment in its manifest, and give them back to a later run."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ckptfix import __version__
-from ckptfix.engines.registry import engine_for
+from ckptfix.engines.fleet import CardVerdict
+from ckptfix.engines.gpus import card_named
 from ckptfix.findings import Finding, Refusal, finding
 from ckptfix.operations.destination import Job
 from ckptfix.operations.planning import ConversionPlan
 from ckptfix.remedies import Command, Remedy
 from ckptfix.reports import ConvertReport, OutputFile, Step, plain
 from ckptfix.storage.checkpoint import MANIFEST
-from ckptfix.storage.documents import Document
+from ckptfix.storage.documents import Document, section, texts
 from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.targets import RECIPE_REVISION
 from ckptfix.validators.hashes import layout_of
@@ -36,13 +37,16 @@ def _restored_finding(stored: Document) -> Finding:
 
 
 def manifest_of(job: Job, plan: ConversionPlan, report: ConvertReport, files: dict[str, FileRecord]) -> Manifest:
-    """Build the manifest of a conversion whose files are written."""
+    """Build the manifest of a conversion whose files are written. Its report has none of the engine's findings yet."""
     result = {name: plain(getattr(report, name)) for name in _COPIED_FIELDS}
     result["findings"] = list(map(_stored_finding, report.findings))
+    fleet = plan.candidate.fleet
     result["layout"] = layout_of(plan.candidate.checkpoint.config)
-    result["guessed"] = report.deployment.guessed()
-    result["deployment"] = report.deployment.settings()
-    result["serve_flags"] = plan.serve_flags
+    result["guessed"] = fleet.asked.guessed()
+    result["deployment"] = fleet.asked.settings()
+    result["worked_around"] = {
+        card.deployment.card.name: [item.rule for item in card.verdict.corrections] for card in fleet.cards
+    }
     return Manifest(
         ckptfix_version=__version__,
         recipe_revision=RECIPE_REVISION,
@@ -57,17 +61,14 @@ def manifest_of(job: Job, plan: ConversionPlan, report: ConvertReport, files: di
 
 
 def recorded_report(blank: ConvertReport, manifest: Manifest, destination: Path) -> ConvertReport:
-    """Fill in a report from the manifest of a DST that is current."""
+    """Fill in a report, but for the engine's part, from the manifest of a DST that is current."""
     result: Any = manifest.result
     try:
-        deployment, flags = replace(blank.deployment, **result["deployment"]), result["serve_flags"]
         return replace(
             blank,
             ok=True,
             current=True,
             findings=tuple(map(_restored_finding, result["findings"])),
-            deployment=deployment,
-            serve=[] if flags is None else engine_for(deployment).serve_command(blank.destination, flags),
             steps=tuple(Step(**step) for step in manifest.steps),
             files=tuple(OutputFile(name, record.size) for name, record in manifest.files.items()),
             output_bytes=sum(record.size for record in manifest.files.values()),
@@ -75,3 +76,25 @@ def recorded_report(blank: ConvertReport, manifest: Manifest, destination: Path)
         )
     except (KeyError, TypeError) as error:
         raise Refusal(finding("manifest-invalid", str(destination / MANIFEST))) from error
+
+
+def converted_for(manifest: Manifest | None) -> Document:
+    """Return the recorded settings. What `convert` only guessed is left open, so that the real one is judged."""
+    result = manifest.result if manifest else {}
+    settings, guessed = dict(section(result, "deployment")), texts(result.get("guessed"))
+    if "cards" in settings:
+        settings["gpu"] = settings.pop("cards")
+    return {name: value for name, value in settings.items() if name not in guessed or value is None}
+
+
+def was_worked_around(manifest: Manifest | None, card: CardVerdict) -> bool:
+    """Whether the command that `convert` printed for such a GPU had all the workarounds that it needs now."""
+    recorded = section(manifest.result, "worked_around") if manifest else {}
+    gpu = card.deployment.gpu
+    rules = {
+        rule
+        for name in recorded
+        if (other := card_named(name, True)) and other.gpu == gpu
+        for rule in texts(recorded[name])
+    }
+    return not card.deployment.has_users_command and all(item.rule in rules for item in card.verdict.corrections)

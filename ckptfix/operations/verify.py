@@ -5,56 +5,85 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptfix.context import Context, working
-from ckptfix.engines.deployment import Deployment, resolve_deployment
+from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.interface import Verdict
 from ckptfix.engines.registry import engine_for
+from ckptfix.engines.resolution import resolve_deployment
+from ckptfix.engines.this_machine import check_this_machine
 from ckptfix.findings import Finding, Refusal, errors, finding, fold, usage_error
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.matrix import GateUp
 from ckptfix.models.model import Model
 from ckptfix.operations.forward import ForwardOptions, check_forward, forward_options
-from ckptfix.operations.loading import load, load_reference
-from ckptfix.operations.options import check_min_cosine, gate_up_option, parse_ignore
-from ckptfix.remedies import Invocation, by_converting, flags_of
+from ckptfix.operations.launching import with_launches
+from ckptfix.operations.loading import load, load_reference, with_weights
+from ckptfix.operations.mending import with_one_remedy
+from ckptfix.operations.options import as_words, check_min_cosine, gate_up_option, invocation_of, parse_ignore
+from ckptfix.operations.record import converted_for, was_worked_around
+from ckptfix.operations.rehearsal import Rehearsal, without_command
+from ckptfix.remedies import by_converting
 from ckptfix.reports import VerifyReport
 from ckptfix.reports.comparison import summarize
-from ckptfix.storage.documents import Document, section, texts
 from ckptfix.storage.locating import locate
 from ckptfix.storage.manifest import Manifest, read_manifest
 from ckptfix.storage.sources import Folder, PathLike, Source
+from ckptfix.targets.options import Options
 from ckptfix.transforms.restore import restored
-from ckptfix.validators.checks import check_against_kernel, check_files
+from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
 from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import ReferenceCheck, compare
 from ckptfix.validators.rereadings import with_remedies
-from ckptfix.validators.side_files import check_side_files, check_stop_tokens_against, usable_files
+from ckptfix.validators.side_files import (
+    check_hollow_reference,
+    check_side_files,
+    check_stop_tokens_against,
+    usable_files,
+)
 
 # With these, the weights are whole, and transformers runs them correctly.
 _FAULTS_ONLY_WHEN_SERVED = ("embeddings-tied", "kv-scales-uncalibrated")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _VerifyRequest:
+class VerifyRequest:
+    """What to check, and how deeply."""
+
     source: Source
     reference: Source | None
     gate_up: GateUp | None
     quick: bool
     min_cosine: float | None
-    forward: ForwardOptions | None
+    forward: ForwardOptions | None = None
     ignore: list[str]
-    strict: bool
+    strict: bool = False
+    takes_corrections: bool = False
+    """Whether the corrected serve command is the one that will run, so that what it mends is no fault."""
 
 
-def _against_reference(request: _VerifyRequest, reading: Reading, context: Context) -> ReferenceCheck:
+@dataclass(frozen=True)
+class Checked:
+    """What the checks of a checkpoint that could be read have left for its remedy."""
+
+    reading: Reading
+    checks: FileChecks
+    fleet: Fleet
+
+
+def _against_reference(request: VerifyRequest, reading: Reading, context: Context) -> ReferenceCheck:
     if request.reference is None:
         return ReferenceCheck([], not_checked=["the weights themselves: pass --reference to compare them"])
     model = restored(reading.model)
+    stop_tokens = check_stop_tokens_against(reading.checkpoint.documents, model.architecture.family, request.reference)
+    if with_weights(request.reference) is None:
+        findings = [*check_hollow_reference(request.reference), *stop_tokens]
+        return ReferenceCheck(findings, not_checked=["the weights themselves: the reference has only side files"])
     try:
         reference = load_reference(request.reference, headers_only=request.quick)
     except Refusal as refusal:
-        return ReferenceCheck(list(refusal.findings), not_checked=["weights against the reference: it cannot be read"])
+        unread = list(map(without_command, refusal.findings))
+        return ReferenceCheck(unread, not_checked=["weights against the reference: it cannot be read"])
     result = compare(model, reference, context.team, context.progress, request.min_cosine)
-    stop_tokens = check_stop_tokens_against(reading.checkpoint.documents, model.architecture.family, request.reference)
     return replace(result, findings=[*with_remedies(result, reading, reference), *stop_tokens])
 
 
@@ -82,12 +111,12 @@ def _decided(item: Finding) -> Finding:
 
 
 def _with_forward(
-    report: VerifyReport, request: _VerifyRequest, reading: Reading, verdict: Verdict, context: Context
+    report: VerifyReport, request: VerifyRequest, reading: Reading, verdict: Verdict, context: Context
 ) -> VerifyReport:
     if request.forward is None:
         return report
     sources: list[Source] = [source.download() for source in (request.source, request.reference) if source]
-    reference = load_reference(sources[1]) if request.reference else None
+    reference = load_reference(sources[1]) if with_weights(request.reference) else None
     result = check_forward(reading, reference, sources, request.forward, verdict, context)
     if result.summary and result.summary.logits and not errors(result.findings):
         report = replace(report, findings=tuple(map(_decided, report.findings)))
@@ -102,7 +131,7 @@ def _as_without_engine(item: Finding) -> Finding:
     return replace(item, severity="warning") if item.code in _FAULTS_ONLY_WHEN_SERVED else item
 
 
-def _not_checked(request: _VerifyRequest, model: Model, deployment: Deployment, verdict: Verdict) -> Iterator[str]:
+def _not_checked(request: VerifyRequest, model: Model, deployment: Deployment, verdict: Verdict) -> Iterator[str]:
     if request.quick:
         yield "scales, values and hashes: --quick reads headers and configs only"
     if request.forward is None and any(matrix.input_scale for matrix in model.matrices.values()):
@@ -112,50 +141,75 @@ def _not_checked(request: _VerifyRequest, model: Model, deployment: Deployment, 
     yield from verdict.not_checked
 
 
+def _as_overruled(item: Finding) -> Finding:
+    return replace(item, severity="info").with_remedy("Nothing to do while the engine's flags overrule it.")
+
+
+def _as_compared(item: Finding) -> Finding:
+    return item.with_remedy("The comparison with the reference checks that; --source-gate-up ORDER overrides it.")
+
+
+def _file_findings(request: VerifyRequest, checks: FileChecks, fleet: Fleet, is_compared: bool) -> Iterator[Finding]:
+    overruled = fleet.overruled_by_commands() if request.takes_corrections else fleet.verdict.overruled_codes
+    for item in checks.findings:
+        if not fleet.asked.has_engine:
+            item = _as_without_engine(item)
+        if item.code == "gate-up-reading" and is_compared:
+            item = _as_compared(item)
+        yield _as_overruled(item) if item.code in overruled else item
+
+
 def _check_model(
-    report: VerifyReport, request: _VerifyRequest, source: Source, context: Context
-) -> tuple[VerifyReport, Reading, Verdict]:
+    report: VerifyReport, request: VerifyRequest, source: Source, manifest: Manifest | None, context: Context
+) -> tuple[VerifyReport, Checked]:
     """Run every check but the forward pass. Raises Refusal for a checkpoint that cannot be read."""
-    deployment, engine = report.deployment, engine_for(report.deployment)
+    deployment = report.deployment
     reading = load(source, request.gate_up, headers_only=request.quick)
-    model, verdict = reading.model, engine.judge(reading.model, deployment)
+    model = reading.model
+    fleet = Fleet.judge(model, deployment, request.ignore)
+    fleet = fleet.corrected(lambda card: request.takes_corrections or was_worked_around(manifest, card))
     compared = _against_reference(request, reading, context)
-    findings = [*check_files(reading, context, _known_finite(model, compared)).findings, *verdict.findings]
-    if not deployment.has_engine:
-        findings = list(map(_as_without_engine, findings))
+    checks = check_files(reading, context, _known_finite(model, compared))
+    findings = [*_file_findings(request, checks, fleet, bool(compared.differences)), *fleet.verdict.findings]
     findings += _check_given_order(reading, deployment)
-    findings += check_against_kernel(model, verdict, context)
-    findings += check_side_files(reading.checkpoint.config, usable_files(source), source)
-    report = replace(report, kernel=verdict.kernel, comparison=summarize(compared.differences))
-    if verdict.is_supported:
-        flags = engine.serve_flags(model, verdict.workaround or deployment)
-        report = replace(report, serve=engine.serve_command(source.name, flags))
-    report = _extended(report, findings, _not_checked(request, model, deployment, verdict))
-    return _extended(report, compared.findings, compared.not_checked), reading, verdict
+    findings += check_against_kernels(model, fleet, context)
+    findings += check_side_files(reading.checkpoint.config, usable_files(source), source, request.reference)
+    findings += check_this_machine(fleet)
+    report = replace(report, kernel=fleet.verdict.kernel, comparison=summarize(compared.differences))
+    report = _extended(report, findings, _not_checked(request, model, deployment, fleet.verdict))
+    report = with_launches(_extended(report, compared.findings, compared.not_checked), fleet, source.place)
+    return report, Checked(reading, checks, fleet)
 
 
 def _stopped(report: VerifyReport, refusal: Refusal) -> VerifyReport:
     return _extended(report, refusal.findings, ["everything past the faults above, which stop the reading"])
 
 
-def _check(report: VerifyReport, request: _VerifyRequest, manifest: Manifest | None, context: Context) -> VerifyReport:
+def check(request: VerifyRequest, deployment: Deployment, context: Context) -> tuple[VerifyReport, Checked | None]:
+    """Run the checks. The second value is None for a checkpoint that could not be read."""
+    reference = request.reference.name if request.reference else None
+    report = VerifyReport(ok=False, checkpoint=request.source.name, reference=reference, deployment=deployment)
     source = request.source if request.quick else request.source.download()
+    manifest, unreadable = _manifest_of(request.source)
+    report = _extended(report, unreadable)
     if manifest:
         report = _extended(report, check_hashes(source, manifest, request.quick, context.team, context.progress))
     try:
-        report, reading, verdict = _check_model(report, request, source, context)
+        report, checked = _check_model(report, request, source, manifest, context)
     except Refusal as refusal:
         # --ignore does not apply here: it must not pass a checkpoint that was never checked.
         report = _stopped(report, refusal)
-        return replace(report, ok=False, findings=fold(report.findings))
+        return replace(report, ok=False, findings=fold(map(without_command, report.findings))), None
     try:
-        report = _with_forward(report, request, reading, verdict, context)
+        report = _with_forward(report, request, checked.reading, checked.fleet.verdict, context)
     except Refusal as refusal:
         report = _stopped(report, refusal)
     report = report.ignoring(request.ignore)
     failing = ("error", "warning") if request.strict else ("error",)
-    findings = fold(report.findings)
-    return replace(report, ok=not any(item.severity in failing for item in findings), findings=findings)
+    failures = [item for item in report.findings if item.severity in failing]
+    has_sound_files = all(item.rule for item in errors(failures))
+    fleet = tuple(replace(launch, ok=launch.ok and has_sound_files) for launch in report.fleet)
+    return replace(report, ok=not failures, findings=fold(report.findings), fleet=fleet), checked
 
 
 def _manifest_of(source: Source) -> tuple[Manifest | None, tuple[Finding, ...]]:
@@ -166,11 +220,22 @@ def _manifest_of(source: Source) -> tuple[Manifest | None, tuple[Finding, ...]]:
         return None, refusal.findings
 
 
-def _converted_for(manifest: Manifest | None) -> Document:
-    """What `convert` only guessed is left open, so that the real GPU and vLLM are judged where they are present."""
-    result = manifest.result if manifest else {}
-    settings, guessed = section(result, "deployment"), texts(result.get("guessed"))
-    return {name: value for name, value in settings.items() if name not in guessed or value is None}
+def _with_remedies(request: VerifyRequest, deployment: Deployment, context: Context) -> VerifyReport:
+    report, checked = check(request, deployment, context)
+    options = Options(source_gate_up=request.gate_up, ignore=request.ignore or None)
+    # Only the remedies that need the reference pass it on, as convert refuses a difference that it cannot mend.
+    invocation = replace(invocation_of(request.source, None, options, deployment), reference=report.reference)
+    if checked and not report.ok:
+        rehearsal = Rehearsal(
+            reading=checked.reading,
+            checks=checked.checks,
+            reference=None,
+            options=options,
+            deployment=deployment,
+            context=context,
+        )
+        report = with_one_remedy(report, checked.fleet, rehearsal, request.source.place, invocation, request.strict)
+    return report.for_invocation(invocation)
 
 
 def verify(
@@ -195,23 +260,29 @@ def verify(
     ignore: Iterable[str] = (),
     workers: int | None = None,
     report: PathLike | None = None,
+    gpu_memory: str | int | None = None,
+    engine_flags: str | Iterable[str] = (),
 ) -> VerifyReport:
     """Check the checkpoint `ckpt`, with the options of `ckptfix verify`.
 
     A faulty checkpoint is a report whose `ok` is false. Wrong usage and a failing environment raise CkptfixError.
     """
-    flags = {"vllm": vllm, "gpu": gpu, "tp": tp, "dp": dp, "ep": ep, "moe_backend": moe_backend, "no_plugin": no_plugin}
+    settings = {"vllm": vllm, "gpu": gpu, "gpu_memory": gpu_memory, "tp": tp, "dp": dp, "ep": ep}
+    settings |= {"moe_backend": moe_backend, "no_plugin": no_plugin}
     ignored = parse_ignore(ignore)
-    check_min_cosine(min_cosine, reference is not None)
+    words, engine = as_words(engine_flags), engine_for(Deployment())
     with working(ckpt, workers) as context:
-        source, other = locate(ckpt), None if reference is None else locate(reference, "REF")
+        source = locate(ckpt, revision=engine.revision(engine.read_flags(words)))
+        other = None if reference is None else locate(reference, "REF")
+        has_reference = with_weights(other) is not None
+        check_min_cosine(min_cosine, has_reference)
         if report is not None:
             _check_report_path(Path(report), source, other)
         order = gate_up_option(source_gate_up, "--source-gate-up")
         options = forward_options(
-            forward=forward, quick=quick, device=device, prompts=prompts, max_kl=max_kl, has_reference=other is not None
+            forward=forward, quick=quick, device=device, prompts=prompts, max_kl=max_kl, has_reference=has_reference
         )
-        request = _VerifyRequest(
+        request = VerifyRequest(
             source=source,
             reference=other,
             gate_up=order,
@@ -221,18 +292,8 @@ def verify(
             ignore=ignored,
             strict=strict,
         )
-        manifest, unreadable = _manifest_of(source)
-        deployment = resolve_deployment(flags, _converted_for(manifest))
-        result = VerifyReport(
-            ok=False,
-            findings=unreadable,
-            checkpoint=source.name,
-            reference=other.name if other else None,
-            deployment=deployment,
-        )
-        shared_flags = {**deployment.flags(), **flags_of(source_gate_up=order)}
-        invocation = Invocation(source=source.name, reference=result.reference, shared_flags=shared_flags)
-        result = _check(result, request, manifest, context).for_invocation(invocation)
+        recorded = converted_for(_manifest_of(source)[0])
+        result = _with_remedies(request, resolve_deployment(settings, words, recorded), context)
         if report is not None:
             from ckptfix.reports.page import write_page
 

@@ -29,9 +29,9 @@ class ReplyNotFinite(Exception):
     """The server computed NaN: it sent some, or could not put it in JSON."""
 
 
-def _api_key() -> str:
-    for variable in KEY_VARIABLES:
-        if key := os.environ.get(variable, "").strip():
+def _api_key(given: str | None) -> str:
+    for variable, value in (("The API key", given), *((name, os.environ.get(name)) for name in KEY_VARIABLES)):
+        if key := (value or "").strip():
             if not re.fullmatch(r"[ -~]+", key):
                 raise usage_error(variable, f"{variable} holds characters that an HTTP header cannot.", "Set it again.")
             return key
@@ -50,7 +50,7 @@ def _error_text(data: bytes) -> str:
 class Connection:
     """Sends JSON requests to one server, and turns each kind of failure into a finding."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, api_key: str | None = None) -> None:
         try:
             parts = urlsplit(url)
             self._host, self._port = parts.hostname or "", parts.port
@@ -65,7 +65,7 @@ class Connection:
             detail = "URL must hold no user name, password or query."
             raise usage_error("URL", detail, f"Put the API key in {KEY_VARIABLES[0]}.")
         self._root, self._is_secure = _ENDPOINT.sub("", parts.path, count=1), parts.scheme == "https"
-        self._key, self.timeout = _api_key(), timeout
+        self._key, self.timeout = _api_key(api_key), timeout
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
 
     @property

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.fleet import Launch
+from ckptfix.engines.interface import Memory
 from ckptfix.findings import Finding
 from ckptfix.remedies import Invocation
 from ckptfix.reports.behaviour import ForwardSummary, ServerAgreement
@@ -121,12 +123,25 @@ class OutputFile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertReport(Report):
+class DeploymentReport(Report):
+    """What the commands that judge a deployment report. Of a fleet, the single fields are the first card's."""
+
+    deployment: Deployment
+    serve: list[str] = field(default_factory=list)
+    serve_env: dict[str, str] = field(default_factory=dict)
+    needs_tokenizer: bool = False
+    """The command starts a server only once it is given a tokenizer, which the checkpoint lacks."""
+    suggested_flags: list[str] = field(default_factory=list)
+    memory: Memory | None = None
+    fleet: tuple[Launch, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertReport(DeploymentReport):
     """What `convert` did, and how to serve its output."""
 
     source: str
     destination: str
-    deployment: Deployment
     target: str | None = None
     fidelity: Fidelity | None = None
     added_error: float | None = None
@@ -135,23 +150,37 @@ class ConvertReport(Report):
     current: bool = False
     """DST already held this conversion, and nothing was written."""
     dry_run: bool = False
-    serve: list[str] = field(default_factory=list)
     steps: tuple[Step, ...] = ()
     files: tuple[OutputFile, ...] = ()
     source_bytes: int = 0
     output_bytes: int = 0
+    linked_bytes: int = 0
+    """The part of the output that this run linked to the source, in place of copying it."""
     comparison: Comparison | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyReport(Report):
+class Mending:
+    """The one command that mends all that can be mended."""
+
+    command: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    target: str | None = None
+    """What it converts to. None where a flag is enough, and the command is the engine's."""
+    fidelity: Fidelity | None = None
+    output_bytes: int | None = None
+    unmended: tuple[str, ...] = ()
+    """The codes of the failures that it leaves."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport(DeploymentReport):
     """Whether a checkpoint serves on a deployment, and why not."""
 
     checkpoint: str
     reference: str | None = None
-    deployment: Deployment
     kernel: str | None = None
-    serve: list[str] = field(default_factory=list)
+    remedy: Mending | None = None
     comparison: Comparison | None = None
     forward: ForwardSummary | None = None
 
@@ -212,3 +241,20 @@ class ProbeReport(Report):
     perplexity: float | None = None
     """Of the checkpoint's own weights, where they were run on real text."""
     agreement: ServerAgreement | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeReport(DeploymentReport):
+    """What `serve` started, or why it did not."""
+
+    source: str
+    checkpoint: str | None = None
+    """What the engine loads: the source, or its conversion in the cache."""
+    target: str | None = None
+    """None where the source serves as it is."""
+    converted: bool = False
+    """Whether this run wrote the conversion, or in a dry run would."""
+    dry_run: bool = False
+    probe: ProbeReport | None = None
+    exit_code: int | None = None
+    """The engine's, once it has ended by itself or on a signal."""

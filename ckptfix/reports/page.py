@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptfix import __version__
 from ckptfix.findings import Finding
+from ckptfix.remedies import shell_line
 from ckptfix.reports import Comparison, LayerComparison, MatrixComparison, VerifyReport
 from ckptfix.reports.behaviour import (
     FORWARD_HEADINGS,
@@ -18,7 +19,14 @@ from ckptfix.reports.behaviour import (
     forward_row,
     ranking_row,
 )
-from ckptfix.reports.words import counted, describe_deployment, describe_evidence, describe_verdict, printable
+from ckptfix.reports.words import (
+    counted,
+    describe_deployment,
+    describe_evidence,
+    describe_memory,
+    describe_verdict,
+    printable,
+)
 
 _SHADES = 8
 _NAMES_SHOWN = 4
@@ -114,9 +122,14 @@ def _body(report: VerifyReport) -> Iterator[str]:
         "Reference": report.reference,
         "Deployment": describe_deployment(report.deployment),
         "MoE kernel": report.kernel,
-        "Serve": report.ok and report.deployment.vllm and shlex.join(report.serve),
+        "Memory": report.memory and describe_memory(report.memory),
+        "Remedy": report.remedy and shell_line(report.remedy.command, report.remedy.env),
     }
-    yield from (f"<dt>{name}</dt><dd>{_text(value)}</dd>" for name, value in facts.items() if value)
+    for launch in report.fleet if report.ok and report.deployment.vllm and report.serve else ():
+        facts["Serve" if len(report.fleet) == 1 else f"Serve on {launch.gpu}"] = shell_line(
+            launch.serve, launch.serve_env
+        )
+    yield from (f"<dt>{_text(name)}</dt><dd>{_text(value)}</dd>" for name, value in facts.items() if value)
     yield "</dl></header><h2>Findings</h2>"
     if not report.findings:
         yield "<p>None.</p>"

@@ -3,8 +3,10 @@
 from collections import Counter
 
 from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.interface import Memory
 from ckptfix.findings import Finding
-from ckptfix.reports import Report, VerifyReport
+from ckptfix.reports import Mending, Report, VerifyReport
+from ckptfix.units import format_bytes, format_count, format_memory
 
 _EVIDENCE = {"measured": "measured on a GPU", "source": "read in vLLM's source", "reported": "reported by others"}
 _ORIGINS = {
@@ -12,6 +14,7 @@ _ORIGINS = {
     "detected": "detected",
     "recorded": "as converted",
     "environment": "from the environment",
+    "chosen": "chosen by ckptfix",
 }
 
 
@@ -42,6 +45,30 @@ def describe_deployment(deployment: Deployment) -> str:
     return "; ".join(f"{text} ({origin})" if origin else text for text, origin in groups)
 
 
+def describe_memory(memory: Memory) -> str:
+    """Say what a GPU holds, in one line."""
+    weights = f"{format_memory(memory.weight_bytes)} of weights on each GPU"
+    if memory.gpu_bytes is None:
+        return f"{weights}; name the card to see what fits"
+    weights += f" of {format_memory(memory.gpu_bytes)}"
+    if memory.fits is False:
+        return f"{weights}; they do not fit"
+    if memory.cache_bytes is None or memory.context_tokens is None:
+        return weights
+    cache, tokens = format_memory(memory.cache_bytes), format_count(memory.context_tokens)
+    return f"{weights}; about {cache} of cache, or {tokens} tokens"
+
+
+def describe_mending(remedy: Mending) -> str:
+    """Lead into the one command of a failed `verify`."""
+    if remedy.target is None:
+        return "The checkpoint itself will do. Serve it with:"
+    output = f"{remedy.target} ({format_bytes(remedy.output_bytes or 0)}, {remedy.fidelity})"
+    if remedy.unmended:
+        return f"No command mends {', '.join(remedy.unmended)}. To mend the rest, write it as {output}:"
+    return f"To mend it, write it as {output}:"
+
+
 def tally(report: Report) -> str:
     """Count the report's errors and warnings in words."""
     counts = Counter(item.severity for item in report.findings)
@@ -60,4 +87,9 @@ def describe_verdict(report: VerifyReport) -> str:
         return f"OK: no error found for the files{ending}"
     if not report.serve:
         return f"NOT JUDGED for the engine. No error found in the files{ending}"
+    unknown = {item.code for item in report.findings} & {"gpu-unknown", "vllm-unknown"}
+    if "gpu-unknown" in unknown and not any(card.has_capability for card in report.deployment.on_each_card()):
+        return f"NOT JUDGED for this GPU. No error found that holds on every GPU{ending}"
+    if unknown:
+        return f"OK, approximately: no error found for the nearest deployment that ckptfix knows{ending}"
     return f"OK: no error found for this deployment{ending}"

@@ -143,6 +143,15 @@ class Stored(Array):
     def reshaped(self, shape: Shape) -> Array:
         return Stored(self.name, self.shard, self.offset, self.dtype, shape)
 
+    def is_same_as(self, other: Stored) -> bool:
+        """Whether both are the same bytes of one file, read in the same way."""
+        return (self.shard, self.offset, self.dtype, self.shape) == (
+            other.shard,
+            other.offset,
+            other.dtype,
+            other.shape,
+        )
+
     def follows(self, other: Array) -> bool:
         return isinstance(other, Stored) and other.shard is self.shard and other.offset + other.nbytes == self.offset
 

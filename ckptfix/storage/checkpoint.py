@@ -15,6 +15,7 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
 MANIFEST = "ckptfix.json"
+MODEL_CARD = "README.md"
 ORDER_FILE = "ckptfix.order"
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
 

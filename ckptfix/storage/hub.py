@@ -10,7 +10,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from ckptfix.findings import CkptfixError, EnvironmentFailure, finding
-from ckptfix.storage.sources import Folder, Source, belongs
+from ckptfix.storage.sources import Folder, Place, Source, belongs, name_of
 
 _TIMEOUT = 30
 # The more specific kinds come first: a gated repository is also one that is "not found".
@@ -54,7 +54,8 @@ class HubRepository:
 
     def __init__(self, repository: str, revision: str | None) -> None:
         self.repository, self.revision = repository, revision
-        self.name = f"{repository}@{revision}" if revision else repository
+        self.place = Place(repository, revision)
+        self.name = name_of(self.place)
         self.commit = ""
         self.sizes: dict[str, int] = {}
         self.dangling: list[str] = []
@@ -73,7 +74,7 @@ class HubRepository:
                 snapshot = Path(config).parent
                 if not any(snapshot.glob("*.safetensors")):
                     raise
-                return Folder(snapshot, self.name, snapshot.name)
+                return Folder(snapshot, self.place, snapshot.name)
         return self
 
     def _list_files(self) -> None:
@@ -105,7 +106,7 @@ class HubRepository:
                 raise ConnectionError(f"{file}: asked for {count} bytes and got {len(data)}")
             return data
 
-    def stamp(self) -> str:
+    def stamp(self, is_linked: bool = False) -> str:
         return self.commit
 
     def download(self) -> Folder:
@@ -113,4 +114,4 @@ class HubRepository:
         with _hub_failures(self.name):
             # Asking by the revision's name lets the cache record it, which offline mode needs later.
             snapshot = hub.snapshot_download(self.repository, revision=self.revision, allow_patterns=wanted)
-        return Folder(Path(snapshot), self.name, Path(snapshot).name)
+        return Folder(Path(snapshot), self.place, Path(snapshot).name)

@@ -30,7 +30,7 @@ class Manifest:
     source: Document
     options: Document
     deployment: Document
-    """As asked for. `result.deployment` adds the flags that avoid engine faults."""
+    """As asked for. `result.deployment` is what the output was made for, which may be no engine."""
     original_sizes: Document
     steps: list[Document]
     result: Document

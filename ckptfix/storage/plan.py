@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -32,6 +33,8 @@ class PlannedFile:
     size: int
     parts: tuple[Array, ...]
     """Their bytes, end to end, are the file."""
+    original: Path | None = None
+    """A file of the source with the very same bytes, where the output may link to that."""
 
     @classmethod
     def of(cls, name: str, *parts: Array | bytes) -> PlannedFile:
@@ -109,15 +112,46 @@ def _split_into_shards(tensors: dict[str, Array], most_bytes: int) -> list[list[
     return shards
 
 
-def plan_checkpoint(checkpoint: Checkpoint, max_shard_size: int) -> list[PlannedFile]:
-    """Lay the tensors out in shards, and add the index and the JSON files."""
-    shards = _split_into_shards(checkpoint.tensors, max_shard_size)
-    numbered = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
-    names = numbered if len(shards) > 1 else ["model.safetensors"]
-    placed = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor, _ in shard}
+def unchanged_shards(source: Checkpoint, output: Checkpoint) -> dict[Shard, list[str]]:
+    """Return the shards of the source that hold nothing but tensors which the output has as they are."""
+    runs: dict[Shard, list[Stored]] = {}
+    for name, old in source.tensors.items():
+        new = output.tensors.get(name)
+        if isinstance(old, Stored) and isinstance(new, Stored) and old.is_same_as(new):
+            runs.setdefault(old.shard, []).append(old)
+    return {
+        shard: [tensor.name for tensor in tensors]
+        for shard, tensors in sorted(runs.items(), key=lambda item: item[0].name)
+        if shard.path and _header_bytes(shard) + sum(tensor.nbytes for tensor in tensors) == shard.path.stat().st_size
+    }
+
+
+def _header_bytes(shard: Shard) -> int:
+    return 8 + int.from_bytes(shard.read(0, 8).tobytes(), "little")
+
+
+def _whole(name: str, shard: Shard, size: int) -> PlannedFile:
+    return PlannedFile.of(name, Stored(name, shard, 0, "U8", (size,)))
+
+
+def plan_checkpoint(
+    checkpoint: Checkpoint, max_shard_size: int, linked: Mapping[Shard, list[str]] | None = None
+) -> list[PlannedFile]:
+    """Lay the tensors out in shards, and add the index and the JSON files. The `linked` shards stay whole."""
+    linked = linked or {}
+    kept = {name for names in linked.values() for name in names}
+    others = {name: array for name, array in checkpoint.tensors.items() if name not in kept}
+    shards = _split_into_shards(others, max_shard_size) if others else []
+    contents = [*([tensor for tensor, _ in shard] for shard in shards), *linked.values()]
+    numbered = [f"model-{number + 1:05d}-of-{len(contents):05d}.safetensors" for number in range(len(contents))]
+    names = numbered if len(contents) > 1 else ["model.safetensors"]
+    placed = {tensor: name for name, tensors in zip(names, contents, strict=True) for tensor in tensors}
     total = sum(array.nbytes for array in checkpoint.tensors.values())
     index = {"metadata": {"total_size": total}, "weight_map": placed}
-    files = [_plan_shard(name, shard) for name, shard in zip(names, shards, strict=True)]
+    files = [_plan_shard(name, shard) for name, shard in zip(names, shards, strict=False)]
+    for name, shard in zip(names[len(shards) :], linked, strict=True):
+        assert shard.path is not None
+        files.append(replace(_whole(name, shard, shard.path.stat().st_size), original=shard.path))
     if checkpoint.orders:
         files.append(_plan_shard(ORDER_FILE, list(checkpoint.orders.items())))
     documents = {INDEX: index, **checkpoint.documents}
@@ -133,7 +167,7 @@ def headers_of(checkpoint: Checkpoint) -> Checkpoint:
     return Checkpoint(tensors, checkpoint.documents, checkpoint.orders)
 
 
-def plan_copy(source: Source, file: str) -> PlannedFile:
+def plan_copy(source: Source, file: str, link: bool = False) -> PlannedFile:
     """Plan a side file as it is, less the byte-order mark that Python's and Rust's JSON readers refuse."""
     path, size = source.path(file), source.sizes[file]
     if path is not None and file.endswith(".json") and size <= limits.JSON_BYTES:
@@ -141,4 +175,4 @@ def plan_copy(source: Source, file: str) -> PlannedFile:
         if start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             encoding = "utf-8-sig" if start == codecs.BOM_UTF8 else "utf-16"
             return PlannedFile.of(file, path.read_bytes().decode(encoding, "replace").encode())
-    return PlannedFile.of(file, Stored(file, Shard(file, path), 0, "U8", (size,)))
+    return replace(_whole(file, Shard(file, path), size), original=path if link else None)

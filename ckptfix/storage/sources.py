@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import xxhash
 
@@ -14,6 +14,14 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".onnx", ".h5", ".msgpack", ".bin.index.json")
 
 
+class Place(NamedTuple):
+    """Where an engine finds a checkpoint."""
+
+    name: str
+    """A folder, or a Hub id."""
+    revision: str | None = None
+
+
 class Source(Protocol):
     """The files of a checkpoint, wherever they are."""
 
@@ -21,17 +29,23 @@ class Source(Protocol):
     sizes: dict[str, int]
     """The size of each file that belongs to the checkpoint."""
     dangling: list[str]
+    place: Place
 
     def path(self, file: str) -> Path | None:
         """None where the file is not on this machine."""
 
     def read(self, file: str, offset: int, count: int) -> bytes: ...
 
-    def stamp(self) -> str:
-        """Text that changes whenever any file does."""
+    def stamp(self, is_linked: bool = False) -> str:
+        """Text that changes whenever any file does. `is_linked` says that an output shares some of the files."""
 
     def download(self) -> "Folder":
         """The same checkpoint, whole, on this machine."""
+
+
+def name_of(place: Place) -> str:
+    """Spell a place as ckptfix takes it."""
+    return f"{place.name}@{place.revision}" if place.revision else place.name
 
 
 def belongs(file: str) -> bool:
@@ -43,8 +57,9 @@ def belongs(file: str) -> bool:
 class Folder:
     """A checkpoint on this machine."""
 
-    def __init__(self, root: Path, name: str | None = None, commit: str | None = None) -> None:
-        self.root, self.name, self.commit = root, name or str(root), commit
+    def __init__(self, root: Path, place: Place | None = None, commit: str | None = None) -> None:
+        self.root, self.place, self.commit = root, place or Place(str(root)), commit
+        self.name = name_of(self.place)
         self.sizes: dict[str, int] = {}
         self.dangling: list[str] = []
         for file in self._files():
@@ -75,10 +90,17 @@ class Folder:
     def download(self) -> "Folder":
         return self
 
-    def stamp(self) -> str:
+    def stamp(self, is_linked: bool = False) -> str:
         if self.commit:
             return self.commit
         # The change time catches an edit that restored the size and the modification time.
         statuses = [(file, self.path(file).stat()) for file in self._files() if self.path(file).is_file()]
         facts = [(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for file, status in statuses]
+        if is_linked:  # Making or removing a link moves the change time.
+            return xxhash.xxh3_128_hexdigest(ascii([fact[:-1] for fact in facts]).encode())
         return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+
+def portable_name(source: Source) -> str:
+    """Return a Hub id, or a folder's own name: replicas may mount one source at different paths."""
+    return source.root.resolve().name if isinstance(source, Folder) and not source.commit else source.name

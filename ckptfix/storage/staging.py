@@ -106,6 +106,9 @@ class Staging:
         _write_whole(self._job(identity) / file.name.replace("/", "%"), digest)
         return digest
 
+    def can_link(self, file: PlannedFile) -> bool:
+        return file.original is not None and file.original.stat().st_dev == self.root.stat().st_dev
+
     def require_space(self, needed: int) -> None:
         free = shutil.disk_usage(self.root).free
         if needed > free:

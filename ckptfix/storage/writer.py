@@ -20,6 +20,7 @@ from ckptfix.workers import Team
 Advance = Callable[[int], None]
 _BATCH_BYTES = 1 << 22
 _NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EBADF)
+_NO_LINK = (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EROFS)
 _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
 
@@ -80,8 +81,21 @@ def hash_planned(file: PlannedFile, team: Team, advance: Advance, descriptor: in
     return digest.hexdigest()
 
 
+def _link(original: Path, path: Path) -> bool:
+    """A hard link, so that the output outlives its source. None can cross file systems, or be made on some."""
+    try:
+        path.hardlink_to(original.resolve())
+    except OSError as error:
+        if error.errno not in _NO_LINK:
+            raise
+        return False
+    return True
+
+
 def write_file(file: PlannedFile, path: Path, team: Team, advance: Advance) -> str:
-    """Write and sync a new file, and return its hash."""
+    """Write and sync a new file, or link it to its original, and return its hash."""
+    if file.original and _link(file.original, path):
+        return hash_file(path, advance)
     with path.open("xb", buffering=0) as stream:
         digest = hash_planned(file, team, advance, stream.fileno())
         os.fsync(stream.fileno())

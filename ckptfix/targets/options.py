@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ckptfix.findings import usage_error
 from ckptfix.models.matrix import GateUp
 
+SHARD_BYTES = 5 * 10**9
 _LARGEST_PAD = 1 << 16
 
 
@@ -12,19 +13,20 @@ _LARGEST_PAD = 1 << 16
 class Options:
     """The manifest stores these, by these names."""
 
-    to: str
-    gate_up: GateUp | None
-    source_gate_up: GateUp | None
-    pad_hidden: int | None
-    pad_intermediate: int | None
-    weight_only: bool
-    allow_lossy: bool
-    max_shard_size: int
-    reference: str | None
+    to: str = "auto"
+    gate_up: GateUp | None = None
+    source_gate_up: GateUp | None = None
+    pad_hidden: int | None = None
+    pad_intermediate: int | None = None
+    weight_only: bool = False
+    allow_lossy: bool = False
+    max_shard_size: int = SHARD_BYTES
+    reference: str | None = None
     # None where not given, as in the manifests that were written before these existed.
     undo: list[str] | None = None
     min_cosine: float | None = None
     ignore: list[str] | None = None
+    link: bool | None = None
 
     def __post_init__(self) -> None:
         for option, value in (("--pad-hidden", self.pad_hidden), ("--pad-intermediate", self.pad_intermediate)):

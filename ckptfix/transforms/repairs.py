@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckptfix.formats.floats import E4M3_MAX_BYTE, E4M3_NAN, is_usable_scale
+from ckptfix.formats.floats import E4M3_MAX_BYTE, E4M3_NAN, from_float32, is_usable_scale
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Computed, constant
+from ckptfix.storage.documents import Document
 from ckptfix.storage.numeric import elementwise, scalar, with_value
 
 _SIGN = 0x80
@@ -88,3 +89,18 @@ def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
 def without_kv_cache(model: Model) -> Model:
     """Return the model with no format and no scales for its KV cache, which the engine then keeps in bf16."""
     return replace(model, kv_scales={}, kv_cache=None) if model.kv_cache else model
+
+
+def with_settings(model: Model, settings: Document) -> Model:
+    """Return the model under settings that mean the same. The biases that they call for are zero."""
+    if not settings:
+        return model
+    architecture = model.architecture.resized(model.config | settings)
+    lacking = [
+        name for name, matrix in model.matrices.items() if architecture.matrices[name].has_bias and not matrix.bias
+    ]
+
+    def with_bias(matrix: Matrix) -> Matrix:
+        return replace(matrix, bias=constant(from_float32(np.zeros(matrix.shape[0], np.float32), "BF16"), "BF16"))
+
+    return replace(model, architecture=architecture).mapped(with_bias, lacking)

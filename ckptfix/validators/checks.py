@@ -2,8 +2,10 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cache
 
 from ckptfix.context import Context
+from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.interface import Verdict
 from ckptfix.findings import Finding, finding
 from ckptfix.mappers.reading import Reading
@@ -59,11 +61,16 @@ def describe_flush(lost: dict[str, int]) -> str:
     return f"{sum(lost.values()):,} block scales are too small for Marlin, which sets them to zero."
 
 
-def check_against_kernel(model: Model, verdict: Verdict, context: Context) -> list[Finding]:
+def check_against_kernels(model: Model, fleet: Fleet, context: Context) -> list[Finding]:
     """Report the faults in values that only some kernels meet."""
-    if not model.has_data:
-        return []
-    findings = list(scale_sets.check_calibration(model, verdict.quantizes_expert_inputs))
-    if verdict.kernel == "marlin" and model.dialect != "marlin" and (lost := for_marlin(model, context.team)[1]):
-        findings.append(finding("scale-flushed", lost, describe_flush(lost)))
-    return findings
+
+    @cache
+    def flushed_by_marlin() -> list[Finding]:
+        lost = for_marlin(model, context.team)[1] if model.dialect != "marlin" else {}
+        return [finding("scale-flushed", lost, describe_flush(lost))] if lost else []
+
+    def check(verdict: Verdict) -> list[Finding]:
+        flushed = flushed_by_marlin() if verdict.kernel == "marlin" else []
+        return [*scale_sets.check_calibration(model, verdict.quantizes_expert_inputs), *flushed]
+
+    return fleet.findings_of(check) if model.has_data else []

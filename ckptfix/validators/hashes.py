@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ckptfix.findings import Finding, Refusal, finding
 from ckptfix.models.model import RECORD
 from ckptfix.progress import Progress
-from ckptfix.storage.checkpoint import CONFIG, ORDER_FILE, read_document
+from ckptfix.storage.checkpoint import CONFIG, MODEL_CARD, ORDER_FILE, read_document
 from ckptfix.storage.documents import Document, section
 from ckptfix.storage.manifest import Manifest
 from ckptfix.storage.sources import Source
@@ -42,8 +42,9 @@ def changed_files(
     source: Source, manifest: Manifest, to_hash: Iterable[str], team: Team, progress: Progress
 ) -> list[str]:
     """Return the files that are absent or have another size, and those among `to_hash` whose bytes differ."""
-    changed = [file for file, record in manifest.files.items() if source.sizes.get(file) != record.size]
-    paths = {file: path for file in to_hash if file not in changed and (path := source.path(file))}
+    records = {file: record for file, record in manifest.files.items() if file != MODEL_CARD}  # That is the user's.
+    changed = [file for file, record in records.items() if source.sizes.get(file) != record.size]
+    paths = {file: path for file in to_hash if file in records and file not in changed and (path := source.path(file))}
     progress.start("Checking hashes", sum(source.sizes[file] for file in paths))
     digests = team.map(lambda path: hash_file(path, progress.advance), list(paths.values()))
     return changed + [

@@ -55,16 +55,33 @@ def _has_template(files: dict[str, Source]) -> bool:
         return False
 
 
-def check_side_files(config: Document, files: dict[str, Source], source: Source) -> Iterator[Finding]:
-    """Report absent or hollow side files. `files` are the usable ones, each with the checkpoint that it is in."""
+def holds_only_side_files(source: Source) -> bool:
+    """Whether this is a tokenizer with no weights beside it."""
+    has_weights = any(file.endswith(".safetensors") for file in (*source.sizes, *source.dangling))
+    return not has_weights and any(name in source.sizes for name in TOKENIZERS)
+
+
+def _absent(config: Document, files: dict[str, Source]) -> list[str]:
     absent = []
     if not any(name in files for name in TOKENIZERS):
         absent.append(TOKENIZERS[0])
     if not _has_template(files):
         absent.append(TEMPLATES[0])
-    absent += [name for name in code_files(config) if name not in files]
-    if absent:
-        yield finding("side-file-missing", absent)
+    return absent + [name for name in code_files(config) if name not in files]
+
+
+def check_side_files(
+    config: Document, files: dict[str, Source], source: Source, reference: Source | None = None
+) -> Iterator[Finding]:
+    """Report absent or hollow side files. `files` are the usable ones, each with the checkpoint that it is in."""
+    absent = _absent(config, files)
+    left = _absent(config, usable_files(reference) | files) if reference and absent else absent
+    if offered := [name for name in absent if name not in left]:
+        fix = Remedy("Take it from the reference:", Command("convert", needs_reference=True))
+        yield finding("side-file-missing", offered, fix=fix)
+    if left:
+        lacks_too = "The reference lacks it too. Copy it from the original model."
+        yield finding("side-file-missing", left, fix=lacks_too if reference else None)
     unusable = {*source.sizes, *source.dangling} - usable_files(source).keys() - files.keys()
     if hollow := sorted(name for name in unusable if not name.endswith(".safetensors")):
         detail = "The file is empty, a Git LFS pointer, or a link to nothing."
@@ -86,7 +103,7 @@ def missing_stop_tokens(
     wanted: list[object] = []
     if reference:
         files = [file for file in (CONFIG, GENERATION_CONFIG) if file in reference.sizes]
-        wanted += stop_tokens({file: read_document(reference, file) for file in files})
+        wanted += stop_tokens({CONFIG: {}} | {file: read_document(reference, file) for file in files})
     for token, implied in family.implied_stop_tokens.items():
         if token in (*tokens, *wanted) and implied not in wanted:
             wanted.append(implied)
@@ -107,3 +124,9 @@ def check_stop_tokens_against(documents: dict[str, Document], family: Family, re
         detail = f"The reference has stop tokens that are gone here: {str(lost)[:80]}."
         fix = Remedy("Run:", Command("convert", needs_reference=True))
         yield finding("stop-token-missing", (GENERATION_CONFIG, "eos_token_id"), detail, fix=fix)
+
+
+def check_hollow_reference(reference: Source | None) -> Iterator[Finding]:
+    """Report a reference that has a config and no weights. It may be a failed download, meant for a comparison."""
+    if reference and holds_only_side_files(reference) and CONFIG in reference.sizes:
+        yield finding("reference-without-weights", "--reference")

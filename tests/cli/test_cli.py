@@ -54,7 +54,7 @@ def hostile(copy):
         ("inspect", NEMOTRON.relative_to(ROOT)),
         ("verify", "examples/gptoss-nvfp4", "--reference", "examples/gptoss-bf16", "--vllm", "none"),
         ("convert", GPTQ.relative_to(ROOT), "build/out", "--dry-run"),
-        *((command, "--help") for command in ("convert", "verify", "inspect", "probe", "explain")),
+        *((command, "--help") for command in ("serve", "convert", "verify", "inspect", "probe", "explain")),
     ],
     ids=str,
 )

@@ -251,7 +251,7 @@ def test_a_label_only_in_the_side_file(models):
 def test_a_guessed_gpu_warns_of_the_others(models):
     (warning,) = judge(models["int4-unpadded"], on(34, origins={"gpu": "assumed"})).findings
     assert (warning.code, warning.severity) == ("kernel-drops-bias", "warning")
-    assert "sm80, sm89, sm100, sm120" in warning.message
+    assert "sm80, sm89, sm100, sm110, sm120" in warning.message
 
 
 @pytest.mark.parametrize(("vllm", "serves"), [("0.19.1", False), ("0.36.0", True), ("1.2.0", True)])

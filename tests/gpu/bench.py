@@ -8,6 +8,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -35,6 +36,13 @@ ROOT = HERE.parents[1]
 CORPUS = Path(os.environ.get("CKPTFIX_CORPUS", ROOT.parent / "shared" / "corpus")).resolve()
 TOKENIZER = CORPUS / "gptoss-square-onecomp140-g64"
 TIME_LIMIT_S = 1800
+ON_ONE_GPU = {
+    "MASTER_ADDR": "127.0.0.1",
+    "LOCAL_RANK": "0",
+    "VLLM_DISABLE_PYNCCL": "1",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+}
 
 
 @dataclass
@@ -132,6 +140,23 @@ class Bench:
         finally:
             self._processes.discard(process)
 
+    def _call_ranks(self, arguments, log, environment, ranks):
+        """All the ranks share the one GPU, and so talk through gloo."""
+        if ranks == 1:
+            return self._call(arguments, log, environment)
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            environment = (
+                environment | ON_ONE_GPU | {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free.getsockname()[1])}
+            )
+        logs = [log, *(log.with_suffix(f".rank{rank}.log") for rank in range(1, ranks))]
+        with ThreadPoolExecutor(ranks) as pool:
+            return all(
+                pool.map(
+                    lambda rank: self._call(arguments, logs[rank], environment | {"RANK": str(rank)}), range(ranks)
+                )
+            )
+
     def _source(self, name):
         if name not in MADE:
             return folder_of(name)
@@ -188,10 +213,10 @@ class Bench:
         source = self._source(case.source)
         if case.layout:
             source = case.layout(source, self.folder / case.label)
-        output, fidelity, serve = source, "exact", ["vllm", "serve", str(source)]
+        output, fidelity, serve, needed = source, "exact", ["vllm", "serve", str(source)], {}
         if case.to != "exported":
             output, report = self._convert(source, case.to, **{"no_plugin": not case.plugin, **case.convert})
-            fidelity, serve = report.fidelity, report.serve
+            fidelity, serve, needed = report.fidelity, report.serve, report.serve_env if case.heeds_serve_env else {}
         assert serve[:2] == ["vllm", "serve"]
         flags = [*serve[3:], *case.flags, *(["--tokenizer", str(TOKENIZER)] if case.mode == "server" else [])]
         job = {"checkpoint": str(output), "flags": flags, "mode": case.mode, "prompts": self._prompts(case)}
@@ -204,9 +229,17 @@ class Bench:
         environment = {"VLLM_PLUGINS": "ckptfix" if case.plugin else "", "VLLM_LOGGING_LEVEL": "INFO"}
         environment |= {} if case.mode == "server" else {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         log, start = self.results / f"{self.vllm}-{case.name}.log", time.perf_counter()
-        self._call([HERE / "run_engine.py", work / "job.json"], log, environment | case.environment)
+        ranks = int(dict(pairwise(flags)).get("--tensor-parallel-size", 1))
+        self._call_ranks(
+            [HERE / "run_engine.py", work / "job.json"], log, environment | needed | case.environment, ranks
+        )
         served = (work / "facts.json").exists()
-        figures |= {"served": served, "fidelity": fidelity, "wall_s": round(time.perf_counter() - start)}
+        figures |= {
+            "served": served,
+            "serve_env": needed,
+            "fidelity": fidelity,
+            "wall_s": round(time.perf_counter() - start),
+        }
         if not served:
             return Outcome(output, log.read_text(), served, figures)
 

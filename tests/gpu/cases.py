@@ -1,7 +1,7 @@
 """What the GPU suite converts and serves. One line here is one start of the engine."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tests import layouts
 
@@ -34,6 +34,7 @@ class Case:
     flags: tuple[str, ...] = ()
     """For the engine, after those of the `serve` command that `convert` printed."""
     environment: dict = field(default_factory=dict)
+    heeds_serve_env: bool = True
     mode: str = "eager"
     """`eager`; `graphs` (compiled, with CUDA graphs); `server` (through `vllm serve`); `timed` (`graphs`, timed)."""
     oldest_vllm: str = "0.25"
@@ -124,8 +125,13 @@ OTHER_LAYOUTS = [
     stock("layout-dense-w4a8", "nemotron-dense-w4a8", "modelopt", environment=QUICK_START),
 ]
 
+# in_proj has 324 rows on each rank. The first is served with nothing but what convert prints.
+SPLIT_NEMOTRON = stock("nemotron-tp2", NEMOTRON, "modelopt", convert={"tp": 2}, oldest_vllm="0.32")
+SPLIT_ON_HUMMING = replace(SPLIT_NEMOTRON, label="nemotron-tp2-no-env", heeds_serve_env=False, flags=ON_MARLIN)
+
 # The cases that compile the most come first, as they run side by side.
 SERVED = [
+    SPLIT_NEMOTRON,
     stock("full-size", FULL_SIZE, "humming", mode="graphs"),
     Case("full-size", FULL_SIZE, "bf16", mode="graphs"),
     stock("modelopt049", GPT_OSS, "humming"),

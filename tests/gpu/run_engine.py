@@ -5,6 +5,7 @@ It imports nothing of ckptfix. If the plugin takes part, vLLM found it through t
 
 import fcntl
 import json
+import os
 import socket
 import statistics
 import subprocess
@@ -87,6 +88,11 @@ def run_offline(job):
 
     vocabulary = job["vocabulary"]
     options = engine_options(job) | as_keywords(job["flags"])
+    if "RANK" in os.environ:
+        from vllm.platforms import current_platform
+
+        type(current_platform).dist_backend = "gloo"
+        options |= {"distributed_executor_backend": "external_launcher", "disable_custom_all_reduce": True}
     llm = LLM(job["checkpoint"], skip_tokenizer_init=True, enable_prefix_caching=False, **options)
 
     def prefill(prompts):
@@ -145,6 +151,8 @@ def main():
     job = json.loads(path.read_text())
 
     def save(arrays, facts):
+        if os.environ.get("RANK", "0") != "0":
+            return
         np.savez(path.with_name("distributions.npz"), **arrays)
         path.with_name("facts.json").write_text(json.dumps(facts))
 

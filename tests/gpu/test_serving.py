@@ -82,6 +82,13 @@ def test_fp8_blocks_that_mamba_cuts_do_not_serve(bench, case):
     assert not (outcome.served and outcome.figures["median"] >= case.median)
 
 
+@for_each([cases.SPLIT_ON_HUMMING])
+def test_hummings_linear_kernel_stops_unless_it_is_disabled(bench, case):
+    outcome = bench.outcome(case)
+    assert not outcome.served
+    assert "assert self.pad_shape[1] % 8 == 0" in outcome.log
+
+
 @for_each([cases.NEEDS_PLUGIN])
 def test_vllm_without_the_plugin_refuses_by_name(bench, case):
     outcome = bench.outcome(case)

@@ -4,15 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 
 import ckptfix
 from benchmarks.checkpoints import NEMOTRON, QUANTIZATION_CONFIGS
 from ckptfix.models import family_of
-from ckptfix.operations import planning
-from ckptfix.operations.loading import load
 from tests import stand_ins
 from tests.support import codes, config_of, fixture, formats_of, named, shared
 
@@ -21,8 +18,8 @@ def published(path):
     return json.loads(shared(f"published/{path}").read_text())
 
 
-def assert_no_false_alarm(folder):
-    for deployment in ({"vllm": "none"}, {"gpu": "h100"}):
+def assert_no_false_alarm(folder, tp=1):
+    for deployment in ({"vllm": "none"}, {"gpu": "h100", "tp": tp}):
         assert codes(ckptfix.verify(folder, quick=True, **deployment)) == set()
 
 
@@ -37,9 +34,7 @@ def test_gpt_oss(name, parameters, tmp_path):
 
 
 def assert_converts(folder, target, **options):
-    """Planned from the headers, as for a Hub repository: the values here are all zero."""
-    with mock.patch.object(planning, "load", lambda source, order, **_: load(source, order, headers_only=True)):
-        report = ckptfix.convert(folder, folder.parent / "out", dry_run=True, gpu="h100", **options)
+    report = stand_ins.planned(folder, folder.parent / "out", gpu="h100", **options)
     assert (report.ok, report.target) == (True, target), report.findings
     assert report.fidelity != "lossy"
 
@@ -143,7 +138,7 @@ def test_super(tmp_path):
     config = published("nemotron-3-super/config.json")
     tensors = stand_ins.nemotron_tensors(family_of(config).architecture(config), lambda name: False, kv_scales=False)
     folder = stand_ins.write_sparse(tmp_path / "super", config, tensors)
-    assert_no_false_alarm(folder)
+    assert_no_false_alarm(folder, tp=4)
     assert ckptfix.inspect(folder).parameters == pytest.approx(123.6e9, rel=0.01)
 
 

@@ -199,7 +199,7 @@ def test_a_current_destination_is_left_alone(copy, out):
 def test_a_stale_destination_needs_force(change, copy, out, monkeypatch):
     source = copy(EXAMPLE)
     ckptfix.convert(source, out)
-    options = {"options": {"gate_up": "up-first"}, "deployment": {"gpu": "a100"}}.get(change, {})
+    options = {"options": {"gate_up": "up-first"}, "deployment": {"no_plugin": True}}.get(change, {})
     if change in ("source", "output"):
         (out / "ckptfix.json").touch()
         _change_one_weight(source if change == "source" else out)

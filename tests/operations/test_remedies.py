@@ -33,11 +33,11 @@ def test_a_remedy_whose_prose_mentions_tp_keeps_the_tp(tmp_path, out):
 
 def test_the_deployment_reaches_the_command_from_flags_variables_and_the_manifest(out, monkeypatch):
     monkeypatch.setenv("CKPTFIX_GPU", "a100")
-    assert one(ckptfix.verify(EXAMPLE, ep=True), "keys-skipped").command[4:] == ["--gpu", "sm80", "--ep"]
+    assert one(ckptfix.verify(EXAMPLE, ep=True), "keys-skipped").command[4:] == ["--gpu", "a100", "--ep"]
     ckptfix.convert(EXAMPLE, out, tp=2)
     monkeypatch.delenv("CKPTFIX_GPU")
     command = one(ckptfix.verify(out, no_plugin=True), "plugin-missing").command
-    assert command[2:] == [str(out), "DST", "--gpu", "sm80", "--tp", "2", "--no-plugin"]
+    assert command[2:] == [str(out), "DST", "--gpu", "a100", "--tp", "2", "--no-plugin"]
 
 
 def test_a_remedy_can_leave_a_flag_out(out):
@@ -49,7 +49,7 @@ def test_a_remedy_can_leave_a_flag_out(out):
 
 def test_a_refusal_of_convert_repeats_its_options(out):
     (item,) = ckptfix.convert(EXAMPLE, out, to="int4", pad_hidden=256, gpu="b200").findings
-    assert item.command[2:] == [str(EXAMPLE), str(out), "--gpu", "sm100", "--pad-hidden", "256", "--to", "nvfp4"]
+    assert item.command[2:] == [str(EXAMPLE), str(out), "--gpu", "b200", "--pad-hidden", "256", "--to", "nvfp4"]
     run(item.command, out)
     stale = one(ckptfix.convert(EXAMPLE, out, to="bf16"), "destination-stale")
     run(stale.command, out)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.modules import ModuleClass, ModuleTraits
-from ckptfix.engines.vllm.releases import GENERATIONS, nearest_release
+from ckptfix.engines.vllm.releases import generation_of, nearest_release
 from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
+from ckptfix.engines.vllm.server import Server
 from ckptfix.formats.schemes import Dense, Fp8, Integer
 from ckptfix.models.architecture import Family
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
@@ -16,12 +17,22 @@ from ckptfix.models.slots import ROW_PARALLEL_ROLES
 class Case:
     """One class of modules, in one model, on one deployment."""
 
-    model: Model
-    deployment: Deployment
-    loader: Loader
+    server: Server
     module_class: ModuleClass
     kernel: str | None = None
     """The MoE kernel, for routed experts that have one."""
+
+    @property
+    def model(self) -> Model:
+        return self.server.model
+
+    @property
+    def deployment(self) -> Deployment:
+        return self.server.deployment
+
+    @property
+    def loader(self) -> Loader:
+        return self.server.loader
 
     @property
     def traits(self) -> ModuleTraits:
@@ -33,8 +44,7 @@ class Case:
 
     @property
     def generation(self) -> int:
-        """vLLM treats sm_86 as sm_80, sm_103 as sm_100 and sm_121 as sm_120."""
-        return max((sm for sm in GENERATIONS if sm <= self.deployment.sm), default=GENERATIONS[0])
+        return generation_of(self.deployment)
 
     @property
     def family(self) -> Family:
@@ -55,6 +65,15 @@ class Case:
     @property
     def experts(self) -> bool:
         return self.traits.kind == "experts"
+
+    @property
+    def is_attention(self) -> bool:
+        return self.traits.role == "qkv_proj"
+
+    @property
+    def is_once(self) -> bool:
+        """True for one class in each model, which stands for the whole of it."""
+        return self.traits.kind == "lm_head"
 
     @property
     def format(self) -> str:

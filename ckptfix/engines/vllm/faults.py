@@ -2,6 +2,7 @@
 
 from ckptfix.engines.vllm.kernels import BACKENDS
 from ckptfix.engines.vllm.rule import AT_BACKEND, Rule, stored
+from ckptfix.engines.vllm.workaround import dropping, on_backend
 from ckptfix.remedies import by_converting
 
 KERNEL_CHOICE = (
@@ -13,9 +14,10 @@ KERNEL_CHOICE = (
         "({c.deployment.gpu}) and their size on a rank ({c.local_shape[0]} x {c.local_shape[1]}).",
         where=AT_BACKEND,
         fix=by_converting(
-            "Leave out --moe-backend, or run ckptfix convert with the same deployment options.",
+            "ckptfix convert, with the same deployment and no --moe-backend, chooses a kernel that runs them.",
             without=("--to", "--moe-backend"),
         ),
+        workaround=dropping("--moe-backend"),
         summary="The MoE backend that was asked for cannot run these experts on this GPU.",
     ),
     Rule(
@@ -50,7 +52,7 @@ KERNEL_FAULTS = (
         "Only Marlin takes experts with one scale for each row; on {c.kernel}, vLLM stops at start-up.",
         where=stored("scales"),
         fix=by_converting("ckptfix convert regroups them exactly."),
-        workaround="marlin",
+        workaround=on_backend("marlin"),
         summary="Only Marlin takes experts with one scale for each row.",
     ),
 )

@@ -11,7 +11,7 @@ BACKENDS = (
     *("marlin", "humming", "triton", "cutlass", "emulation"),
     *("flashinfer_trtllm", "flashinfer_cutlass", "flashinfer_cutedsl"),
 )
-_BLACKWELL, _FROM_HOPPER, _FROM_ADA = (100, 120), (90, 100, 120), (89, 90, 100, 120)
+_BLACKWELL, _FROM_HOPPER, _FROM_ADA = (100, 120), (90, 100, 120), (89, 90, 100, 110, 120)
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ def _ungated(case: Case) -> bool:
 
 def _without_dp(case: Case) -> bool:
     return case.deployment.dp == 1
+
+
+def _cutlass_takes_nvfp4(case: Case) -> bool:
+    return case.release >= 32 or not case.exchanges_tokens
 
 
 def _trtllm_takes_fp8(case: Case) -> bool:
@@ -89,7 +93,8 @@ KERNELS: dict[str, tuple[Kernel, ...]] = {
         Kernel("flashinfer_cutedsl", (100,), since(28)),
         Kernel("flashinfer_cutedsl", (100,), since(27), _ungated),
         Kernel("flashinfer_cutlass", _BLACKWELL),
-        Kernel("cutlass", _BLACKWELL, takes=lambda case: case.release >= 32 or not case.exchanges_tokens),
+        Kernel("cutlass", _BLACKWELL, takes=_cutlass_takes_nvfp4),
+        Kernel("cutlass", (110,), before(34), _cutlass_takes_nvfp4),
         *_WEIGHT_ONLY,
         Kernel("emulation", takes=lambda case: _ungated(case) or case.release < 25),
     ),

@@ -7,6 +7,7 @@ from ckptfix.engines.vllm.kernels import quantizes_activations
 from ckptfix.engines.vllm.releases import before, since
 from ckptfix.engines.vllm.requirements import FIRST_WITH_PLUGIN, FIRST_WITH_QUANTIZED_LM_HEAD, NVFP4_GROUP
 from ckptfix.engines.vllm.rule import AT_METHOD, UPGRADE, Rule, config_key, stored
+from ckptfix.engines.vllm.workaround import on_backend
 from ckptfix.remedies import by_converting
 from ckptfix.storage.documents import section, texts
 
@@ -73,6 +74,15 @@ PLUGIN = (
 
 MODELOPT = (
     Rule(
+        "vllm-too-old-for-mixed-precision",
+        "engine-cannot-load",
+        lambda c: c.algorithm == "MIXED_PRECISION" and c.is_once and c.deployment.release < (0, 17),
+        "vLLM reads ModelOpt's MIXED_PRECISION from 0.17.",
+        (20,),
+        where=_ALGORITHM,
+        fix=UPGRADE,
+    ),
+    Rule(
         "vllm-no-modelopt-mxfp4",
         "engine-cannot-load",
         lambda c: c.dialect == "modelopt" and c.format == "mxfp4",
@@ -101,7 +111,7 @@ MODELOPT = (
         "parameters-unfilled",
         lambda c: c.experts and quantizes_activations(c) and not c.traits.has_input_scale,
         "{vllm} would run these experts on {c.kernel}, which reads input scales, and there are none.",
-        workaround="marlin",
+        workaround=on_backend("marlin"),
         summary="The experts' kernel reads input scales, and the checkpoint has none.",
     ),
     Rule(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import CheckpointTraits, Suspect
-from ckptfix.engines.vllm import faults, formats, loading, sizes
+from ckptfix.engines.vllm import faults, formats, linear_kernels, loading, settings, sizes
 from ckptfix.engines.vllm.requirements import Loader
 from ckptfix.engines.vllm.rule import Rule
 from ckptfix.models.architecture import Architecture
@@ -17,6 +17,8 @@ class Profile:
 
     family: str
     loader: Loader
+    reasoning_parser: str
+    tool_parser: str
     wrappers: tuple[str, ...] = ()
     """The multimodal classes around this family that vLLM has."""
     needs_remote_code: Callable[[Architecture], bool] = lambda architecture: False
@@ -32,6 +34,7 @@ class Profile:
         return (
             *loading.PLUGIN,
             *self.loading_rules,
+            *settings.RULES,
             *formats.RULES,
             *loading.MODELOPT,
             *loading.GPTQ_AND_COMPRESSED_TENSORS,
@@ -40,4 +43,5 @@ class Profile:
             *faults.KERNEL_CHOICE,
             *self.kernel_rules,
             *faults.KERNEL_FAULTS,
+            *linear_kernels.RULES,
         )

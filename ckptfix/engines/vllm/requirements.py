@@ -31,6 +31,8 @@ class Loader:
     """Whether ranks can share a key and value head, where there are fewer heads than ranks."""
     divides_intermediate_under_ep: bool
     """Whether it asserts that the intermediate size divides among all GPUs, even where no expert is split."""
+    has_attention_sinks: bool
+    slides_every_other_layer: bool
     needs_marlin_for_integers: bool
     """Whether the other integer kernels that vLLM would fall back on serve this family wrongly."""
 

@@ -8,8 +8,10 @@ from ckptfix.codes import CODES, Severity
 from ckptfix.engines.interface import RuleDescription
 from ckptfix.engines.vllm.case import Case
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, describe_releases
+from ckptfix.engines.vllm.workaround import Workaround
 from ckptfix.findings import Finding, finding
 from ckptfix.remedies import Remedy, by_converting
+from ckptfix.storage.documents import Document
 
 UPGRADE = by_converting("Upgrade vLLM, or run ckptfix convert with the same --vllm.", without=("--to",))
 
@@ -35,10 +37,19 @@ class Rule:
     where: Callable[[Case], Sequence[str]] = lambda case: case.module_class.keys("codes")
     severity: Severity | None = None
     fix: Remedy | str | None = None
-    workaround: str | None = None
-    """The --moe-backend that avoids it."""
+    workaround: Workaround | Callable[[Case], Workaround | None] | None = None
+    config_repair: Callable[[Case], Document] = lambda case: {}
+    """The settings that `convert` should write in the config, which mean the same and avoid it."""
     avoided_in_bf16: bool = False
     """Whether `convert` should dequantize the linear layers that meet it."""
+
+    @property
+    def is_error(self) -> bool:
+        return (self.severity or CODES[self.code].severity) == "error"
+
+    def workaround_for(self, case: Case) -> Workaround | None:
+        """Return the change to the command that should avoid it."""
+        return self.workaround(case) if callable(self.workaround) else self.workaround
 
     def applies(self, case: Case) -> bool:
         """Whether the case meets this fault."""
@@ -49,19 +60,19 @@ class Rule:
             return "measured"
         return "reported" if release in self.reported else "source"
 
-    def _remedy(self, workaround_works: bool) -> Remedy:
-        fix = self.fix or ("" if workaround_works else CODES[self.code].remedy)
+    def _remedy(self, workaround: Workaround | None) -> Remedy:
+        fix = self.fix or ("" if workaround else CODES[self.code].remedy)
         remedy = Remedy(fix) if isinstance(fix, str) else fix
-        return remedy.after(f"Serve with --moe-backend {self.workaround}.") if workaround_works else remedy
+        return remedy.after(f"Serve {workaround.describe()}.") if workaround else remedy
 
-    def report(self, case: Case, workaround_works: bool) -> Finding:
+    def report(self, case: Case, workaround: Workaround | None) -> Finding:
         """Make the finding for a case that the rule applies to."""
         return finding(
             self.code,
             self.where(case),
             self.says.format(c=case, vllm=f"vLLM 0.{case.release}"),
             severity=self.severity,
-            fix=self._remedy(workaround_works),
+            fix=self._remedy(workaround),
             evidence=self._evidence(case.release),
             rule=self.name,
         )
@@ -78,7 +89,7 @@ class Rule:
             code=self.code,
             severity=self.severity or CODES[self.code].severity,
             summary=self.summary or self.says.format(vllm="vLLM"),
-            fix=self._remedy(workaround_works=self.workaround is not None).text(),
+            fix=self._remedy(None if callable(self.workaround) else self.workaround).text(),
             releases=f"vLLM {describe_releases(self.releases)}",
             evidence=evidence,
         )

@@ -5,6 +5,7 @@ from math import lcm
 
 from ckptfix.engines.kernel_sizes import HUMMING, MARLIN
 from ckptfix.engines.vllm.case import Case
+from ckptfix.engines.vllm.linear_kernels import fits_machete
 from ckptfix.engines.vllm.releases import before, since
 from ckptfix.engines.vllm.requirements import FIRST_TO_PAD_SHARES
 from ckptfix.engines.vllm.rule import Rule, config_key, stored
@@ -85,8 +86,7 @@ def _no_integer_linear_kernel(case: Case) -> bool:
     rows, columns = case.local_shape
     marlin = rows % MARLIN.tile == 0 and columns % MARLIN.wide_tile == 0
     marlin = marlin and (case.traits.per_channel or case.group in MARLIN.groups)
-    machete = case.generation == 90 and rows % 128 == 0 and columns % 64 == 0 and case.group in (1, 64, 128)
-    return not (marlin or machete)
+    return not (marlin or fits_machete(case))
 
 
 PARALLEL = (

@@ -1,86 +1,39 @@
-"""Apply the rules: whether a stored model serves on a deployment."""
+"""Apply the rules: whether a stored model serves on a deployment, and under which flags it would."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterator
+from dataclasses import replace
 
 from ckptfix.engines.deployment import NEWEST_VLLM, Deployment
+from ckptfix.engines.gpus import UNKNOWN
 from ckptfix.engines.interface import Verdict
-from ckptfix.engines.modules import ModuleClass, module_classes
-from ckptfix.engines.vllm import sizes
+from ckptfix.engines.vllm import fitting, memory, sizes, unknowns
 from ckptfix.engines.vllm.case import Case
-from ckptfix.engines.vllm.kernels import BACKENDS, choose_kernel, quantizes_activations
+from ckptfix.engines.vllm.kernels import quantizes_activations
 from ckptfix.engines.vllm.profile import Profile
-from ckptfix.engines.vllm.releases import GENERATIONS, NEWEST, OLDEST, nearest_release
 from ckptfix.engines.vllm.rule import Rule
-from ckptfix.findings import Finding, finding, fold
+from ckptfix.engines.vllm.trial import Trial
+from ckptfix.engines.vllm.workaround import Workaround
+from ckptfix.findings import Finding, fold
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.models.slots import QKV_ROLES
+from ckptfix.remedies import Remedy, by_converting, by_verifying
 
-_LOADS_KV_SCALES = ("modelopt", "compressed-tensors", "fp8", *PLUGIN_DIALECTS)
-
-
-@dataclass(frozen=True)
-class _Trial:
-    """A model's modules on one deployment, and the rules that they meet there."""
-
-    profile: Profile
-    model: Model
-    module_classes: list[ModuleClass]
-    deployment: Deployment
-
-    def on(self, deployment: Deployment) -> "_Trial":
-        return replace(self, deployment=deployment)
-
-    def cases(self) -> list[Case]:
-        cases = [Case(self.model, self.deployment, self.profile.loader, modules) for modules in self.module_classes]
-        return [replace(case, kernel=choose_kernel(case)) if case.experts else case for case in cases]
-
-    def met(self) -> list[tuple[Rule, Case]]:
-        cases = self.cases()
-        return [(rule, case) for rule in self.profile.rules for case in cases if rule.applies(case)]
-
-    def rules(self) -> set[Rule]:
-        return {rule for rule, _ in self.met()}
-
-    def workaround_works(self, rule: Rule) -> bool:
-        """Whether the rule's backend clears it here, and brings no new trouble."""
-        if rule.workaround is None:
-            return False
-        with_backend = self.on(replace(self.deployment, moe_backend=rule.workaround))
-        return with_backend.rules() <= self.rules() - {rule}
-
-    def report(self, rule: Rule, case: Case) -> Finding:
-        return rule.report(case, self.workaround_works(rule))
+_TP_DEGREES = (1, 2, 4, 8, 16)
+_FIRST_TO_HEED_CACHE_FLAG = 25
+_CACHE_FAULTS = ("kv-cache-unsupported", "kv-scales-uncalibrated", "kv-scale-too-small", "kv-scales-missing")
 
 
-def _unknown_settings(deployment: Deployment) -> Iterator[Finding]:
-    if deployment.moe_backend not in (None, *BACKENDS):
-        yield finding("backend-unknown", f"--moe-backend {deployment.moe_backend}", rule="backend-unknown")
-    if deployment.release != (0, nearest := nearest_release(deployment)):
-        detail = f"ckptfix knows vLLM 0.{OLDEST} to 0.{NEWEST}, and judges {deployment.vllm} as 0.{nearest}."
-        yield finding("vllm-unknown", "--vllm", detail, rule="vllm-unknown")
-
-
-def _on_other_gpus(trial: _Trial) -> Iterator[Finding]:
+def _on_other_gpus(trial: Trial) -> Iterator[Finding]:
     """Where the GPU is a guess, report what other GPUs would meet, one step less severely."""
-    known, found = trial.rules(), {}
-    gpus: dict[Rule, dict[str, None]] = {}
-    for sm in GENERATIONS:
-        other = trial.on(replace(trial.deployment, gpu=f"sm{sm}"))
-        for rule, case in other.met():
-            if rule not in known:
+    found, gpus = {}, dict[Rule, dict[str, None]]()
+    for other in trial.on_each_generation():
+        for rule, case in other.met:
+            if rule not in trial.rules:
                 found[rule] = other.report(rule, case)
                 gpus.setdefault(rule, {})[other.deployment.gpu] = None
     for rule, item in found.items():
         message = f"The GPU is a guess; give --gpu. On {', '.join(gpus[rule])}: {item.message}"
         yield replace(item, severity="warning" if item.severity == "error" else "info", message=message)
-
-
-def kv_cache_dtype(model: Model) -> str | None:
-    """Return the --kv-cache-dtype to serve with. A format that is not judged is overridden, as vLLM would obey it."""
-    if model.kv_cache is None or model.dialect not in _LOADS_KV_SCALES:
-        return None
-    return "fp8" if model.kv_cache == "fp8" else "bfloat16"
 
 
 def _linears(case: Case) -> list[str]:
@@ -90,31 +43,99 @@ def _linears(case: Case) -> list[str]:
     return modules
 
 
-def judge(profile: Profile, model: Model, deployment: Deployment) -> Verdict:
+def _may_apply(workaround: Workaround, item: Finding, deployment: Deployment, ignored: Container[str]) -> bool:
+    """ckptfix's own --moe-backend says what to convert for, and --ignore keeps a flag as the user gave it."""
+    is_fixed = deployment.moe_backend and deployment.origins.get("moe_backend", "flag") in ("flag", "environment")
+    if is_fixed and "--moe-backend" in workaround.flags:
+        return False
+    return not (item.named_in(ignored) and workaround.overrules_the_user(deployment))
+
+
+def _as_corrected(item: Finding, workaround: Workaround, is_loud: bool) -> Finding:
+    corrected = replace(item, code="flag-corrected", severity="warning" if is_loud else "info")
+    return corrected.with_remedy(f"Nothing to do: the printed command serves it {workaround.describe()}.")
+
+
+def _worked_around(trial: Trial, ignored: Container[str]) -> tuple[Trial, list[Finding]]:
+    """Apply workarounds one by one, as each may change what the next must be."""
+    corrections = []
+    for rule, first in trial.met:
+        case = next((case for met, case in trial.met if met is rule and case.traits == first.traits), None)
+        workaround = case and trial.workaround(rule, case)
+        if case and workaround and _may_apply(workaround, item := trial.report(rule, case), trial.deployment, ignored):
+            corrections.append(_as_corrected(item, workaround, workaround.overrules_the_user(trial.deployment)))
+            trial = trial.changed_by(workaround)
+    return trial, corrections
+
+
+def _at_larger_tp(trial: Trial) -> Remedy | None:
+    for tp in (degree for degree in _TP_DEGREES if degree > trial.deployment.tp):
+        larger = _worked_around(trial.on(replace(trial.deployment, tp=tp)), ())[0]
+        budget = larger.budget
+        if budget and budget.economy() is not None and not larger.rules & set(sizes.PARALLEL):
+            needs_converting = any(rule.is_error for rule in larger.rules)
+            remedy = by_converting if needs_converting else by_verifying
+            return remedy(f"As they are, they fit from TP {tp}:", "--tp", str(tp))
+    return None
+
+
+def _fitted(trial: Trial, ignored: Container[str]) -> tuple[Trial, list[Finding], list[Finding]]:
+    """Return the trial under flags that fit its card, what did not fit before, and the corrections made."""
+    if (budget := trial.budget) is None:
+        return trial, [], []
+    if (economy := budget.economy()) is None:
+        fix = _at_larger_tp(trial)
+        return trial, [fitting.weights_do_not_fit(budget.weight_bytes, budget.granted_bytes, trial.deployment, fix)], []
+    findings, corrections = [], []
+    for item, workaround in fitting.corrections(budget, economy, ignored):
+        findings.append(item)
+        if workaround.flags:
+            corrections.append(_as_corrected(item, workaround, is_loud=True))
+            trial = trial.changed_by(workaround)
+    return trial, findings, corrections
+
+
+def _overruled_codes(trial: Trial) -> Iterator[str]:
+    server = trial.server
+    if server.asked_dtype:
+        yield "dtype-float16"
+    if (
+        server.choice("--kv-cache-dtype")
+        and server.has_plain_cache
+        and trial.cases[0].release >= _FIRST_TO_HEED_CACHE_FLAG
+    ):
+        yield from _CACHE_FAULTS
+
+
+def judge(profile: Profile, model: Model, deployment: Deployment, ignored: Container[str]) -> Verdict:
     """Apply the family's rules to the model as stored."""
-    trial = _Trial(profile, model, module_classes(model), deployment)
-    met = trial.met()
-    findings = [*(trial.report(rule, case) for rule, case in met), *_unknown_settings(deployment)]
-    if deployment.origins.get("gpu") == "assumed":
+    trial = Trial(profile, model, deployment)
+    findings = [*(trial.report(rule, case) for rule, case in trial.met), *unknowns.unknown_settings(deployment)]
+    if deployment.origins.get("gpu") == "assumed" or deployment.gpu == UNKNOWN:
         findings += _on_other_gpus(trial)
-    # A backend that the user named is theirs to change.
-    backends = [rule.workaround for rule, _ in met if not deployment.moe_backend and trial.workaround_works(rule)]
-    experts = sorted((case for case in trial.cases() if case.experts), key=lambda case: not case.quantized)
+    corrected, corrections = _worked_around(trial, ignored)
+    corrected, unfit, fitted = _fitted(corrected, ignored)
+    budget = trial.budget
+    experts = sorted((case for case in trial.cases if case.experts), key=lambda case: not case.quantized)
     return Verdict(
-        findings=fold(findings),
-        kernel=experts[0].kernel if experts else None,
+        findings=fold([*findings, *unfit]),
+        not_checked=tuple(unknowns.not_judged(deployment)),
+        kernel=experts[0].kernel if experts and deployment.has_capability else None,
         quantizes_expert_inputs=any(map(quantizes_activations, experts)),
         quantized_linear_inputs=() if model.dialect in PLUGIN_DIALECTS else deployment.input_formats,
-        quantizes_kv_cache=kv_cache_dtype(model) == "fp8",
-        unfit_matrices=tuple(name for rule, case in met if rule.avoided_in_bf16 for name in _linears(case)),
-        workaround=replace(deployment, moe_backend=backends[0]) if backends else None,
+        quantizes_kv_cache=trial.server.has_fp8_cache,
+        overruled_codes=tuple(_overruled_codes(trial)),
+        unfit_matrices=tuple(name for rule, case in trial.met if rule.avoided_in_bf16 for name in _linears(case)),
+        config_repairs={key: value for rule, case in trial.met for key, value in rule.config_repair(case).items()},
+        memory=budget.summary() if budget else memory.on_unknown_card(trial.server, trial.weight_bytes),
+        workaround=corrected.deployment if corrections or fitted else None,
+        corrections=fold([*corrections, *fitted]),
     )
 
 
 def working_tp_degrees(profile: Profile, model: Model, deployment: Deployment) -> list[int]:
     """Return the TP degrees, up to 16, that the stored sizes allow. What fails at any degree is not counted."""
     deployment = replace(deployment, vllm=deployment.vllm or NEWEST_VLLM)
-    trial = _Trial(profile, model, module_classes(model), deployment)
-    met = {tp: trial.on(replace(deployment, tp=tp)).rules() for tp in (1, 2, 4, 8, 16)}
-    unrelated = met[1] - set(sizes.RULES)
-    return [tp for tp, rules in met.items() if all(rule.severity == "warning" for rule in rules - unrelated)]
+    trials = {tp: _worked_around(Trial(profile, model, replace(deployment, tp=tp)), ())[0] for tp in _TP_DEGREES}
+    unrelated = trials[1].rules - set(sizes.RULES)
+    return [tp for tp, trial in trials.items() if not any(rule.is_error for rule in trial.rules - unrelated)]

@@ -1,5 +1,7 @@
 """gpt-oss in vLLM, whose loader for it maps a fixed list of keys, and whose kernels often lack its biases."""
 
+from math import isclose, log
+
 from ckptfix.codes.entry import CONVERT
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import CheckpointTraits, Suspect
@@ -8,12 +10,16 @@ from ckptfix.engines.vllm.profile import Profile
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, before, since
 from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
 from ckptfix.engines.vllm.rule import AT_BACKEND, AT_METHOD, UPGRADE, Rule, config_key, stored
+from ckptfix.engines.vllm.workaround import on_backend, setting
 from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, SWIGLU_LIMIT
 from ckptfix.models.model import PLUGIN_DIALECTS
 from ckptfix.remedies import Remedy, by_converting
+from ckptfix.storage.documents import Document, section
 
 _SCALES = stored("scales", "global_scale", "input_scale")
 _EPSILON = 1e-5
+_YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0}
+_FIRST_VERSION = (0, 10, 1)
 
 
 def _modelopt_experts(case: Case) -> bool:
@@ -49,6 +55,41 @@ def _ignored_settings(case: Case) -> list[str]:
     return [key for key, value in fixed.items() if settings[key] not in (value, None)]
 
 
+def _rope_key(case: Case) -> str:
+    return "rope_scaling" if section(case.model.config, "rope_scaling") else "rope_parameters"
+
+
+def _absent_betas(case: Case) -> list[str]:
+    rope = section(case.model.config, _rope_key(case))
+    is_yarn = case.model.architecture.settings["rope_type"] == "yarn"
+    return [key for key in _YARN_DEFAULTS if case.is_once and is_yarn and rope.get(key) is None]
+
+
+def _with_betas(case: Case) -> Document:
+    betas = {key: _YARN_DEFAULTS[key] for key in _absent_betas(case)}
+    return {_rope_key(case): section(case.model.config, _rope_key(case)) | betas}
+
+
+def _ignored_rope(case: Case) -> list[str]:
+    """With no rope settings at all, transformers supplies the family's YaRN."""
+    settings = case.model.architecture.settings
+    if not case.is_once or not section(case.model.config, _rope_key(case)):
+        return []
+    if settings["rope_type"] != "yarn":
+        return ["rope_type"]
+    stated, factor = settings["attention_factor"], settings["factor"]
+    if stated is None or not isinstance(factor, int | float):
+        return []
+    is_usual = isinstance(stated, int | float) and isclose(stated, 0.1 * log(max(factor, 1)) + 1, rel_tol=1e-3)
+    return [] if is_usual else ["attention_factor"]
+
+
+def _overflows(case: Case) -> bool:
+    """Where vLLM refuses float16 outright, another rule says so."""
+    is_refused = case.dialect in ("mxfp4", *PLUGIN_DIALECTS)
+    return case.is_once and case.server.asked_dtype == "float16" and not is_refused
+
+
 def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell: bool) -> Suspect | None:
     if traits.expert_format == "nvfp4" and traits.dialect not in PLUGIN_DIALECTS:
         cause = "Likely cause: vLLM's Marlin path scales gpt-oss's NVFP4 down bias wrongly, and pads between its rows."
@@ -59,6 +100,60 @@ def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell:
         return Suspect(cause, remedy, "source", "vllm-cutlass-reads-halves")
     return None
 
+
+_SETTINGS = (
+    Rule(
+        "vllm-too-old-for-gpt-oss",
+        "engine-cannot-load",
+        lambda c: c.is_once and c.deployment.version < _FIRST_VERSION,
+        "vLLM has gpt-oss from 0.10.1.",
+        (20,),
+        where=config_key("--vllm"),
+        fix="Upgrade vLLM.",
+    ),
+    Rule(
+        "vllm-yarn-betas-absent",
+        "engine-cannot-load",
+        lambda c: bool(_absent_betas(c)),
+        "vLLM reads YaRN's beta_fast and beta_slow with no default, and stops with a KeyError.",
+        where=_absent_betas,
+        config_repair=_with_betas,
+    ),
+    Rule(
+        "vllm-always-yarn",
+        "setting-ignored",
+        lambda c: bool(_ignored_rope(c)),
+        "vLLM always builds gpt-oss's rope as YaRN, with the attention factor that its scaling factor implies.",
+        where=_ignored_rope,
+    ),
+    Rule(
+        "vllm-attention-biases-unfilled",
+        "parameters-unfilled",
+        lambda c: c.is_once and not c.model.architecture.flag("attention_bias", True),
+        "vLLM always builds gpt-oss's attention with biases, and this model has none.",
+        where=config_key("attention_bias"),
+        config_repair=lambda c: {"attention_bias": True},
+    ),
+    Rule(
+        "vllm-dense-float16-overflows",
+        "flag-conflict",
+        lambda c: _overflows(c) and c.dialect == "dense",
+        "Dense gpt-oss is reported to overflow in float16.",
+        reported=EVERY_RELEASE,
+        where=config_key("--dtype"),
+        workaround=setting("--dtype", "bfloat16"),
+    ),
+    Rule(
+        "vllm-float16-may-overflow",
+        "flag-conflict",
+        lambda c: _overflows(c) and c.dialect != "dense",
+        "Dense gpt-oss is reported to overflow in float16, and a quantized one has the same activations.",
+        reported=EVERY_RELEASE,
+        where=config_key("--dtype"),
+        severity="warning",
+        workaround=setting("--dtype", "bfloat16"),
+    ),
+)
 
 _LOADING = (
     Rule(
@@ -161,7 +256,7 @@ _KERNELS = (
         fix=by_converting(
             "ckptfix convert pads the hidden size, so that Marlin runs them.", without=("--to", "--moe-backend")
         ),
-        workaround="humming",
+        workaround=on_backend("humming"),
         summary="Integer experts that Marlin does not take run on Triton, which leaves out their biases.",
     ),
     Rule(
@@ -170,7 +265,7 @@ _KERNELS = (
         lambda c: not c.quantized and c.kernel == "flashinfer_cutlass",
         "{vllm} would run these dense experts on FlashInfer CUTLASS, which takes their interleaved rows for halves.",
         where=stored("bias"),
-        workaround="triton",
+        workaround=on_backend("triton"),
         fix="From 0.25, vLLM chooses Triton for them unless told otherwise.",
     ),
     Rule(
@@ -185,7 +280,7 @@ _KERNELS = (
         where=config_key("group_size"),
         severity="warning",
         fix="Leaving that variable unset does as well.",
-        workaround="marlin",
+        workaround=on_backend("marlin"),
     ),
     Rule(
         "vllm-trtllm-buffer-size",
@@ -202,7 +297,7 @@ _KERNELS = (
             "--pad-hidden",
             str(TRTLLM_WIDTH),
         ),
-        workaround="marlin",
+        workaround=on_backend("marlin"),
         summary="With DP and EP, FlashInfer TRTLLM's output and its padded buffer differ in size, so vLLM stops at "
         "start-up (vLLM issue 52051).",
     ),
@@ -234,9 +329,13 @@ PROFILE = Profile(
         skips_unknown_kv_scales=False,
         repeats_kv_heads=False,
         divides_intermediate_under_ep=True,
+        has_attention_sinks=True,
+        slides_every_other_layer=True,
         needs_marlin_for_integers=True,  # Triton leaves out the expert biases.
     ),
-    loading_rules=_LOADING,
+    reasoning_parser="openai_gptoss",
+    tool_parser="openai",
+    loading_rules=(*_SETTINGS, *_LOADING),
     kernel_rules=_KERNELS,
     suspect=_suspect,
 )

@@ -1,16 +1,20 @@
 """Nemotron-H in vLLM, which loads it through its general paths."""
 
+from importlib import metadata
+
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import CheckpointTraits, Suspect
 from ckptfix.engines.vllm.case import Case
 from ckptfix.engines.vllm.profile import Profile
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, before
 from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
-from ckptfix.engines.vllm.rule import AT_BACKEND, Rule, config_key
+from ckptfix.engines.vllm.rule import AT_BACKEND, Rule, config_key, stored
+from ckptfix.engines.vllm.workaround import on_backend, setting
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.families.nemotron_h import FAMILY
 from ckptfix.models.model import PLUGIN_DIALECTS
-from ckptfix.remedies import Remedy
+from ckptfix.remedies import Remedy, by_converting
+from ckptfix.storage.documents import Document, texts
 
 _REPORTED = (26, 27)
 _OTHERS = set(EVERY_RELEASE) - set(_REPORTED)
@@ -22,6 +26,10 @@ _WRAPPERS = (
     _NEWEST_WRAPPER,
 )
 _MAMBA_SIZES = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups", "conv_kernel")
+_OLDER_LAYER_NAMES = {"linear_attention": "mamba", "full_attention": "attention"}
+_FIRST_TRANSFORMERS_WITH_NEWER_NAMES = (5, 13)
+_ALLOW_OLDER_TRANSFORMERS = before(32)
+_FIRST_VERSION, _FIRST_VERSION_WITH_EXPERTS = (0, 9, 1), (0, 11, 1)
 
 
 def _needs_remote_code(architecture: Architecture) -> bool:
@@ -46,6 +54,28 @@ def _has_newest_wrapper(case: Case) -> bool:
     return wrapper is not None and wrapper.model_class == _NEWEST_WRAPPER
 
 
+def _with_older_layer_names(case: Case) -> Document:
+    """Return the lists of layers that have the newer names, under the older ones, which every release reads."""
+    lists = {key: texts(case.model.config.get(key)) for key in ("layers_block_type", "mtp_layers_block_type")}
+    return {
+        key: [_OLDER_LAYER_NAMES.get(name, name) for name in names]
+        for key, names in lists.items()
+        if case.is_once and _OLDER_LAYER_NAMES.keys() & names
+    }
+
+
+def _has_old_transformers(case: Case) -> bool | None:
+    """None unless the engine judged is the one that is installed here."""
+    installed = metadata.distributions(name="transformers") if case.deployment.origins.get("vllm") == "detected" else ()
+    versions = [tuple(map(int, package.version.split(".")[:2])) for package in installed]
+    return versions[0] < _FIRST_TRANSFORMERS_WITH_NEWER_NAMES if versions else None
+
+
+def _has_half_precision_state(case: Case) -> bool:
+    rounds_at_random = case.server.has("--enable-mamba-cache-stochastic-rounding")
+    return case.traits.role == "in_proj" and case.server.mamba_state_dtype == "float16" and not rounds_at_random
+
+
 def _nvfp4_padded_by_trtllm(case: Case) -> bool:
     return case.format == "nvfp4" and case.is_padded_by_trtllm
 
@@ -62,6 +92,66 @@ def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell:
 
 _LOADING = (
     Rule(
+        "vllm-too-old-for-nemotron",
+        "engine-cannot-load",
+        lambda c: (
+            c.is_once
+            and c.deployment.version
+            < (_FIRST_VERSION_WITH_EXPERTS if c.model.architecture.expert_groups else _FIRST_VERSION)
+        ),
+        "vLLM has Nemotron-H from 0.9.1, and its experts from 0.11.1.",
+        (20,),
+        where=config_key("--vllm"),
+        fix="Upgrade vLLM.",
+    ),
+    Rule(
+        "vllm-layer-names-refused",
+        "engine-cannot-load",
+        lambda c: bool(_with_older_layer_names(c)) and _has_old_transformers(c) is True,
+        "The transformers beside this vLLM is older than 5.13, and refuses linear_attention and full_attention as "
+        "kinds of layer.",
+        _ALLOW_OLDER_TRANSFORMERS,
+        where=lambda c: list(_with_older_layer_names(c)),
+        config_repair=_with_older_layer_names,
+        fix=by_converting("Upgrade transformers, or write the older names:"),
+    ),
+    Rule(
+        "vllm-layer-names-may-be-refused",
+        "engine-cannot-load",
+        lambda c: bool(_with_older_layer_names(c)) and _has_old_transformers(c) is None,
+        "{vllm} allows a transformers older than 5.13, which refuses linear_attention and full_attention as kinds of "
+        "layer.",
+        _ALLOW_OLDER_TRANSFORMERS,
+        where=lambda c: list(_with_older_layer_names(c)),
+        severity="warning",
+        config_repair=_with_older_layer_names,
+        fix=by_converting("Install transformers 5.13 or later beside it, or write the older names:"),
+    ),
+    Rule(
+        "vllm-attention-biases-refused",
+        "keys-skipped",
+        lambda c: (
+            c.is_attention and any(matrix.bias for matrices in c.module_class.modules.values() for matrix in matrices)
+        ),
+        "vLLM never builds Nemotron's attention with biases.",
+        where=stored("bias"),
+        fix="Serve it with an engine that reads attention_bias.",
+    ),
+    Rule(
+        "vllm-mamba-state-float16",
+        "engine-fault",
+        _has_half_precision_state,
+        "Mamba's state would be kept in float16, which is reported to lose accuracy.",
+        reported=EVERY_RELEASE,
+        where=config_key("mamba_ssm_cache_dtype"),
+        severity="warning",
+        # A user who asks for it has weighed that against the memory.
+        workaround=lambda c: (
+            None if c.server.has("--mamba-ssm-cache-dtype") else setting("--mamba-ssm-cache-dtype", "float32")
+        ),
+        fix="With --mamba-ssm-cache-dtype float32 it is exact, and takes twice the memory.",
+    ),
+    Rule(
         "vllm-too-old-for-omni",
         "engine-cannot-load",
         _has_newest_wrapper,
@@ -77,6 +167,19 @@ _LOADING = (
         "vLLM builds every Mamba layer at the sizes of the whole model, and block_configs gives some their own.",
         where=_own_mamba_sizes,
         fix="Serve it with an engine that reads those sizes.",
+    ),
+    Rule(
+        "vllm-remote-code-not-allowed",
+        "flag-conflict",
+        lambda c: (
+            c.is_once
+            and c.deployment.has_users_command
+            and _needs_remote_code(c.model.architecture)
+            and not c.server.has("--trust-remote-code")
+        ),
+        "vLLM reads such a config only through the checkpoint's own code, which the command does not allow.",
+        where=config_key("--trust-remote-code"),
+        workaround=setting("--trust-remote-code", "true"),
     ),
     Rule(
         "vllm-config-needs-code",
@@ -101,7 +204,7 @@ _KERNELS = (
         reported=_REPORTED,
         where=AT_BACKEND,
         fix="The report found FlashInfer CUTLASS right on the same GPU.",
-        workaround="flashinfer_cutlass",
+        workaround=on_backend("flashinfer_cutlass"),
         summary="On FlashInfer TRTLLM, which pads the experts' width at run time, Nemotron is reported to give "
         "fluent but wrong text (vLLM issue 52308).",
     ),
@@ -116,7 +219,7 @@ _KERNELS = (
         where=AT_BACKEND,
         severity="warning",
         fix="The report found FlashInfer CUTLASS right on the same GPU.",
-        workaround="flashinfer_cutlass",
+        workaround=on_backend("flashinfer_cutlass"),
     ),
 )
 
@@ -130,8 +233,12 @@ PROFILE = Profile(
         skips_unknown_kv_scales=True,
         repeats_kv_heads=True,
         divides_intermediate_under_ep=False,
+        has_attention_sinks=False,
+        slides_every_other_layer=False,
         needs_marlin_for_integers=False,
     ),
+    reasoning_parser="nemotron_v3",
+    tool_parser="qwen3_coder",
     wrappers=_WRAPPERS,
     needs_remote_code=_needs_remote_code,
     loading_rules=_LOADING,

@@ -1,0 +1,118 @@
+"""Judge one model on each kind of GPU in a deployment, both as asked and under the flags that correct it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.interface import Engine, Memory, Verdict
+from ckptfix.engines.registry import engine_for
+from ckptfix.findings import Finding, errors
+from ckptfix.models.model import Model
+from ckptfix.storage.sources import Place
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """How a checkpoint is served on one kind of GPU."""
+
+    gpu: str
+    ok: bool
+    kernel: str | None
+    serve: list[str]
+    serve_env: dict[str, str]
+    memory: Memory | None
+
+
+@dataclass(frozen=True)
+class CardVerdict:
+    """The engine's verdict on one kind of GPU."""
+
+    deployment: Deployment
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """A model, and the verdict on it for each card."""
+
+    model: Model
+    asked: Deployment
+    cards: tuple[CardVerdict, ...]
+    ignored: Container[str]
+
+    @classmethod
+    def judge(cls, model: Model, deployment: Deployment, ignored: Container[str] = ()) -> Fleet:
+        """Judge the model on the deployment as it is given."""
+        engine = engine_for(deployment)
+        cards = (CardVerdict(card, engine.judge(model, card, ignored)) for card in deployment.on_each_card())
+        return cls(model, deployment, tuple(cards), ignored)
+
+    @property
+    def engine(self) -> Engine:
+        return engine_for(self.asked)
+
+    @property
+    def deployment(self) -> Deployment:
+        """With the backend that was chosen, where there is one card to choose for."""
+        return self.cards[0].deployment if len(self.cards) == 1 else self.asked
+
+    def _corrected(self, card: CardVerdict) -> CardVerdict:
+        if (deployment := card.verdict.workaround) is None:
+            return card
+        verdict = self.engine.judge(self.model, deployment, self.ignored)
+        findings = (*verdict.findings, *card.verdict.corrections)
+        return CardVerdict(deployment, replace(verdict, findings=findings, corrections=card.verdict.corrections))
+
+    def corrected(self, is_wanted: Callable[[CardVerdict], bool] = lambda card: True) -> Fleet:
+        """Return the fleet under its workarounds: on every card, or on those that are wanted."""
+        return replace(self, cards=tuple(self._corrected(card) if is_wanted(card) else card for card in self.cards))
+
+    def findings_of(self, check: Callable[[Verdict], Iterable[Finding]]) -> list[Finding]:
+        """Gather each card's findings. One that not every card has begins with the names of those that do."""
+        cards: dict[Finding, list[str]] = {}
+        for card in self.cards:
+            for item in dict.fromkeys(check(card.verdict)):
+                cards.setdefault(item, []).append(card.deployment.card.name)
+        return [
+            item if len(names) == len(self.cards) else replace(item, message=f"On {', '.join(names)}: {item.message}")
+            for item, names in cards.items()
+        ]
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """All the cards' verdicts as one: what any of them meets, the fleet meets."""
+        verdicts = [card.verdict for card in self.cards]
+        return replace(
+            verdicts[0],
+            findings=tuple(self.findings_of(lambda verdict: verdict.findings)),
+            quantizes_expert_inputs=any(verdict.quantizes_expert_inputs for verdict in verdicts),
+            quantized_linear_inputs=max((verdict.quantized_linear_inputs for verdict in verdicts), key=len),
+            quantizes_kv_cache=any(verdict.quantizes_kv_cache for verdict in verdicts),
+            unfit_matrices=tuple(name for verdict in verdicts for name in verdict.unfit_matrices),
+        )
+
+    def overruled_by_commands(self) -> set[str]:
+        """Return the codes of the files' faults that every card's serve command makes harmless."""
+        codes = []
+        for card in map(self._corrected, self.cards):
+            command = self.engine.serve_command(self.model, card.deployment, Place("."))
+            as_printed = replace(card.deployment, engine_flags=self.engine.read_flags(command))
+            codes.append(set(self.engine.judge(self.model, as_printed).overruled_codes))
+        return set.intersection(*codes)
+
+    def launches(self, place: Place) -> tuple[Launch, ...]:
+        """Return each card's verdict, with its corrected command and what that needs of memory."""
+        return tuple(
+            Launch(
+                gpu=card.deployment.card.name,
+                ok=all(item.named_in(self.ignored) for item in errors(card.verdict.findings)),
+                kernel=card.verdict.kernel,
+                serve=self.engine.serve_command(self.model, corrected.deployment, place),
+                serve_env=dict(corrected.deployment.engine_env),
+                memory=corrected.verdict.memory,
+            )
+            for card, corrected in zip(self.cards, map(self._corrected, self.cards), strict=True)
+        )

@@ -1,0 +1,180 @@
+"""Work the deployment out from options, the engine's flags, variables, a manifest and this machine."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+from ckptfix.engines.deployment import ENGINE_SETTINGS, NIGHTLY, Deployment
+from ckptfix.engines.gpus import GIB, Card, card_named, present_cards
+from ckptfix.engines.registry import engine_for
+from ckptfix.findings import usage_error
+from ckptfix.units import parse_bytes
+
+_VERSION = re.compile(r"v?(\d{1,3}\.\d{1,3})((?:\.\d{1,4})?)([\w.+-]{0,60})", re.ASCII)
+_TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_LARGEST_BARE_GB = 1024
+
+
+def _vllm(value: Any) -> str | None:
+    text = str(value).strip().lower()
+    if text in ("none", NIGHTLY, "main"):
+        return None if text == "none" else NIGHTLY
+    if not (match := _VERSION.fullmatch(text)):
+        raise ValueError("a release such as 0.34.0, nightly, or none")
+    return text.removeprefix("v") if match[2] or "dev" in match[3] else f"{match[1]}.0"
+
+
+def _cards(value: Any, any_name: bool) -> tuple[Card, ...]:
+    names = value if isinstance(value, list | tuple) else str(value).split(",")
+    cards = [card for name in names if (card := card_named(str(name), any_name))]
+    if not cards or len(cards) < len(names):
+        raise ValueError(
+            "GPUs such as a100-40gb, l40s, h100 or b200. For another, give its capability and its size, as in "
+            "--gpu sm89 --gpu-memory 20GB"
+        )
+    return tuple(dict.fromkeys(cards))
+
+
+def _memory(value: Any) -> int | None:
+    """A card that is sold as 80GB has 80 GiB, so every unit is binary here."""
+    if value is None:
+        return None
+    if not (size := parse_bytes(value, is_binary=True)):
+        raise ValueError("a size such as 80GB or 81559MiB")
+    return size * GIB if size <= _LARGEST_BARE_GB and str(value).strip().isdigit() else size
+
+
+def _count(value: Any) -> int:
+    if not re.fullmatch(r"\d{1,4}", str(value).strip(), re.ASCII) or not 1 <= int(value) <= 1024:
+        raise ValueError("a whole number from 1 to 1024")
+    return int(value)
+
+
+def _truth(value: Any) -> bool:
+    if (text := str(value).strip().lower()) not in _TRUTHS:
+        raise ValueError("1 or 0")
+    return _TRUTHS[text]
+
+
+def _backend(value: Any) -> str | None:
+    name = str(value).strip().lower().replace("-", "_")
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,40}", name):
+        raise ValueError("the name of one of vLLM's MoE backends, such as marlin")
+    return None if name in ("auto", "none") else name
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "vllm": _vllm,
+    "tp": _count,
+    "dp": _count,
+    "ep": _truth,
+    "moe_backend": _backend,
+    "no_plugin": _truth,
+    "gpu_memory": _memory,
+}
+
+
+def installed_vllm() -> str | None:
+    """Return the version of the vLLM beside ckptfix, if there is one."""
+    try:
+        return _vllm(metadata.version("vllm"))
+    except (metadata.PackageNotFoundError, ValueError):
+        return None
+
+
+def present_card(count: int = 1) -> Card | None:
+    """Return the smallest of this machine's first GPUs, since each rank holds as much as the others."""
+    return min(present_cards()[:count], key=lambda card: card.memory or 0, default=None)
+
+
+class _Settings:
+    """The settings found so far, each with its origin."""
+
+    def __init__(self, options: Mapping[str, Any], engine_settings: Mapping[str, tuple[str, Any]]) -> None:
+        self.options, self.engine_settings = options, engine_settings
+        self.values: dict[str, Any] = {}
+        self.origins: dict[str, str] = {}
+
+    def take(self, name: str, value: Any, origin: str) -> None:
+        """Note a setting, unless it is known from a source that ranks higher."""
+        if name not in self.values:
+            self.values[name], self.origins[name] = value, origin
+
+    def take_given(self, name: str, parse: Callable[[Any], Any]) -> None:
+        option, variable = f"--{name.replace('_', '-')}", f"CKPTFIX_{name.upper()}"
+        engine_flag, engine_value = self.engine_settings.get(name, ("", None))
+        for label, text, origin in (
+            (engine_flag, engine_value, "engine flags"),
+            (option, self.options.get(name), "flag"),
+            (variable, os.environ.get(variable), "environment"),
+        ):
+            if text is None or text == "" or (origin == "environment" and name in self.values):
+                continue
+            try:
+                value = parse(text)
+            except ValueError as error:
+                raise usage_error(label, f"{label} is {str(text)[:60]!r}; it must be {error}.") from None
+            if self.values.get(name, value) != value:
+                raise usage_error(option, f"{option} and the engine's {engine_flag} disagree.", "Leave one out.")
+            self.take(name, value, origin)
+
+    def take_recorded(self, name: str, parse: Callable[[Any], Any], recorded: Mapping[str, Any]) -> None:
+        try:
+            self.take(name, parse(recorded[name]), "recorded")
+        except (KeyError, ValueError):
+            return
+
+
+def _resolve_cards(settings: _Settings, recorded: Mapping[str, Any]) -> tuple[Card, ...]:
+    settings.take_given("gpu", partial(_cards, any_name="gpu_memory" in settings.values))
+    settings.take_recorded("gpu", partial(_cards, any_name=True), recorded)
+    if "gpu" not in settings.values and (card := present_card(settings.values["tp"] * settings.values["dp"])):
+        settings.take("gpu", (card,), "detected")
+        settings.take("gpu_memory", card.memory, "detected")
+    if settings.origins.get("gpu") == "recorded":
+        settings.take_recorded("gpu_memory", _memory, recorded)
+    settings.take("gpu", (), "assumed")
+    settings.take("gpu_memory", None, "assumed")
+    cards: tuple[Card, ...] = settings.values.pop("gpu")
+    if size := settings.values["gpu_memory"]:
+        return tuple(replace(card, memory=size) for card in cards or (Card(Deployment.gpu, Deployment.gpu),))
+    return cards
+
+
+def _was_converted_for(cards: tuple[Card, ...], recorded: Mapping[str, Any]) -> bool:
+    named = (card_named(name, any_name=True) for name in str(recorded.get("gpu") or Deployment.gpu).split(","))
+    return ({card.gpu for card in cards} or {Deployment.gpu}) <= {card.gpu for card in named if card}
+
+
+def resolve_deployment(
+    options: Mapping[str, Any], words: Sequence[str] = (), recorded: Mapping[str, Any] | None = None
+) -> Deployment:
+    """Take each setting from the engine's `words` or its option, its variable, the manifest, or this machine."""
+    engine, recorded = engine_for(Deployment()), recorded or {}
+    flags = engine.read_flags(words)
+    if words:  # The user's command is whole, and what it leaves out has the engine's default.
+        recorded = {name: value for name, value in recorded.items() if name not in ENGINE_SETTINGS}
+    settings = _Settings(options, engine.settings_in(flags))
+    for name, parse in _PARSERS.items():
+        settings.take_given(name, parse)
+    for name in ("vllm", "tp", "dp", "ep", "no_plugin"):
+        settings.take_recorded(name, _PARSERS[name], recorded)
+        if name == "vllm" and name not in settings.values and (installed := installed_vllm()):
+            settings.take(name, installed, "detected")
+        settings.take(name, getattr(Deployment, name), "assumed")
+    cards = _resolve_cards(settings, recorded)
+    if _was_converted_for(cards, recorded):  # A backend that suits one GPU may not even run on another.
+        settings.take_recorded("moe_backend", _backend, recorded)
+    settings.take("moe_backend", None, "assumed")
+    return Deployment(
+        **settings.values,
+        gpu=cards[0].gpu if cards else Deployment.gpu,
+        cards=cards,
+        origins={**settings.origins, "engine_flags": "flag" if words else "assumed"},
+        engine_flags=flags,
+        engine_env={name: os.environ[name] for name in engine.variables if name in os.environ},
+    )

@@ -1,0 +1,101 @@
+"""Run the engine: in this process's place, or as a child that gets its signals and never outlives it."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import NoReturn, TypeVar
+
+Result = TypeVar("Result")
+
+_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_GRACE_SECONDS = 10
+_POLL_SECONDS = 0.05
+_PR_SET_PDEATHSIG = 1
+_prctl = getattr(ctypes.CDLL(None), "prctl", None)
+
+
+def become(program: str, command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Replace this process with the engine."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the engine would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(program, list(command), {**os.environ, **env})
+
+
+def _end_with_parent() -> None:
+    if _prctl is not None:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+class EngineProcess:
+    """The engine and its workers. They have a session of their own, so that Ctrl-C reaches them only once."""
+
+    def __init__(self, program: str, command: Sequence[str], env: Mapping[str, str]) -> None:
+        self.was_signalled = False
+        self._process = subprocess.Popen(
+            command, executable=program, env={**os.environ, **env}, start_new_session=True, preexec_fn=_end_with_parent
+        )
+
+    def forward(self, number: int, frame: FrameType | None) -> None:
+        """Pass a signal on."""
+        self.was_signalled = True
+        self._process.send_signal(number)
+
+    def status(self, timeout: float | None) -> int | None:
+        """Wait for the engine to end, and return its exit status as a shell gives it; or None if it still runs."""
+        try:
+            code = self._process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return None
+        return code if code >= 0 else 128 - code
+
+    def outlived_by(self, work: Callable[[threading.Event], Result]) -> Future[Result] | None:
+        """Do the work while watching the engine. Return its outcome, or None as soon as the engine has ended."""
+        outcome: Future[Result] = Future()
+        has_ended = threading.Event()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work(has_ended))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()  # A request to a dead server may hang, and is abandoned.
+        try:
+            while not outcome.done():
+                if self.status(_POLL_SECONDS) is not None:
+                    return None
+        finally:
+            has_ended.set()
+        # A dying server drops its connections a moment before its process ends.
+        return None if outcome.exception() and self.status(1) is not None else outcome
+
+    def stop(self) -> None:
+        """End the engine, by force if it lingers, and any worker that it leaves behind."""
+        self._process.terminate()
+        self.status(_GRACE_SECONDS)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self.status(None)
+
+
+@contextmanager
+def running(program: str, command: Sequence[str], env: Mapping[str, str]) -> Iterator[EngineProcess]:
+    """Run the engine for as long as the block lasts."""
+    engine = EngineProcess(program, command, env)
+    numbers = _FORWARDED if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, engine.forward) for number in numbers}
+    try:
+        yield engine
+    finally:
+        engine.stop()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

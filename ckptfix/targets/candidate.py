@@ -1,0 +1,144 @@
+"""Plan one target, read the plan back as any checkpoint would be, and judge it as the engine would."""
+
+from dataclasses import dataclass
+
+from ckptfix.engines.fleet import Fleet
+from ckptfix.engines.interface import Verdict
+from ckptfix.findings import Finding, errors
+from ckptfix.mappers.reading import Reading, read_model
+from ckptfix.models.model import Model
+from ckptfix.reports import Step
+from ckptfix.storage.checkpoint import Checkpoint
+from ckptfix.storage.plan import headers_of
+from ckptfix.targets import TARGETS, shaping
+from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.dense_experts import give_each_layer_one_format, partly_dense_groups
+from ckptfix.targets.target import Formats
+from ckptfix.transforms.repairs import with_settings
+from ckptfix.validators.labels import check_labels
+from ckptfix.validators.scale_sets import check_calibration
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One target's planned output, and the engine's verdict on it."""
+
+    conversion: Conversion
+    checkpoint: Checkpoint
+    reading: Reading
+    """The plan, read back as any checkpoint would be."""
+    fleet: Fleet
+    """Under the flags that avoid the engine's faults."""
+    scale_faults: list[Finding]
+    """The errors in its input scales that the deployment's kernel would meet."""
+
+    @property
+    def stored(self) -> Model:
+        return self.reading.model
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.fleet.verdict
+
+    @property
+    def faults(self) -> list[Finding]:
+        """All the errors that it would have on the deployment."""
+        return [*errors(self.verdict.findings), *self.scale_faults]
+
+    @property
+    def requantizes(self) -> bool:
+        return any(step.name == "requantize" for step in self.conversion.steps)
+
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self.checkpoint.tensors.values())
+
+
+def _fold_input_factors(conversion: Conversion) -> None:
+    """No engine applies a pre_quant_scale, so it goes into the weights of every module that has one."""
+    model = conversion.model
+    modules = [*model.modules().values(), *model.architecture.fused_sets()] if _has_input_factors(model) else []
+    names = [name for names in modules if any(model.matrices[name].input_factors for name in names) for name in names]
+    shaping.dequantize(conversion, dict.fromkeys(names), report=conversion.target != "bf16")
+
+
+def _has_input_factors(model: Model) -> bool:
+    return any(matrix.input_factors for matrix in model.matrices.values())
+
+
+def _note_dtype(conversion: Conversion, stored: Model) -> None:
+    before, after = (model.config.get("dtype", model.config.get("torch_dtype")) for model in (conversion.model, stored))
+    if before not in (None, after) and not any(step.name == "dtype-float16" for step in conversion.steps):
+        conversion.steps.append(Step("dtype", f"Labelled the model {after}, where the source says {str(before)[:20]}"))
+
+
+def _run_recipe(conversion: Conversion) -> Checkpoint:
+    target, order, family = TARGETS[conversion.target], conversion.options.gate_up, conversion.family
+    if target.needs_profile and not conversion.engine.supports(family):
+        if not target.is_layout_of(conversion.model):
+            raise Unsuitable(f"ckptfix does not know how the engine loads {family.title}")
+        target = TARGETS["same"]
+    if family.is_gated and order and order not in target.gate_up:
+        raise Unsuitable(f"its gate and up are always {target.gate_up[0]}; only nvfp4 follows --gate-up {order}")
+    if not target.keeps_input_factors:
+        _fold_input_factors(conversion)
+    if target.keeps_codes:
+        give_each_layer_one_format(conversion)
+    return target.recipe(conversion)
+
+
+def plan(base: Conversion, target: str) -> Candidate:
+    """Plan and judge one target, mending the settings and linear layers that the engine refuses. Raises Unsuitable."""
+    candidate = _plan_as_it_is(base.branch(target))
+    settings, unfit = candidate.verdict.config_repairs, () if target == "same" else candidate.verdict.unfit_matrices
+    if not (settings or unfit):
+        return candidate
+    conversion = base.branch(target)
+    description = f"Wrote {', '.join(settings)} as the engine reads {'it' if len(settings) == 1 else 'them'}"
+    conversion.apply(with_settings(conversion.model, settings), "settings", description)
+    shaping.dequantize(conversion, dict.fromkeys(unfit))
+    return _plan_as_it_is(conversion)
+
+
+def _plan_as_it_is(conversion: Conversion) -> Candidate:
+    checkpoint = _run_recipe(conversion)
+    conversion.notes += checkpoint.findings
+    reading = read_model(headers_of(checkpoint))
+    if own_faults := conversion.blocking([*reading.findings, *check_labels(reading)]):
+        raise RuntimeError(f"the planned {conversion.target} output is unsound: {own_faults[0]}")
+    _note_dtype(conversion, reading.model)
+    fleet = Fleet.judge(reading.model, conversion.deployment, conversion.options.ignore or ()).corrected()
+    scale_faults = []
+    if conversion.model.has_data:
+        scale_faults = errors(check_calibration(conversion.model, fleet.verdict.quantizes_expert_inputs))
+    return Candidate(conversion, checkpoint, reading, fleet, scale_faults)
+
+
+def _source_formats(model: Model) -> Formats:
+    # The layouts for stacked experts give every layer one format, so a wholly dense layer counts there.
+    counts_dense = model.architecture.family.stacks_experts and not partly_dense_groups(model)
+    experts = {type(matrix.format) for matrix in model.served_experts() if counts_dense or not matrix.is_dense}
+    return experts or {type(matrix.format) for matrix in model.matrices.values() if not matrix.is_dense}
+
+
+def preferences(base: Conversion) -> tuple[str, ...]:
+    """Return the targets that `auto` tries, the best first."""
+    if not base.engine.supports(base.family):
+        return "same", "bf16"
+    formats = _source_formats(base.model)
+    suitable = [target for target in TARGETS.values() if target.suits(formats, base.model)]
+    return tuple(target.name for target in sorted(suitable, key=lambda target: target.rank))
+
+
+def serving(base: Conversion, targets: tuple[str, ...]) -> list[Candidate]:
+    """Plan the targets that work, less those that give the same output as an earlier one."""
+    candidates: dict[tuple[str, int], Candidate] = {}
+    for target in targets:
+        try:
+            candidate = plan(base, target)
+        except Unsuitable:
+            continue
+        is_for_the_engine = candidate.conversion.deployment.has_engine == base.deployment.has_engine
+        if is_for_the_engine and not candidate.faults:
+            candidates.setdefault((candidate.stored.dialect, candidate.size), candidate)
+    return list(candidates.values())

@@ -1,0 +1,67 @@
+"""The options that would give a working output, as a refusal offers them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckptfix.remedies import Command, Remedy
+from ckptfix.targets import TARGETS
+from ckptfix.targets.candidate import Candidate, preferences, serving
+from ckptfix.targets.conversion import Conversion
+from ckptfix.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Options, and the output that they give."""
+
+    options: tuple[str, ...]
+    outcome: str
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.options)} ({self.outcome})"
+
+
+def with_options(base: Conversion, **changes: Any) -> Conversion:
+    """Return the conversion as it would start under other options."""
+    return replace(base, options=replace(base.options, **changes))
+
+
+def _offer(candidate: Candidate, *added: str) -> Offer:
+    conversion = candidate.conversion
+    return Offer(("--to", conversion.target, *added), f"{format_bytes(candidate.size)}, {conversion.fidelity}")
+
+
+def offers(base: Conversion, targets: tuple[str, ...]) -> list[Offer]:
+    """Offer the targets that serve. One that needs consent is planned with it, as that can change the output."""
+    found = []
+    for candidate in serving(base, targets):
+        if candidate.conversion.guesses and not base.options.allow_lossy:
+            allowed = serving(with_options(base, allow_lossy=True), (candidate.conversion.target,))
+            found += [_offer(item, "--allow-lossy") for item in allowed]
+        else:
+            found.append(_offer(candidate))
+    return found
+
+
+def _all_offers(base: Conversion, first: tuple[str, ...]) -> list[Offer]:
+    targets = tuple(dict.fromkeys((*first, *preferences(base), *TARGETS)))
+    found = offers(base, targets)
+    if not base.options.weight_only and any(matrix.input_scale for matrix in base.model.matrices.values()):
+        for candidate in serving(with_options(base, weight_only=True), targets[:1]):
+            if not candidate.conversion.guesses and _offer(candidate) not in found:
+                found.insert(0, _offer(candidate, "--weight-only"))
+    return found
+
+
+def what_works(base: Conversion, first: tuple[str, ...] = ()) -> Remedy:
+    """List the options that give an output which serves, starting with the `first` targets that do."""
+    without: tuple[str, ...] = ("--gate-up",) if base.options.gate_up else ()
+    base = with_options(base, gate_up=None)
+    found = _all_offers(base, first)
+    if not found and base.deployment.moe_backend:
+        found = _all_offers(replace(base, deployment=base.engine.without_backend(base.deployment)), first)
+        without += ("--moe-backend",)
+    if not found:
+        return Remedy("No target serves on this deployment; change it.")
+    prose = f"Without {' or '.join(without)}, these work:" if without else "These work:"
+    return Remedy(prose, Command("convert", found[0].options, without), choices=tuple(map(str, found)))

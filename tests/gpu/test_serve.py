@@ -1,0 +1,104 @@
+"""`ckptfix serve`, from the trained ModelOpt export to the real `vllm serve`."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.gpu.bench import find_deployment, outside_pytest
+from tests.gpu.test_probe import ask
+from tests.support import TRAINED_EXAMPLE, cli_command
+
+pytestmark = pytest.mark.gpu
+
+SMALL_ENGINE = (
+    "--max-model-len 2048 --max-num-batched-tokens 2048 --max-num-seqs 4 --gpu-memory-utilization 0.05 "
+    "--kv-cache-memory-bytes 400000000 --attention-backend TRITON_ATTN --host 127.0.0.1"
+)
+# The user's line as it might have been written for the export. vLLM would refuse both flags.
+WRITTEN_FOR_THE_EXPORT = ("--quantization", "modelopt_fp4", "--dtype", "float16")
+ONE_EXPERT_TOO_FEW = ("--hf-overrides", '{"num_experts_per_tok": 1}', "--enforce-eager")
+
+
+@contextmanager
+def serving(cache, log, options, flags):
+    """Yields the process, its report and its URL."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = cli_command("serve", TRAINED_EXAMPLE, "--cache", cache, "--json", *options)
+    command += ["--", *SMALL_ENGINE.split(), "--port", str(port), *flags]
+    with log.open("w") as output:
+        process = subprocess.Popen(command, env=outside_pytest({}), stdout=subprocess.PIPE, stderr=output, text=True)
+    try:
+        report = json.loads(process.stdout.readline())
+        log.with_suffix(".json").write_text(json.dumps(report))
+        yield process, report, f"http://127.0.0.1:{port}"
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def is_listening(url):
+    with socket.socket() as caller:
+        return caller.connect_ex(("127.0.0.1", int(url.rpartition(":")[2]))) == 0
+
+
+def twice(cache, results):
+    outcomes = []
+    for name, flags in (("first", ()), ("second", ("--enforce-eager",))):
+        log = results / f"serve-{name}.log"
+        with serving(cache, log, ["--probe"], [*WRITTEN_FOR_THE_EXPORT, *flags]) as (process, report, url):
+            body = {"model": str(TRAINED_EXAMPLE), "prompt": "In the beginning", "max_tokens": 24, "temperature": 0}
+            reply = ask(url, "/v1/completions", body) if report["ok"] else None
+            process.send_signal(signal.SIGTERM)
+            written = {path: path.stat().st_mtime_ns for path in cache.rglob("*")}
+            outcomes.append((report, reply, process.wait(60), is_listening(url), written))
+            (results / f"serve-{name}.reply.json").write_text(json.dumps(reply))
+    return outcomes
+
+
+def wrong(cache, results):
+    with serving(cache, results / "serve-wrong.log", ["--probe"], ONE_EXPERT_TOO_FEW) as (process, report, url):
+        return report, process.wait(60), is_listening(url)
+
+
+def dying(cache, results):
+    with serving(cache, results / "serve-dying.log", ["--probe"], ["--load-format", "no-such"]) as (process, report, _):
+        return report, process.wait(60)
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    find_deployment()
+    results = Path(os.environ.get("CKPTFIX_GPU_RESULTS", tmp_path_factory.mktemp("results"))).resolve()
+    results.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor() as pool:
+        yield {job: pool.submit(job, tmp_path_factory.mktemp("cache"), results) for job in (twice, wrong, dying)}
+
+
+def test_the_export_becomes_a_server_that_answers_and_a_second_start_converts_nothing(outcomes):
+    first, second = outcomes[twice].result()
+    for report, reply, status, is_left_running, _ in (first, second):
+        assert report["ok"] and report["probe"]["ok"] and report["target"] == "nvfp4", report["findings"]
+        assert reply["status"] == 200 and len(json.loads(reply["reply"])["choices"][0]["text"].split()) > 5
+        assert (status, is_left_running) == (0, False)
+    assert (first[0]["converted"], second[0]["converted"]) == (True, False)
+    assert first[-1] == second[-1]
+
+
+def test_a_wrong_server_is_stopped(outcomes):
+    report, status, is_left_running = outcomes[wrong].result()
+    assert [item["code"] for item in report["findings"] if item["severity"] == "error"] == ["server-differs"]
+    assert (status, is_left_running) == (1, False)
+
+
+def test_an_engine_that_dies_is_noticed(outcomes):
+    report, status = outcomes[dying].result()
+    assert report["findings"][0]["code"] == "engine-stopped" and status == report["exit_code"] != 0
