@@ -38,7 +38,10 @@ CASES = [
     MemoryCase("nano-humming", "nano-nvfp4", layers=16, until="weights"),
     MemoryCase("20b-mxfp4", "20b-mxfp4"),
     MemoryCase(
-        "20b-nvfp4", "20b-nvfp4", "nvfp4", "--max-num-seqs 128 --max-num-batched-tokens 2048 --kv-cache-dtype fp8"
+        "20b-nvfp4",
+        "20b-nvfp4",
+        "nvfp4",
+        "--max-num-seqs 256 --max-num-batched-tokens 2048 --kv-cache-dtype fp8 --gpu-memory-utilization 0.5",
     ),
     MemoryCase("20b-eager", "20b-mxfp4", flags="--enforce-eager --max-num-seqs 32 --max-num-batched-tokens 16384"),
     MemoryCase("nano", "nano-nvfp4", flags="--moe-backend marlin --linear-backend marlin"),
@@ -50,6 +53,7 @@ def assert_estimated(memory, measured):
     """The estimate against vLLM's own figures."""
     assert memory.weight_bytes == pytest.approx(measured["weight_bytes"], rel=0.05)
     if "cache_bytes" in measured:
+        assert memory.cache_bytes == pytest.approx(measured["cache_bytes"], rel=0.05)
         taken = memory.weight_bytes + memory.engine_bytes
         assert taken == pytest.approx(taken + memory.cache_bytes - measured["cache_bytes"], rel=0.05)
     if "concurrency" in measured:

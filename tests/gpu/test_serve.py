@@ -1,5 +1,6 @@
 """`ckptfix serve`, from the trained ModelOpt export to the real `vllm serve`."""
 
+import fcntl
 import json
 import os
 import signal
@@ -52,7 +53,7 @@ def is_listening(url):
 
 def twice(cache, results):
     outcomes = []
-    for name, flags in (("first", ()), ("second", ("--enforce-eager",))):
+    for name, flags in (("first", ("-cc.cudagraph_capture_sizes=[1,2,4]",)), ("second", ("--enforce-eager",))):
         log = results / f"serve-{name}.log"
         with serving(cache, log, ["--probe"], [*WRITTEN_FOR_THE_EXPORT, *flags]) as (process, report, url):
             body = {"model": str(TRAINED_EXAMPLE), "prompt": "In the beginning", "max_tokens": 24, "temperature": 0}
@@ -75,16 +76,20 @@ def dying(cache, results):
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(request, tmp_path_factory):
+    """Starts the servers of every selected test at once."""
     find_deployment()
     results = Path(os.environ.get("CKPTFIX_GPU_RESULTS", tmp_path_factory.mktemp("results"))).resolve()
     results.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor() as pool:
-        yield {job: pool.submit(job, tmp_path_factory.mktemp("cache"), results) for job in (twice, wrong, dying)}
+    jobs = [item.callspec.params["job"] for item in request.session.items if item.module is request.module]
+    with (results / "turns").open("a") as turns, ThreadPoolExecutor() as pool:
+        fcntl.flock(turns, fcntl.LOCK_SH)
+        yield {job: pool.submit(job, tmp_path_factory.mktemp("cache"), results) for job in jobs}
 
 
-def test_the_export_becomes_a_server_that_answers_and_a_second_start_converts_nothing(outcomes):
-    first, second = outcomes[twice].result()
+@pytest.mark.parametrize("job", [twice])
+def test_the_export_becomes_a_server_that_answers_and_a_second_start_converts_nothing(outcomes, job):
+    first, second = outcomes[job].result()
     for report, reply, status, is_left_running, _ in (first, second):
         assert report["ok"] and report["probe"]["ok"] and report["target"] == "nvfp4", report["findings"]
         assert reply["status"] == 200 and len(json.loads(reply["reply"])["choices"][0]["text"].split()) > 5
@@ -93,12 +98,14 @@ def test_the_export_becomes_a_server_that_answers_and_a_second_start_converts_no
     assert first[-1] == second[-1]
 
 
-def test_a_wrong_server_is_stopped(outcomes):
-    report, status, is_left_running = outcomes[wrong].result()
+@pytest.mark.parametrize("job", [wrong])
+def test_a_wrong_server_is_stopped(outcomes, job):
+    report, status, is_left_running = outcomes[job].result()
     assert [item["code"] for item in report["findings"] if item["severity"] == "error"] == ["server-differs"]
     assert (status, is_left_running) == (1, False)
 
 
-def test_an_engine_that_dies_is_noticed(outcomes):
-    report, status = outcomes[dying].result()
+@pytest.mark.parametrize("job", [dying])
+def test_an_engine_that_dies_is_noticed(outcomes, job):
+    report, status = outcomes[job].result()
     assert report["findings"][0]["code"] == "engine-stopped" and status == report["exit_code"] != 0

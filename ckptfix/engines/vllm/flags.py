@@ -31,7 +31,7 @@ _FRACTIONS = ("--gpu-memory-utilization", "--cpu-offload-gb")
 _SWITCHES = (
     *("--enable-expert-parallel", "--enforce-eager", "--trust-remote-code", "--skip-tokenizer-init", "--headless"),
     *("--enable-prefix-caching", "--enable-mamba-cache-stochastic-rounding", "--enable-auto-tool-choice"),
-    *("--enable-lora", "--enable-eplb"),
+    *("--enable-lora", "--enable-eplb", "--enable-extensible-kv-cache"),
 )
 _TEXTS = (
     *("--dtype", "--kv-cache-dtype", "--quantization", "--mamba-ssm-cache-dtype", "--linear-backend"),

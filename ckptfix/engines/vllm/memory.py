@@ -9,28 +9,39 @@ from ckptfix.engines.vllm.cache import CacheLayout
 from ckptfix.engines.vllm.server import Server
 from ckptfix.engines.vllm.workaround import Workaround, setting
 
-_DRIVER_BYTES = 480 * MIB
+# docs/memory.md has the measurements that these were set by.
+_DRIVER_BYTES = 600 * MIB
 """CUDA's total for a card is this much less than nvidia-smi's."""
+_CUDA_CONTEXT_BYTES = 700 * MIB
 _LIBRARY_BYTES = 300 * MIB
 _COLLECTIVE_BYTES = 1 * GIB
-_GRAPH_BYTES_A_LAYER = 30 * MIB
-_BYTES_A_LOGIT = 30
-"""The sampler holds several copies of each request's logits."""
+_GRAPH_BYTES_A_SUBLAYER = 20 * MIB
+_KEPT_BYTES_A_LOGIT, _PEAK_BYTES_A_LOGIT = 4, 12
+_RESERVED_FOR_A_PEAK = 1.5
+"""torch's allocator reserves more than it hands out."""
 _SMALL_BATCH = {"--max-num-seqs": 32, "--max-num-batched-tokens": 2048}
 _HIGHEST_UTILIZATION = 0.96
 _USEFUL_CONTEXT, _SHORTEST_CONTEXT = 4096, 1024
 
 
-def _engine_bytes(server: Server) -> int:
-    """What vLLM's start-up finds that it needs besides the weights: a full step, CUDA graphs and libraries."""
-    architecture = server.model.architecture
-    logits = server.batch_requests * architecture.number("vocab_size") * _BYTES_A_LOGIT
-    graphs = 0 if server.has("--enforce-eager") else _GRAPH_BYTES_A_LAYER * len(architecture.sublayers) // server.stages
+def _logits(server: Server) -> int:
+    return server.batch_requests * server.model.architecture.number("vocab_size")
+
+
+def _kept_bytes(server: Server) -> int:
+    """What vLLM holds all the time besides the weights: libraries, CUDA graphs, and the sampler's counts."""
+    sublayers = 0 if server.has("--enforce-eager") else len(server.model.architecture.sublayers) // server.stages
     collectives = _COLLECTIVE_BYTES if server.deployment.gpus * server.stages > 1 else 0
+    return _LIBRARY_BYTES + collectives + sublayers * _GRAPH_BYTES_A_SUBLAYER + _logits(server) * _KEPT_BYTES_A_LOGIT
+
+
+def _peak_bytes(server: Server) -> int:
+    """What a full step needs while it runs: first for the experts' activations, then for sampling."""
+    architecture = server.model.architecture
     hidden, inner = architecture.sizes["hidden"], architecture.sizes.get("intermediate", 0)
     routed = int(architecture.settings["num_experts_per_tok"] or 0) * (hidden + 2 * inner) if inner else 0
-    activations = server.batch_tokens * (routed + 8 * hidden) * server.value_bytes
-    return _LIBRARY_BYTES + collectives + graphs + logits + activations
+    activations = server.batch_tokens * max(routed, 8 * hidden) * server.value_bytes
+    return max(activations, _logits(server) * _PEAK_BYTES_A_LOGIT)
 
 
 @dataclass(frozen=True)
@@ -52,8 +63,19 @@ class Budget:
         return max(0, round((self.card_bytes - _DRIVER_BYTES) * share))
 
     @property
+    def engine_bytes(self) -> int:
+        """The part of that which is neither weights nor cache."""
+        kept, peak = _kept_bytes(self.server), _peak_bytes(self.server)
+        if not self.server.measures_cache:
+            return kept + peak
+        # It then leaves a margin of the whole card free, unless its share of the card leaves more than that anyway.
+        unused = self.card_bytes - _DRIVER_BYTES - self.granted_bytes
+        margin = max(0, _CUDA_CONTEXT_BYTES + max(GIB, 3 * peak // 4) - unused)
+        return kept + round(peak * _RESERVED_FOR_A_PEAK) + margin
+
+    @property
     def cache_bytes(self) -> int:
-        left = max(0, self.granted_bytes - self.weight_bytes - _engine_bytes(self.server))
+        left = max(0, self.granted_bytes - self.weight_bytes - self.engine_bytes)
         return min(left, self.server.count("--kv-cache-memory-bytes") or left)
 
     @property
@@ -61,7 +83,7 @@ class Budget:
         """Less the estimate's possible error, for the flags that ckptfix chooses."""
         if self.cache_bytes == self.server.count("--kv-cache-memory-bytes"):
             return self.cache_bytes
-        return max(0, self.cache_bytes - self.weight_bytes // 50 - _engine_bytes(self.server) // 5)
+        return max(0, self.cache_bytes - self.weight_bytes // 50 - self.engine_bytes // 5)
 
     @property
     def layout(self) -> CacheLayout:
@@ -77,7 +99,7 @@ class Budget:
         now = {"--max-num-seqs": self.server.batch_requests, "--max-num-batched-tokens": self.server.batch_tokens}
         smaller = Workaround({name: str(size) for name, size in _SMALL_BATCH.items() if size < now[name]})
         yield smaller
-        if not self.server.has("--gpu-memory-utilization"):
+        if not self.server.has("--gpu-memory-utilization") and self.server.utilization < _HIGHEST_UTILIZATION:
             yield smaller | setting("--gpu-memory-utilization", _HIGHEST_UTILIZATION)
 
     def economy(self) -> Workaround | None:
@@ -113,7 +135,7 @@ class Budget:
             fits=self.economy() is not None,
             weight_bytes=self.weight_bytes,
             gpu_bytes=self.card_bytes,
-            engine_bytes=_engine_bytes(self.server),
+            engine_bytes=self.engine_bytes,
             cache_bytes=self.cache_bytes,
             context_length=length,
             request_bytes=layout.request_bytes(length),

@@ -16,6 +16,7 @@ _DTYPE_NAMES = {"half": "float16", "float": "float32"}
 _FIRST_SM_WITH_FP8 = 89
 _DEFAULT_UTILIZATION = 0.92
 _FIRST_WITH_LARGEST_BATCH = 28
+_FIRST_TO_MEASURE_CACHE = 34
 _SHORTEST_DEFAULT_LENGTH = 4096
 
 
@@ -102,8 +103,16 @@ class Server:
         return flags.value_of(self.deployment.engine_flags, "--enable-prefix-caching") != "false"
 
     @property
+    def measures_cache(self) -> bool:
+        """Whether the cache is sized after warm-up, from what is then free. vLLM calls that the extensible cache."""
+        is_off = flags.value_of(self.deployment.engine_flags, "--enable-extensible-kv-cache") == "false"
+        is_new = nearest_release(self.deployment) >= _FIRST_TO_MEASURE_CACHE
+        return is_new and not (is_off or self.has("--kv-cache-memory-bytes"))
+
+    @property
     def utilization(self) -> float:
-        return flags.fraction(self.deployment.engine_flags, "--gpu-memory-utilization") or _DEFAULT_UTILIZATION
+        asked = flags.fraction(self.deployment.engine_flags, "--gpu-memory-utilization")
+        return asked or (1.0 if self.measures_cache else _DEFAULT_UTILIZATION)
 
     @property
     def offloaded_bytes(self) -> int:
