@@ -30,11 +30,10 @@ def _tiled(rows: int, columns: int) -> int:
 def _weights_of_an_expert(case: Case, projections: int) -> int:
     """Count one rank's part of one expert. All its projections but the last are fused into one matrix."""
     inner, width = ceil_div(case.traits.rows, case.ranks), case.traits.columns
-    is_mxfp4 = case.format == "mxfp4"
-    # Triton lays MXFP4 out in tiles of the same size as Humming's.
-    if case.kernel == "humming" or (case.kernel == "triton" and is_mxfp4):
+    if case.kernel == "humming":
         return _tiled((projections - 1) * inner, width) + _tiled(width, inner)
-    inner_multiple, width_multiple = (_MXFP4_PADDING if is_mxfp4 else _PADDING).get(case.kernel or "", (1, 1))
+    padding = _MXFP4_PADDING if case.format == "mxfp4" else _PADDING
+    inner_multiple, width_multiple = padding.get(case.kernel or "", (1, 1))
     return projections * round_up(inner, inner_multiple) * round_up(width, width_multiple)
 
 
