@@ -3,6 +3,7 @@ from functools import cache
 import pytest
 
 from benchmarks.checkpoints import make_checkpoint
+from tests import stand_ins
 from tests.support import writable_copy
 
 # No two sizes are alike, so that a mistaken axis shows.
@@ -76,3 +77,21 @@ def copy(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def on_machine(tmp_path, monkeypatch):
+    """Put an nvidia-smi with this answer on the PATH."""
+
+    def install(answer):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+
+    return install
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """Make the stand-in for a published model, as `stand_ins.published_like` names them. It has only headers."""
+    return cache(lambda name: stand_ins.published_like(name, tmp_path_factory.mktemp("published") / name))

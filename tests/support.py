@@ -100,7 +100,7 @@ def run_cli(*arguments, env=None, **options):
 
 def run_json(*arguments, **options):
     """The exit code, and standard output as one strict JSON object."""
-    done = run_cli(*arguments, "--json", **options)
+    done = run_cli(arguments[0], "--json", *arguments[1:], **options)
     assert "Traceback" not in done.stderr
     return done.returncode, json.loads(done.stdout, parse_constant=pytest.fail)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from math import prod
 
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.matrix import Matrix, can_fuse, fuse, split
@@ -56,6 +57,10 @@ class Model:
             if key in recorded and isinstance(stored := self.config.get(key), float):
                 original[key] = float(f"{stored * self.architecture.sizes['hidden'] / hidden:.12g}")
         return original
+
+    @property
+    def weight_count(self) -> int:
+        return sum(prod(matrix.shape) for matrix in self.matrices.values())
 
     def slots(self, *kinds: str) -> list[Slot]:
         """The places of the matrices of these kinds, or of all."""

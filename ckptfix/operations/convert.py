@@ -150,7 +150,11 @@ def _if_it_serves(request: _ConvertRequest, old: Manifest) -> ConvertReport | No
     deployment, ignored = request.deployment, request.options.ignore or ()
     if converted_for(old).get("vllm", "") is None:
         deployment = deployment.without_engine()
-    fleet = Fleet.judge(load(Folder(request.destination), headers_only=True).model, deployment, ignored).corrected()
+    try:
+        model = load(Folder(request.destination), headers_only=True).model
+    except Refusal:
+        return None
+    fleet = Fleet.judge(model, deployment, ignored).corrected()
     if any(not item.named_in(ignored) for item in errors(fleet.verdict.findings)):
         return None
     return _with_engine(recorded_report(request.blank, old, request.destination), fleet)

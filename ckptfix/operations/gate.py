@@ -17,7 +17,7 @@ from ckptfix.operations.cache import Cache
 from ckptfix.operations.probe import probe
 from ckptfix.probe.connection import NotReady
 from ckptfix.probe.expected import read_expected
-from ckptfix.remedies import as_argument, flags_of
+from ckptfix.remedies import Invocation, as_argument, flags_of
 from ckptfix.reports import ProbeReport
 from ckptfix.storage.sources import PathLike, Source
 
@@ -60,6 +60,8 @@ class Gate:
     expected: Path
     endpoint: Endpoint
     deployment: Deployment
+    invocation: Invocation
+    """For the remedies, which speak of the checkpoint and the flags that the engine was started with."""
     wait: float
 
     def check_length(self, context_length: int | None) -> None:
@@ -82,7 +84,7 @@ class Gate:
                     moe_backend=deployment.moe_backend,
                     kv_cache_dtype="fp8" if self.endpoint.has_fp8_cache else None,
                     api_key=self.endpoint.api_key,
-                )
+                ).for_invocation(self.invocation)
             except NotReady as error:
                 if time.monotonic() > deadline or has_ended.wait(_SECONDS_BETWEEN_TRIES):
                     fix = f"It had {self.wait:g} s to start. Raise --wait, if the engine's log shows it still at work."

@@ -27,7 +27,7 @@ from ckptfix.storage.documents import Document
 from ckptfix.storage.manifest import read_manifest
 from ckptfix.storage.plan import PlannedFile, plan_checkpoint, plan_copy, unchanged_shards
 from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source, portable_name
-from ckptfix.targets.auto import choose
+from ckptfix.targets.auto import choose, offer_smaller_targets
 from ckptfix.targets.candidate import Candidate
 from ckptfix.targets.conversion import Conversion
 from ckptfix.targets.options import Options
@@ -222,6 +222,7 @@ def plan_conversion(
         candidate = choose(base)
     except Refusal as refusal:
         raise Refusal(*rehearsal.with_working_commands(refusal.findings)) from None
+    offer_smaller_targets(base, candidate)
     files = _plan_files(candidate, source, reference_source)
     card = model_card(candidate, portable_name(source), _original_card(source, edited_card))
     return ConversionPlan(

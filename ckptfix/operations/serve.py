@@ -249,12 +249,19 @@ def serve(
         if not report.ok or dry_run:
             return report
         if probe:
+            served = locate(report.checkpoint or "")
             try:
-                expected = expected_values(locate(report.checkpoint or ""), request.cache, device, prompts, context)
+                expected = expected_values(served, request.cache, device, prompts, context)
             except Refusal as refusal:
                 return replace(report, ok=False, findings=fold([*refusal.findings, *report.findings]))
             started = replace(report.deployment, engine_flags=engine.read_flags(report.serve))
-            gate = Gate(expected=expected, endpoint=engine.endpoint(started), deployment=started, wait=wait)
+            gate = Gate(
+                expected=expected,
+                endpoint=engine.endpoint(started),
+                deployment=started,
+                invocation=invocation_of(served, None, Options(), started),
+                wait=wait,
+            )
             gate.check_length(report.memory.context_length if report.memory else None)
         if ready_file:
             Path(ready_file).touch()  # A path that cannot be written is said now, and not once the server is up.

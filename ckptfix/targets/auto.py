@@ -10,15 +10,15 @@ from ckptfix.targets.candidate import Candidate, plan, preferences, serving
 from ckptfix.targets.conversion import Conversion, Unsuitable
 from ckptfix.targets.dense_experts import partly_dense_groups
 from ckptfix.targets.fallback import PassedOver, check_growth, upgrade_that_helps
-from ckptfix.targets.offers import offers, what_works, with_options
+from ckptfix.targets.offers import NO_TARGET, offers, what_works, with_options
 from ckptfix.units import format_bytes
 from ckptfix.validators.experts import check_unquantized
 
 _REQUANTIZING = tuple(name for name, target in TARGETS.items() if target.can_requantize)
 
 
-def _unsuitable(base: Conversion, detail: str, *faults: Finding) -> Refusal:
-    return Refusal(finding("target-unsuitable", "--to", detail, fix=what_works(base)), *faults)
+def _unsuitable(detail: str, fix: Remedy, *faults: Finding) -> Refusal:
+    return Refusal(finding("target-unsuitable", "--to", detail, fix=fix), *faults)
 
 
 def _lacks_only_memory(candidate: Candidate) -> bool:
@@ -36,6 +36,8 @@ def _first_that_serves(base: Conversion) -> tuple[Candidate, list[PassedOver]]:
             continue
         if candidate.requantizes:
             passed_over.append(PassedOver(target, "it would be lossy"))
+        elif _lacks_only_memory(candidate) and candidate.no_target_fits:
+            return candidate, passed_over
         elif faults := [item for item in errors(candidate.verdict.findings) if not _is_overruled(base, item)]:
             passed_over.append(PassedOver(target, faults[0].message, candidate))
         else:
@@ -43,7 +45,7 @@ def _first_that_serves(base: Conversion) -> tuple[Candidate, list[PassedOver]]:
             return candidate, passed_over
     if not (faulty := [item.candidate for item in passed_over if item.candidate]):
         reasons = "; ".join(f"not {item.target}: {item.reason}" for item in passed_over)
-        raise _unsuitable(base, f"No target fits these options: {reasons}.")
+        raise _unsuitable(f"No target fits these options: {reasons}.", what_works(base))
     if base.options.allow_lossy and (lossy := serving(base, _REQUANTIZING)):
         return lossy[0], passed_over
     nearest = next(filter(_lacks_only_memory, faulty), faulty[-1])
@@ -69,7 +71,10 @@ def _warn_of_dense_experts(base: Conversion, candidate: Candidate) -> None:
     candidate.conversion.notes.append(replace(found, message=f"{found.message} {sizes}.").with_remedy(remedy))
 
 
-def _offer_smaller_targets(base: Conversion, candidate: Candidate) -> None:
+def offer_smaller_targets(base: Conversion, candidate: Candidate) -> None:
+    """Note the lossy targets that serve, where `auto` fell back to bf16."""
+    if (base.options.to, candidate.conversion.target) != ("auto", "bf16"):
+        return
     smallest_first = sorted(serving(base, _REQUANTIZING), key=lambda item: item.size)
     if smaller := offers(base, tuple(item.conversion.target for item in smallest_first)):
         detail = f"Smaller outputs exist: {'; '.join(map(str, smaller))}."
@@ -89,7 +94,8 @@ def _would_not_serve(base: Conversion, candidate: Candidate, passed_over: Sequen
     if upgrade_that_helps(base, passed_over):
         faults += check_growth(candidate, base, passed_over)
     detail = f"As {candidate.conversion.target}, the model would not serve correctly on this deployment."
-    return _unsuitable(base, detail, *faults)
+    failed = [candidate.conversion.target, *(item.target for item in passed_over if item.candidate)]
+    return _unsuitable(detail, NO_TARGET if candidate.no_target_fits else what_works(base, failed=failed), *faults)
 
 
 def choose(base: Conversion) -> Candidate:
@@ -98,7 +104,7 @@ def choose(base: Conversion) -> Candidate:
     try:
         candidate, passed_over = _first_that_serves(base) if target == "auto" else (plan(base, target), [])
     except Unsuitable as reason:
-        raise _unsuitable(base, f"--to {target} cannot be made from this source: {reason}.") from None
+        raise _unsuitable(f"--to {target} cannot be made from this source: {reason}.", what_works(base)) from None
     keeps_dense_experts = bool(partly_dense_groups(base.model)) and not base.options.allow_lossy
     if not base.engine.supports(base.family):
         candidate.conversion.notes += check_unquantized(candidate.conversion.model)
@@ -115,6 +121,4 @@ def choose(base: Conversion) -> Candidate:
         fix = what_works(base, first=(candidate.conversion.target,))
         raise Refusal(finding("lossy-refused", "--allow-lossy", fix=fix), *faults)
     candidate.conversion.notes += check_growth(candidate, base, passed_over)
-    if target == "auto" and candidate.conversion.target == "bf16":
-        _offer_smaller_targets(base, candidate)
     return candidate

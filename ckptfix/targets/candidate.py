@@ -18,6 +18,8 @@ from ckptfix.transforms.repairs import with_settings
 from ckptfix.validators.labels import check_labels
 from ckptfix.validators.scale_sets import check_calibration
 
+_FEWEST_BITS = 4.25
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -52,6 +54,15 @@ class Candidate:
     @property
     def size(self) -> int:
         return sum(array.nbytes for array in self.checkpoint.tensors.values())
+
+    @property
+    def no_target_fits(self) -> bool:
+        """Whether these weights would overflow a card even as MXFP4. That saves planning every target."""
+        if not any(item.code == "weights-do-not-fit" for item in self.conversion.not_ignored(self.faults)):
+            return False
+        least = self.conversion.source.model.weight_count * _FEWEST_BITS / 8 / self.size
+        memories = filter(None, (card.verdict.memory for card in self.fleet.cards))
+        return any(memory.gpu_bytes and memory.weight_bytes * least > memory.gpu_bytes for memory in memories)
 
 
 def _fold_input_factors(conversion: Conversion) -> None:

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
 
 from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import Finding, errors, finding
-from ckptfix.models.model import Model
 from ckptfix.remedies import Remedy, by_converting
 from ckptfix.targets.candidate import Candidate
 from ckptfix.targets.conversion import Conversion
@@ -38,10 +36,6 @@ def upgrade_that_helps(base: Conversion, passed_over: Sequence[PassedOver]) -> R
     return None
 
 
-def _weights(model: Model) -> int:
-    return sum(prod(matrix.shape) for matrix in model.matrices.values())
-
-
 def check_growth(candidate: Candidate, base: Conversion, passed_over: Sequence[PassedOver]) -> Iterator[Finding]:
     """Report an output that is much larger. It is only a note where the user named the target, or padding did it."""
     source, target = base.source, candidate.conversion.target
@@ -49,7 +43,7 @@ def check_growth(candidate: Candidate, base: Conversion, passed_over: Sequence[P
     if (growth := candidate.size / max(before, 1)) < _MUCH_LARGER:
         return
     sizes = f"As {target}, the weights take {format_bytes(candidate.size)}, and the source's {format_bytes(before)}."
-    is_padding = growth < _WIDER_WEIGHTS * _weights(candidate.stored) / _weights(source.model)
+    is_padding = growth < _WIDER_WEIGHTS * candidate.stored.weight_count / source.model.weight_count
     if is_padding or target == base.options.to:
         cause = "That is padding, which the kernels need" if is_padding else "That is the target that was asked for"
         yield finding("output-much-larger", "--to", sizes, severity="info", fix=f"{cause}.")

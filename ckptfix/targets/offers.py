@@ -1,5 +1,6 @@
 """The options that would give a working output, as a refusal offers them."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,8 @@ from ckptfix.targets import TARGETS
 from ckptfix.targets.candidate import Candidate, preferences, serving
 from ckptfix.targets.conversion import Conversion
 from ckptfix.units import format_bytes
+
+NO_TARGET = Remedy("No target serves on this deployment; change it.")
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,9 @@ def offers(base: Conversion, targets: tuple[str, ...]) -> list[Offer]:
     return found
 
 
-def _all_offers(base: Conversion, first: tuple[str, ...]) -> list[Offer]:
+def _all_offers(base: Conversion, first: tuple[str, ...], failed: Container[str] = ()) -> list[Offer]:
     targets = tuple(dict.fromkeys((*first, *preferences(base), *TARGETS)))
-    found = offers(base, targets)
+    found = offers(base, tuple(target for target in targets if target not in failed))
     if not base.options.weight_only and any(matrix.input_scale for matrix in base.model.matrices.values()):
         for candidate in serving(with_options(base, weight_only=True), targets[:1]):
             if not candidate.conversion.guesses and _offer(candidate) not in found:
@@ -53,15 +56,18 @@ def _all_offers(base: Conversion, first: tuple[str, ...]) -> list[Offer]:
     return found
 
 
-def what_works(base: Conversion, first: tuple[str, ...] = ()) -> Remedy:
-    """List the options that give an output which serves, starting with the `first` targets that do."""
+def what_works(base: Conversion, first: tuple[str, ...] = (), failed: Container[str] = ()) -> Remedy:
+    """List the options that give an output which serves, starting with the `first` targets that do.
+
+    The `failed` targets are known not to serve under the present options. A plan takes seconds, for a large model.
+    """
     without: tuple[str, ...] = ("--gate-up",) if base.options.gate_up else ()
     base = with_options(base, gate_up=None)
-    found = _all_offers(base, first)
+    found = _all_offers(base, first, () if without else failed)
     if not found and base.deployment.moe_backend:
         found = _all_offers(replace(base, deployment=base.engine.without_backend(base.deployment)), first)
         without += ("--moe-backend",)
     if not found:
-        return Remedy("No target serves on this deployment; change it.")
+        return NO_TARGET
     prose = f"Without {' or '.join(without)}, these work:" if without else "These work:"
     return Remedy(prose, Command("convert", found[0].options, without), choices=tuple(map(str, found)))

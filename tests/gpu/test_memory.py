@@ -76,16 +76,17 @@ def measured(request, tmp_path_factory):
     together, alone = {}, {}
     for case in (case for case in chosen if isinstance(case, MemoryCase)):
         report, until = case.verify(case.write(folder, vllm)), LAST_FIGURE[case.until]
-        log = results / f"memory-{case.name}-together.log"
-        together[case.name] = Run(report, log, until if case.until == "weights" else "is_up", *SIDE_BY_SIDE)
+        if case.compiles_first:
+            log = results / f"memory-{case.name}-together.log"
+            together[case.name] = Run(report, log, until if case.until == "weights" else "is_up", *SIDE_BY_SIDE)
         if case.until != "weights":
             alone[case.name] = Run(report, results / f"memory-{case.name}.log", until)
-    with ThreadPoolExecutor(len(together)) as pool:
+    with ThreadPoolExecutor(len(CASES)) as pool:
         figures = dict(zip(together, pool.map(Run.measure, together.values()), strict=True))
     figures = {name: found for name, found in figures.items() if name not in alone}
     with (results / "turns").open("a") as turns:
         fcntl.flock(turns, fcntl.LOCK_EX)
-        for name in together:
+        for name in together | alone:
             figures[name] = figures.get(name) or alone[name].measure()
             (results / "memory.json").write_text(json.dumps(figures, indent=1) + "\n")
     return {name: (run, figures[name]) for name, run in (together | alone).items()}

@@ -143,9 +143,8 @@ def test_a_family_that_is_not_judged_is_served_with_the_users_flags(engine):
     assert engine.notes()["arguments"] == ["serve", str(source), "--dtype", "half", "--tensor-parallel-size", "2"]
 
 
-def test_a_fleet_starts_the_command_of_the_gpu_that_is_here(engine, tmp_path):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA B200, 10.0, 183359 MiB'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
+def test_a_fleet_starts_the_command_of_the_gpu_that_is_here(engine, on_machine):
+    on_machine("NVIDIA B200, 10.0, 183359 MiB")
     assert "flashinfer_cutlass" in engine.serve(NEMOTRON, gpu="h100,b200", vllm="0.27.0").serve
     with pytest.raises(ckptfix.CkptfixError, match="b200"):
         engine.serve(NEMOTRON, gpu="h100,a100")
@@ -192,6 +191,14 @@ def test_a_wrong_server_is_stopped(probing, tmp_path):
     with probing.start(GPTQ, "--probe", "--json", "--", "--port", free_port()) as process:
         report = json.loads(process.communicate()[0])
     assert (process.returncode, report["findings"][0]["code"]) == (1, "server-differs") and not probing.is_running()
+
+
+def test_the_remedy_for_a_wrong_server_names_what_it_served(probing):
+    probing.acts_as("gptoss-nan")
+    report = probing.serve(GPTQ, probe=True, engine_flags=["--port", free_port()])
+    command = report.findings[0].command
+    assert command[:3] == ["ckptfix", "verify", report.checkpoint] and "--port" in command
+    assert subprocess.run(cli_command(*command[1:]), capture_output=True).returncode == 0
 
 
 @pytest.mark.parametrize(("role", "status"), [("3", 3), ("0", 1)])

@@ -6,10 +6,12 @@ import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import ckptfix
 from tests.support import EXAMPLE, NEMOTRON, assert_same_model, files_of, run_cli, run_json
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -128,3 +130,21 @@ def test_an_unreachable_hub(hub):
             "inspect", "acme/model", env={**hub.env, "HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
         )
     assert done.returncode == 3 and "could not be reached" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_revision_reaches_the_serve_command(hub, out):
+    wanted = ["vllm", "serve", "acme/model", "--revision", "v2"]
+    for arguments in (["acme/model@v2", "--quick"], ["acme/model", "--quick", "--", "--revision", "v2"]):
+        assert run_json("verify", *arguments, env=hub.env)[1]["serve"] == wanted
+    converted = run_json("convert", "acme/model", out, "--dry-run", "--", "--revision", "v2", env=hub.env)[1]
+    assert (converted["target"], converted["serve"]) == ("modelopt", ["vllm", "serve", str(out)])
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/model", "gs://bucket/x", Path("s3://a/b"), "https://me:pw@example.com/m"])
+def test_a_url_is_a_usage_error_and_nothing_is_written(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for paths in ((url, "out"), (EXAMPLE, url)):
+        with pytest.raises(ckptfix.CkptfixError, match="is a URL") as failure:
+            ckptfix.convert(*paths)
+        assert failure.value.exit_code == 2 and "pw" not in str(failure.value)
+    assert list(tmp_path.iterdir()) == []

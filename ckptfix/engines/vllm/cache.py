@@ -39,6 +39,8 @@ class CacheLayout:
     """The most that a sliding layer holds: its window, and the tokens that are being computed."""
     state_blocks: int
     """What one request takes for Mamba's state, whatever its length."""
+    state_bytes: int
+    """One request's state in one Mamba layer."""
 
     @classmethod
     def of(cls, server: Server) -> CacheLayout:
@@ -65,6 +67,7 @@ class CacheLayout:
             sliding_groups=ceil_div(sliding, group),
             sliding_tokens=int(window) + _STEPS_IN_FLIGHT * server.batch_tokens,
             state_blocks=ceil_div(mamba, group) * (2 if server.caches_prefixes else 1),
+            state_bytes=state,
         )
 
     def request_bytes(self, tokens: int) -> int:

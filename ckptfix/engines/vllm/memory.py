@@ -15,8 +15,9 @@ _DRIVER_BYTES = 600 * MIB
 _CUDA_CONTEXT_BYTES = 700 * MIB
 _LIBRARY_BYTES = 300 * MIB
 _COLLECTIVE_BYTES = 1 * GIB
-_GRAPH_BYTES_A_SUBLAYER = 20 * MIB
-_KEPT_BYTES_A_LOGIT, _PEAK_BYTES_A_LOGIT = 4, 12
+_GRAPH_BYTES_A_SUBLAYER = 16 * MIB
+_KEPT_BYTES_A_LOGIT, _PEAK_BYTES_A_LOGIT = 4, 4
+_COPIES_OF_A_STATE = 1.5
 _RESERVED_FOR_A_PEAK = 1.5
 """torch's allocator reserves more than it hands out."""
 _SMALL_BATCH = {"--max-num-seqs": 32, "--max-num-batched-tokens": 2048}
@@ -36,12 +37,13 @@ def _kept_bytes(server: Server) -> int:
 
 
 def _peak_bytes(server: Server) -> int:
-    """What a full step needs while it runs: first for the experts' activations, then for sampling."""
+    """What a full step needs while it runs: first for activations and Mamba's new states, then for sampling."""
     architecture = server.model.architecture
     hidden, inner = architecture.sizes["hidden"], architecture.sizes.get("intermediate", 0)
     routed = int(architecture.settings["num_experts_per_tok"] or 0) * (hidden + 2 * inner) if inner else 0
     activations = server.batch_tokens * max(routed, 8 * hidden) * server.value_bytes
-    return max(activations, _logits(server) * _PEAK_BYTES_A_LOGIT)
+    states = round(server.batch_requests * CacheLayout.of(server).state_bytes * _COPIES_OF_A_STATE)
+    return max(activations + states, _logits(server) * _PEAK_BYTES_A_LOGIT)
 
 
 @dataclass(frozen=True)
