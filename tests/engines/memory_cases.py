@@ -21,6 +21,8 @@ class MemoryCase:
     """How far the engine runs: to its `weights`, to its `cache`, or until it is `up`."""
     compiles_first: bool = True
     """False where another case compiles its kernels."""
+    granted_gib: float | None = None
+    """The share of the card that the engine may use, whatever the card."""
 
     def write(self, folder, vllm):
         source = stand_ins.published_like(self.model, folder / f"{self.name}-source", self.layers)
@@ -28,6 +30,9 @@ class MemoryCase:
 
     def verify(self, checkpoint, **deployment):
         flags = [*shlex.split(self.flags), "--skip-tokenizer-init"]
+        if self.granted_gib:
+            card = ckptfix.verify(checkpoint, quick=True, **deployment).memory.gpu_bytes
+            flags += ["--gpu-memory-utilization", f"{self.granted_gib * (1 << 30) / card:.3f}"]
         return ckptfix.verify(checkpoint, quick=True, engine_flags=flags, **deployment)
 
 
@@ -49,15 +54,8 @@ CASES = [
     MemoryCase("20b-eager", "20b-mxfp4", flags="--enforce-eager --max-num-seqs 32 --max-num-batched-tokens 16384"),
     MemoryCase("nano", "nano-nvfp4", flags=ON_MARLIN),
     MemoryCase("120b-mxfp4", "120b-mxfp4", until="up", compiles_first=False),
-    # On an 80 GB card, it starts only under the batch and the length that ckptfix corrects it to.
-    MemoryCase(
-        "nano-cramped",
-        "nano-nvfp4",
-        None,
-        f"{ON_MARLIN} --gpu-memory-utilization 0.25",
-        until="up",
-        compiles_first=False,
-    ),
+    # It starts only under the batch and the length that ckptfix corrects it to.
+    MemoryCase("nano-cramped", "nano-nvfp4", flags=ON_MARLIN, until="up", compiles_first=False, granted_gib=19.8),
 ]
 
 
