@@ -1,27 +1,12 @@
 #!/usr/bin/env bash
-# Convert, verify, start vLLM and probe it. The server stays up only if it gives the right numbers.
+# Start a model under a service manager: convert it if it needs that, run vLLM, and keep it only if its numbers are right.
 #
-#   examples/pre_serve.sh SRC DST [deployment options, such as --tp 2]
+#   examples/pre_serve.sh SRC CACHE [ckptfix's options] [-- vLLM's flags]
 #
-# It needs ckptfix with its forward extra beside vLLM. PORT is the server's port, 8000 by default.
+# It needs ckptfix with its forward extra beside vLLM. READY names a file that exists while the server may get traffic.
 set -euo pipefail
-source=$1 served=$2
+source=$1 cache=$2
 shift 2
-port=${PORT:-8000}
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"; jobs -p | xargs -r kill' EXIT
-trap 'exit 143' TERM INT
 
-ckptfix convert "$source" "$served" --force "$@"
-ckptfix verify "$served" --json > "$scratch/verdict.json" || { ckptfix verify "$served"; exit 1; }
-# Computed before the server starts, while the GPU is still free.
-ckptfix probe "$served" --save "$scratch/expected.json"
-
-# The verdict holds the serve command, with any flag that avoids a fault of the engine.
-mapfile -d '' serve < <(python3 -c 'import json, sys; print(*json.load(sys.stdin)["serve"], sep="\0", end="\0")' < "$scratch/verdict.json")
-"${serve[@]}" --port "$port" &
-server=$!
-
-ckptfix probe "http://127.0.0.1:$port" --expected "$scratch/expected.json" --wait "${WAIT:-1800}"
-echo "Serving $served on port $port."
-wait "$server"
+# With exec, the service manager's signals reach vLLM, and vLLM's exit status is the script's.
+exec ckptfix serve "$source" --cache "$cache" --probe ${READY:+--ready-file "$READY"} "$@"

@@ -1,6 +1,6 @@
-"""Convert a checkpoint only if it needs it, and print the command that serves it.
+"""Serve a checkpoint from Python, converting it into CACHE only if it needs that.
 
-python examples/python_api.py SRC DST
+python examples/python_api.py SRC CACHE [vLLM's flags]
 """
 
 import shlex
@@ -9,20 +9,22 @@ import sys
 import ckptfix
 
 
-def serve_command(source: str, destination: str) -> list[str]:
-    verdict = ckptfix.verify(source, gpu="h100")
-    if verdict.ok:
-        return verdict.serve
-    report = ckptfix.convert(source, destination, gpu="h100", force=True)
-    if not report.ok:
-        raise SystemExit("\n".join(f"{item.code}: {item.message} {item.fix}" for item in report.findings))
-    print(f"Converted to {report.target}; fidelity: {report.fidelity}.", file=sys.stderr)
-    return report.serve
+def announce(report: ckptfix.ServeReport) -> None:
+    print(f"Converted to {report.target}." if report.converted else "Nothing to convert.")
+    print(shlex.join(report.serve), flush=True)
+
+
+def main(source: str, cache: str, *flags: str) -> int:
+    report = ckptfix.serve(source, cache=cache, engine_flags=flags, announce=announce)
+    for item in report.findings:
+        if item.severity == "error":
+            print(f"{item.code}: {item.message} {item.fix}", file=sys.stderr)
+    return report.exit_code or (0 if report.ok else 1)
 
 
 if __name__ == "__main__":
     try:
-        print(shlex.join(serve_command(*sys.argv[1:])))
+        sys.exit(main(*sys.argv[1:]))
     except ckptfix.CkptfixError as error:  # Wrong usage, or the disk or network failed.
         print(error, file=sys.stderr)
         sys.exit(error.exit_code)

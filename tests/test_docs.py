@@ -1,5 +1,6 @@
 """The commands that the docs and the examples show are run, or at least parsed."""
 
+import json
 import os
 import re
 import shlex
@@ -14,8 +15,7 @@ import yaml
 import ckptfix
 from ckptfix.cli.app import app
 from ckptfix.reports.codes_page import page
-from tests.loopback import recording, replaying
-from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, run_cli
+from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, run_cli, run_json
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = ROOT / "examples"
@@ -52,7 +52,8 @@ def test_the_commands_on_a_page_run_in_order(path, workplace):
         arguments = shlex.split(line, comments=True)[1:]
         if arguments[0] != "convert" and "./served" in arguments and not (workplace / "served").exists():
             ckptfix.convert(EXAMPLE, workplace / "served")
-        if re.search(r"http://| org/", line):  # These need a server; test_probe and test_hub have theirs.
+        needs_engine = arguments[0] == "serve" and "--dry-run" not in arguments
+        if needs_engine or re.search(r"http://| org/", line):  # test_serve, test_probe and test_hub have servers.
             parse(arguments)
         else:
             done = run_cli(*arguments, cwd=workplace)
@@ -85,22 +86,27 @@ def test_links_lead_somewhere(path):
     assert path.name == "README.md" or f"(docs/{path.name})" in (ROOT / "README.md").read_text()
 
 
-def test_the_python_example(out):
+def test_the_python_example(tmp_path, out):
+    command = [sys.executable, EXAMPLES / "python_api.py", EXAMPLE, out, "--port", "9000"]
     done = subprocess.run(
-        [sys.executable, EXAMPLES / "python_api.py", EXAMPLE, out], capture_output=True, text=True, check=True
+        command, env=with_programs(tmp_path, vllm='echo "$3 $4"; exit 5'), capture_output=True, text=True
     )
-    assert shlex.split(done.stdout) == ["vllm", "serve", str(out)]
+    converted, started, from_the_engine = done.stdout.splitlines()
+    assert (done.returncode, converted, from_the_engine) == (5, "Converted to nvfp4.", "--port 9000")
+    assert started.startswith(f"vllm serve {out}")
 
 
-def test_the_kubernetes_example_has_valid_commands_and_mounts():
+def test_the_kubernetes_example_runs_the_dockerfiles_entry_point(tmp_path):
+    dockerfile = (ROOT / "Dockerfile").read_text()
     pod = yaml.safe_load((EXAMPLES / "kubernetes.yaml").read_text())["spec"]["template"]["spec"]
-    commands = [container["command"] for container in pod["initContainers"]]
-    for command in (*commands, pod["containers"][0]["readinessProbe"]["exec"]["command"]):
-        parse(command[1:])
-    mounted = {
-        mount["name"] for container in pod["initContainers"] + pod["containers"] for mount in container["volumeMounts"]
-    }
-    assert mounted == {volume["name"] for volume in pod["volumes"]}
+    (container,) = pod["containers"]
+    program, verb = json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.MULTILINE)[1])
+    code, report = run_json(verb, EXAMPLE, "--dry-run", *container["args"][1:])
+    assert (program, code, report["memory"]["context_length"]) == ("ckptfix", 0, 32768)
+    assert f"--ready-file={container['readinessProbe']['exec']['command'][-1]}" in container["args"]
+    assert {mount["name"] for mount in container["volumeMounts"]} == {volume["name"] for volume in pod["volumes"]}
+    copied = [name for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE) for name in line.split()]
+    assert all((ROOT / name).exists() and f"!{name}\n" in (ROOT / ".dockerignore").read_text() for name in copied)
 
 
 @pytest.mark.parametrize("script", ["examples/pre_serve.sh", "examples/convert.slurm", ".ci/run"])
@@ -118,16 +124,10 @@ def with_programs(folder, **scripts):
     return {**os.environ, "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
 
 
-@pytest.mark.parametrize(("server", "is_right"), [("gptoss-int4", True), ("gptoss-unpadded", False)])
-def test_the_pre_serve_script_keeps_only_a_right_server(server, is_right, tmp_path, out):
-    # It holds the script's output open, so a wrong server that is left running times the test out.
-    vllm = f'echo "$@" > {tmp_path}/arguments; ' + ("exit 0" if is_right else "exec sleep 600")
-    with replaying(recording(server)) as replay:
-        env = with_programs(tmp_path, vllm=vllm) | {"PORT": str(replay.server_port), "CUDA_VISIBLE_DEVICES": ""}
-        command = ["bash", EXAMPLES / "pre_serve.sh", GPTQ, out]
-        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
-    assert (done.returncode, "Serving" in done.stdout) == (0 if is_right else 1, is_right), done.stdout + done.stderr
-    assert (tmp_path / "arguments").read_text().split() == ["serve", str(out), "--port", env["PORT"]]
+def test_the_pre_serve_script_hands_everything_to_serve(tmp_path, out):
+    command = ["bash", EXAMPLES / "pre_serve.sh", GPTQ, out, "--dry-run", "--json", "--", "-tp", "2"]
+    report = json.loads(subprocess.check_output(command, env=with_programs(tmp_path) | {"READY": "a file"}))
+    assert report["checkpoint"].startswith(str(out)) and report["serve"][3:5] == ["-tp", "2"]
 
 
 def test_the_slurm_example_launches_commands_that_ckptfix_takes(tmp_path):

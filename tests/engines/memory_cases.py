@@ -61,8 +61,10 @@ CASES = [
 
 def assert_estimated(memory, measured):
     """The estimate against vLLM's own figures."""
-    assert memory.weight_bytes == pytest.approx(measured["weight_bytes"], rel=0.05)
-    if "cache_bytes" in measured:
+    assert measured.keys() & {"weight_bytes", "cache_bytes"}
+    if "weight_bytes" in measured:
+        assert memory.weight_bytes == pytest.approx(measured["weight_bytes"], rel=0.05)
+    if "cache_bytes" in measured:  # The cache is what is left, so the error is held against what the rest takes.
         taken = memory.weight_bytes + memory.engine_bytes
         assert taken == pytest.approx(taken + memory.cache_bytes - measured["cache_bytes"], rel=0.05)
     if "concurrency" in measured:

@@ -1,16 +1,26 @@
 """What fits a card, at published sizes, and the estimate against the figures that vLLM gave on a GPU."""
 
+import json
+
 import pytest
 
 import ckptfix
 from tests import stand_ins
-from tests.support import codes
+from tests.engines.memory_cases import CASES, assert_estimated
+from tests.support import DATA, codes
 
 GIB = 1 << 30
+MEASURED = json.loads((DATA / "memory.json").read_text())
 
 
 def verify(checkpoint, flags="", **options):
     return ckptfix.verify(checkpoint, quick=True, engine_flags=flags, **options)
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_the_estimate_is_within_a_twentieth_of_what_vllm_measured(name, tmp_path):
+    case, deployment = next(case for case in CASES if case.name == name), MEASURED[name]["deployment"]
+    assert_estimated(case.verify(case.write(tmp_path, deployment["vllm"]), **deployment).memory, MEASURED[name])
 
 
 def test_weights_that_do_not_fit_are_an_error_with_the_smallest_tp_that_does(published):
@@ -18,7 +28,8 @@ def test_weights_that_do_not_fit_are_an_error_with_the_smallest_tp_that_does(pub
     report = verify(source, gpu="RTX PRO 4500")
     assert codes(report) == {"weights-do-not-fit"} and report.memory.fits is False
     assert report.remedy.command[3:] == ["--tensor-parallel-size", "4"]
-    assert [verify(source, gpu="RTX PRO 4500", tp=tp).memory.fits for tp in (2, 4)] == [False, True]
+    assert verify(source, report.remedy.command, gpu="RTX PRO 4500").ok
+    assert report.memory.weight_bytes / 2 > report.memory.gpu_bytes
 
 
 def test_the_size_of_a_card_that_was_not_named_is_not_guessed(published, monkeypatch):

@@ -1,7 +1,7 @@
 """The estimate of memory against vLLM's own figures, at full size and with random weights.
 
 It needs the GPU to itself, and waits for test_serve.py if that runs beside it.
-CKPTFIX_GPU_RESULTS/memory.json gets the figures; tests/data/memory.json is such a file.
+CKPTFIX_GPU_RESULTS/memory.json gets the figures, and CI replays those in tests/data/memory.json.
 """
 
 import fcntl
