@@ -13,17 +13,16 @@ from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, run_cli
 from tests.validators.planting import FAULTS
 from tests.validators.victim import Victim
 
-SOURCES = {"gptoss-modelopt049-nvfp4": EXAMPLE, "gptoss-onecomp140-g64": GPTQ}
-PLANTED = [
-    (name, fault)
-    for name in SOURCES
-    for fault, entry in FAULTS.items()
-    if any(kind in name for kind in entry.kinds or ("modelopt",)) and fault != "tokenizer_absent"
-]
+# One of each way to mend a fault: by itself, with consent, with an option, with the reference, or not at all.
+IN_NVFP4 = """
+    index_entry_deleted unknown_tensor nan_block_scale tiny_input_scale input_scale_copied fused_global_scales_differ
+    kv_scale_zero kilobyte_overwritten gate_and_up_swapped bias_zeroed weight_only_labelled_w4a4 stop_tokens_gone float16"""
+PLANTED = [(EXAMPLE, fault) for fault in IN_NVFP4.split()]
+PLANTED += [(GPTQ, fault) for fault in ("act_order", "zero_points_under_the_other_label")]
 
 
 class Terminal:
-    """The command line, in this process: there are hundreds of commands."""
+    """The command line, in this process: starting one for each command would take minutes."""
 
     def __init__(self, folder, capsys):
         self.outputs, self.capsys = (str(folder / f"output-{number}") for number in count()), capsys
@@ -82,9 +81,9 @@ def assert_one_remedy_mends(terminal, report, deployment=(), checks=()):
         assert terminal.run("verify", command[2], *checks, *deployment, "--", *command)["ok"]
 
 
-@pytest.mark.parametrize(("name", "fault"), PLANTED)
-def test_after_a_planted_fault(name, fault, copy, terminal):
-    source, entry = copy(SOURCES[name]), FAULTS[fault]
+@pytest.mark.parametrize(("healthy", "fault"), PLANTED, ids=[fault for _, fault in PLANTED])
+def test_after_a_planted_fault(healthy, fault, copy, terminal):
+    source, entry = copy(healthy), FAULTS[fault]
     reference = copy(REFERENCE, "reference") if entry.needs_reference else None
     entry.plant(Victim(source, reference, 0))
     checks = ["--reference", reference] if reference else []

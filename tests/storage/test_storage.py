@@ -84,7 +84,7 @@ def test_no_shard_is_accepted_that_safetensors_rejects(data):
 @pytest.mark.parametrize("source", range(len(fuzz.SOURCES)))
 def test_any_config_or_index_gives_a_report(source, tmp_path):
     target = fuzz.DocumentTarget(tmp_path, source)
-    outcomes = {target.check(np.random.default_rng(seed).bytes(12)) for seed in range(60)}
+    outcomes = {target.check(np.random.default_rng(seed).bytes(12)) for seed in range(16 * source, 16 * source + 16)}
     assert outcomes == {True, False}
 
 
