@@ -16,7 +16,8 @@ from tests.validators.victim import Victim
 # One of each way to mend a fault: by itself, with consent, with an option, with the reference, or not at all.
 IN_NVFP4 = """
     index_entry_deleted unknown_tensor nan_block_scale tiny_input_scale input_scale_copied fused_global_scales_differ
-    kv_scale_zero kilobyte_overwritten gate_and_up_swapped bias_zeroed weight_only_labelled_w4a4 stop_tokens_gone float16"""
+    kv_scale_zero kilobyte_overwritten gate_and_up_swapped bias_zeroed weight_only_labelled_w4a4
+    stop_tokens_gone float16"""
 PLANTED = [(EXAMPLE, fault) for fault in IN_NVFP4.split()]
 PLANTED += [(GPTQ, fault) for fault in ("act_order", "zero_points_under_the_other_label")]
 
