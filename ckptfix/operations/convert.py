@@ -150,11 +150,7 @@ def _if_it_serves(request: _ConvertRequest, old: Manifest) -> ConvertReport | No
     deployment, ignored = request.deployment, request.options.ignore or ()
     if converted_for(old).get("vllm", "") is None:
         deployment = deployment.without_engine()
-    try:
-        model = load(Folder(request.destination), headers_only=True).model
-    except Refusal:
-        return None
-    fleet = Fleet.judge(model, deployment, ignored).corrected()
+    fleet = Fleet.judge(load(Folder(request.destination), headers_only=True).model, deployment, ignored).corrected()
     if any(not item.named_in(ignored) for item in errors(fleet.verdict.findings)):
         return None
     return _with_engine(recorded_report(request.blank, old, request.destination), fleet)
@@ -193,8 +189,11 @@ def _examine(request: _ConvertRequest, old: Manifest, context: Context) -> _Exam
     if reason := team.lead(partial(why_stale, request.destination, old, job, alone)):
         return _Examined(old, reason=reason)
     is_same_job = job.is_recorded_in(old) and not first_difference(old.deployment, job.deployment)
-    if is_same_job and (report := team.lead(partial(_if_it_serves, request, old))):
-        return _Examined(old, report)
+    try:
+        if is_same_job and (report := team.lead(partial(_if_it_serves, request, old))):
+            return _Examined(old, report)
+    except Refusal as refusal:
+        return _Examined(old, reason=f"files that cannot be read ({refusal.findings[0].code})")
     plan = request.plan(old, context)
     if reason := _why_other_bytes(job, plan, old, context):
         return _Examined(old, reason=reason, plan=plan)

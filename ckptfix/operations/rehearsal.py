@@ -118,9 +118,7 @@ class Rehearsal:
     def _with_working_command(self, item: Finding, needed: Command | None) -> Finding:
         if item.remedy is None or item.remedy.choices or not (command := convert_command(item)):
             return item
-        command = needed.merged_with(command) if needed else command
-        is_tried = item.code == "output-much-larger"  # Its release was found by judging a plan there.
-        if working := command if is_tried else self.completed(command):
+        if working := self.completed(needed.merged_with(command) if needed else command):
             return item.with_remedy(replace(item.remedy, command=working))
         return without_command(item)
 

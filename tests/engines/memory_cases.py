@@ -64,7 +64,8 @@ def assert_estimated(memory, measured):
     assert measured.keys() & {"weight_bytes", "cache_bytes"}
     if "weight_bytes" in measured:
         assert memory.weight_bytes == pytest.approx(measured["weight_bytes"], rel=0.05)
-    if "cache_bytes" in measured:  # The cache is what is left, so the error is held against what the rest takes.
+    if "cache_bytes" in measured:
+        assert memory.cache_bytes == pytest.approx(measured["cache_bytes"], rel=0.05)
         taken = memory.weight_bytes + memory.engine_bytes
         assert taken == pytest.approx(taken + memory.cache_bytes - measured["cache_bytes"], rel=0.05)
     if "concurrency" in measured:

@@ -215,6 +215,13 @@ def test_a_stale_destination_needs_force(change, copy, out, monkeypatch):
     assert ckptfix.verify(out).ok and (out / "notes.txt").read_text() == "mine"
 
 
+def test_a_destination_that_cannot_be_read_is_stale_and_force_mends_it(out):
+    ckptfix.convert(EXAMPLE, out)
+    (out / "generation_config.json").write_text("{")
+    assert codes(ckptfix.convert(EXAMPLE, out)) == {"destination-stale"}
+    assert not ckptfix.convert(EXAMPLE, out, force=True).current and ckptfix.verify(out).ok
+
+
 def test_a_refused_replacement_keeps_the_old_output(copy, out):
     source = copy(EXAMPLE)
     ckptfix.convert(source, out)
