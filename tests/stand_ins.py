@@ -9,7 +9,7 @@ from unittest import mock
 import ckptfix
 from benchmarks.checkpoints import GPT_OSS, NANO_PATTERN, NEMOTRON, QUANTIZATION_CONFIGS
 from ckptfix.models import family_of
-from ckptfix.operations import convert, planning
+from ckptfix.operations import planning, request
 from ckptfix.operations.loading import load
 
 _BYTES = {"I64": 8, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I32": 4, "F16": 2, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1}
@@ -226,7 +226,7 @@ def converted(source, destination, **options):
         plans.append(planning.plan_conversion(*arguments))
         return plans[-1]
 
-    with mock.patch.object(convert, "plan_conversion", keeping):
+    with mock.patch.object(request, "plan_conversion", keeping):
         report = planned(source, destination, **options)
     assert report.ok, report.findings
     checkpoint = plans[0].candidate.checkpoint

@@ -22,7 +22,7 @@ LAYERS = [
     {"remedies", "units", "progress"},
     {"codes"},
     {"findings"},
-    {"workers", "formats"},
+    {"workers", "formats", "mappings"},
     {"context", "distributed", "storage"},
     {"models"},
     {"mappers", "transforms", "engines"},

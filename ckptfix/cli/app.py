@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import traceback
-from contextlib import suppress
 from itertools import takewhile
 from types import FrameType
 from typing import Annotated, NoReturn
@@ -15,6 +14,7 @@ from ckptfix import __version__
 from ckptfix.cli import convert, explain, inspect, probe, serve, verify
 from ckptfix.cli.output import emit_failure
 from ckptfix.cli.progress import progress_display
+from ckptfix.cli.streams import lost_output, take_over_streams
 from ckptfix.context import HOST, Host
 from ckptfix.findings import CkptfixError, Finding, finding
 from ckptfix.workers import Team, launched_rank
@@ -104,11 +104,15 @@ def _dispatch(arguments: list[str]) -> tuple[int, tuple[Finding, ...]]:
 def run() -> NoReturn:
     """Run the command in `sys.argv`, and exit with its code."""
     arguments = sys.argv[1:]
+    as_json = "--json" in takewhile("--".__ne__, arguments)
+    take_over_streams()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     code, findings = _dispatch(arguments or ["--help"])
     if findings:
-        with suppress(BrokenPipeError):
-            emit_failure(findings, as_json="--json" in takewhile("--".__ne__, arguments))
+        emit_failure(findings, as_json=as_json)
+    if lost := lost_output():
+        emit_failure((*findings, *lost) if as_json else lost, as_json=False)
+        code = code if findings else 3
     completing = "_CKPTFIX_COMPLETE" in os.environ
     sys.exit(code if arguments or completing else 2)

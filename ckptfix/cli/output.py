@@ -7,7 +7,7 @@ import shlex
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -40,6 +40,14 @@ class Screen:
     def __init__(self, stderr: bool = False) -> None:
         self._console = plain_console(stderr)
         self.width = max(40, min(self._console.width, _WIDEST))
+
+    def __enter__(self) -> Screen:
+        """Hold the lines back and write them at once, so that a reader which stops early, as `head` does, gets all."""
+        self._console.__enter__()
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._console.__exit__(*failure)
 
     def line(self, *parts: str | tuple[str, str]) -> None:
         """Text, or pairs of text and style, never broken: it may be a name to search for or a command to paste."""
@@ -124,7 +132,8 @@ def emit(report: AnyReport, as_json: bool, show: Callable[[Screen, AnyReport], N
         if as_json:
             print_json(report)
         else:
-            show(Screen(), report)
+            with Screen() as screen:
+                show(screen, report)
     raise typer.Exit(0 if report.ok else 1)
 
 

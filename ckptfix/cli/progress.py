@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -49,9 +49,7 @@ class _Log(Progress):
 
     def note(self, message: str) -> None:
         rank = launched_rank()
-        with suppress(OSError):  # A closed log must not stop the work.
-            sys.stderr.write(("" if rank is None else f"[rank {rank}] ") + printable(message) + "\n")
-            sys.stderr.flush()
+        sys.stderr.write(("" if rank is None else f"[rank {rank}] ") + printable(message) + "\n")
 
 
 class _Bar(Progress):
@@ -92,7 +90,7 @@ class _Bar(Progress):
 @contextmanager
 def progress_display() -> Iterator[Progress]:
     """Show progress on standard error while the block runs."""
-    display = _Bar() if sys.stderr and sys.stderr.isatty() and launched_rank() is None else _Log()
+    display = _Bar() if sys.stderr.isatty() and launched_rank() is None else _Log()
     try:
         yield display
     finally:

@@ -1,7 +1,5 @@
 """ckptfix serve"""
 
-import os
-import sys
 from typing import Annotated
 
 import typer
@@ -11,6 +9,7 @@ from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, print_json
 from ckptfix.cli.probe import show_agreement
 from ckptfix.cli.serving_view import show_memory, show_suggestions
+from ckptfix.cli.streams import keep_output_from_children
 from ckptfix.context import HOST
 from ckptfix.reports import ServeReport
 from ckptfix.reports.words import describe_deployment, tally
@@ -68,8 +67,7 @@ class _Announcer:
         self.as_json, self.probes = as_json, probes
         self.has_started = self.is_complete = False
         if as_json:  # The engine inherits descriptor 1, and its log must not follow the JSON.
-            sys.stdout = os.fdopen(os.dup(1), "w")
-            os.dup2(2, 1)
+            keep_output_from_children()
 
     def __call__(self, report: ServeReport) -> None:
         if self.is_complete:

@@ -98,6 +98,13 @@ FILES: tuple[Code, ...] = (
         Remedy("If the change was not meant, delete the file and run:", CONVERT_ORIGINAL),
     ),
     Code(
+        "setting-edited",
+        "error",
+        "A setting that changes the output was edited after ckptfix wrote it.",
+        "The model would serve other numbers than the one that was converted.",
+        Remedy("If the edit is meant, pass --ignore setting-edited. Otherwise undo it, or run:", CONVERT_ORIGINAL),
+    ),
+    Code(
         "manifest-invalid",
         "error",
         "ckptfix.json cannot be read, so the files cannot be checked against it.",

@@ -91,6 +91,20 @@ OPERATION: tuple[Code, ...] = (
         "Choose an empty or new folder; ckptfix never deletes what it did not write.",
     ),
     Code(
+        "files-set-aside",
+        "warning",
+        "Files that you added or edited were in the way of the new conversion, so they were renamed.",
+        "",
+        "Carry over what you still want from them, and delete them.",
+    ),
+    Code(
+        "order-contradicted",
+        "error",
+        "ckptfix wrote this checkpoint, and --source-gate-up is not the order that it wrote.",
+        "Reading it so would scramble gate and up.",
+        "Leave --source-gate-up out. If it was the first source that was misread, convert that again with the option.",
+    ),
+    Code(
         "source-changed",
         "error",
         "The source changed while it was being read.",
@@ -117,6 +131,13 @@ OPERATION: tuple[Code, ...] = (
         "The Hub did not give the checkpoint.",
         "",
         "Check the id, the revision, HF_TOKEN and the network.",
+    ),
+    Code(
+        "hub-snapshot-used",
+        "warning",
+        "The Hub could not be asked, so a snapshot in the cache stood in for it.",
+        "It may not be the latest.",
+        "To be sure of the revision, name its commit: org/name@COMMIT.",
     ),
     Code(
         "extra-missing",

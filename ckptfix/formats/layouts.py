@@ -6,7 +6,7 @@ import numpy as np
 
 from ckptfix.formats import kernels
 from ckptfix.formats.floats import E4M3_MAX, E4M3_NAN, look_up
-from ckptfix.formats.memory import contiguous
+from ckptfix.formats.memory import contiguous, pack, unpack
 from ckptfix.formats.schemes import round_up
 
 MARLIN_SMALLEST_SCALE = 2.0**-6
@@ -29,11 +29,24 @@ def _reorder(values: np.ndarray, order: np.ndarray) -> np.ndarray:
     return contiguous(values).reshape(-1, order.size).take(order, axis=1).reshape(values.shape)
 
 
+def _move_tiles_plainly(lines: np.ndarray, tiles: np.ndarray, inverse: bool) -> None:
+    # A code's place is (k, half, pair, n, quarter, block, column, odd) in the lines, as in `layout_definitions`.
+    digits, order = (lines.shape[0] // 8, 2, 4, lines.shape[1] // 64, 4, 2, 8, 2), (0, 3, 6, 2, 4, 7, 5, 1)
+    if inverse:
+        codes = unpack(tiles, 4).reshape([digits[axis] for axis in order]).transpose(np.argsort(order))
+        lines[:] = pack(codes.reshape(len(lines), -1), 4).view(np.uint8)
+    else:
+        tiles[:] = pack(unpack(lines, 4).reshape(digits).transpose(order).reshape(len(tiles), -1), 4)
+
+
 def _move_tiles(lines: np.ndarray, tiles: np.ndarray, inverse: bool) -> None:
     inputs, outputs = 2 * lines.shape[0], lines.shape[1]
     if inputs % 16 or outputs % 64 or tiles.nbytes != lines.nbytes:
         raise ValueError(f"{outputs} x {inputs} is not a whole number of Marlin tiles")
-    kernels.run("shuffles.marlin_tiles", lines, tiles, inputs, outputs, inverse)
+    if kernels.available("shuffles.marlin_tiles"):
+        kernels.run("shuffles.marlin_tiles", lines, tiles, inputs, outputs, inverse)
+    else:
+        _move_tiles_plainly(lines, tiles, inverse)
 
 
 def to_marlin_tiles(codes: np.ndarray) -> np.ndarray:

@@ -14,6 +14,14 @@ def contiguous(values: np.ndarray) -> np.ndarray:
     size = values.itemsize
     if values.size < _SMALL or size > 4 or not is_column_major(values) or values.strides[0] != size:
         return np.asarray(values, order="C")
+    return transposed_in_memory(values)
+
+
+def transposed_in_memory(values: np.ndarray) -> np.ndarray:
+    """Copy a matrix whose columns are contiguous into row-major order."""
+    if not kernels.available("shuffles.transpose"):
+        return np.asarray(values, order="C")
+    size = values.itemsize
     result = np.empty(values.shape, values.dtype)
     rows, columns = (length - length % (16 // size) for length in values.shape)
     kernels.run("shuffles.transpose", values, values.strides[1], result, result.strides[0], columns, rows, size)
@@ -29,7 +37,7 @@ def empty_like(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 def bytes_to_words(codes: np.ndarray) -> np.ndarray:
     """Join U8 [out, 4n] into I32 [out, n]."""
-    if not is_column_major(codes):
+    if not (is_column_major(codes) and kernels.available("shuffles.join_byte_lines")):
         return contiguous(codes).view(np.int32)
     words = np.empty((codes.shape[1] // 4, codes.shape[0]), np.int32)
     kernels.run("shuffles.join_byte_lines", contiguous(codes.T), words, *words.shape)
@@ -38,7 +46,7 @@ def bytes_to_words(codes: np.ndarray) -> np.ndarray:
 
 def words_to_bytes(words: np.ndarray) -> np.ndarray:
     """Split I32 [out, n] into U8 [out, 4n]."""
-    if not is_column_major(words):
+    if not (is_column_major(words) and kernels.available("shuffles.split_word_lines")):
         return contiguous(words).view(np.uint8)
     lines = np.empty((words.shape[1] * 4, words.shape[0]), np.uint8)
     kernels.run("shuffles.split_word_lines", contiguous(words.T), lines, *words.T.shape)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ckptfix.formats import kernels
+from ckptfix.formats import kernels, plain_rounding
 from ckptfix.formats.memory import bytes_to_words, contiguous
 from ckptfix.formats.schemes import Integer, Mxfp4, ceil_div
 
@@ -12,20 +12,34 @@ INT8 = Integer(bits=8, group_size=32)
 def best_scales(values: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
     """Return float32 scales [out, groups] for float32 weights [out, in]."""
     rows, columns = values.shape
+    lines, is_fp4 = contiguous(values.T).astype(np.float32, copy=False), isinstance(scheme, Mxfp4)
+    if not kernels.available("rounding.search_scales"):
+        return plain_rounding.search_scales(lines, is_fp4).T
     scales = np.empty((ceil_div(columns, scheme.group_size), rows), np.float32)
-    lines, scratch = contiguous(values.T).astype(np.float32, copy=False), np.empty((5, rows), np.float32)
-    kernels.run("rounding.search_scales", lines, scales, columns, rows, isinstance(scheme, Mxfp4), scratch)
+    kernels.run("rounding.search_scales", lines, scales, columns, rows, is_fp4, np.empty((5, rows), np.float32))
     return scales.T
+
+
+def _fp4_codes(lines: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    if not kernels.available("rounding.round_to_fp4"):
+        return plain_rounding.round_to_fp4(lines, scales)
+    codes = np.empty((lines.shape[0] // 2, lines.shape[1]), np.uint8)
+    kernels.run("rounding.round_to_fp4", lines, scales, *lines.shape, codes)
+    return codes
+
+
+def _int8_codes(lines: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    if not kernels.available("rounding.round_to_int8"):
+        return plain_rounding.round_to_int8(lines, scales)
+    codes = np.empty(lines.shape, np.uint8)
+    kernels.run("rounding.round_to_int8", lines, scales, *lines.shape, codes)
+    return codes
 
 
 def best_codes(values: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
     """Return the packed codes that go with `best_scales`."""
     lines = contiguous(values.T).astype(np.float32, copy=False)
-    scales = best_scales(lines.T, scheme).T
+    scales = contiguous(best_scales(lines.T, scheme).T)
     if isinstance(scheme, Mxfp4):
-        codes = np.empty((lines.shape[0] // 2, lines.shape[1]), np.uint8)
-        kernels.run("rounding.round_to_fp4", lines, scales, *lines.shape, codes)
-        return codes.T
-    codes = np.empty(lines.shape, np.uint8)
-    kernels.run("rounding.round_to_int8", lines, scales, *lines.shape, codes)
-    return bytes_to_words(codes.T)
+        return _fp4_codes(lines, scales).T
+    return bytes_to_words(_int8_codes(lines, scales).T)

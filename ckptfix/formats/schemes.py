@@ -75,7 +75,7 @@ class _Fp4Codes(Format):
     largest_code = FP4_MAX
 
     def code_values(self, words: np.ndarray) -> np.ndarray:
-        return np.take(np.array(FP4_VALUES, np.float32), unpack(words, 4))
+        return np.take(np.array(FP4_VALUES, np.float32) + 0, unpack(words, 4))  # Minus zero is zero, as in the kernels.
 
 
 Fp8Scaling = Literal["tensor", "channel", "block"]

@@ -25,7 +25,7 @@ from ckptfix.models.patterns import Pattern
 from ckptfix.models.slots import Slot
 from ckptfix.models.wrapper import Wrapper
 from ckptfix.storage.arrays import Array
-from ckptfix.storage.checkpoint import CONFIG, ORDER_FILE, Checkpoint
+from ckptfix.storage.checkpoint import CONFIG, MANIFEST, ORDER_FILE, Checkpoint
 from ckptfix.storage.documents import Document, section, texts
 
 _MTP_LAYER = re.compile(r"mtp\.layers\.(\d{1,4})\.")
@@ -54,6 +54,12 @@ class Reading:
     """The order in which the gate and up rows were taken to be stored."""
     overrules_engine: bool
     """The user gave that order, and an engine would take another."""
+
+    @property
+    def has_recorded_order(self) -> bool:
+        """Whether ckptfix wrote the checkpoint, so that the order of gate and up is known and not assumed."""
+        source = self.checkpoint.source
+        return self.dialect.name in PLUGIN_DIALECTS or (source is not None and MANIFEST in source.sizes)
 
 
 def _with_true_mtp_count(

@@ -3,112 +3,49 @@
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ckptfix.context import Context, working
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.registry import engine_for
 from ckptfix.engines.resolution import resolve_deployment
-from ckptfix.findings import EnvironmentFailure, Refusal, errors, finding, fold, usage_error
+from ckptfix.findings import EnvironmentFailure, Finding, Refusal, finding, fold, usage_error
 from ckptfix.operations import execution
 from ckptfix.operations.destination import (
     Job,
     check_separate,
     earlier_conversion,
-    edited_card,
-    first_difference,
     stale,
-    why_stale,
 )
-from ckptfix.operations.launching import with_launches
-from ckptfix.operations.loading import load, with_weights
+from ckptfix.operations.integrity import seal_for
+from ckptfix.operations.loading import with_weights
 from ckptfix.operations.options import as_words, check_min_cosine, conversion_options, invocation_of
-from ckptfix.operations.planning import ConversionPlan, plan_conversion
-from ckptfix.operations.record import converted_for, manifest_of, recorded_report
-from ckptfix.reports import ConvertReport, OutputFile, worst_fidelity
-from ckptfix.reports.comparison import summarize
+from ckptfix.operations.planning import ConversionPlan
+from ckptfix.operations.record import Compared, manifest_of, with_comparison
+from ckptfix.operations.request import ConvertRequest, with_engine
+from ckptfix.operations.rerun import Examined, confirm, examine
+from ckptfix.operations.users_files import UsersFiles
+from ckptfix.reports import ConvertReport, worst_fidelity
 from ckptfix.storage.checkpoint import MANIFEST
-from ckptfix.storage.locating import locate, refuse_url
-from ckptfix.storage.manifest import Manifest
-from ckptfix.storage.plan import PlannedFile
-from ckptfix.storage.sources import Folder, PathLike, Place, Source, portable_name
-from ckptfix.storage.staging import Staging, locked_staging, sweep
+from ckptfix.storage.documents import parse_document
+from ckptfix.storage.locating import locate, notes_on, refuse_url
+from ckptfix.storage.manifest import Manifest, parse_manifest
+from ckptfix.storage.seal import put_seal
+from ckptfix.storage.sources import PathLike, Source, portable_name
+from ckptfix.storage.staging import Staging, locked_staging
 from ckptfix.targets.options import Options
-from ckptfix.workers import Team
 
 _NOT_IN_A_DRY_RUN = "the error that lossy steps add, and the comparison with a reference: nothing was written"
 
 
-@dataclass(frozen=True, kw_only=True)
-class _ConvertRequest:
-    source: Source
-    reference: Source | None
-    destination: Path
-    options: Options
-    deployment: Deployment
-    force: bool
-    blank: ConvertReport
-    """A report with only the request filled in."""
-
-    def plan(self, old: Manifest | None, context: Context) -> ConversionPlan:
-        source, reference = self.source, self.reference
-        if not self.blank.dry_run:
-            source, reference = source.download(), reference and reference.download()
-        card = edited_card(self.destination, old)
-        return plan_conversion(source, reference, self.options, self.deployment, context, card)
-
-    def job(self) -> Job:
-        return Job.of(self.source, self.reference, self.options, self.deployment)
-
-    def as_stored(self, old: Manifest) -> "_ConvertRequest":
-        """Whether DST's files are links or copies has no bearing on whether it is current."""
-        return replace(self, options=replace(self.options, link=old.options.get("link") or None))
-
-
-def _planned_report(request: _ConvertRequest, plan: ConversionPlan) -> ConvertReport:
-    conversion = plan.candidate.conversion
-    return replace(
-        request.blank,
-        ok=True,
-        findings=fold(plan.findings),
-        not_checked=() if conversion.model.has_data else ("scales and values: only headers were read",),
-        target=conversion.target,
-        fidelity=conversion.fidelity,
-        changed=plan.changed,
-        steps=tuple(conversion.steps),
-        files=tuple(OutputFile(file.name, file.size) for file in plan.files),
-        output_bytes=sum(file.size for file in plan.files),
-    )
-
-
-def _with_engine(report: ConvertReport, fleet: Fleet) -> ConvertReport:
-    """Add the engine's part, which depends on the user's flags and so is never stored."""
-    report = replace(
-        report,
-        findings=fold([*report.findings, *fleet.verdict.findings]),
-        not_checked=(*report.not_checked, *fleet.verdict.not_checked),
-    )
-    return with_launches(report, fleet, Place(report.destination))
-
-
-def _with_measurements(report: ConvertReport, measured: execution.Measurements) -> ConvertReport:
+def _with_added_error(report: ConvertReport, added_error: float | None) -> ConvertReport:
     """A requantization that changed no value, as of weights that were MXFP4 once, was exact after all."""
-    added_error, compared = measured.added_error, measured.against_reference
     steps = tuple(
         replace(s, fidelity="exact") if s.name == "requantize" and added_error == 0 else s for s in report.steps
     )
-    return replace(
-        report,
-        findings=fold([*report.findings, *compared.findings]),
-        not_checked=(*report.not_checked, *compared.not_checked),
-        steps=steps,
-        fidelity=worst_fidelity(steps),
-        added_error=added_error,
-        comparison=summarize(compared.differences),
-    )
+    return replace(report, steps=steps, fidelity=worst_fidelity(steps), added_error=added_error)
 
 
 def _with_links(report: ConvertReport, plan: ConversionPlan, folder: Path) -> ConvertReport:
@@ -121,12 +58,27 @@ def _with_links(report: ConvertReport, plan: ConversionPlan, folder: Path) -> Co
     )
 
 
+def _commit(
+    request: ConvertRequest, plan: ConversionPlan, staging: Staging, old: Manifest | None, manifest: Manifest
+) -> list[Finding]:
+    """Put the output in DST's place, and say which of the user's files had to make way."""
+    data = manifest.encode()
+    parse_manifest(parse_document(data, MANIFEST))  # An output that could not be read again is not committed.
+    staging.write_manifest(data)
+    in_the_way = old and UsersFiles.in_the_way(request.destination, old, plan.files)  # An hour may have passed.
+    if in_the_way:
+        in_the_way.set_aside()
+    staging.commit([*old.files, MANIFEST] if old else [])
+    put_seal(request.destination, seal_for(request.destination, manifest))
+    return in_the_way.findings if in_the_way else []
+
+
 def _write(
-    request: _ConvertRequest, job: Job, plan: ConversionPlan, staging: Staging, old: Manifest | None, context: Context
+    request: ConvertRequest, job: Job, plan: ConversionPlan, staging: Staging, old: Manifest | None, context: Context
 ) -> ConvertReport:
-    team, identity = context.team, job.identity(plan.files)
-    files = execution.write_files(plan.files, staging, identity, context)
+    team = context.team
     try:
+        files = execution.write_files(plan.files, staging, job.identity(plan.files), context)
         measured = execution.check_written(staging.files, plan, context)
         if team.lead(request.job) != job:
             raise EnvironmentFailure(finding("source-changed", request.source.name))
@@ -134,123 +86,68 @@ def _write(
         if team.rank == 0 and (isinstance(error, Refusal) or error.findings[0].code == "source-changed"):
             staging.clear()  # These files are no use to a rerun.
         raise
-    report = _with_measurements(_planned_report(request, plan), measured)
-
-    def commit() -> ConvertReport:
-        manifest = PlannedFile.of(MANIFEST, manifest_of(job, plan, report, files).encode())
-        staging.write(identity, manifest, team, lambda count: None)
-        staging.commit([*old.files, MANIFEST] if old else [])
-        return _with_links(report, plan, request.destination)
-
-    return _with_engine(team.lead(commit), plan.candidate.fleet)
+    report = _with_added_error(request.planned_report(plan), measured.added_error)
+    manifest = manifest_of(job, plan, report, files)
+    if request.reference:
+        compared = Compared.asked_by(job).having(measured.against_reference)
+        report, manifest = compared.added_to(report), with_comparison(manifest, compared)
+    report = report.extended(team.lead(partial(_commit, request, plan, staging, old, manifest)))
+    return with_engine(team.lead(partial(_with_links, report, plan, request.destination)), plan.candidate.fleet)
 
 
-def _if_it_serves(request: _ConvertRequest, old: Manifest) -> ConvertReport | None:
-    """Report DST as current, unless the engine's flags or this ckptfix's rules find an error in it."""
-    deployment, ignored = request.deployment, request.options.ignore or ()
-    if converted_for(old).get("vllm", "") is None:
-        deployment = deployment.without_engine()
-    fleet = Fleet.judge(load(Folder(request.destination), headers_only=True).model, deployment, ignored).corrected()
-    if any(not item.named_in(ignored) for item in errors(fleet.verdict.findings)):
-        return None
-    return _with_engine(recorded_report(request.blank, old, request.destination), fleet)
+def _plan_to_write(request: ConvertRequest, stale_output: Examined | None, context: Context) -> ConversionPlan:
+    """Plan what goes into DST. Raises Refusal where that may not take the place of what is there."""
+    scan = not request.blank.dry_run
+    if stale_output is None:
+        return request.plan(None, context, scan)
+    if not request.force:
+        raise stale(request.destination, stale_output.reason)
+    old, plan = stale_output.manifest, stale_output.plan
+    if plan is None or request.as_stored(old).options != request.options:
+        plan = request.plan(old, context, scan)
+    context.team.lead(partial(UsersFiles.in_the_way, request.destination, old, plan.files))
+    return plan
 
 
-def _why_other_bytes(job: Job, plan: ConversionPlan, old: Manifest, context: Context) -> str | None:
-    """Compare DST with the plan for this job. Another source, or another recipe, costs a read of the source."""
-    if job.is_recorded_in(old):
-        is_same = execution.takes_same_steps(plan, old)
-    else:
-        is_same = execution.would_write(plan.files, old, context)
-    if is_same:
-        return None
-    if old.source != job.source:
-        return "another source, or one that has since changed"
-    known = {name: value for name, value in job.deployment.items() if name in old.deployment}
-    if difference := first_difference(old.deployment, known):
-        return difference
-    return "other flags for the engine" if job.is_recorded_in(old) else "another revision of ckptfix's recipe"
-
-
-@dataclass(frozen=True)
-class _Examined:
-    """An earlier conversion: its report if it is current, or else why it is not."""
-
-    manifest: Manifest
-    current: ConvertReport | None = None
-    reason: str = ""
-    plan: ConversionPlan | None = None
-    """Where it took one to tell."""
-
-
-def _examine(request: _ConvertRequest, old: Manifest, context: Context) -> _Examined:
-    team, request = context.team, request.as_stored(old)
-    job, alone = team.lead(request.job), Context(Team(team.workers), context.progress)
-    if reason := team.lead(partial(why_stale, request.destination, old, job, alone)):
-        return _Examined(old, reason=reason)
-    is_same_job = job.is_recorded_in(old) and not first_difference(old.deployment, job.deployment)
-    try:
-        if is_same_job and (report := team.lead(partial(_if_it_serves, request, old))):
-            return _Examined(old, report)
-    except Refusal as refusal:
-        return _Examined(old, reason=f"files that cannot be read ({refusal.findings[0].code})")
-    plan = request.plan(old, context)
-    if reason := _why_other_bytes(job, plan, old, context):
-        return _Examined(old, reason=reason, plan=plan)
-    report = replace(recorded_report(request.blank, old, request.destination), findings=fold(plan.findings))
-    return _Examined(old, _with_engine(report, plan.candidate.fleet))
-
-
-def _without_lock(request: _ConvertRequest, context: Context) -> _Examined | None:
+def _without_lock(request: ConvertRequest, context: Context) -> Examined | None:
     """Anything amiss may be another replica's commit, and is judged again under the lock."""
     with suppress(Refusal, OSError):
         old = context.team.lead(partial(earlier_conversion, request.destination))
-        return _examine(request, old, context) if old else None
+        return examine(request, old, context) if old else None
     return None
 
 
-def _convert(request: _ConvertRequest, context: Context) -> ConvertReport:
+def _convert(request: ConvertRequest, context: Context) -> ConvertReport:
     team, destination = context.team, request.destination
     job, examined = team.lead(request.job), _without_lock(request, context)
     if examined and examined.current:
-        team.lead(partial(sweep, destination))
-        return examined.current
+        return confirm(request, examined, context)
     with ExitStack() as held:
         waiting = f"Waiting for another ckptfix that is writing {destination}."
         staging = team.lead(
             lambda: held.enter_context(locked_staging(destination, lambda: context.progress.note(waiting)))
         )
-        if (old := team.lead(partial(earlier_conversion, destination))) is None:
-            return _write(request, job, request.plan(None, context), staging, None, context)
+        old = team.lead(partial(earlier_conversion, destination))
         if not (examined and examined.plan and examined.manifest == old):
-            examined = _examine(request, old, context)
-        if examined.current:
-            return examined.current
-        if not request.force:
-            raise stale(destination, examined.reason)
-        is_planned = request.as_stored(old).options == request.options
-        plan = examined.plan if examined.plan and is_planned else request.plan(old, context)
-        return _write(request, job, plan, staging, old, context)
+            examined = examine(request, old, context) if old else None
+        if not (examined and examined.current):
+            return _write(request, job, _plan_to_write(request, examined, context), staging, old, context)
+    return confirm(request, examined, context)
 
 
-def _foreseen_staleness(request: _ConvertRequest, plan: ConversionPlan, old: Manifest, context: Context) -> str | None:
-    job = request.as_stored(old).job()
-    if reason := why_stale(request.destination, old, job, Context(Team(context.team.workers), context.progress)):
-        return reason
-    is_comparable = job.is_recorded_in(old) and job.options == request.job().options
-    return _why_other_bytes(job, plan, old, context) if is_comparable else None
-
-
-def _dry_run(request: _ConvertRequest, context: Context) -> ConvertReport:
-    old = earlier_conversion(request.destination)
-    plan = request.plan(old, context)
-    report = _with_engine(_planned_report(request, plan), plan.candidate.fleet)
-    if old and not request.force and (reason := _foreseen_staleness(request, plan, old, context)):
-        foreseen = (replace(item, severity="warning") for item in stale(request.destination, reason).findings)
-        report = replace(report, findings=fold([*report.findings, *foreseen]))
-    if report.fidelity == "lossy" or plan.reference is not None:
-        report = replace(report, not_checked=(*report.not_checked, _NOT_IN_A_DRY_RUN))
-    return report
+def _dry_run(request: ConvertRequest, context: Context) -> ConvertReport:
+    """Take the run's own steps up to the first write. A commit that a kill cut short counts as an empty DST."""
+    destination = request.destination
+    old = None if Staging.of(destination).is_committing else earlier_conversion(destination)
+    examined = examine(request, old, context) if old else None
+    if examined and examined.current:
+        return confirm(request, examined, context)
+    plan = _plan_to_write(request, examined, context)
+    report = with_engine(request.planned_report(plan), plan.candidate.fleet)
+    return report.extended(
+        UsersFiles.in_the_way(destination, old, plan.files).findings if old else (),
+        [_NOT_IN_A_DRY_RUN] if report.fidelity == "lossy" or plan.reference else (),
+    )
 
 
 def run_conversion(
@@ -280,7 +177,7 @@ def run_conversion(
         dry_run=dry_run,
         source_bytes=sum(source.sizes.values()),
     )
-    request = _ConvertRequest(
+    request = ConvertRequest(
         source=source,
         reference=reference,
         destination=destination,
@@ -292,8 +189,8 @@ def run_conversion(
     try:
         report = _dry_run(request, context) if dry_run else _convert(request, context)
     except Refusal as refusal:
-        return replace(blank, findings=refusal.findings)
-    return report.ignoring(options.ignore or ())
+        return blank.extended([*refusal.findings, *notes_on(source, reference)])
+    return report.extended(notes_on(source, reference)).ignoring(options.ignore or ())
 
 
 def convert(

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import xxhash
 
-from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Refusal, finding, usage_error
-from ckptfix.storage.checkpoint import CONFIG, INDEX, MANIFEST, MODEL_CARD, QUANTIZATION_FILES
-from ckptfix.storage.documents import Document, encode_document
+from ckptfix.storage.checkpoint import MODEL_CARD
+from ckptfix.storage.documents import Document, encode_document, section
 from ckptfix.storage.manifest import Manifest, read_manifest
 from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import Folder, Source, portable_name
@@ -17,7 +16,6 @@ from ckptfix.storage.staging import occupants
 from ckptfix.storage.writer import hash_file
 from ckptfix.targets import RECIPE_REVISION
 from ckptfix.targets.options import Options
-from ckptfix.validators.hashes import changed_files, holds_weights
 
 
 @dataclass(frozen=True)
@@ -35,9 +33,19 @@ class Job:
             described["reference_stamp"] = reference.stamp(bool(options.link))
         return cls(described, asdict(options), deployment.settings())
 
+    def has_source_of(self, manifest: Manifest) -> bool:
+        """Whether the source is the manifest's, as it was then."""
+        return all(manifest.source[key] == self.source[key] for key in ("name", "stamp"))
+
+    def has_inputs_of(self, manifest: Manifest) -> bool:
+        """Whether the reference is known too: one that was compared later was found to give the same bytes."""
+        compared = section(manifest.result, "comparison", "reference").get("stamp")
+        known = (manifest.source.get("reference_stamp"), *filter(None, [compared]))
+        return self.has_source_of(manifest) and self.source.get("reference_stamp") in known
+
     def is_recorded_in(self, manifest: Manifest) -> bool:
-        """Whether the source and the recipe are the manifest's. If not, the bytes may still come out the same."""
-        return manifest.source == self.source and manifest.recipe_revision == RECIPE_REVISION
+        """Whether the inputs and the recipe are the manifest's. If not, the bytes may still come out the same."""
+        return self.has_inputs_of(manifest) and manifest.recipe_revision == RECIPE_REVISION
 
     def identity(self, files: list[PlannedFile]) -> str:
         """Name this job for a rerun that resumes it. The engine's flags are not in a job, and can change its plan."""
@@ -80,25 +88,6 @@ def edited_card(destination: Path, manifest: Manifest | None) -> bytes | None:
         return None
     record = manifest.files.get(MODEL_CARD)
     return None if record and hash_file(path) == record.xxh3_128 else path.read_bytes()
-
-
-def why_stale(destination: Path, manifest: Manifest, job: Job, context: Context) -> str | None:
-    """Why DST is not this job's output, leaving aside the source, the recipe and the deployment."""
-    if difference := first_difference(manifest.options, job.options):
-        return difference
-    folder, written = Folder(destination), (destination / MANIFEST).stat()
-    # The manifest is written last, so only a file that is newer can have changed; hashing the rest would take minutes.
-    statuses = {file: folder.path(file).stat() for file in manifest.files if file in folder.sizes}
-    touched = [
-        f for f, s in statuses.items() if s.st_mtime_ns >= written.st_mtime_ns or s.st_ctime_ns > written.st_ctime_ns
-    ]
-    changed = changed_files(folder, manifest, touched, context.team, context.progress)
-    broken = [
-        file
-        for file in changed
-        if holds_weights(file) or file in (CONFIG, INDEX, *QUANTIZATION_FILES) or file not in folder.sizes
-    ]
-    return f"a file that has since changed or gone ({broken[0]})" if broken else None
 
 
 def stale(destination: Path, reason: str) -> Refusal:

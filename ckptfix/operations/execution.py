@@ -1,12 +1,12 @@
 """Carry a planned conversion out: write what is not yet written, and check the files before they are committed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import safe_open
 
 from ckptfix.context import Context
-from ckptfix.findings import EnvironmentFailure, Refusal, finding
+from ckptfix.findings import EnvironmentFailure, Refusal, errors, finding
 from ckptfix.models.model import Model
 from ckptfix.operations.loading import load
 from ckptfix.operations.planning import ConversionPlan
@@ -16,6 +16,7 @@ from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import Folder
 from ckptfix.storage.staging import Staging
 from ckptfix.storage.writer import hash_planned
+from ckptfix.targets.options import Options
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.difference import measure_all
 from ckptfix.validators.reference import ReferenceCheck, compare
@@ -65,16 +66,17 @@ def _has_sizes_of(files: list[PlannedFile], manifest: Manifest, but: tuple[str, 
     return {file.name: file.size for file in files if file.name not in but} == recorded
 
 
+def has_same_sizes(files: list[PlannedFile], manifest: Manifest) -> bool:
+    """Whether the plan has the manifest's files, at their sizes. Two of them note the deployment, and may differ."""
+    return _has_sizes_of(files, manifest, (MODEL_CARD, CONFIG))
+
+
 def takes_same_steps(plan: ConversionPlan, manifest: Manifest) -> bool:
     """Whether the plan does to its source what the manifest says. From the same source, that gives the same weights."""
     conversion = plan.candidate.conversion
     steps = [step.description for step in conversion.steps]
-    if (conversion.target, steps) != (
-        manifest.result.get("target"),
-        [step.get("description") for step in manifest.steps],
-    ):
-        return False
-    return _has_sizes_of(plan.files, manifest, (MODEL_CARD, CONFIG))  # Both note what deployment they were made for.
+    recorded = manifest.result["target"], [step["description"] for step in manifest.steps]
+    return (conversion.target, steps) == recorded and has_same_sizes(plan.files, manifest)
 
 
 def would_write(files: list[PlannedFile], manifest: Manifest, context: Context) -> bool:
@@ -83,7 +85,7 @@ def would_write(files: list[PlannedFile], manifest: Manifest, context: Context) 
     if not _has_sizes_of(files, manifest, (MODEL_CARD,)):
         return False
     team, progress = context.team, context.progress
-    own = _share(files, team.rank, team.size)
+    own = sorted(_share(files, team.rank, team.size), key=lambda file: file.size)  # The first to differ ends it.
     progress.start("Checking DST against the source", sum(file.size for file in own))
     return all(
         team.gather(
@@ -103,36 +105,40 @@ def _reopen(folder: Path, plan: ConversionPlan) -> None:
         raise RuntimeError("the written shards do not hold the planned tensors")
 
 
+def compare_output(folder: Path, reference: Model, options: Options, context: Context) -> ReferenceCheck:
+    """Compare written files with the reference. Raises Refusal for an error that --ignore does not name."""
+    written = restored(load(Folder(folder)).model)
+    result = compare(written, reference, context.team, context.progress, options.min_cosine)
+    heeded = [item for item in result.findings if not item.named_in(options.ignore or ())]
+    if errors(heeded):
+        raise Refusal(*heeded)
+    return result
+
+
+def _added_error(folder: Path, plan: ConversionPlan, context: Context) -> float:
+    differences = measure_all(restored(load(Folder(folder)).model), plan.baseline, context.team, context.progress)
+    if broken := [item.stored_name for item in differences if item.relative_error > 1]:
+        raise Refusal(finding("weights-differ", broken, "The written weights are far from the source's."))
+    return max((item.relative_error for item in differences if not _is_rounded(item.slot.name, plan)), default=0.0)
+
+
 @dataclass(frozen=True)
 class Measurements:
     """What reading the written files back has shown."""
 
-    added_error: float | None = None
+    added_error: float | None
     """The largest relative error that a lossy step added to a matrix."""
-    against_reference: ReferenceCheck = field(default_factory=lambda: ReferenceCheck([]))
-
-
-def _added_error(written: Model, plan: ConversionPlan, context: Context) -> float:
-    differences = measure_all(written, plan.baseline, context.team, context.progress)
-    if broken := [item.stored_name for item in differences if item.relative_error > 1]:
-        raise Refusal(finding("weights-differ", broken, "The written weights are far from the source's."))
-    return max((item.relative_error for item in differences if not _is_rounded(item.slot.name, plan)), default=0.0)
+    against_reference: ReferenceCheck
 
 
 def check_written(folder: Path, plan: ConversionPlan, context: Context) -> Measurements:
     """Read the written files back where there is something to measure. Raises Refusal if they fail."""
     context.team.lead(lambda: _reopen(folder, plan))
     conversion, reference = plan.candidate.conversion, plan.reference
-    if conversion.fidelity != "lossy" and reference is None:
-        return Measurements()
-    written = restored(load(Folder(folder)).model)
-    added_error = _added_error(written, plan, context) if conversion.fidelity == "lossy" else None
-    if reference is None:
-        return Measurements(added_error)
-    result = compare(written, reference, context.team, context.progress, conversion.options.min_cosine)
-    if conversion.blocking(result.findings):
-        raise Refusal(*conversion.not_ignored(result.findings))
-    return Measurements(added_error, result)
+    return Measurements(
+        _added_error(folder, plan, context) if conversion.fidelity == "lossy" else None,
+        compare_output(folder, reference, conversion.options, context) if reference else ReferenceCheck([]),
+    )
 
 
 def _is_rounded(name: str, plan: ConversionPlan) -> bool:

@@ -19,7 +19,7 @@ from ckptfix.reports import InspectReport, ModuleSummary
 from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.storage.documents import section, texts
-from ckptfix.storage.locating import locate
+from ckptfix.storage.locating import locate, notes_on
 from ckptfix.storage.sources import PathLike
 from ckptfix.transforms.padding import unpadded
 
@@ -138,4 +138,5 @@ def inspect(ckpt: PathLike, *, source_gate_up: str | None = None) -> InspectRepo
             report = _describe(source.name, load(source, order, headers_only=True))
         except Refusal as refusal:
             report = InspectReport(ok=False, findings=refusal.findings, checkpoint=source.name)
+    report = report.extended(notes_on(source))
     return report.for_invocation(Invocation(source=source.name, shared_flags=flags_of(source_gate_up=order)))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ckptfix.findings import Refusal
+from ckptfix.findings import Refusal, finding
 from ckptfix.mappers.reading import Reading, read_model
 from ckptfix.models.matrix import GateUp
 from ckptfix.models.model import Model
@@ -14,9 +14,14 @@ from ckptfix.validators.side_files import holds_only_side_files
 
 def load(source: Source, gate_up: GateUp | None = None, *, headers_only: bool = False) -> Reading:
     """Open a checkpoint and read its model. With `headers_only`, a Hub repository is not downloaded."""
-    return read_model(
-        open_checkpoint(source if headers_only else source.download(), headers_only=headers_only), gate_up
-    )
+    checkpoint = open_checkpoint(source if headers_only else source.download(), headers_only=headers_only)
+    reading = read_model(checkpoint, gate_up)
+    if gate_up and reading.has_recorded_order and reading.model.architecture.family.is_gated:
+        written = read_model(checkpoint).gate_up
+        if written != gate_up:
+            detail = f"ckptfix wrote this checkpoint with gate and up {written}, and --source-gate-up says {gate_up}."
+            raise Refusal(finding("order-contradicted", "--source-gate-up", detail))
+    return reading
 
 
 def load_reference(source: Source, *, headers_only: bool = False) -> Model:

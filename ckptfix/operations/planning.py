@@ -12,6 +12,7 @@ from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.operations.loading import load, load_reference, with_weights
 from ckptfix.operations.model_card import model_card
 from ckptfix.operations.rehearsal import Rehearsal
+from ckptfix.operations.stored_findings import guessed_repairs
 from ckptfix.reports import Step
 from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.checkpoint import (
@@ -24,8 +25,9 @@ from ckptfix.storage.checkpoint import (
     QUANTIZATION_FILES,
 )
 from ckptfix.storage.documents import Document
-from ckptfix.storage.manifest import read_manifest
+from ckptfix.storage.manifest import Manifest, read_manifest
 from ckptfix.storage.plan import PlannedFile, plan_checkpoint, plan_copy, unchanged_shards
+from ckptfix.storage.readback import require_readable
 from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source, portable_name
 from ckptfix.targets.auto import choose, offer_smaller_targets
 from ckptfix.targets.candidate import Candidate
@@ -33,7 +35,7 @@ from ckptfix.targets.conversion import Conversion
 from ckptfix.targets.options import Options
 from ckptfix.validators import side_files
 from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
-from ckptfix.validators.hashes import check_hashes
+from ckptfix.validators.hashes import check_hashes, with_edited_settings
 from ckptfix.validators.rereadings import order_that_fits
 
 _REWRITTEN = (CONFIG, INDEX, MANIFEST, MODEL_CARD, ORDER_FILE, *QUANTIZATION_FILES)
@@ -51,12 +53,16 @@ class ConversionPlan:
     findings: list[Finding]
     """All but the engine's, which are the candidate's fleet's."""
     changed: bool
+    guessed_repairs: list[Finding]
+    not_checked: list[str]
+    is_readable: bool
+    """Whether every byte of the files can be had: not in a dry run that takes some of them from the Hub."""
 
 
 def _with_order_from_reference(reading: Reading, reference: Model | None, options: Options) -> Reading:
     """Only a note in the config tells GPTQ's two readings of gate and up apart, so a reference overrules it."""
     is_doubtful = reading.model.dialect == "gptq" and reading.model.architecture.family.stacks_experts
-    if reference is None or options.source_gate_up or not is_doubtful:
+    if reference is None or options.source_gate_up or reading.has_recorded_order or not is_doubtful:
         return reading
     order = order_that_fits(reading, reference)
     return reading if order in (None, reading.gate_up) else read_model(reading.checkpoint, order)
@@ -162,15 +168,14 @@ def _has_same_form(reading: Reading, candidate: Candidate) -> bool:
     )
 
 
-def _read_source(source: Source, reference: Model | None, options: Options, context: Context) -> Reading:
-    headers_only = not isinstance(source, Folder)
-    reading = _with_order_from_reference(
-        load(source, options.source_gate_up, headers_only=headers_only), reference, options
-    )
-    manifest = read_manifest(source)
-    if manifest and (damage := errors(check_hashes(source, manifest, headers_only, context.team, context.progress))):
+def _require_intact(
+    source: Source, manifest: Manifest, model: Model, options: Options, context: Context, scan: bool
+) -> None:
+    """Refuse an earlier output that is damaged, as the new manifest would vouch for the damage."""
+    findings = check_hashes(source, manifest, not scan, context.team, context.progress)
+    edits = [item for item in with_edited_settings(findings, model, manifest) if item not in findings]
+    if damage := errors([*findings, *(item for item in edits if not item.named_in(options.ignore or ()))]):
         raise Refusal(*damage)
-    return reading
 
 
 def _original_card(source: Source, edited_card: bytes | None) -> bytes:
@@ -191,10 +196,10 @@ def _plan_files(candidate: Candidate, source: Source, reference: Source | None) 
     return files + [plan_copy(owner, file, link) for file, owner in sorted(copied.items()) if file not in documents]
 
 
-def _output_findings(candidate: Candidate, context: Context) -> list[Finding]:
+def _output_findings(candidate: Candidate, context: Context, scan: bool) -> list[Finding]:
     conversion, dialect = candidate.conversion, candidate.stored.dialect
     model = replace(conversion.model, dialect=dialect)
-    findings = [*conversion.notes, *check_against_kernels(model, candidate.fleet, context)]
+    findings = [*conversion.notes, *check_against_kernels(model, candidate.fleet, context, scan)]
     if dialect in PLUGIN_DIALECTS:
         findings.append(finding("plugin-needed", "quant_method"))
     return findings
@@ -207,13 +212,22 @@ def plan_conversion(
     deployment: Deployment,
     context: Context,
     edited_card: bytes | None = None,
+    scan: bool = True,
 ) -> ConversionPlan:
-    """Plan the output. Of a checkpoint that is still on the Hub, only the headers are read. Raises Refusal."""
+    """Plan the output. Raises Refusal.
+
+    Of a checkpoint that is still on the Hub, only the headers are read. Without `scan`, only such values are read as
+    the plan depends on.
+    """
     reference = None
     if weights := with_weights(reference_source):
         reference = load_reference(weights, headers_only=not isinstance(weights, Folder))
-    reading = _read_source(source, reference, options, context)
-    checks = check_files(reading, context)
+    is_local = isinstance(source, Folder)
+    reading = load(source, options.source_gate_up, headers_only=not is_local)
+    reading, scan = _with_order_from_reference(reading, reference, options), scan and is_local
+    if manifest := read_manifest(source):
+        _require_intact(source, manifest, reading.model, options, context, scan)
+    checks = check_files(reading, context, scan=scan)
     rehearsal = Rehearsal(
         reading=reading, checks=checks, reference=reference, options=options, deployment=deployment, context=context
     )
@@ -225,11 +239,22 @@ def plan_conversion(
     offer_smaller_targets(base, candidate)
     files = _plan_files(candidate, source, reference_source)
     card = model_card(candidate, portable_name(source), _original_card(source, edited_card))
+    is_readable = all(part.shard.path for file in files for part in file.parts if isinstance(part, Stored))
+    require_readable(files)
+    guesses = [*guessed_repairs(manifest), *candidate.conversion.guessed_repairs]
+    unscanned = "block scales and values: a dry run does not scan them, as verify and the run do"
     return ConversionPlan(
         candidate=candidate,
         files=[*files, PlannedFile.of(MODEL_CARD, card)],
         baseline=base.model,
         reference=reference,
-        findings=[*_output_findings(candidate, context), *side_files.check_hollow_reference(reference_source)],
+        findings=[
+            *guesses,
+            *_output_findings(candidate, context, scan),
+            *side_files.check_hollow_reference(reference_source),
+        ],
         changed=_has_changed(reading, checks, candidate, deployment),
+        guessed_repairs=guesses,
+        not_checked=[] if scan else [unscanned if is_local else "scales and values: only headers were read"],
+        is_readable=is_local and is_readable,
     )

@@ -15,7 +15,7 @@ from ckptfix.probe.expected import Expected, is_replaceable, read_expected, writ
 from ckptfix.probe.judgement import Setup, blamed, judge, judge_decoding
 from ckptfix.remedies import Invocation, flags_of
 from ckptfix.reports import ProbeReport
-from ckptfix.storage.locating import locate
+from ckptfix.storage.locating import locate, notes_on
 from ckptfix.storage.sources import PathLike, Source
 
 _LONGEST_WAIT = 7 * 86400
@@ -176,4 +176,4 @@ def probe(
     if source is None:  # The saved values name a checkpoint that may be on another machine.
         return report
     flags = flags_of(gpu=gpu, moe_backend=moe_backend, source_gate_up=source_gate_up)
-    return report.for_invocation(Invocation(source=source.name, shared_flags=flags))
+    return report.extended(notes_on(source)).for_invocation(Invocation(source=source.name, shared_flags=flags))

@@ -1,47 +1,106 @@
 """Store a conversion's report and deployment in its manifest, and give them back to a later run."""
 
-from dataclasses import replace
-from pathlib import Path
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptfix import __version__
 from ckptfix.engines.fleet import CardVerdict
 from ckptfix.engines.gpus import card_named
-from ckptfix.findings import Finding, Refusal, finding
+from ckptfix.findings import Finding, fold
 from ckptfix.operations.destination import Job
 from ckptfix.operations.planning import ConversionPlan
-from ckptfix.remedies import Command, Remedy
-from ckptfix.reports import ConvertReport, OutputFile, Step, plain
-from ckptfix.storage.checkpoint import MANIFEST
+from ckptfix.operations.stored_findings import rebuilt, restored_finding, stored_finding
+from ckptfix.reports import Comparison, ConvertReport, LayerComparison, MatrixComparison, OutputFile, Step, plain
+from ckptfix.reports.comparison import summarize
 from ckptfix.storage.documents import Document, section, texts
 from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.targets import RECIPE_REVISION
 from ckptfix.validators.hashes import layout_of
+from ckptfix.validators.reference import ReferenceCheck
 
 _COPIED_FIELDS = ("target", "fidelity", "added_error", "changed")
+_FIGURES = ("cosine", "norm_ratio", "relative_error", "limit")
 
 
-def _stored_finding(item: Finding) -> Document:
-    """Replicas mount DST at different paths, so a remedy is stored before any path is put into it."""
-    stored = {name: value for name, value in plain(item).items() if name != "command"}
-    return {**stored, "remedy": plain(item.remedy)} if item.remedy and item.remedy.command else stored
+def _restored_summary(stored: Document) -> Comparison:
+    def restored_layer(layer: Document) -> LayerComparison:
+        worst = layer["worst"]
+        figures = {name: math.nan for name in _FIGURES if worst[name] is None}
+        rows = tuple(map(tuple, worst["worst_rows"]))
+        return rebuilt(LayerComparison, layer, worst=rebuilt(MatrixComparison, worst, worst_rows=rows, **figures))
+
+    figures = {name: math.nan for name in ("min_cosine", "max_relative_error") if stored[name] is None}
+    return rebuilt(Comparison, stored, layers=tuple(map(restored_layer, stored["layers"])), **figures)
 
 
-def _restored_finding(stored: Document) -> Finding:
-    fields = {**stored, "where": tuple(stored["where"])}
-    if not (remedy := fields.pop("remedy", None)):
-        return Finding(**fields, remedy=Remedy(fields["fix"]))
-    command = Command(**remedy["command"])
-    command = replace(command, options=tuple(map(str, command.options)), without=tuple(command.without))
-    return Finding(**fields, remedy=Remedy(remedy["prose"], command, tuple(remedy["choices"])))
+def _rounded(value: Any) -> Any:
+    """The last digits of a sum depend on the CPU, and the manifest should not."""
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_rounded, value))
+    return round(value, 5) if isinstance(value, float) else value
+
+
+@dataclass(frozen=True)
+class Compared:
+    """A comparison that the output passed, and what it was made with."""
+
+    name: str
+    stamp: str
+    min_cosine: float | None
+    findings: tuple[Finding, ...] = ()
+    not_checked: tuple[str, ...] = ()
+    summary: Comparison | None = None
+
+    @classmethod
+    def asked_by(cls, job: Job) -> "Compared":
+        """Return the comparison that a job with a reference asks for, with no result in it."""
+        return cls(job.options["reference"], job.source["reference_stamp"], job.options["min_cosine"])
+
+    def having(self, result: ReferenceCheck) -> "Compared":
+        summary = summarize(result.differences)
+        return replace(self, findings=fold(result.findings), not_checked=tuple(result.not_checked), summary=summary)
+
+    def added_to(self, report: ConvertReport) -> ConvertReport:
+        return replace(report.extended(self.findings, self.not_checked), comparison=self.summary)
+
+
+def with_comparison(manifest: Manifest, compared: Compared) -> Manifest:
+    """Return the manifest with this as its last comparison."""
+    stored = {
+        "reference": {"name": compared.name, "stamp": compared.stamp},
+        "min_cosine": compared.min_cosine,
+        "findings": list(map(stored_finding, compared.findings)),
+        "not_checked": list(compared.not_checked),
+        "summary": _rounded(plain(compared.summary)),
+    }
+    return replace(manifest, result={**manifest.result, "comparison": stored})
+
+
+def last_comparison(manifest: Manifest) -> Compared | None:
+    """Return the comparison that the manifest records, if there has been one."""
+    if not (stored := manifest.result.get("comparison")):
+        return None
+    return Compared(
+        stored["reference"]["name"],
+        stored["reference"]["stamp"],
+        stored["min_cosine"],
+        tuple(map(restored_finding, stored["findings"])),
+        tuple(stored["not_checked"]),
+        stored["summary"] and _restored_summary(stored["summary"]),
+    )
 
 
 def manifest_of(job: Job, plan: ConversionPlan, report: ConvertReport, files: dict[str, FileRecord]) -> Manifest:
-    """Build the manifest of a conversion whose files are written. Its report has none of the engine's findings yet."""
+    """Build the manifest of a conversion whose files are written, from a report with the plan's findings alone."""
     result = {name: plain(getattr(report, name)) for name in _COPIED_FIELDS}
-    result["findings"] = list(map(_stored_finding, report.findings))
+    result["findings"] = list(map(stored_finding, report.findings))
+    result["guessed_repairs"] = list(map(stored_finding, fold(plan.guessed_repairs)))
     fleet = plan.candidate.fleet
     result["layout"] = layout_of(plan.candidate.checkpoint.config)
+    result["settings"] = plan.candidate.stored.architecture.settings
     result["guessed"] = fleet.asked.guessed()
     result["deployment"] = fleet.asked.settings()
     result["worked_around"] = {
@@ -60,22 +119,18 @@ def manifest_of(job: Job, plan: ConversionPlan, report: ConvertReport, files: di
     )
 
 
-def recorded_report(blank: ConvertReport, manifest: Manifest, destination: Path) -> ConvertReport:
-    """Fill in a report, but for the engine's part, from the manifest of a DST that is current."""
-    result: Any = manifest.result
-    try:
-        return replace(
-            blank,
-            ok=True,
-            current=True,
-            findings=tuple(map(_restored_finding, result["findings"])),
-            steps=tuple(Step(**step) for step in manifest.steps),
-            files=tuple(OutputFile(name, record.size) for name, record in manifest.files.items()),
-            output_bytes=sum(record.size for record in manifest.files.values()),
-            **{name: result[name] for name in _COPIED_FIELDS},
-        )
-    except (KeyError, TypeError) as error:
-        raise Refusal(finding("manifest-invalid", str(destination / MANIFEST))) from error
+def recorded_report(blank: ConvertReport, manifest: Manifest) -> ConvertReport:
+    """Fill in a report, but for the engine's part and any comparison, from the manifest of a DST that is current."""
+    return replace(
+        blank,
+        ok=True,
+        current=True,
+        findings=tuple(map(restored_finding, manifest.result["findings"])),
+        steps=tuple(rebuilt(Step, step) for step in manifest.steps),
+        files=tuple(OutputFile(name, record.size) for name, record in manifest.files.items()),
+        output_bytes=sum(record.size for record in manifest.files.values()),
+        **{name: manifest.result[name] for name in _COPIED_FIELDS},
+    )
 
 
 def converted_for(manifest: Manifest | None) -> Document:

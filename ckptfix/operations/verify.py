@@ -22,16 +22,17 @@ from ckptfix.operations.mending import with_one_remedy
 from ckptfix.operations.options import as_words, check_min_cosine, gate_up_option, invocation_of, parse_ignore
 from ckptfix.operations.record import converted_for, was_worked_around
 from ckptfix.operations.rehearsal import Rehearsal, without_command
+from ckptfix.operations.stored_findings import guessed_repairs
 from ckptfix.remedies import by_converting
 from ckptfix.reports import VerifyReport
 from ckptfix.reports.comparison import summarize
-from ckptfix.storage.locating import locate
+from ckptfix.storage.locating import locate, notes_on
 from ckptfix.storage.manifest import Manifest, read_manifest
 from ckptfix.storage.sources import Folder, PathLike, Source
 from ckptfix.targets.options import Options
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
-from ckptfix.validators.hashes import check_hashes
+from ckptfix.validators.hashes import check_hashes, with_edited_settings
 from ckptfix.validators.reference import ReferenceCheck, compare
 from ckptfix.validators.rereadings import with_remedies
 from ckptfix.validators.side_files import (
@@ -120,11 +121,7 @@ def _with_forward(
     result = check_forward(reading, reference, sources, request.forward, verdict, context)
     if result.summary and result.summary.logits and not errors(result.findings):
         report = replace(report, findings=tuple(map(_decided, report.findings)))
-    return _extended(replace(report, forward=result.summary), result.findings, result.not_checked)
-
-
-def _extended(report: VerifyReport, findings: Iterable[Finding] = (), not_checked: Iterable[str] = ()) -> VerifyReport:
-    return replace(report, findings=(*report.findings, *findings), not_checked=(*report.not_checked, *not_checked))
+    return replace(report, forward=result.summary).extended(result.findings, result.not_checked)
 
 
 def _as_without_engine(item: Finding) -> Finding:
@@ -166,6 +163,9 @@ def _check_model(
     deployment = report.deployment
     reading = load(source, request.gate_up, headers_only=request.quick)
     model = reading.model
+    if manifest:
+        recorded = [*with_edited_settings(report.findings, model, manifest), *guessed_repairs(manifest)]
+        report = replace(report, findings=tuple(recorded))
     fleet = Fleet.judge(model, deployment, request.ignore)
     fleet = fleet.corrected(lambda card: request.takes_corrections or was_worked_around(manifest, card))
     compared = _against_reference(request, reading, context)
@@ -176,13 +176,13 @@ def _check_model(
     findings += check_side_files(reading.checkpoint.config, usable_files(source), source, request.reference)
     findings += check_this_machine(fleet)
     report = replace(report, kernel=fleet.verdict.kernel, comparison=summarize(compared.differences))
-    report = _extended(report, findings, _not_checked(request, model, deployment, fleet.verdict))
-    report = with_launches(_extended(report, compared.findings, compared.not_checked), fleet, source.place)
+    report = report.extended(findings, _not_checked(request, model, deployment, fleet.verdict))
+    report = with_launches(report.extended(compared.findings, compared.not_checked), fleet, source.place)
     return report, Checked(reading, checks, fleet)
 
 
 def _stopped(report: VerifyReport, refusal: Refusal) -> VerifyReport:
-    return _extended(report, refusal.findings, ["everything past the faults above, which stop the reading"])
+    return report.extended(refusal.findings, ["everything past the faults above, which stop the reading"])
 
 
 def check(request: VerifyRequest, deployment: Deployment, context: Context) -> tuple[VerifyReport, Checked | None]:
@@ -191,9 +191,9 @@ def check(request: VerifyRequest, deployment: Deployment, context: Context) -> t
     report = VerifyReport(ok=False, checkpoint=request.source.name, reference=reference, deployment=deployment)
     source = request.source if request.quick else request.source.download()
     manifest, unreadable = _manifest_of(request.source)
-    report = _extended(report, unreadable)
+    report = report.extended([*unreadable, *notes_on(request.source, request.reference)])
     if manifest:
-        report = _extended(report, check_hashes(source, manifest, request.quick, context.team, context.progress))
+        report = report.extended(check_hashes(source, manifest, request.quick, context.team, context.progress))
     try:
         report, checked = _check_model(report, request, source, manifest, context)
     except Refusal as refusal:

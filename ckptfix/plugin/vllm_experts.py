@@ -44,6 +44,16 @@ class CkptfixExpertsMethod(FusedMoEMethodBase):
         if os.environ.get(FORCE_ROUTING, "") not in ("", "outside"):
             raise CannotServe(f"{FORCE_ROUTING} is {os.environ[FORCE_ROUTING]!r}. Set it to 'outside', or not at all.")
 
+    def maybe_roundup_sizes(self, hidden_size: int, *others: Any, **named: Any) -> tuple[int, int]:
+        """Refuse a token exchange that widens the experts, which would otherwise look like a faulty checkpoint."""
+        sizes: tuple[int, int] = super().maybe_roundup_sizes(hidden_size, *others, **named)
+        if sizes[0] != hidden_size:
+            raise CannotServe(
+                f"--all2all-backend {self.moe.moe_parallel_config.all2all_backend} pads the experts' width from "
+                f"{hidden_size} to {sizes[0]}, and the ckptfix plugin loads only the stored one. Leave that flag out."
+            )
+        return sizes
+
     def create_weights(
         self,
         layer: Any,

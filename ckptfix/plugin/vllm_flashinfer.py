@@ -15,18 +15,15 @@ from vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe import 
 from vllm.platforms import current_platform
 from vllm.utils.flashinfer import flashinfer_cutlass_fused_moe, has_flashinfer_cutlass_fused_moe
 
-from . import guard
 from .description import Swiglu
 from .expert_share import PROJECTIONS, ExpertShare
+from .guard import Batch
+from .guard_fp4 import fp4_experts_fault
 from .refusal import CannotServe
 from .repack import Quantized, experts_to_cutlass
 from .vllm_marlin import run_locally
 
 OPT_IN = "CKPTFIX_FLASHINFER_CUTLASS"
-# This kernel rounds its inputs to FP4 twice, which costs about 0.2. Lost biases or swapped halves cost over 0.5.
-TOLERANCE = 0.35
-# Input scales that fit the known case, whose tokens stay under 2 and activations under 1000.
-_KNOWN_INPUT_SCALES = (2 / (6 * 448), 1000 / (6 * 448))
 
 
 class CutlassExperts(FlashInferExperts):
@@ -135,22 +132,17 @@ def _check_kernel(share: ExpertShare, moe_config: Any, activation: MoEActivation
     swiglu = share.description.swiglu
     if swiglu in _checked:
         return
-    case = guard.KnownCase(share.format)
-    plain = case.experts(gated=share.is_gpt_oss)
-    w13, w2 = (
-        experts_to_cutlass(stack, torch.as_tensor(stack.global_scale) * scale, gated=gated).to(device)
-        for stack, scale, gated in zip(plain, _KNOWN_INPUT_SCALES, (share.is_gpt_oss, False), strict=True)
-    )
-    experts = _experts(w13, w2, _KNOWN_INPUT_SCALES, swiglu, moe_config)
-    experts.split = {}  # Every rank holds the whole known case.
-    trials = (
-        (
-            run_locally(experts, activation, w13, w2, batch.to(device)),
-            guard.expert_outputs(plain[0], plain[1], share.format, swiglu, batch),
+
+    def run(first: Quantized, second: Quantized, input_scales: tuple[float, float], batch: Batch) -> torch.Tensor:
+        w13, w2 = (
+            experts_to_cutlass(stack, torch.as_tensor(stack.global_scale) * scale, gated=gated).to(device)
+            for stack, scale, gated in zip((first, second), input_scales, (share.is_gpt_oss, False), strict=True)
         )
-        for batch in map(case.batch, guard.TOKEN_COUNTS)
-    )
-    if fault := guard.find_fault(trials, TOLERANCE):
+        experts = _experts(w13, w2, input_scales, swiglu, moe_config)
+        experts.split = {}  # Every rank holds the whole known case.
+        return run_locally(experts, activation, w13, w2, batch.to(device))
+
+    if fault := fp4_experts_fault(run, share.format, swiglu):
         raise CannotServe(
             f"FlashInfer's CUTLASS kernel is wrong on a known case ({fault}). Unset {OPT_IN} to use Marlin."
         )

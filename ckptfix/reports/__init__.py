@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.fleet import Launch
 from ckptfix.engines.interface import Memory
-from ckptfix.findings import Finding
+from ckptfix.findings import Finding, fold
 from ckptfix.remedies import Invocation
 from ckptfix.reports.behaviour import ForwardSummary, ServerAgreement
 
@@ -38,6 +38,10 @@ class Report:
     ok: bool
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()
+
+    def extended(self: AnyReport, findings: Iterable[Finding] = (), not_checked: Iterable[str] = ()) -> AnyReport:
+        """Return the report with more in it."""
+        return replace(self, findings=fold([*self.findings, *findings]), not_checked=(*self.not_checked, *not_checked))
 
     def for_invocation(self: AnyReport, invocation: Invocation) -> AnyReport:
         """Return the report with the run's paths and options in every remedy."""

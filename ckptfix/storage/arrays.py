@@ -6,7 +6,6 @@ Slicing and transposing cost nothing, and undoing them gives the stored array ba
 from __future__ import annotations
 
 import math
-import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import numpy as np
 from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.formats.floats import CONTAINERS
 from ckptfix.formats.memory import empty_like
+from ckptfix.mappings import map_bytes
 
 Shape = tuple[int, ...]
 # Mapping a file saves a copy, but costs more than reading below this size.
@@ -109,8 +109,7 @@ class Shard:
             if size < _SMALLEST_MAPPED:
                 return np.frombuffer(os.pread(descriptor, size, offset), np.uint8, size)
             lead = offset % _LARGE_PAGE
-            mapping = mmap.mmap(descriptor, lead + size, prot=mmap.PROT_READ, offset=offset - lead)
-            return np.frombuffer(mapping, np.uint8, size, lead)
+            return map_bytes(descriptor, offset - lead, lead + size, self.name)[lead:]
         except ValueError as error:  # The file is now shorter than when its header was read.
             raise EnvironmentFailure(finding("source-changed", self.name)) from error
         finally:

@@ -1,18 +1,24 @@
 """Checkpoints on the Hugging Face Hub. The client library supplies the token, the cache and offline mode."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from functools import partial
 from glob import escape
 from pathlib import Path
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub import constants, errors, utils
 
-from ckptfix.findings import CkptfixError, EnvironmentFailure, finding
+from ckptfix.findings import CkptfixError, EnvironmentFailure, Finding, finding
 from ckptfix.storage.sources import Folder, Place, Source, belongs, name_of
 
+Result = TypeVar("Result")
 _TIMEOUT = 30
+_SLOWEST_BYTES_A_SECOND = 50_000
+_BUSY = (408, 429, 500, 502, 503, 504)
 # The more specific kinds come first: a gated repository is also one that is "not found".
 _EXPLANATIONS: tuple[tuple[type[Exception], str, str], ...] = (
     (
@@ -34,6 +40,58 @@ _EXPLANATIONS: tuple[tuple[type[Exception], str, str], ...] = (
 )
 
 
+def _reason(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def _explained(error: Exception) -> tuple[str, str | None]:
+    for kind, detail, fix in _EXPLANATIONS:
+        if isinstance(error, kind):
+            return detail, fix
+    if (status := getattr(getattr(error, "response", None), "status_code", None)) in _BUSY:
+        return f"The Hub is busy or failing (HTTP {status}).", "Wait a while, and run the command again."
+    if isinstance(error, TimeoutError):
+        return f"The Hub is too slow: {error}.", "Check the network, and run the command again."
+    return f"The Hub could not be reached, or refused: {_reason(error)}", None
+
+
+def _in_time(size: int, fetch: Callable[[], Result]) -> Result:
+    """Give a whole reply a deadline. The client's timeout is for each read, and a trickle never reaches it."""
+    seconds, outcome = _TIMEOUT + size / _SLOWEST_BYTES_A_SECOND, Future[Result]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(fetch())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise TimeoutError(f"a reply was not complete after {seconds:.0f} s")
+    return outcome.result()
+
+
+@contextmanager
+def _streamed(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
+    """Yield a reply and its body in pieces, after the client's own retries. Before 1.0 it was built on requests."""
+    options: Any = {"headers": headers, "timeout": _TIMEOUT, "retry_on_status_codes": _BUSY}
+    if hasattr(utils, "http_stream_backoff"):
+        with utils.http_stream_backoff("GET", url, **options) as reply:
+            yield reply, reply.iter_bytes()
+    else:
+        with closing(utils.http_backoff("GET", url, stream=True, **options)) as old_reply:
+            yield old_reply, old_reply.iter_content(1 << 16)  # type: ignore[attr-defined]
+
+
+def _first_bytes(pieces: Iterator[bytes], count: int) -> bytes:
+    data = bytearray()
+    while len(data) < count and (piece := next(pieces, None)) is not None:
+        data += piece
+    return bytes(data[:count])
+
+
 @contextmanager
 def _hub_failures(name: str) -> Iterator[None]:
     try:
@@ -43,9 +101,7 @@ def _hub_failures(name: str) -> Iterator[None]:
     except Exception as error:  # The client's network errors come from requests or httpx, by version.
         if isinstance(error, OSError) and error.errno is not None and error.filename:
             raise
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-        known = [(detail, fix) for kind, detail, fix in _EXPLANATIONS if isinstance(error, kind)]
-        detail, fix = known[0] if known else (f"The Hub could not be reached, or refused: {reason}", None)
+        detail, fix = _explained(error)
         raise EnvironmentFailure(finding("hub-failed", name, detail, fix=fix)) from error
 
 
@@ -74,13 +130,20 @@ class HubRepository:
                 snapshot = Path(config).parent
                 if not any(snapshot.glob("*.safetensors")):
                     raise
-                return Folder(snapshot, self.place, snapshot.name)
+                return Folder(snapshot, self.place, snapshot.name, self._stood_in(snapshot.name, error))
         return self
+
+    def _stood_in(self, commit: str, error: Exception) -> Finding:
+        """It is no cause for a warning where the user asked for offline mode, or for that very commit."""
+        why = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else f"The Hub gave no answer ({_reason(error)})"
+        is_expected = constants.HF_HUB_OFFLINE or self.revision == commit
+        detail = f"{why}, so the cached snapshot {commit[:12]} stood in for the Hub."
+        return finding("hub-snapshot-used", self.name, detail, severity="info" if is_expected else None)
 
     def _list_files(self) -> None:
         if constants.HF_HUB_OFFLINE:
             raise errors.OfflineModeIsEnabled
-        listing = hub.model_info(self.repository, revision=self.revision, files_metadata=True, timeout=_TIMEOUT)
+        listing = _in_time(0, partial(hub.model_info, self.repository, revision=self.revision, files_metadata=True))
         self.commit = listing.sha or self.revision or "main"
         for file in listing.siblings or ():
             if belongs(file.rfilename):
@@ -96,12 +159,14 @@ class HubRepository:
     def read(self, file: str, offset: int, count: int) -> bytes:
         with _hub_failures(self.name):
             if not file.endswith(".safetensors"):
-                cached = hub.hf_hub_download(self.repository, file, revision=self.commit)
-                return Path(cached).read_bytes()[offset : offset + count]
-            headers = {**build_hf_headers(), "Range": f"bytes={offset}-{offset + count - 1}"}
-            reply = get_session().get(self._url(file), headers=headers, timeout=_TIMEOUT)
-            hf_raise_for_status(reply)
-            data: bytes = reply.content if reply.status_code == 206 else reply.content[offset : offset + count]
+                download = partial(hub.hf_hub_download, self.repository, file, revision=self.commit)
+                return Path(_in_time(self.sizes[file], download)).read_bytes()[offset : offset + count]
+            headers = {**utils.build_hf_headers(), "Range": f"bytes={offset}-{offset + count - 1}"}
+            with _streamed(self._url(file), headers) as (reply, pieces):
+                utils.hf_raise_for_status(reply)
+                # A server that ignores Range sends the file from its start, where the header is.
+                skipped = 0 if reply.status_code == 206 else offset
+                data = _in_time(skipped + count, partial(_first_bytes, pieces, skipped + count))[skipped:]
             if len(data) != count:
                 raise ConnectionError(f"{file}: asked for {count} bytes and got {len(data)}")
             return data

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ckptfix.findings import usage_error
+from ckptfix.findings import Finding, usage_error
 from ckptfix.storage.sources import Folder, PathLike, Source
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?", re.ASCII)
@@ -40,3 +40,8 @@ def locate(place: PathLike, role: str = "CKPT", revision: str | None = None) -> 
     from ckptfix.storage.hub import HubRepository  # The Hub's client is slow to import.
 
     return HubRepository(hub_id[1], hub_id[2] or revision).or_cached()
+
+
+def notes_on(*sources: Source | None) -> list[Finding]:
+    """Return what a report should say of how these checkpoints were found."""
+    return [source.note for source in sources if isinstance(source, Folder) and source.note]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, fields
-from typing import Any
 
 from ckptfix.findings import Refusal, finding
 from ckptfix.storage.checkpoint import MANIFEST, read_document
-from ckptfix.storage.documents import Document, encode_document, section
+from ckptfix.storage.documents import Document, encode_document
+from ckptfix.storage.manifest_shape import first_misfit
 from ckptfix.storage.sources import Source, belongs
 
 FORMAT_VERSION = 1
@@ -44,12 +44,19 @@ def _invalid(detail: str | None = None) -> Refusal:
     return Refusal(finding("manifest-invalid", MANIFEST, detail))
 
 
-def _file_record(name: str, entry: Any) -> FileRecord:
-    size, digest = section(entry).get("size"), section(entry).get("xxh3_128")
+def parse_manifest(document: Document) -> Manifest:
+    """Check a manifest's version and the type of each of its values. Raises Refusal."""
+    version = document.get("format_version")
+    if type(version) is not int or version != FORMAT_VERSION:
+        raise _invalid(f"ckptfix.json has format version {repr(version)[:20]}; this ckptfix reads {FORMAT_VERSION}.")
+    if (place := first_misfit(document)) is not None:
+        raise _invalid(f"In ckptfix.json, {place[:100]} is absent or of the wrong type.")
+    files = {name: FileRecord(entry["size"], entry["xxh3_128"]) for name, entry in document["files"].items()}
     # `convert --force` deletes these names, so none may lead out of the folder.
-    if not belongs(name) or name.startswith("/") or type(size) is not int or not isinstance(digest, str):
-        raise _invalid()
-    return FileRecord(size, digest)
+    if any(not belongs(name) or name.startswith("/") or "\0" in name for name in files):
+        raise _invalid("ckptfix.json lists a file that cannot belong to a checkpoint.")
+    values: Document = {field.name: document[field.name] for field in fields(Manifest)} | {"files": files}
+    return Manifest(**values)
 
 
 def read_manifest(source: Source) -> Manifest | None:
@@ -60,12 +67,4 @@ def read_manifest(source: Source) -> Manifest | None:
         document = read_document(source, MANIFEST)
     except Refusal as refusal:
         raise _invalid() from refusal
-    if document.get("format_version") != FORMAT_VERSION:
-        version = repr(document.get("format_version"))[:20]
-        raise _invalid(f"ckptfix.json has format version {version}; this ckptfix reads {FORMAT_VERSION}.")
-    kinds = {"ckptfix_version": str, "recipe_revision": int, "steps": list}
-    values = {field.name: document.get(field.name) for field in fields(Manifest)}
-    if not all(isinstance(value, kinds.get(name, dict)) for name, value in values.items()):
-        raise _invalid()
-    files = {name: _file_record(name, entry) for name, entry in document["files"].items()}
-    return Manifest(**{**values, "files": files})  # type: ignore[arg-type]
+    return parse_manifest(document)

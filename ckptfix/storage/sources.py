@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 
 import xxhash
 
+from ckptfix.findings import Finding
+
 PathLike = str | os.PathLike[str]
 TEMPLATE_FOLDER = "additional_chat_templates"
 # Weights in other containers would only bloat the output, and a pickle is never opened.
@@ -57,9 +59,11 @@ def belongs(file: str) -> bool:
 class Folder:
     """A checkpoint on this machine."""
 
-    def __init__(self, root: Path, place: Place | None = None, commit: str | None = None) -> None:
+    def __init__(
+        self, root: Path, place: Place | None = None, commit: str | None = None, note: Finding | None = None
+    ) -> None:
         self.root, self.place, self.commit = root, place or Place(str(root)), commit
-        self.name = name_of(self.place)
+        self.name, self.note = name_of(self.place), note
         self.sizes: dict[str, int] = {}
         self.dangling: list[str] = []
         for file in self._files():

@@ -12,6 +12,7 @@ import json
 import os
 import secrets
 import shutil
+import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from pathlib import Path
 from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.storage.checkpoint import CONFIG, MANIFEST
 from ckptfix.storage.plan import PlannedFile
-from ckptfix.storage.writer import Advance, sync_folder, write_file
+from ckptfix.storage.writer import Advance, hash_file, sync_folder, write_file
 from ckptfix.workers import Team
 
 _WORK = ".ckptfix-partial"
@@ -58,6 +59,15 @@ def _write_whole(path: Path, text: str) -> None:
     sync_folder(path.parent)
 
 
+def _take_over_access(old: Path, new: Path) -> None:
+    """Give the folder that replaces another its owner, as far as this user may, and its mode and access lists."""
+    status = old.stat()
+    for owner in (-1, status.st_uid):
+        with suppress(PermissionError):
+            os.chown(new, owner, status.st_gid)
+    shutil.copystat(old, new)
+
+
 @dataclass(frozen=True)
 class Staging:
     """The work folder in which an output is written before it is committed."""
@@ -89,12 +99,15 @@ class Staging:
         shutil.rmtree(self.root / "unfinished", ignore_errors=True)
         for folder in (self.files, self._job(identity), self.root / "unfinished"):
             folder.mkdir(exist_ok=True)
+        if self.destination.exists():  # The new files of a private DST are private while they are written, too.
+            with suppress(PermissionError):
+                self.root.chmod(self.destination.stat().st_mode | stat.S_IRWXU)
         sync_folder(self.root)
 
     def finished_hash(self, identity: str, file: PlannedFile) -> str | None:
         receipt, path = self._job(identity) / file.name.replace("/", "%"), self.files / file.name
-        intact = receipt.exists() and path.exists() and path.stat().st_size == file.size
-        return receipt.read_text() if intact and path.stat().st_mtime_ns <= receipt.stat().st_mtime_ns else None
+        intact = receipt.exists() and path.exists() and (digest := hash_file(path)).encode() == receipt.read_bytes()
+        return digest if intact else None
 
     def write(self, identity: str, file: PlannedFile, team: Team, advance: Advance) -> str:
         """A file gets its real name, and then its receipt, only once it is whole and synced."""
@@ -128,16 +141,38 @@ class Staging:
             if not self.destination.exists():
                 self.files.rename(self.destination)
                 return sync_folder(self.destination.parent)
-            if only_ours and _exchange(self.files, self.destination):
-                return sync_folder(self.destination.parent)
+            if only_ours:
+                _take_over_access(self.destination, self.files)
+                if _exchange(self.files, self.destination):
+                    return sync_folder(self.destination.parent)
         new_files = [str(path.relative_to(self.files)) for path in self.files.rglob("*") if path.is_file()]
         _write_whole(self.root / "journal", json.dumps(sorted(set(old_files) - set(new_files))))
         return self.finish_commit()
 
+    def write_manifest(self, data: bytes) -> None:
+        """Add the manifest to the staged files."""
+        _write_whole(self.root / MANIFEST, data.decode())
+        (self.root / MANIFEST).replace(self.files / MANIFEST)
+        sync_folder(self.files)
+
+    def replace_manifest(self, data: bytes) -> None:
+        """Give a DST that stays as it is a new manifest in one step, unless the old one was made read-only."""
+        temporary = self.root / MANIFEST
+        if not (self.destination / MANIFEST).stat().st_mode & stat.S_IWUSR:
+            return
+        _write_whole(temporary, data.decode())
+        shutil.copymode(self.destination / MANIFEST, temporary)
+        temporary.replace(self.destination / MANIFEST)
+        sync_folder(self.destination)
+
+    @property
+    def is_committing(self) -> bool:
+        return (self.root / "journal").exists()
+
     def finish_commit(self) -> None:
         """Carry out a file-by-file commit, from wherever a kill may have left it."""
         journal = self.root / "journal"
-        if not journal.exists():
+        if not self.is_committing:
             return
         self.destination.mkdir(exist_ok=True)
         if (self.files / CONFIG).exists():
@@ -145,7 +180,8 @@ class Staging:
                 (self.destination / name).unlink(missing_ok=True)
             sync_folder(self.destination)
             for name in json.loads(journal.read_text()):
-                if (path := self.destination / name).parent.resolve().is_relative_to(self.destination):
+                path = self.destination / name
+                if path.parent.resolve().is_relative_to(self.destination) and not path.is_dir():
                     path.unlink(missing_ok=True)
         staged = [path for path in self.files.rglob("*") if path.is_file()]
         for path in sorted(staged, key=lambda path: (path.name == CONFIG, path.name == MANIFEST)):
@@ -168,7 +204,7 @@ class Staging:
     def _tidy(self) -> None:
         """Leave nothing behind, unless a rerun could use it."""
         shutil.rmtree(self.root / "unfinished", ignore_errors=True)
-        if not (self.root / "journal").exists() and not any(self.root.glob("job-*/*.safetensors")):
+        if not self.is_committing and not any(self.root.glob("job-*/*.safetensors")):
             self.clear()
             (self.root / "lock").unlink()
             self.root.rmdir()
@@ -218,12 +254,13 @@ def locked_staging(destination: Path, on_wait: Callable[[], None]) -> Iterator[S
                     staging._tidy()
 
 
+def give_up() -> None:
+    """Do not wait for the lock: for work that can as well be left to another run."""
+    raise BlockingIOError
+
+
 def sweep(destination: Path) -> None:
     """Clear what a run that died after its commit left behind, which may be a whole replaced checkpoint."""
-
-    def give_up() -> None:
-        raise BlockingIOError
-
     with suppress(OSError):
         if Staging.of(destination).root.exists():
             with locked_staging(destination, give_up):

@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.formats.memory import contiguous
+from ckptfix.mappings import require_whole
 from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.plan import BLOCK_BYTES, PlannedFile
 from ckptfix.workers import Team
@@ -45,14 +47,25 @@ def _copy_in_kernel(piece: Stored, descriptor: int, offset: int) -> int:
             return 0
 
 
+def _write_all(descriptor: int, data: np.ndarray, offset: int, origin: str) -> None:
+    done = 0
+    try:
+        while done < data.size:
+            done += os.pwrite(descriptor, data[done:].data, offset + done)
+    except OSError as error:
+        if error.errno != errno.EFAULT:
+            raise
+        # The data is a mapping of a file that no longer reaches so far.
+        raise EnvironmentFailure(finding("source-changed", origin)) from error
+
+
 def _produce(descriptor: int | None, batch: list[tuple[int, Array]]) -> list[np.ndarray]:
     produced = []
     for offset, piece in batch:
         data = contiguous(piece.read()).reshape(-1).view(np.uint8)
         if descriptor is not None:
             done = _copy_in_kernel(piece, descriptor, offset) if isinstance(piece, Stored) else 0
-            while done < data.size:
-                done += os.pwrite(descriptor, data[done:].data, offset + done)
+            _write_all(descriptor, data[done:], offset + done, piece.origin)
         produced.append(data)
     if descriptor is not None:
         _start_writeback(descriptor, batch[0][0], sum(data.size for data in produced))
@@ -78,6 +91,7 @@ def hash_planned(file: PlannedFile, team: Team, advance: Advance, descriptor: in
             for data in produced:
                 digest.update(data.data)
             advance(sum(data.size for data in produced))
+    require_whole()
     return digest.hexdigest()
 
 

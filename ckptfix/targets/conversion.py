@@ -22,6 +22,13 @@ class Unsuitable(Exception):
     """The target cannot hold this model. The message says why."""
 
 
+def _in_the_source(faults: Iterable[Finding], severity: Severity, outcome: str) -> list[Finding]:
+    return [
+        replace(item, severity=severity, message=f"In the source: {item.message}").with_remedy(outcome)
+        for item in faults
+    ]
+
+
 @dataclass
 class Conversion:
     """A recipe changes the model step by step, and each step is recorded here."""
@@ -36,6 +43,8 @@ class Conversion:
     notes: list[Finding] = field(default_factory=list)
     guesses: list[Finding] = field(default_factory=list)
     """The faults whose repair needs --allow-lossy."""
+    guessed_repairs: list[Finding] = field(default_factory=list)
+    """The notes of values that were guessed, now or by an earlier conversion. The output shows no trace of them."""
 
     @property
     def family(self) -> Family:
@@ -55,7 +64,14 @@ class Conversion:
 
     def branch(self, target: str) -> Conversion:
         """Return a copy for one target, whose steps do not reach this one."""
-        return replace(self, target=target, steps=[*self.steps], notes=[*self.notes], guesses=[*self.guesses])
+        return replace(
+            self,
+            target=target,
+            steps=[*self.steps],
+            notes=[*self.notes],
+            guesses=[*self.guesses],
+            guessed_repairs=[*self.guessed_repairs],
+        )
 
     def apply(self, model: Model, name: str, description: str, fidelity: Fidelity = "exact") -> bool:
         """Take the model on and record the step. Returns False, and records nothing, if it is the same model."""
@@ -76,14 +92,12 @@ class Conversion:
 
     def note_source_faults(self, faults: Iterable[Finding], severity: Severity, outcome: str) -> None:
         """Report faults that the source has and the output will not."""
-        for item in faults:
-            noted = replace(item, severity=severity, message=f"In the source: {item.message}")
-            self.notes.append(noted.with_remedy(outcome))
+        self.notes += _in_the_source(faults, severity, outcome)
 
     def repaired(self, faults: list[Finding], guessed: bool = False) -> None:
         """Record that these faults were repaired, exactly or by a guess."""
         if guessed:
             self.guesses += faults
-            self.note_source_faults(faults, "warning", "convert repaired it by a guess.")
+            self.guessed_repairs += _in_the_source(faults, "warning", "convert repaired it by a guess.")
         else:
             self.note_source_faults(faults, "info", "convert repaired it.")

@@ -22,6 +22,7 @@ def _widened(conversion: Conversion) -> Checkpoint:
     checkpoint = integers.write_compressed_tensors(attempt, names)
     conversion.model, conversion.steps = attempt.model, attempt.steps
     conversion.notes, conversion.guesses = attempt.notes, attempt.guesses
+    conversion.guessed_repairs = attempt.guessed_repairs
     return checkpoint
 
 

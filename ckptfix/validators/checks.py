@@ -36,15 +36,15 @@ class FileChecks:
         return [*self.structure, *(item for items in self.values.values() for item in items), *self.side_scales]
 
 
-def check_files(reading: Reading, context: Context, known_finite: Container[str] = ()) -> FileChecks:
-    """Run those checks. Tensors in `known_finite` are not scanned for NaN."""
+def check_files(reading: Reading, context: Context, known_finite: Container[str] = (), scan: bool = True) -> FileChecks:
+    """Run those checks. Tensors in `known_finite` are not scanned for NaN, and without `scan` only scalars are read."""
     model, family = reading.model, reading.model.architecture.family
     structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents, family)]
     structure += [*scale_sets.check_act_order(model), *scale_sets.check_input_factors(model), *check_unquantized(model)]
     side_scales = [item for _, item in scale_sets.check_input_scales(model)]
     side_scales += check_kv_cache(model)
     original = unpadded(model)
-    if not model.has_data:
+    if not (model.has_data and scan):
         return FileChecks(structure, {}, side_scales)
     for expert_group in model.architecture.expert_groups:
         structure += check_copies(model, expert_group, known_finite)
@@ -61,7 +61,7 @@ def describe_flush(lost: dict[str, int]) -> str:
     return f"{sum(lost.values()):,} block scales are too small for Marlin, which sets them to zero."
 
 
-def check_against_kernels(model: Model, fleet: Fleet, context: Context) -> list[Finding]:
+def check_against_kernels(model: Model, fleet: Fleet, context: Context, scan: bool = True) -> list[Finding]:
     """Report the faults in values that only some kernels meet."""
 
     @cache
@@ -70,7 +70,7 @@ def check_against_kernels(model: Model, fleet: Fleet, context: Context) -> list[
         return [finding("scale-flushed", lost, describe_flush(lost))] if lost else []
 
     def check(verdict: Verdict) -> list[Finding]:
-        flushed = flushed_by_marlin() if verdict.kernel == "marlin" else []
+        flushed = flushed_by_marlin() if verdict.kernel == "marlin" and scan else []
         return [*scale_sets.check_calibration(model, verdict.quantizes_expert_inputs), *flushed]
 
     return fleet.findings_of(check) if model.has_data else []

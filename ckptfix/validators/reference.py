@@ -35,7 +35,8 @@ class ReferenceCheck:
     """The finding's code for each matrix or tensor that failed, by the model's name for it."""
 
 
-def _same(ours: Any, theirs: Any) -> bool:
+def is_same_setting(ours: Any, theirs: Any) -> bool:
+    """Whether two values of a setting give the same output."""
     if isinstance(ours, int | float) and isinstance(theirs, int | float):
         return ours == theirs or (max(abs(ours), abs(theirs)) < 1e300 and math.isclose(ours, theirs, rel_tol=1e-6))
     return bool(ours == theirs)
@@ -45,7 +46,7 @@ def check_settings(model: Model, reference: Model) -> Iterator[Finding]:
     """Report each setting that changes the output and differs from the reference's."""
     ours, theirs = model.architecture.settings, reference.architecture.settings
     for key, value in ours.items():
-        if not _same(value, theirs.get(key, value)):
+        if not is_same_setting(value, theirs.get(key, value)):
             detail = f"{key} is {str(value)[:60]}, and the reference's is {str(theirs[key])[:60]}."
             yield finding("setting-differs", (CONFIG, key), detail)
 

@@ -7,7 +7,7 @@ from ckptfix.findings import Finding
 from ckptfix.mappers.reading import Reading, read_model
 from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp
 from ckptfix.models.model import Model
-from ckptfix.remedies import Remedy, by_converting
+from ckptfix.remedies import Command, Remedy, by_converting
 from ckptfix.transforms.misreadings import KINDS, Misreading, covering, whole_model_misreadings
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.difference import measure
@@ -24,17 +24,23 @@ class Rereading:
 
     code: str
     options: tuple[str, ...]
+    fix: Remedy
     model: Model
     matrices: list[str]
     """The stored names of those that it changes."""
 
-    @property
-    def fix(self) -> Remedy:
-        return _convert_with(self.options)
-
 
 def _convert_with(options: tuple[str, ...]) -> Remedy:
     return by_converting("Run:", *options)
+
+
+def _convert_in_order(reading: Reading, order: GateUp) -> Remedy:
+    if not reading.has_recorded_order:
+        return _convert_with(("--source-gate-up", order))
+    return Remedy(
+        "The checkpoint that this was converted from was misread. To learn its order, run on that one:",
+        Command("verify", ("--forward",), needs_original=True),
+    )
 
 
 def _stored_names(model: Model, misreading: Misreading) -> list[str]:
@@ -47,7 +53,8 @@ def _other_orders(reading: Reading) -> Iterator[Rereading]:
             is_swap = {order, reading.gate_up} == {"gate-first", "up-first"}
             model = restored(read_model(reading.checkpoint, order).model)
             names = _stored_names(model, Misreading(_GATE_UP_CODES[0]))
-            yield Rereading(_GATE_UP_CODES[0 if is_swap else 1], ("--source-gate-up", order), model, names)
+            code, fix = _GATE_UP_CODES[0 if is_swap else 1], _convert_in_order(reading, order)
+            yield Rereading(code, ("--source-gate-up", order), fix, model, names)
 
 
 def rereadings(reading: Reading) -> Iterator[Rereading]:
@@ -56,9 +63,8 @@ def rereadings(reading: Reading) -> Iterator[Rereading]:
     if model.architecture.family.is_gated:
         yield from _other_orders(reading)
     for misreading in whole_model_misreadings(model):
-        yield Rereading(
-            misreading.code, ("--undo", str(misreading)), misreading.undone(model), _stored_names(model, misreading)
-        )
+        options, names = ("--undo", str(misreading)), _stored_names(model, misreading)
+        yield Rereading(misreading.code, options, _convert_with(options), misreading.undone(model), names)
 
 
 def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
@@ -95,8 +101,9 @@ def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) ->
             model.architecture.matrices[name].expert is not None for name in named if name in model.matrices
         )
         if order and order != reading.gate_up and is_everywhere:
-            fixes[code] = _convert_with(("--source-gate-up", order))
-            continue
+            fixes[code] = _convert_in_order(reading, order)
+            if not reading.has_recorded_order:
+                continue
         misreadings = covering(model, code, named, set(result.causes))
         if misreadings and _mends(misreadings[0], model, reference):
             fixes[code] = _convert_with(tuple(word for item in misreadings for word in ("--undo", str(item))))

@@ -100,12 +100,13 @@ def test_flags_that_the_engine_would_not_take_are_usage_errors(flags, options, s
         ("nemotron", "--kv-cache-dtype fp8_e5m2", "h100", "vllm-e5m2-cache-refused", "--kv-cache-dtype fp8"),
         ("mxfp4", "--attention-backend FLASH_ATTN", "a100", "vllm-attention-lacks-sinks", ""),
         ("mxfp4", "--max-model-len 1M", "h100", "vllm-longer-than-model", "--max-model-len 131072"),
-        (
-            "plugin",
-            "-dp 2 -ep --all2all-backend deepep_high_throughput",
-            "h100",
-            "vllm-exchange-pads-width",
-            "-dp 2 -ep",
+        *(
+            ("plugin", f"-dp 2 -ep --all2all-backend {backend}", "h100", rule, "-dp 2 -ep")
+            for rule, backends in {
+                "vllm-exchange-pads-width": ("deepep_high_throughput", "deepep_v2"),
+                "vllm-exchange-groups-tokens": ("deepep_low_latency", "nixl_ep"),
+            }.items()
+            for backend in backends
         ),
     ],
 )

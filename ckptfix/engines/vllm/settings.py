@@ -21,7 +21,8 @@ _OTHER_NAMES = {
 }
 _QUANTIZES_ON_LOAD = ("fp8", "mxfp", "int8_", "nvfp4_", "online", "bitsandbytes", "experts_int8", "torchao", "humming")
 _FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
-_LOW_LATENCY_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
+_PADDING_EXCHANGES = ("deepep_high_throughput", "deepep_v2")
+_GROUPING_EXCHANGES = ("deepep_low_latency", "nixl_ep")
 
 
 def _replaces_method(case: Case) -> bool:
@@ -69,13 +70,9 @@ def _exceeds_model_length(case: Case) -> bool:
     return server.context_length > server.longest_context > 0
 
 
-def _exchange_pads_width(case: Case) -> bool:
-    backend, width = case.server.choice("--all2all-backend"), case.traits.columns
-    if not (case.by_plugin and case.experts and case.exchanges_tokens):
-        return False
-    if backend == "deepep_low_latency":
-        return width not in _LOW_LATENCY_WIDTHS
-    return backend == "deepep_high_throughput" and width % TRTLLM_WIDTH != 0
+def _plugin_exchanges_by(case: Case, backends: tuple[str, ...]) -> bool:
+    is_concerned = case.by_plugin and case.experts and case.exchanges_tokens
+    return is_concerned and case.server.choice("--all2all-backend") in backends
 
 
 def _allowed_plugins(case: Case) -> list[str]:
@@ -194,11 +191,20 @@ RULES = (
     Rule(
         "vllm-exchange-pads-width",
         "flag-conflict",
-        _exchange_pads_width,
+        lambda c: _plugin_exchanges_by(c, _PADDING_EXCHANGES) and c.traits.columns % TRTLLM_WIDTH != 0,
         "This --all2all-backend pads the experts' width of {c.traits.columns}, which the plugin does not allow.",
         where=config_key("--all2all-backend"),
         workaround=dropping("--all2all-backend"),
         fix=by_converting("To keep that backend, pad the hidden size:", "--pad-hidden", str(TRTLLM_WIDTH)),
         summary="DeepEP pads the experts' width at run time, and the plugin loads only the stored one.",
+    ),
+    Rule(
+        "vllm-exchange-groups-tokens",
+        "flag-conflict",
+        lambda c: _plugin_exchanges_by(c, _GROUPING_EXCHANGES),
+        "This --all2all-backend groups tokens by expert, and the plugin's kernel does not take them so.",
+        where=config_key("--all2all-backend"),
+        workaround=dropping("--all2all-backend"),
+        summary="The plugin refuses the token exchanges that group tokens by expert.",
     ),
 )

@@ -1,90 +1,69 @@
-"""Keep each kernel's machine code in the first folder that is writable, and load it without numba."""
+"""Get a kernel's machine code: from the cache without numba, or else compiled, checked on a known case and cached."""
 
+import json
+import logging
 import os
-import secrets
-import tempfile
-from collections.abc import Iterator
-from contextlib import suppress
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-import llvmlite
 import xxhash
-from llvmlite import binding as llvm
 
-ENTRY = "ckptfix_kernel"
-_HERE = Path(__file__).parent
-_DIGEST_BYTES = 16
+from ckptfix.formats.kernels.folders import read_cached, write_cached
+from ckptfix.formats.kernels.machine import describe_machine, link
 
-
-def _features() -> str:
-    try:
-        return str(llvm.get_host_cpu_features().flatten())
-    except RuntimeError:  # LLVM cannot list them on every platform.
-        return ""
-
-
-def _target_machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(llvm.get_host_cpu_name(), _features(), opt=3, jit=True)
+# The child finds ckptfix where this process did, and not in whatever folder it was started from.
+_CHECK = "import sys; sys.path[:] = sys.argv[1:]; from ckptfix.formats.known_cases import main; main()"
+_CHECK_SECONDS = 300
 
 
 @cache
 def _fingerprint() -> str:
     """Machine code is good for these sources on this kind of CPU alone, and a cache may be shared by several."""
-    sources = b"".join(path.read_bytes() for path in sorted(_HERE.glob("*.py")))
-    machine = f"{llvmlite.__version__} {llvm.get_process_triple()} {llvm.get_host_cpu_name()} {_features()}"
-    return xxhash.xxh3_64_hexdigest(sources + machine.encode())
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return xxhash.xxh3_64_hexdigest(sources + describe_machine().encode())
 
 
-def _folders() -> Iterator[Path]:
-    if chosen := os.environ.get("CKPTFIX_CACHE_DIR") or os.environ.get("NUMBA_CACHE_DIR"):
-        yield Path(chosen)
-    yield _HERE / "__pycache__"
-    with suppress(RuntimeError):  # A container's user may have no home.
-        yield Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ckptfix"
-    with suppress(OSError):
-        private = Path(tempfile.gettempdir()) / f"ckptfix-kernels-{os.getuid()}"
-        private.mkdir(mode=0o700, exist_ok=True)
-        # The cache holds code, so a folder that another user could have written to is not used.
-        if (status := private.lstat()).st_uid == os.getuid() and not status.st_mode & 0o077:
-            yield private
+def _file(name: str) -> str:
+    return f"{name}-{_fingerprint()}.kernel"
 
 
-def _read(file: str) -> bytes | None:
-    for folder in _folders():
-        with suppress(OSError):
-            stored = (folder / file).read_bytes()
-            if stored[:_DIGEST_BYTES] == xxhash.xxh3_128_digest(stored[_DIGEST_BYTES:]):
-                return stored[_DIGEST_BYTES:]
-    return None
+def _check(codes: dict[str, bytes]) -> None:
+    """Run the last kernel on its known case, in a process of its own, since a wrong one may crash."""
+    given = json.dumps({name: code.hex() for name, code in codes.items()}).encode()
+    command = [sys.executable, "-c", _CHECK, *map(str, sys.path)]
+    done = subprocess.run(command, input=given, capture_output=True, timeout=_CHECK_SECONDS, check=False)
+    if done.returncode:
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise RuntimeError(f"its known case ended with status {done.returncode}. {last_words}")
 
 
-def _write(file: str, code: bytes) -> None:
-    for folder in _folders():
-        temporary = folder / f"{file}.{secrets.token_hex(4)}"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            temporary.write_bytes(xxhash.xxh3_128_digest(code) + code)
-            temporary.replace(folder / file)
-            return
-        except OSError:
-            with suppress(OSError):
-                temporary.unlink()
+def _machine_code(names: tuple[str, ...]) -> dict[str, bytes]:
+    cached = {name: code for name in names if (code := read_cached(_file(name)))}
+    if len(cached) == len(names):
+        return cached
+    from ckptfix.formats.kernels.compiler import compile_kernel
+
+    codes = {name: cached.get(name) or compile_kernel(name) for name in names}
+    _check(codes)
+    for name in codes.keys() - cached.keys():
+        write_cached(_file(name), codes[name])
+    return codes
 
 
-def load(name: str) -> tuple[int, Any]:
-    """Return the kernel's address, and the object that must outlive every call to it."""
-    file = f"{name}-{_fingerprint()}.kernel"
-    if (code := _read(file)) is None:
-        from ckptfix.formats.kernels.compiler import compile_kernel
+@cache
+def _note_plain(reason: str) -> None:
+    logging.getLogger("ckptfix").warning("ckptfix uses its plain definitions, which are slower: %s", reason)
 
-        code = compile_kernel(name, _target_machine(), ENTRY)
-        _write(file, code)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine.get_function_address(ENTRY), engine
+
+def load(names: tuple[str, ...]) -> dict[str, int]:
+    """Return each kernel's address. If one cannot be had, say why and return none."""
+    if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+        _note_plain("NUMBA_DISABLE_JIT is set.")
+        return {}
+    try:
+        return {name: link(code) for name, code in _machine_code(names).items()}
+    except Exception as error:
+        _note_plain(f"a kernel failed to build ({type(error).__name__}: {' '.join(str(error).split())[:200]})")
+        return {}

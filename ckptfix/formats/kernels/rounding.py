@@ -4,14 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from ckptfix.formats.kernels import GROUP, INT8_LANDINGS, SMALLEST_SCALE
 from ckptfix.formats.kernels.compiler import part
 from ckptfix.formats.kernels.vectors import array_at, bits_of_float, float_from_bits
 
-GROUP = 32
 i32, f32 = np.int32, np.float32
-# Where the largest weight of a group may land on the int8 grid; the rest then round luckily for one of them.
-_INT8_LANDINGS = (127.0, 126.0, 125.0, 123.5, 120.0)
-_SMALLEST_SCALE = 2.0**-120
 
 
 @part
@@ -37,11 +34,11 @@ def _propose(largest: np.ndarray, attempt: int, fp4: int, scales: np.ndarray) ->
     if attempt == 0 or fp4:
         largest_weight, shrink = f32(6) if fp4 else f32(127), f32(0.5) if attempt else f32(1)
         for i in range(scales.size):
-            scales[i] = _power_of_two_above(max(largest[i] / largest_weight, f32(_SMALLEST_SCALE))) * shrink
+            scales[i] = _power_of_two_above(max(largest[i] / largest_weight, f32(SMALLEST_SCALE))) * shrink
     else:
-        largest_weight = f32(_INT8_LANDINGS[attempt - 1])
+        largest_weight = f32(INT8_LANDINGS[attempt - 1])
         for i in range(scales.size):
-            bits = bits_of_float(max(largest[i] / largest_weight, f32(_SMALLEST_SCALE)))
+            bits = bits_of_float(max(largest[i] / largest_weight, f32(SMALLEST_SCALE)))
             scales[i] = float_from_bits(i32(i32(bits + 0x8000) & 0x7FFF0000))
 
 
@@ -78,7 +75,7 @@ def search_scales(weights: int, chosen_scales: int, inputs: int, outputs: int, f
             line = values[column]
             for i in range(line.size):
                 largest[i] = max(largest[i], abs(line[i]))
-        for attempt in range(2 if fp4 else 1 + len(_INT8_LANDINGS)):
+        for attempt in range(2 if fp4 else 1 + len(INT8_LANDINGS)):
             _propose(largest, attempt, fp4, scales)
             for i in range(scales.size):
                 inverses[i], errors[i] = f32(1) / scales[i], 0
