@@ -43,6 +43,8 @@ def check_files(reading: Reading, context: Context, known_finite: Container[str]
     structure += [*scale_sets.check_act_order(model), *scale_sets.check_input_factors(model), *check_unquantized(model)]
     side_scales = [item for _, item in scale_sets.check_input_scales(model)]
     side_scales += check_kv_cache(model)
+    if model.has_data:
+        side_scales += [item for _, item in scale_sets.unshared_global_scales(model)]
     original = unpadded(model)
     if not (model.has_data and scan):
         return FileChecks(structure, {}, side_scales)
@@ -50,7 +52,6 @@ def check_files(reading: Reading, context: Context, known_finite: Container[str]
         structure += check_copies(model, expert_group, known_finite)
     if original is not model:
         structure += check_padding(model, original)
-    side_scales += [item for _, item in scale_sets.unshared_global_scales(model)]
     return FileChecks(
         structure, scan_values(model, context.team, context.progress, known_finite=known_finite), side_scales
     )

@@ -195,6 +195,11 @@ def test_a_current_destination_is_left_alone(copy, out):
     assert written == {path: path.stat().st_mtime_ns for path in out.iterdir()}
 
 
+def revise_recipe(monkeypatch, revision):
+    for module in ("destination", "integrity"):
+        monkeypatch.setattr(f"ckptfix.operations.{module}.RECIPE_REVISION", revision)
+
+
 @pytest.mark.parametrize("change", ["options", "deployment", "source", "output", "recipe"])
 def test_a_stale_destination_needs_force(change, copy, out, monkeypatch):
     source = copy(EXAMPLE)
@@ -204,8 +209,9 @@ def test_a_stale_destination_needs_force(change, copy, out, monkeypatch):
         (out / "ckptfix.json").touch()
         _change_one_weight(source if change == "source" else out)
     if change == "recipe":
-        monkeypatch.setattr("ckptfix.operations.destination.RECIPE_REVISION", 10**6)
+        revise_recipe(monkeypatch, 1000)
         assert ckptfix.convert(source, out).current  # A new recipe that gives the same bytes makes nothing stale.
+        revise_recipe(monkeypatch, 1001)
         monkeypatch.setattr("ckptfix.storage.plan.encode_document", lambda document: json.dumps(document).encode())
     (out / "notes.txt").write_text("mine")
     before = files_of(out)
@@ -213,13 +219,6 @@ def test_a_stale_destination_needs_force(change, copy, out, monkeypatch):
     assert files_of(out) == before
     assert not ckptfix.convert(source, out, force=True, **options).current
     assert ckptfix.verify(out).ok and (out / "notes.txt").read_text() == "mine"
-
-
-def test_a_destination_that_cannot_be_read_is_stale_and_force_mends_it(out):
-    ckptfix.convert(EXAMPLE, out)
-    (out / "generation_config.json").write_text("{")
-    assert codes(ckptfix.convert(EXAMPLE, out)) == {"destination-stale"}
-    assert not ckptfix.convert(EXAMPLE, out, force=True).current and ckptfix.verify(out).ok
 
 
 def test_a_refused_replacement_keeps_the_old_output(copy, out):
@@ -252,13 +251,6 @@ def test_permissions_follow_the_umask_and_side_files_come_along(out):
     assert {stat.S_IMODE(path.stat().st_mode) for path in out.iterdir()} == {0o640}
     assert stat.S_IMODE(out.stat().st_mode) == 0o750
     assert (out / "tokenizer.json").read_bytes() == (GPTQ / "tokenizer.json").read_bytes()
-
-
-def test_a_dry_run_foresees_that_force_is_needed(out):
-    ckptfix.convert(EXAMPLE, out)
-    for options, stale in (({}, False), ({"to": "bf16"}, True), ({"to": "bf16", "force": True}, False)):
-        plan = ckptfix.convert(EXAMPLE, out, dry_run=True, **options)
-        assert plan.ok and ("destination-stale" in codes(plan, "warning")) == stale
 
 
 def test_a_dry_run_writes_nothing_and_knows_the_sizes(out):

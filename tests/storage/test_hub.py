@@ -2,9 +2,14 @@
 
 import hashlib
 import json
+import os
 import re
 import socket
+import subprocess
+import sys
 import threading
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -60,6 +65,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def serve_file(self, commit, file):
         data, span = FILES[commit][file], re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if span and self.server.troubles:
+            return self.server.troubles.pop()(self, data)
         body = data[int(span[1]) : int(span[2]) + 1] if span else data
         self.server.sent[file] = self.server.sent.get(file, 0) + len(body) * (self.command == "GET")
         self.reply(206 if span else 200, body, {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": commit})
@@ -68,7 +75,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.sent = {}
+        server.sent, server.troubles = {}, []
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "hf"),
@@ -101,8 +108,60 @@ def test_download_cache_and_offline_mode(hub, out, tmp_path):
     assert run_json("convert", "acme/model", out, env={**hub.env, "HF_HUB_CACHE": str(tmp_path / "empty")})[1][
         "current"
     ]
-    assert run_json("verify", out, "--reference", "acme/model", env={**hub.env, "HF_HUB_OFFLINE": "1"})[0] == 0
-    assert hub.sent == {}
+    code, offline = run_json("verify", out, "--reference", "acme/model", env={**hub.env, "HF_HUB_OFFLINE": "1"})
+    assert (code, hub.sent, snapshot_notes(offline)) == (0, {}, ["info"])
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        env = {**hub.env, "HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+        assert snapshot_notes(run_json("inspect", "acme/model", env=env)[1]) == ["warning"]
+
+
+def snapshot_notes(report):
+    return [item["severity"] for item in report["findings"] if item["code"] == "hub-snapshot-used"]
+
+
+def inspect_after(preparation, hub):
+    script = f"import time, ckptfix.cli, ckptfix.storage.hub as hub; {preparation}; ckptfix.cli.main()"
+    command = [sys.executable, "-c", script, "inspect", "acme/model", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | hub.env, timeout=120)
+    return done.returncode, json.loads(done.stdout)
+
+
+NO_WAITS = "time.sleep = lambda seconds: None"
+
+
+def test_a_busy_hub_is_asked_again(hub):
+    hub.troubles += [lambda handler, data: handler.reply(429), lambda handler, data: handler.reply(503)]
+    assert inspect_after(NO_WAITS, hub)[0] == 0 and not hub.troubles
+
+
+def test_a_hub_that_stays_busy_is_not_blamed_on_the_token(hub):
+    hub.troubles += [lambda handler, data: handler.reply(503)] * 50
+    code, report = inspect_after(NO_WAITS, hub)
+    assert code == 3 and "HTTP 503" in report["findings"][0]["message"] and "TOKEN" not in json.dumps(report)
+
+
+def send_slowly(handler, status, pieces, pause=0):
+    """Count what the client takes before it hangs up."""
+    handler.send_response(status)
+    handler.send_header("Content-Length", str(sum(map(len, pieces))))
+    handler.end_headers()
+    with suppress(OSError):
+        for piece in pieces:
+            handler.wfile.write(piece)
+            handler.server.sent["unasked"] = handler.server.sent.get("unasked", 0) + len(piece)
+            time.sleep(pause)
+
+
+def test_a_server_that_ignores_range_is_not_read_to_the_end(hub):
+    hub.troubles += [lambda handler, data: send_slowly(handler, 200, [data, *[bytes(1 << 20)] * 1000])] * 50
+    assert run_json("inspect", "acme/model", env=hub.env)[0] == 0 and hub.sent["unasked"] < 100 << 20
+
+
+def test_a_reply_that_trickles_has_a_deadline(hub):
+    hub.troubles.append(lambda handler, data: send_slowly(handler, 206, [b"0"] * 1000, pause=0.9))
+    code, report = inspect_after("hub._TIMEOUT = 3", hub)
+    assert code == 3 and "too slow" in report["findings"][0]["message"]
 
 
 def test_a_revision_and_a_token(hub):
