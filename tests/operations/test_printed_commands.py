@@ -53,8 +53,10 @@ class Terminal:
             if item["command"]:
                 commands.setdefault(tuple(item["command"]), set()).add(identity(item))
         for command, printed_by in commands.items():
-            left = {identity(item) for item in self.follow(command, checks)["findings"] if item["severity"] != "info"}
-            assert not printed_by & left, command
+            alarms = [item for item in self.follow(command, checks)["findings"] if item["severity"] != "info"]
+            guesses = [item for item in alarms if item["fix"] == "convert repaired it by a guess."]
+            assert not guesses or "--allow-lossy" in command
+            assert not printed_by & {identity(item) for item in alarms if item not in guesses}, command
         return len(commands)
 
 

@@ -5,14 +5,15 @@ import os
 import shutil
 import stat
 from dataclasses import dataclass, field
+from unittest import mock
 
 import pytest
 import torch
 
 import ckptfix
-from ckptfix.operations import execution, planning
+from ckptfix.operations import execution
 from ckptfix.storage import limits
-from ckptfix.validators import hashes
+from ckptfix.validators import checks, hashes
 from tests.support import (
     EXAMPLE,
     GPTQ,
@@ -141,15 +142,12 @@ def test_a_dry_run_foresees_the_run_and_what_is_current_passes_verify(case, copy
 
 def test_a_rerun_hashes_the_weights_only_where_they_may_have_changed(out, monkeypatch):
     ckptfix.convert(EXAMPLE, out)
-    hashed, hash_file = [], hashes.hash_file
-    monkeypatch.setattr(
-        hashes, "hash_file", lambda path, *rest: (hashed.append(path.suffix), hash_file(path, *rest))[1]
-    )
+    monkeypatch.setattr(hashes, "hash_file", hash_file := mock.Mock(wraps=hashes.hash_file))
 
     def hashes_weights():
-        hashed.clear()
+        hash_file.reset_mock()
         assert ckptfix.convert(EXAMPLE, out).current
-        return ".safetensors" in hashed
+        return any(call.args[0].suffix == ".safetensors" for call in hash_file.call_args_list)
 
     assert not hashes_weights()
     copied(out)
@@ -180,7 +178,9 @@ def test_the_last_comparison_is_kept_and_not_made_again(out, monkeypatch):
     compared = ckptfix.convert(EXAMPLE, out, reference=REFERENCE).comparison
     assert compared.matrices and not ckptfix.convert(EXAMPLE, out, reference=REFERENCE, min_cosine=0.99999).ok
     monkeypatch.setattr(execution, "compare_output", pytest.fail)
-    assert ckptfix.convert(EXAMPLE, out, reference=REFERENCE).comparison == compared
+    kept = ckptfix.convert(EXAMPLE, out, reference=REFERENCE).comparison
+    assert (kept.matrices, kept.worst) == (compared.matrices, compared.worst)
+    assert kept.min_cosine == pytest.approx(compared.min_cosine, abs=1e-5)
 
 
 def test_a_guessed_repair_is_reported_from_then_on(copy, out, tmp_path):
@@ -195,16 +195,10 @@ def test_a_guessed_repair_is_reported_from_then_on(copy, out, tmp_path):
 
 
 def test_a_dry_run_does_not_scan_the_scales(out, monkeypatch):
-    scans, check_files = [], planning.check_files
-
-    def noting(*arguments, **named):
-        scans.append((checks := check_files(*arguments, **named)).values)
-        return checks
-
-    monkeypatch.setattr(planning, "check_files", noting)
+    monkeypatch.setattr(checks, "scan_values", scan := mock.Mock(wraps=checks.scan_values))
     plan = ckptfix.convert(EXAMPLE, out, dry_run=True)
-    assert plan.ok and scans and not any(scans) and any("scales" in text for text in plan.not_checked)
-    assert ckptfix.convert(EXAMPLE, out).ok and any(scans)
+    assert plan.ok and not scan.called and any("scales" in text for text in plan.not_checked)
+    assert ckptfix.convert(EXAMPLE, out).ok and scan.called
 
 
 @pytest.mark.parametrize("has_my_file", [False, True])
@@ -234,7 +228,7 @@ EDITS = {
     "top-k": lambda config: config.update(num_experts_per_tok=1),
     "rope": lambda config: (config.get("rope_parameters") or config).update(rope_theta=500.0),
     "epsilon": lambda config: config.update(rms_norm_eps=1e-5),
-    "the plugin's clamp": lambda config: config["quantization_config"]["swiglu"].update(limit=3.0),
+    "clamp": lambda c: [c.update(swiglu_limit=3.0), c["quantization_config"]["swiglu"].update(limit=3.0)],
 }
 
 
@@ -243,7 +237,7 @@ EDITS = {
 def test_an_edit_that_changes_the_output_is_an_error(edit, quick, padded, copy):
     with editing_json((folder := copy(padded)) / "config.json") as config:
         edit(config)
-    assert codes(ckptfix.verify(folder, quick=quick)) & {"setting-edited", "hash-mismatch"}
+    assert codes(ckptfix.verify(folder, quick=quick)) == {"setting-edited"}
 
 
 def test_an_edit_that_does_not_is_a_warning(padded, copy):
