@@ -118,3 +118,12 @@ def test_a_missing_or_unused_key_stops_the_load(tmp_path, name, message):
         tensors[name] = torch.zeros(4)
     save_file(tensors, shard)
     assert message.format(name) in load(served).stderr
+
+
+@pytest.mark.parametrize("hidden", [None, 256])
+def test_an_exchange_that_pads_the_width_is_refused_by_name(tmp_path, hidden):
+    served = convert("gptoss-square-modelopt049-nvfp4", tmp_path / "served", "nvfp4", pad_hidden=hidden)
+    command = [sys.executable, "-m", "tests.plugin.deepep_engine", served]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode == 0) == bool(hidden), result.stderr
+    assert hidden or "deepep_high_throughput pads the experts' width from 192 to 256" in result.stderr
