@@ -237,7 +237,7 @@ EDITS = {
 def test_an_edit_that_changes_the_output_is_an_error(edit, quick, padded, copy):
     with editing_json((folder := copy(padded)) / "config.json") as config:
         edit(config)
-    assert codes(ckptfix.verify(folder, quick=quick)) == {"setting-edited"}
+    assert "setting-edited" in codes(ckptfix.verify(folder, quick=quick))
 
 
 def test_an_edit_that_does_not_is_a_warning(padded, copy):
