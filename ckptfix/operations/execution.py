@@ -10,7 +10,8 @@ from ckptfix.findings import EnvironmentFailure, Refusal, errors, finding
 from ckptfix.models.model import Model
 from ckptfix.operations.loading import load
 from ckptfix.operations.planning import ConversionPlan
-from ckptfix.storage.checkpoint import CONFIG, MODEL_CARD
+from ckptfix.storage.checkpoint import CONFIG, MODEL_CARD, read_document
+from ckptfix.storage.documents import parse_document
 from ckptfix.storage.manifest import FileRecord, Manifest
 from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import Folder
@@ -23,6 +24,8 @@ from ckptfix.validators.reference import ReferenceCheck, compare
 
 # Room for the manifest, the receipts and the file system's own records.
 _SPARE_BYTES = 1 << 20
+# These note the deployment, so their bytes may differ between outputs that serve alike.
+_DESCRIBING = (MODEL_CARD, CONFIG)
 
 
 def _share(files: list[PlannedFile], rank: int, ranks: int) -> list[PlannedFile]:
@@ -61,14 +64,10 @@ def write_files(files: list[PlannedFile], staging: Staging, identity: str, conte
     return {file.name: FileRecord(file.size, digests[file.name]) for file in sorted(files, key=lambda file: file.name)}
 
 
-def _has_sizes_of(files: list[PlannedFile], manifest: Manifest, but: tuple[str, ...]) -> bool:
-    recorded = {name: record.size for name, record in manifest.files.items() if name not in but}
-    return {file.name: file.size for file in files if file.name not in but} == recorded
-
-
 def has_same_sizes(files: list[PlannedFile], manifest: Manifest) -> bool:
-    """Whether the plan has the manifest's files, at their sizes. Two of them note the deployment, and may differ."""
-    return _has_sizes_of(files, manifest, (MODEL_CARD, CONFIG))
+    """Whether the plan has the manifest's files, at their sizes."""
+    recorded = {name: record.size for name, record in manifest.files.items() if name not in _DESCRIBING}
+    return {file.name: file.size for file in files if file.name not in _DESCRIBING} == recorded
 
 
 def takes_same_steps(plan: ConversionPlan, manifest: Manifest) -> bool:
@@ -79,11 +78,16 @@ def takes_same_steps(plan: ConversionPlan, manifest: Manifest) -> bool:
     return (conversion.target, steps) == recorded and has_same_sizes(plan.files, manifest)
 
 
-def would_write(files: list[PlannedFile], manifest: Manifest, context: Context) -> bool:
-    """Whether the plan gives the very bytes that the manifest lists, as a source that was only copied again does."""
-    files = [file for file in files if file.name != MODEL_CARD]
-    if not _has_sizes_of(files, manifest, (MODEL_CARD,)):
+def would_write(plan: ConversionPlan, destination: Path, manifest: Manifest, context: Context) -> bool:
+    """Whether the plan gives what an intact DST holds, as a source that was only copied again does.
+
+    The config is compared by what it says, since releases have written its keys in other orders.
+    """
+    (config,) = (file.parts[0].read().tobytes() for file in plan.files if file.name == CONFIG)
+    has_same_config = parse_document(config, CONFIG) == read_document(Folder(destination), CONFIG)
+    if not (has_same_config and has_same_sizes(plan.files, manifest)):
         return False
+    files = [file for file in plan.files if file.name not in _DESCRIBING]
     team, progress = context.team, context.progress
     own = sorted(_share(files, team.rank, team.size), key=lambda file: file.size)  # The first to differ ends it.
     progress.start("Checking DST against the source", sum(file.size for file in own))

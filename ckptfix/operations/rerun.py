@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from ckptfix.context import Context
 from ckptfix.engines.fleet import Fleet
@@ -48,13 +49,13 @@ def _if_it_serves(request: ConvertRequest, old: Manifest) -> ConvertReport | Non
     return with_engine(recorded_report(request.blank, old), fleet)
 
 
-def _has_same_bytes(job: Job, plan: ConversionPlan, old: Manifest, context: Context) -> bool:
+def _has_same_bytes(job: Job, destination: Path, plan: ConversionPlan, old: Manifest, context: Context) -> bool:
     """Other inputs, or another recipe, cost a read of the source. A dry run on the Hub goes by the commit."""
     if job.is_recorded_in(old):
         return execution.takes_same_steps(plan, old)
     if not plan.is_readable:
         return job.has_source_of(old) and execution.has_same_sizes(plan.files, old)
-    return execution.would_write(plan.files, old, context)
+    return execution.would_write(plan, destination, old, context)
 
 
 def _other_deployment(job: Job, old: Manifest) -> str | None:
@@ -91,7 +92,7 @@ def examine(request: ConvertRequest, old: Manifest, context: Context) -> Examine
         return Examined(old, reason=f"files that cannot be read ({refusal.findings[0].code})")
     if report is None:
         plan = request.plan(old, context)
-        if not _has_same_bytes(job, plan, old, context):
+        if not _has_same_bytes(job, request.destination, plan, old, context):
             return Examined(old, reason=_why_other_bytes(job, old), plan=plan)
         report = replace(recorded_report(request.blank, old), findings=tuple(plan.findings))
         report = with_engine(report, plan.candidate.fleet)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from glob import escape
 from pathlib import Path
@@ -85,10 +85,12 @@ def _streamed(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator
             yield old_reply, old_reply.iter_content(1 << 16)  # type: ignore[attr-defined]
 
 
-def _first_bytes(pieces: Iterator[bytes], count: int) -> bytes:
+def _first_bytes(pieces: Iterator[bytes], count: int, connection: ExitStack) -> bytes:
+    """The reader closes the connection itself: another thread would wait for it, deadline or not."""
     data = bytearray()
-    while len(data) < count and (piece := next(pieces, None)) is not None:
-        data += piece
+    with connection:
+        while len(data) < count and (piece := next(pieces, None)) is not None:
+            data += piece
     return bytes(data[:count])
 
 
@@ -162,11 +164,14 @@ class HubRepository:
                 download = partial(hub.hf_hub_download, self.repository, file, revision=self.commit)
                 return Path(_in_time(self.sizes[file], download)).read_bytes()[offset : offset + count]
             headers = {**utils.build_hf_headers(), "Range": f"bytes={offset}-{offset + count - 1}"}
-            with _streamed(self._url(file), headers) as (reply, pieces):
+            with ExitStack() as held:
+                reply, pieces = held.enter_context(_streamed(self._url(file), headers))
                 utils.hf_raise_for_status(reply)
                 # A server that ignores Range sends the file from its start, where the header is.
                 skipped = 0 if reply.status_code == 206 else offset
-                data = _in_time(skipped + count, partial(_first_bytes, pieces, skipped + count))[skipped:]
+                data = _in_time(skipped + count, partial(_first_bytes, pieces, skipped + count, held.pop_all()))[
+                    skipped:
+                ]
             if len(data) != count:
                 raise ConnectionError(f"{file}: asked for {count} bytes and got {len(data)}")
             return data

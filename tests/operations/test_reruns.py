@@ -154,6 +154,17 @@ def test_a_rerun_hashes_the_weights_only_where_they_may_have_changed(out, monkey
     assert [hashes_weights(), hashes_weights()] == [True, False]
 
 
+@pytest.mark.parametrize(("change", "is_current"), [({}, True), ({"use_cache": False}, False)])
+def test_an_earlier_recipes_config_is_compared_by_what_it_says(change, is_current, out):
+    ckptfix.convert(GPTQ, out, tp=2)
+    config = out / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change, sort_keys=True))
+    with editing_json(out / "ckptfix.json") as manifest:
+        manifest["recipe_revision"] = 1
+        manifest["files"]["config.json"] = {"size": config.stat().st_size, "xxh3_128": hashes.hash_file(config)}
+    assert ckptfix.convert(GPTQ, out, tp=2).current == is_current
+
+
 def test_a_read_only_destination_is_current_and_compared(out):
     ckptfix.convert(EXAMPLE, out)
     for path in (*out.iterdir(), out):
