@@ -78,14 +78,18 @@ def takes_same_steps(plan: ConversionPlan, manifest: Manifest) -> bool:
     return (conversion.target, steps) == recorded and has_same_sizes(plan.files, manifest)
 
 
-def would_write(plan: ConversionPlan, destination: Path, manifest: Manifest, context: Context) -> bool:
-    """Whether the plan gives what an intact DST holds, as a source that was only copied again does.
+def _has_same_config(files: list[PlannedFile], destination: Path) -> bool:
+    """By what it says, since releases have written its keys in other orders."""
+    (planned,) = (file.parts[0].read().tobytes() for file in files if file.name == CONFIG)
+    try:
+        return read_document(Folder(destination), CONFIG) == parse_document(planned, CONFIG)
+    except Refusal:
+        return False
 
-    The config is compared by what it says, since releases have written its keys in other orders.
-    """
-    (config,) = (file.parts[0].read().tobytes() for file in plan.files if file.name == CONFIG)
-    has_same_config = parse_document(config, CONFIG) == read_document(Folder(destination), CONFIG)
-    if not (has_same_config and has_same_sizes(plan.files, manifest)):
+
+def would_write(plan: ConversionPlan, destination: Path, manifest: Manifest, context: Context) -> bool:
+    """Whether the plan gives what an intact DST holds, as a source that was only copied again does."""
+    if not (_has_same_config(plan.files, destination) and has_same_sizes(plan.files, manifest)):
         return False
     files = [file for file in plan.files if file.name not in _DESCRIBING]
     team, progress = context.team, context.progress

@@ -169,9 +169,8 @@ class HubRepository:
                 utils.hf_raise_for_status(reply)
                 # A server that ignores Range sends the file from its start, where the header is.
                 skipped = 0 if reply.status_code == 206 else offset
-                data = _in_time(skipped + count, partial(_first_bytes, pieces, skipped + count, held.pop_all()))[
-                    skipped:
-                ]
+                receive = partial(_first_bytes, pieces, skipped + count, held.pop_all())
+            data = _in_time(skipped + count, receive)[skipped:]
             if len(data) != count:
                 raise ConnectionError(f"{file}: asked for {count} bytes and got {len(data)}")
             return data
