@@ -47,8 +47,8 @@ def _copy_in_kernel(piece: Stored, descriptor: int, offset: int) -> int:
             return 0
 
 
-def _write_all(descriptor: int, data: np.ndarray, offset: int, origin: str) -> None:
-    done = 0
+def _write_piece(piece: Array, data: np.ndarray, descriptor: int, offset: int) -> None:
+    done = _copy_in_kernel(piece, descriptor, offset) if isinstance(piece, Stored) else 0
     try:
         while done < data.size:
             done += os.pwrite(descriptor, data[done:].data, offset + done)
@@ -56,7 +56,7 @@ def _write_all(descriptor: int, data: np.ndarray, offset: int, origin: str) -> N
         if error.errno != errno.EFAULT:
             raise
         # The data is a mapping of a file that no longer reaches so far.
-        raise EnvironmentFailure(finding("source-changed", origin)) from error
+        raise EnvironmentFailure(finding("source-changed", piece.origin)) from error
 
 
 def _produce(descriptor: int | None, batch: list[tuple[int, Array]]) -> list[np.ndarray]:
@@ -64,8 +64,7 @@ def _produce(descriptor: int | None, batch: list[tuple[int, Array]]) -> list[np.
     for offset, piece in batch:
         data = contiguous(piece.read()).reshape(-1).view(np.uint8)
         if descriptor is not None:
-            done = _copy_in_kernel(piece, descriptor, offset) if isinstance(piece, Stored) else 0
-            _write_all(descriptor, data[done:], offset + done, piece.origin)
+            _write_piece(piece, data, descriptor, offset)
         produced.append(data)
     if descriptor is not None:
         _start_writeback(descriptor, batch[0][0], sum(data.size for data in produced))
