@@ -1,4 +1,4 @@
-"""Convert and verify quantized gpt-oss and Nemotron checkpoints so that vLLM serves them correctly."""
+"""Convert and verify quantized gpt-oss and Nemotron checkpoints so that vLLM or SGLang serves them correctly."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -35,7 +35,7 @@ _COMMON = {"vocab_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2
 
 @pytest.fixture(autouse=True)
 def _no_deployment_from_outside(monkeypatch):
-    for name in ("VLLM", "GPU", "GPU_MEMORY", "TP", "DP", "EP", "MOE_BACKEND", "NO_PLUGIN"):
+    for name in ("VLLM", "SGLANG", "GPU", "GPU_MEMORY", "TP", "DP", "EP", "MOE_BACKEND", "NO_PLUGIN"):
         monkeypatch.delenv(f"CKPTFIX_{name}", raising=False)
 
 

@@ -54,7 +54,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Convert and verify quantized gpt-oss and Nemotron checkpoints, so that vLLM serves them correctly."""
+    """Convert and verify quantized gpt-oss and Nemotron checkpoints, so that vLLM or SGLang serves them correctly."""
 
 
 class _Interrupted(BaseException):
@@ -85,7 +85,7 @@ def _dispatch(arguments: list[str]) -> tuple[int, tuple[Finding, ...]]:
         path = getattr(getattr(error, "ctx", None), "command_path", "ckptfix")
         fix = f"Run: {path} --help"
         if hasattr(error, "possibilities") and path.endswith(("serve", "convert", "verify")):  # An unknown option.
-            fix = f"If it is one of vLLM's flags, put it after --. {fix}"
+            fix = f"If it is one of the engine's flags, put it after --. {fix}"
         return 2, (finding("usage", (), error.format_message(), fix=fix),)  # type: ignore[attr-defined]
     except CkptfixError as error:
         return error.exit_code, error.findings

@@ -39,16 +39,20 @@ Vllm = Annotated[
         "--vllm", "VERSION", "The vLLM release, or none to judge the files alone. Default: the installed or newest."
     ),
 ]
+Sglang = Annotated[
+    str | None,
+    option("--sglang", "VERSION", "The SGLang release, in place of --vllm. Default: the installed, if vLLM is not."),
+]
 Gpu = Annotated[
     str | None,
     option("--gpu", "NAME,...", "Such as a100-40gb, h100, b200 or sm90. Default: the one present, or sm90.", CARDS),
 ]
 GpuMemory = Annotated[str | None, option("--gpu-memory", "SIZE", "Such as 80GB. Default: that of the card.")]
-EngineFlags = Annotated[list[str] | None, place("[-- ENGINE FLAGS]", "Your own flags for vllm serve, after --.")]
+EngineFlags = Annotated[list[str] | None, place("[-- ENGINE FLAGS]", "Your own flags for the engine, after --.")]
 Tp = Annotated[int | None, option("--tp", "N", "Tensor parallel size. Default: 1.")]
 Dp = Annotated[int | None, option("--dp", "N", "Data parallel size. Default: 1.")]
 Ep = Annotated[bool | None, option("--ep/--no-ep", None, "Whether expert parallelism is on.")]
-MoeBackend = Annotated[str | None, option("--moe-backend", "NAME", "vLLM's --moe-backend, if you pass one.")]
+MoeBackend = Annotated[str | None, option("--moe-backend", "NAME", "The engine's MoE backend, if you name one.")]
 NoPlugin = Annotated[bool | None, option("--no-plugin/--plugin", None, "ckptfix will not be installed beside vLLM.")]
 SourceGateUp = Annotated[
     str | None,

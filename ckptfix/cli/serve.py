@@ -98,6 +98,7 @@ def command(
     prompts: options.Prompts = None,
     to: options.To = "auto",
     vllm: options.Vllm = None,
+    sglang: options.Sglang = None,
     gpu: options.Gpu = None,
     gpu_memory: options.GpuMemory = None,
     tp: options.Tp = None,
@@ -121,7 +122,7 @@ def command(
     dry_run: Annotated[bool, option("--dry-run", None, "Print the command; convert and start nothing.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Run vllm serve, converting SRC first if it will not serve as it is."""
+    """Run vllm serve or sglang serve, converting SRC first if it will not serve as it is."""
     from ckptfix.operations.serve import serve  # HTTP and TLS would slow the start of every other command.
 
     announce = _Announcer(as_json, probe)
@@ -136,6 +137,7 @@ def command(
         prompts=prompts,
         to=to,
         vllm=vllm,
+        sglang=sglang,
         gpu=gpu,
         gpu_memory=gpu_memory,
         tp=tp,

@@ -1,11 +1,12 @@
 """Show how a checkpoint is served: each card's memory, and its command."""
 
 from ckptfix.cli.output import Screen
+from ckptfix.engines.registry import engine_for
 from ckptfix.reports import DeploymentReport
 from ckptfix.reports.words import describe_memory
 
 _LEAD = "Memory      "
-_NO_TOKENIZER = "It has no tokenizer, so the server starts only once you add --tokenizer, with the original model, to:"
+_NO_TOKENIZER = "It has no tokenizer, so the server starts only once you add {flag}, with the original model, to:"
 
 
 def show_memory(screen: Screen, report: DeploymentReport) -> None:
@@ -44,5 +45,6 @@ def show_commands(screen: Screen, report: DeploymentReport) -> None:
 def show_how_to_serve(screen: Screen, report: DeploymentReport, outcome: str) -> None:
     """End a report that passed with what it found, and the command."""
     show_suggestions(screen, report)
-    screen.verdict(True, f"{outcome} {_NO_TOKENIZER if report.needs_tokenizer else 'Serve it with:'}")
+    lacking = _NO_TOKENIZER.format(flag=engine_for(report.deployment).tokenizer_flag)
+    screen.verdict(True, f"{outcome} {lacking if report.needs_tokenizer else 'Serve it with:'}")
     show_commands(screen, report)

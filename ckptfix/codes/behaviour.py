@@ -4,7 +4,7 @@ from ckptfix.codes.entry import Code
 from ckptfix.remedies import by_converting, by_verifying
 
 _WRONG = "It serves wrong numbers with no error."
-_ASK_VERIFY = by_verifying("For the known faults of the deployment, add its --vllm and --gpu to:")
+_ASK_VERIFY = by_verifying("For the known faults of the deployment, add its --gpu, and --vllm or --sglang, to:")
 _BETTER_PROMPTS = "Compute the expected values with --prompts, on text that the model predicts well."
 _CALIBRATE = by_converting("Calibrate the model again, or drop the input scales:", "--weight-only")
 
@@ -142,6 +142,6 @@ BEHAVIOUR: tuple[Code, ...] = (
         "error",
         "The reply is not that of an OpenAI-compatible server with prompt log-probabilities.",
         "",
-        "Give the URL of vLLM itself; a gateway may drop prompt_logprobs.",
+        "Give the URL of the engine itself; a gateway may drop the prompt's log-probabilities.",
     ),
 )

@@ -319,7 +319,7 @@ CONFIG: tuple[Code, ...] = (
         "embeddings-tied",
         "error",
         "tie_word_embeddings is set.",
-        "vLLM does not tie these models, and leaves lm_head unfilled.",
+        "The engine does not tie this model as its config says, and has the wrong lm_head.",
         CONVERT,
         "automatic",
     ),

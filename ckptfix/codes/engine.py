@@ -1,4 +1,4 @@
-"""Codes for what vLLM would do with a checkpoint on a deployment."""
+"""Codes for what the engine would do with a checkpoint on a deployment."""
 
 from ckptfix.codes.entry import CONVERT, Code
 from ckptfix.remedies import by_converting, by_verifying
@@ -7,7 +7,7 @@ ENGINE: tuple[Code, ...] = (
     Code(
         "keys-skipped",
         "error",
-        "vLLM has no parameter for these keys.",
+        "The engine has no parameter for these keys.",
         "It skips them or stops with a KeyError.",
         CONVERT,
         "automatic",
@@ -15,12 +15,12 @@ ENGINE: tuple[Code, ...] = (
     Code(
         "parameters-unfilled",
         "error",
-        "No key fills these vLLM parameters.",
+        "No key fills these parameters of the engine.",
         "They would hold uninitialized memory.",
         CONVERT,
         "automatic",
     ),
-    Code("engine-cannot-load", "error", "This vLLM cannot load the checkpoint.", "", CONVERT, "automatic"),
+    Code("engine-cannot-load", "error", "This engine cannot load the checkpoint.", "", CONVERT, "automatic"),
     Code(
         "plugin-missing",
         "error",
@@ -33,7 +33,7 @@ ENGINE: tuple[Code, ...] = (
         "kernel-size",
         "error",
         "The kernel cannot take these sizes, or the split cuts a group.",
-        "vLLM stops at start-up, or serves wrong numbers.",
+        "The engine stops at start-up, or serves wrong numbers.",
         by_converting("Run ckptfix convert with the same --tp, --dp and --ep."),
         "automatic",
     ),
@@ -41,7 +41,7 @@ ENGINE: tuple[Code, ...] = (
         "parallel-impossible",
         "error",
         "The model's heads or experts do not divide among the ranks.",
-        "vLLM stops at start-up.",
+        "The engine stops at start-up.",
         "Choose another --tp; ckptfix inspect lists those that work.",
     ),
     Code(
@@ -55,7 +55,7 @@ ENGINE: tuple[Code, ...] = (
     Code(
         "engine-fault",
         "error",
-        "This deployment meets a known fault in vLLM.",
+        "This deployment meets a known fault in the engine.",
         "",
         "Use the workaround that the finding names.",
     ),
@@ -85,12 +85,19 @@ ENGINE: tuple[Code, ...] = (
         "warning",
         "The cache that the GPU has room for is too small for the context length or the batch.",
         "The engine stops at start-up.",
-        "Serve with the --max-model-len or --max-num-seqs that the finding gives.",
+        "Serve with the flags that the finding gives.",
+    ),
+    Code(
+        "context-limited",
+        "warning",
+        "The cache that the GPU has room for holds fewer tokens than the context length.",
+        "The engine starts, and refuses longer requests.",
+        "Nothing to do, if shorter requests will do. Otherwise, serve it on larger GPUs or on more of them.",
     ),
     Code(
         "setting-ignored",
         "error",
-        "vLLM ignores this setting and uses the family's usual value.",
+        "The engine ignores this setting and uses the family's usual value.",
         "The served model differs from the stored one.",
         "Restore the setting from the original config.json.",
     ),
@@ -106,7 +113,7 @@ ENGINE: tuple[Code, ...] = (
         "warning",
         "ckptfix does not know this MoE backend, so its faults and sizes were not judged.",
         "",
-        "Check its spelling against vllm serve --help, and the server with ckptfix probe.",
+        "Check its spelling against the engine's --help, and the server with ckptfix probe.",
     ),
     Code(
         "gpu-unknown",
@@ -126,6 +133,13 @@ ENGINE: tuple[Code, ...] = (
         "vllm-unknown",
         "warning",
         "ckptfix does not know this vLLM release and judges it as the nearest one.",
+        "",
+        "Upgrade ckptfix, and check the server with ckptfix probe.",
+    ),
+    Code(
+        "sglang-unknown",
+        "warning",
+        "ckptfix does not know this SGLang release and judges it as the nearest one.",
         "",
         "Upgrade ckptfix, and check the server with ckptfix probe.",
     ),

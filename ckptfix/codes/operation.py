@@ -151,7 +151,7 @@ OPERATION: tuple[Code, ...] = (
         "error",
         "The engine's program is not on the PATH.",
         "",
-        "Install ckptfix beside vLLM, and run it there.",
+        "Install ckptfix beside the engine, and run it there.",
     ),
     Code(
         "engine-stopped",

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 from ckptfix.engines.gpus import AMD, GIB, MIB, UNKNOWN, Card
 from ckptfix.remedies import Flags, flags_of
 
-NEWEST_VLLM = "0.35.0"
+ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
+"""By the setting that holds each one's release. Where several are installed, the first is taken."""
+NEWEST_VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
 NIGHTLY = "nightly"
-DETECTABLE = ("vllm", "gpu")
+DETECTABLE = (*ENGINE_TITLES, "gpu")
 ENGINE_SETTINGS = ("tp", "dp", "ep", "moe_backend")
 """The settings that the engine has flags of its own for."""
 _FIRST_SM_TO_QUANTIZE_INPUTS = {"fp8": 89, "nvfp4": 100}
-_SPELLINGS_OF_NONE = {"vllm": "none", "moe_backend": "auto"}
+_SPELLINGS_OF_NONE = {**dict.fromkeys(ENGINE_TITLES, "none"), "moe_backend": "auto"}
 
 
 class EngineFlag(NamedTuple):
@@ -31,8 +33,8 @@ class EngineFlag(NamedTuple):
 class Deployment:
     """The engine, GPU and parallel sizes that a checkpoint is judged for."""
 
-    vllm: str | None = NEWEST_VLLM
-    """None judges the files alone."""
+    vllm: str | None = NEWEST_VERSIONS["vllm"]
+    """Its release. At most one engine has one; with none, the files alone are judged."""
     gpu: str = "sm90"
     """That of the first card."""
     tp: int = 1
@@ -46,20 +48,35 @@ class Deployment:
     """Each kind of GPU that must serve it, where any was named or detected."""
     gpu_memory: int | None = None
     """In bytes, where it is not the size that the cards' names imply."""
+    sglang: str | None = None
     engine_flags: tuple[EngineFlag, ...] = field(default=(), metadata={"json": False})
     """The user's own, with any corrections. They may hold a secret, and are never stored."""
     engine_env: Mapping[str, str] = field(default_factory=dict, hash=False, metadata={"json": False})
     """The engine's variables that bear on the verdict."""
 
     @property
+    def engine(self) -> str | None:
+        """The engine's name, as its option spells it."""
+        return engine_named_in(vars(self))
+
+    @property
+    def engine_title(self) -> str:
+        return ENGINE_TITLES.get(self.engine or "", "the engine")
+
+    @property
+    def engine_version(self) -> str | None:
+        return getattr(self, self.engine) if self.engine else None
+
+    @property
     def is_unnumbered_build(self) -> bool:
-        """Whether the version says nothing of its age. A build from source with no tags calls itself 0.1.devN."""
-        return self.vllm == NIGHTLY or (self.vllm or "").startswith("0.1.dev")
+        """Whether the version says nothing of its age. A build from source with no tags is 0.1.devN or 0.0.0.devN."""
+        return (self.engine_version or "").startswith((NIGHTLY, "0.1.dev", "0.0.0"))
 
     @property
     def version(self) -> tuple[int, int, int]:
-        """vLLM's; the newest known one where there is no engine, or no telling."""
-        text = NEWEST_VLLM if self.vllm is None or self.is_unnumbered_build else self.vllm
+        """The engine's; the newest known one where there is no telling, and the first engine's where there is none."""
+        newest = NEWEST_VERSIONS[self.engine or next(iter(ENGINE_TITLES))]
+        text = newest if self.is_unnumbered_build else self.engine_version or newest
         numbers = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", text)
         assert numbers is not None
         return int(numbers[1]), int(numbers[2]), int(numbers[3] or 0)
@@ -88,11 +105,11 @@ class Deployment:
 
     @property
     def has_engine(self) -> bool:
-        return self.vllm is not None
+        return self.engine is not None
 
     @property
     def engine_was_given(self) -> bool:
-        return self.was_given("vllm")
+        return any(map(self.was_given, ENGINE_TITLES))
 
     @property
     def has_users_command(self) -> bool:
@@ -105,7 +122,7 @@ class Deployment:
 
     @property
     def expert_ranks(self) -> int:
-        """How many ranks share each expert's intermediate axis."""
+        """How many ranks share each expert's intermediate axis, in an engine that spreads it over all the GPUs."""
         return 1 if self.ep else self.gpus
 
     def on_each_card(self) -> list["Deployment"]:
@@ -122,7 +139,14 @@ class Deployment:
 
     def without_engine(self) -> "Deployment":
         """Return this deployment with the files alone to be judged."""
-        return replace(self, vllm=None)
+        return self.on_engine(None)
+
+    def on_engine(self, name: str | None, version: str | None = None) -> "Deployment":
+        """Return this deployment on one release of an engine, by default its newest."""
+        versions: dict[str, Any] = dict.fromkeys(ENGINE_TITLES)
+        if name:
+            versions[name] = version or NEWEST_VERSIONS[name]
+        return replace(self, **versions)
 
     def without_engine_flags(self) -> "Deployment":
         """Return this deployment as ckptfix's own options would give it, with nothing private to the user."""
@@ -134,12 +158,13 @@ class Deployment:
 
     def guessed(self) -> list[str]:
         """Name the settings that another machine may detect, and that were only assumed here."""
-        return [name for name in DETECTABLE if self.origins[name] == "assumed"]
+        return [name for name in DETECTABLE if self.origins.get(name) == "assumed"]
 
     def describe_settings(self) -> dict[str, str]:
         """Put each setting that matters in words, by its keyword."""
         cards = (card.name if card.gpu in (card.name, UNKNOWN) else f"{card.name} [{card.gpu}]" for card in self.cards)
-        words = {"vllm": f"vLLM {self.vllm}", "gpu": ", ".join(cards) or self.gpu, "tp": f"TP {self.tp}"}
+        words = {self.engine: f"{self.engine_title} {self.engine_version}"} if self.engine else {}
+        words |= {"gpu": ", ".join(cards) or self.gpu, "tp": f"TP {self.tp}"}
         if self.dp > 1:
             words["dp"] = f"DP {self.dp}"
         if self.ep:
@@ -164,9 +189,16 @@ class Deployment:
         for name, value in values.items():
             origin = self.origins.get(name)
             is_default = name not in DETECTABLE and value == getattr(Deployment, name)
-            if origin in ("flag", "environment") or (origin == "recorded" and not is_default):
+            # The user's command may have named the engine, and only its flags are repeated.
+            is_implied = name == self.engine and name != Deployment().engine and self.has_users_command
+            if origin in ("flag", "environment") or (origin == "recorded" and not is_default) or is_implied:
                 chosen[name] = _SPELLINGS_OF_NONE.get(name) if value is None else value
         return flags_of(**chosen)
+
+
+def engine_named_in(settings: Mapping[str, Any]) -> str | None:
+    """Return the name of the engine that has a release among these settings."""
+    return next((name for name in ENGINE_TITLES if settings.get(name) is not None), None)
 
 
 def _spelled_memory(size: int) -> str:

@@ -79,6 +79,12 @@ class Card:
 
 CARDS = {name: Card(name, gpu, mib and mib * MIB) for gpu, cards in _CARDS.items() for name, mib in cards.items()}
 CAPABILITIES = tuple(gpu for gpu in _CARDS if gpu != AMD)
+GENERATIONS = (80, 89, 90, 100, 110, 120)
+
+
+def generation_of(sm: int) -> int:
+    """The engines treat sm_86 as sm_80, sm_103 as sm_100 and sm_121 as sm_120."""
+    return max((first for first in GENERATIONS if first <= sm), default=GENERATIONS[0])
 
 
 def _listed(words: list[str]) -> Card | None:

@@ -78,6 +78,8 @@ class Requirements:
     The experts' `width` is the size of their input, and a `share` is one rank's part of an intermediate size.
     """
 
+    targets: tuple[str, ...] | None = None
+    """The only targets that `auto` tries, where the engine serves few."""
     marlin: KernelSizes
     humming: KernelSizes
     intermediate_ranks: int
@@ -88,6 +90,7 @@ class Requirements:
     """Whether the experts' zero points reach each rank that shares them."""
     nvfp4_group: int
     nvfp4_width: int
+    mxfp4_width: int
     modelopt_share: int
     integer_width: int
     integer_shares: Mapping[int, int]
@@ -137,11 +140,15 @@ class Suspect(NamedTuple):
 class Engine(Protocol):
     """A serving engine. No method reads a tensor's values."""
 
+    name: str
+    """That of its package, and of the deployment's setting for its release."""
     variables: tuple[str, ...]
     """Those of its environment variables that bear on the verdict."""
+    tokenizer_flag: str
 
-    def is_named_in(self, deployment: Deployment) -> bool:
-        """Whether the deployment runs this engine."""
+    @property
+    def program(self) -> str:
+        """The executable that starts its server."""
 
     def supports(self, family: Family) -> bool:
         """Whether ckptfix knows how the engine loads this family."""
@@ -151,6 +158,9 @@ class Engine(Protocol):
 
     def requirements(self, family: Family, deployment: Deployment) -> Requirements:
         """Return the sizes and formats that an output must have. The family must be a supported one."""
+
+    def expert_ranks(self, deployment: Deployment) -> int:
+        """Return how many ranks share each expert's intermediate axis."""
 
     def working_tp_degrees(self, model: Model, deployment: Deployment) -> list[int]:
         """Return the TP degrees at which the stored sizes can be split."""
@@ -163,6 +173,9 @@ class Engine(Protocol):
 
     def with_tp(self, deployment: Deployment, tp: int) -> Deployment:
         """Return the deployment at another TP degree, in its flags too."""
+
+    def is_started_by(self, words: Sequence[str]) -> bool:
+        """Whether the words are a whole command line of this engine."""
 
     def read_flags(self, words: Sequence[str]) -> tuple[EngineFlag, ...]:
         """Read the user's flags for the engine, or its whole command line. Raises UsageError."""

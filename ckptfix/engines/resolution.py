@@ -3,14 +3,22 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from typing import Any
 
-from ckptfix.engines.deployment import ENGINE_SETTINGS, NIGHTLY, Deployment
+from ckptfix.engines.deployment import (
+    ENGINE_SETTINGS,
+    ENGINE_TITLES,
+    NEWEST_VERSIONS,
+    NIGHTLY,
+    Deployment,
+    engine_named_in,
+)
 from ckptfix.engines.gpus import GIB, Card, card_named, present_cards
-from ckptfix.engines.registry import engine_for
+from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.findings import usage_error
 from ckptfix.units import parse_bytes
 
@@ -19,12 +27,12 @@ _TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false"
 _LARGEST_BARE_GB = 1024
 
 
-def _vllm(value: Any) -> str | None:
+def _version(value: Any) -> str | None:
     text = str(value).strip().lower()
     if text in ("none", NIGHTLY, "main"):
         return None if text == "none" else NIGHTLY
     if not (match := _VERSION.fullmatch(text)):
-        raise ValueError("a release such as 0.34.0, nightly, or none")
+        raise ValueError("a release such as 0.34.0 or 1.0.1, nightly, or none")
     return text.removeprefix("v") if match[2] or "dev" in match[3] else f"{match[1]}.0"
 
 
@@ -63,12 +71,11 @@ def _truth(value: Any) -> bool:
 def _backend(value: Any) -> str | None:
     name = str(value).strip().lower().replace("-", "_")
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,40}", name):
-        raise ValueError("the name of one of vLLM's MoE backends, such as marlin")
+        raise ValueError("the name of one of the engine's MoE backends, such as marlin")
     return None if name in ("auto", "none") else name
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "vllm": _vllm,
     "tp": _count,
     "dp": _count,
     "ep": _truth,
@@ -78,10 +85,10 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def installed_vllm() -> str | None:
-    """Return the version of the vLLM beside ckptfix, if there is one."""
+def installed_version(engine: str) -> str | None:
+    """Return the version of this engine beside ckptfix, if it is there."""
     try:
-        return _vllm(metadata.version("vllm"))
+        return _version(metadata.version(engine))
     except (metadata.PackageNotFoundError, ValueError):
         return None
 
@@ -150,31 +157,71 @@ def _was_converted_for(cards: tuple[Card, ...], recorded: Mapping[str, Any]) -> 
     return ({card.gpu for card in cards} or {Deployment.gpu}) <= {card.gpu for card in named if card}
 
 
+def _given_engine(options: Mapping[str, Any]) -> tuple[str, str | None, str] | None:
+    """An option for one engine outranks the variable of another."""
+    settings = _Settings(options, {})
+    has_option = any(options.get(name) not in (None, "") for name in ENGINES)
+    for name in ENGINES:
+        if not has_option or options.get(name) not in (None, ""):
+            settings.take_given(name, _version)
+    named = [name for name, version in settings.values.items() if version]
+    if len(named) > 1:
+        labels = [f"--{name}" if has_option else f"CKPTFIX_{name.upper()}" for name in named]
+        raise usage_error(labels[-1], f"{' and '.join(labels)} name two engines.", "Leave one out.")
+    return next(((name, settings.values[name], settings.origins[name]) for name in named or settings.values), None)
+
+
+def _engine_here(names: Sequence[str], recorded: Mapping[str, Any]) -> tuple[str, str | None, str]:
+    """Of these engines, take the one that the manifest records, or else one that is installed, or else the first."""
+    for name in names:
+        with suppress(ValueError):
+            if recorded.get(name) is not None:
+                return name, _version(recorded[name]), "recorded"
+    if len(names) > 1 and names[0] in recorded and not engine_named_in(recorded):
+        return names[0], None, "recorded"
+    for name in names:
+        if installed := installed_version(name):
+            return name, installed, "detected"
+    return names[0], NEWEST_VERSIONS[names[0]], "assumed"
+
+
+def resolve_engine(
+    options: Mapping[str, Any], words: Sequence[str] = (), recorded: Mapping[str, Any] | None = None
+) -> Deployment:
+    """Return a deployment with only its engine, that engine's release and the user's flags settled."""
+    started = [name for name, engine in ENGINES.items() if engine.is_started_by(words)]
+    name, version, origin = _given_engine(options) or _engine_here(started or list(ENGINES), recorded or {})
+    if started and version and name not in started:
+        detail = f"The engine is {ENGINE_TITLES[name]}, and the command after -- starts {ENGINE_TITLES[started[0]]}."
+        raise usage_error(f"--{name}", detail, f"Give --{started[0]} in its place.")
+    deployment = Deployment(origins={name: origin}).on_engine(name if version else None, version)
+    return replace(deployment, engine_flags=ENGINES[started[0] if started else name].read_flags(words))
+
+
 def resolve_deployment(
     options: Mapping[str, Any], words: Sequence[str] = (), recorded: Mapping[str, Any] | None = None
 ) -> Deployment:
     """Take each setting from the engine's `words` or its option, its variable, the manifest, or this machine."""
-    engine, recorded = engine_for(Deployment()), recorded or {}
-    flags = engine.read_flags(words)
+    chosen, recorded = resolve_engine(options, words, recorded), recorded or {}
+    engine = engine_for(chosen)
     if words:  # The user's command is whole, and what it leaves out has the engine's default.
         recorded = {name: value for name, value in recorded.items() if name not in ENGINE_SETTINGS}
-    settings = _Settings(options, engine.settings_in(flags))
+    settings = _Settings(options, engine.settings_in(chosen.engine_flags))
     for name, parse in _PARSERS.items():
         settings.take_given(name, parse)
-    for name in ("vllm", "tp", "dp", "ep", "no_plugin"):
+    for name in ("tp", "dp", "ep", "no_plugin"):
         settings.take_recorded(name, _PARSERS[name], recorded)
-        if name == "vllm" and name not in settings.values and (installed := installed_vllm()):
-            settings.take(name, installed, "detected")
         settings.take(name, getattr(Deployment, name), "assumed")
     cards = _resolve_cards(settings, recorded)
-    if _was_converted_for(cards, recorded):  # A backend that suits one GPU may not even run on another.
+    # A backend that suits one engine and GPU may not even run on another.
+    if _was_converted_for(cards, recorded) and engine_named_in(recorded) in (None, engine.name):
         settings.take_recorded("moe_backend", _backend, recorded)
     settings.take("moe_backend", None, "assumed")
-    return Deployment(
+    return replace(
+        chosen,
         **settings.values,
         gpu=cards[0].gpu if cards else Deployment.gpu,
         cards=cards,
-        origins={**settings.origins, "engine_flags": "flag" if words else "assumed"},
-        engine_flags=flags,
+        origins={**chosen.origins, **settings.origins, "engine_flags": "flag" if words else "assumed"},
         engine_env={name: os.environ[name] for name in engine.variables if name in os.environ},
     )

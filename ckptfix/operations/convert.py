@@ -199,6 +199,7 @@ def convert(
     *,
     to: str = "auto",
     vllm: str | None = None,
+    sglang: str | None = None,
     gpu: str | None = None,
     tp: int | None = None,
     dp: int | None = None,
@@ -227,7 +228,7 @@ def convert(
 
     A refused conversion is a report whose `ok` is false. Wrong usage and a failing environment raise CkptfixError.
     """
-    settings = {"vllm": vllm, "gpu": gpu, "gpu_memory": gpu_memory, "tp": tp, "dp": dp, "ep": ep}
+    settings = {"vllm": vllm, "sglang": sglang, "gpu": gpu, "gpu_memory": gpu_memory, "tp": tp, "dp": dp, "ep": ep}
     settings |= {"moe_backend": moe_backend, "no_plugin": no_plugin}
     deployment = resolve_deployment(settings, as_words(engine_flags))
     options = conversion_options(

@@ -33,7 +33,7 @@ def _serving(candidate: Candidate) -> Iterator[str]:
         return
     if candidate.stored.dialect in PLUGIN_DIALECTS:
         yield "vLLM loads it only through the ckptfix plugin, so install ckptfix beside vLLM.\n"
-    yield f"To serve it with vLLM {deployment.vllm}, run this in its folder:\n\n```sh"
+    yield f"To serve it with {deployment.engine_title} {deployment.engine_version}, run this in its folder:\n\n```sh"
     cards: dict[str, list[str]] = {}
     for launch in Fleet.judge(candidate.stored, deployment.without_engine_flags()).launches(Place(".")):
         cards.setdefault(shell_line(launch.serve, launch.serve_env), []).append(launch.gpu)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptfix import __version__
+from ckptfix.engines.deployment import ENGINE_TITLES, engine_named_in
 from ckptfix.engines.fleet import CardVerdict
 from ckptfix.engines.gpus import card_named
 from ckptfix.findings import Finding, fold
@@ -139,7 +140,16 @@ def converted_for(manifest: Manifest | None) -> Document:
     settings, guessed = dict(section(result, "deployment")), texts(result.get("guessed"))
     if "cards" in settings:
         settings["gpu"] = settings.pop("cards")
-    return {name: value for name, value in settings.items() if name not in guessed or value is None}
+    open_settings = {name for name in guessed if settings.get(name) is not None}
+    if engine_named_in(settings) in open_settings:
+        open_settings.update(ENGINE_TITLES)
+    return {name: value for name, value in settings.items() if name not in open_settings}
+
+
+def was_for_no_engine(manifest: Manifest) -> bool:
+    """Whether the output was judged for its files alone."""
+    settings = section(manifest.result, "deployment")
+    return bool(settings) and engine_named_in(settings) is None
 
 
 def was_worked_around(manifest: Manifest | None, card: CardVerdict) -> bool:

@@ -77,9 +77,10 @@ class Rehearsal:
         given, deployment = command.values(), self.deployment
         if "--moe-backend" in command.without:
             deployment = engine_for(deployment).without_backend(deployment)
+        if versions := given.get(f"--{deployment.engine}"):
+            deployment = deployment.on_engine(deployment.engine, versions[0])
         return replace(
             deployment,
-            vllm=given.get("--vllm", [deployment.vllm])[0],
             tp=int(given.get("--tp", [deployment.tp])[0]),
             no_plugin=deployment.no_plugin or "--no-plugin" in given,
         )

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ckptfix.context import Context
+from ckptfix.engines.deployment import ENGINE_TITLES, engine_named_in
 from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import Refusal, errors
 from ckptfix.operations import execution
@@ -13,7 +14,7 @@ from ckptfix.operations.destination import Job, earlier_conversion, first_differ
 from ckptfix.operations.integrity import condition_of
 from ckptfix.operations.loading import load, load_reference, with_weights
 from ckptfix.operations.planning import ConversionPlan
-from ckptfix.operations.record import Compared, converted_for, last_comparison, recorded_report, with_comparison
+from ckptfix.operations.record import Compared, last_comparison, recorded_report, was_for_no_engine, with_comparison
 from ckptfix.operations.request import ConvertRequest, with_engine
 from ckptfix.reports import ConvertReport
 from ckptfix.storage.manifest import Manifest
@@ -41,7 +42,7 @@ class Examined:
 def _if_it_serves(request: ConvertRequest, old: Manifest) -> ConvertReport | None:
     """Report DST as current, unless the engine's flags or this ckptfix's rules find an error in it."""
     deployment, ignored = request.deployment, request.options.ignore or ()
-    if converted_for(old).get("vllm", "") is None:
+    if was_for_no_engine(old):
         deployment = deployment.without_engine()
     fleet = Fleet.judge(load(Folder(request.destination), headers_only=True).model, deployment, ignored).corrected()
     if any(not item.named_in(ignored) for item in errors(fleet.verdict.findings)):
@@ -60,6 +61,8 @@ def _has_same_bytes(job: Job, destination: Path, plan: ConversionPlan, old: Mani
 
 def _other_deployment(job: Job, old: Manifest) -> str | None:
     """An older manifest lacks the settings that came later. Whether they matter shows when DST is judged under them."""
+    if (engine := engine_named_in(old.deployment)) != engine_named_in(job.deployment):
+        return f"another engine ({ENGINE_TITLES.get(engine or '', 'none')})"
     known = {name: value for name, value in job.deployment.items() if name in old.deployment}
     return first_difference(old.deployment, known)
 

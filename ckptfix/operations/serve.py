@@ -29,7 +29,6 @@ from ckptfix.storage.sources import PathLike, Source
 from ckptfix.targets.options import Options
 
 Announce = Callable[[ServeReport], None]
-_PROGRAM = "vllm"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +43,11 @@ class _ServeRequest:
     dry_run: bool
 
 
-def _find_program() -> str:
+def _find_program(name: str) -> str:
     """An environment that was not activated still has the engine beside ckptfix."""
-    if program := shutil.which(_PROGRAM) or shutil.which(_PROGRAM, path=sysconfig.get_path("scripts")):
+    if program := shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts")):
         return program
-    raise EnvironmentFailure(finding("engine-missing", _PROGRAM))
+    raise EnvironmentFailure(finding("engine-missing", name))
 
 
 def _asks_for_conversion(options: Options) -> bool:
@@ -140,7 +139,9 @@ def _supervise(
                 status = engine.status(None)
                 if engine.was_signalled:
                     return replace(report, ok=status == 0, exit_code=status)
-                stopped = finding("engine-stopped", _PROGRAM, f"The engine ended with status {status}, unprobed.")
+                stopped = finding(
+                    "engine-stopped", report.serve[0], f"The engine ended with status {status}, unprobed."
+                )
                 return replace(report, ok=False, findings=fold([stopped, *report.findings]), exit_code=status)
             probed = outcome.result()
             report = replace(report, ok=probed.ok, probe=probed, findings=fold([*probed.findings, *report.findings]))
@@ -176,6 +177,7 @@ def serve(
     prompts: PathLike | None = None,
     to: str = "auto",
     vllm: str | None = None,
+    sglang: str | None = None,
     gpu: str | None = None,
     gpu_memory: str | int | None = None,
     tp: int | None = None,
@@ -205,7 +207,7 @@ def serve(
     `announce` gets the report before the engine starts, and again once the probe has passed it. With
     `replace_process` and no probe, this process becomes the engine, and the call does not return.
     """
-    settings = {"vllm": vllm, "gpu": gpu, "gpu_memory": gpu_memory, "tp": tp, "dp": dp, "ep": ep}
+    settings = {"vllm": vllm, "sglang": sglang, "gpu": gpu, "gpu_memory": gpu_memory, "tp": tp, "dp": dp, "ep": ep}
     settings |= {"moe_backend": moe_backend, "no_plugin": no_plugin}
     deployment = resolve_deployment(settings, as_words(engine_flags))
     if not deployment.has_engine:
@@ -242,7 +244,7 @@ def serve(
             cache=Cache.at(cache),
             dry_run=dry_run,
         )
-        program = "" if dry_run else _find_program()
+        program = "" if dry_run else _find_program(engine.program)
         own_flags = flags_of(cache=cache, probe=probe, ready_file=ready_file, device=device, prompts=prompts)
         invocation = replace(invocation_of(source, other, options, deployment), serve_flags=own_flags)
         report = _prepare(request, context).for_invocation(invocation)

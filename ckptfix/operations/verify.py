@@ -9,7 +9,7 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.interface import Verdict
 from ckptfix.engines.registry import engine_for
-from ckptfix.engines.resolution import resolve_deployment
+from ckptfix.engines.resolution import resolve_deployment, resolve_engine
 from ckptfix.engines.this_machine import check_this_machine
 from ckptfix.findings import Finding, Refusal, errors, finding, fold, usage_error
 from ckptfix.mappers.reading import Reading
@@ -91,7 +91,7 @@ def _against_reference(request: VerifyRequest, reading: Reading, context: Contex
 def _check_given_order(reading: Reading, deployment: Deployment) -> list[Finding]:
     if not (reading.overrules_engine and deployment.has_engine):
         return []
-    detail = f"Gate and up are {reading.gate_up}, as --source-gate-up says, and vLLM would read them otherwise."
+    detail = f"Gate and up are {reading.gate_up}, as --source-gate-up says, and the engine would read them otherwise."
     fix = by_converting("Run:", "--source-gate-up", reading.gate_up)
     return [finding("gate-up-misordered", "--source-gate-up", detail, fix=fix)]
 
@@ -139,7 +139,9 @@ def _not_checked(request: VerifyRequest, model: Model, deployment: Deployment, v
 
 
 def _as_overruled(item: Finding) -> Finding:
-    return replace(item, severity="info").with_remedy("Nothing to do while the engine's flags overrule it.")
+    return replace(item, severity="info").with_remedy(
+        "Nothing to do: it does no harm under this engine and these flags."
+    )
 
 
 def _as_compared(item: Finding) -> Finding:
@@ -243,6 +245,7 @@ def verify(
     *,
     reference: PathLike | None = None,
     vllm: str | None = None,
+    sglang: str | None = None,
     gpu: str | None = None,
     tp: int | None = None,
     dp: int | None = None,
@@ -267,12 +270,13 @@ def verify(
 
     A faulty checkpoint is a report whose `ok` is false. Wrong usage and a failing environment raise CkptfixError.
     """
-    settings = {"vllm": vllm, "gpu": gpu, "gpu_memory": gpu_memory, "tp": tp, "dp": dp, "ep": ep}
+    settings = {"vllm": vllm, "sglang": sglang, "gpu": gpu, "gpu_memory": gpu_memory, "tp": tp, "dp": dp, "ep": ep}
     settings |= {"moe_backend": moe_backend, "no_plugin": no_plugin}
     ignored = parse_ignore(ignore)
-    words, engine = as_words(engine_flags), engine_for(Deployment())
+    words = as_words(engine_flags)
+    named = resolve_engine(settings, words)  # The manifest may name another, but first its revision must be known.
     with working(ckpt, workers) as context:
-        source = locate(ckpt, revision=engine.revision(engine.read_flags(words)))
+        source = locate(ckpt, revision=engine_for(named).revision(named.engine_flags))
         other = None if reference is None else locate(reference, "REF")
         has_reference = with_weights(other) is not None
         check_min_cosine(min_cosine, has_reference)

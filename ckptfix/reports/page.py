@@ -125,7 +125,7 @@ def _body(report: VerifyReport) -> Iterator[str]:
         "Memory": report.memory and describe_memory(report.memory),
         "Remedy": report.remedy and shell_line(report.remedy.command, report.remedy.env),
     }
-    for launch in report.fleet if report.ok and report.deployment.vllm and report.serve else ():
+    for launch in report.fleet if report.ok and report.deployment.has_engine and report.serve else ():
         facts["Serve" if len(report.fleet) == 1 else f"Serve on {launch.gpu}"] = shell_line(
             launch.serve, launch.serve_env
         )

@@ -8,7 +8,7 @@ from ckptfix.findings import Finding
 from ckptfix.reports import Mending, Report, VerifyReport
 from ckptfix.units import format_bytes, format_count, format_memory
 
-_EVIDENCE = {"measured": "measured on a GPU", "source": "read in vLLM's source", "reported": "reported by others"}
+_EVIDENCE = {"measured": "measured on a GPU", "source": "read in the engine's source", "reported": "reported by others"}
 _ORIGINS = {
     "assumed": "assumed",
     "detected": "detected",
@@ -87,7 +87,7 @@ def describe_verdict(report: VerifyReport) -> str:
         return f"OK: no error found for the files{ending}"
     if not report.serve:
         return f"NOT JUDGED for the engine. No error found in the files{ending}"
-    unknown = {item.code for item in report.findings} & {"gpu-unknown", "vllm-unknown"}
+    unknown = {item.code for item in report.findings} & {"gpu-unknown", f"{report.deployment.engine}-unknown"}
     if "gpu-unknown" in unknown and not any(card.has_capability for card in report.deployment.on_each_card()):
         return f"NOT JUDGED for this GPU. No error found that holds on every GPU{ending}"
     if unknown:

@@ -19,7 +19,7 @@ _FINDING = {
 }
 _DEPLOYMENT = {
     **{"vllm": (str, None), "gpu": str, "tp": int, "dp": int, "ep": bool, "moe_backend": (str, None)},
-    **{"no_plugin": bool, "gpu_memory?": (int, None), "cards?": str},
+    **{"no_plugin": bool, "gpu_memory?": (int, None), "cards?": str, "sglang?": (str, None)},
 }
 _OPTIONS = {
     **{"to": str, "weight_only": bool, "allow_lossy": bool, "max_shard_size": int},

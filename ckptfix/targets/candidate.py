@@ -137,7 +137,8 @@ def preferences(base: Conversion) -> tuple[str, ...]:
     if not base.engine.supports(base.family):
         return "same", "bf16"
     formats = _source_formats(base.model)
-    suitable = [target for target in TARGETS.values() if target.suits(formats, base.model)]
+    served = (TARGETS[name] for name in base.requirements.targets or TARGETS)
+    suitable = [target for target in served if target.suits(formats, base.model)]
     return tuple(target.name for target in sorted(suitable, key=lambda target: target.rank))
 
 

@@ -31,8 +31,9 @@ def upgrade_that_helps(base: Conversion, passed_over: Sequence[PassedOver]) -> R
         for candidate in candidates:
             if not errors(Fleet.judge(candidate.stored, deployment).corrected().verdict.findings):
                 kept = f"as {candidate.conversion.target}, in {format_bytes(candidate.size)}"
-                prose = f"From vLLM {deployment.vllm}, the quantized weights are kept {kept}. Upgrade vLLM, and run:"
-                return by_converting(prose, "--vllm", str(deployment.vllm), without=("--to",))
+                engine, version = deployment.engine_title, str(deployment.engine_version)
+                prose = f"From {engine} {version}, the quantized weights are kept {kept}. Upgrade {engine}, and run:"
+                return by_converting(prose, f"--{deployment.engine}", version, without=("--to",))
     return None
 
 

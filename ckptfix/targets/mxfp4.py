@@ -28,10 +28,10 @@ def _recipe(conversion: Conversion) -> Checkpoint:
         raise Unsuitable("the experts' sizes are odd")
     requantized = model.mapped_fused(partial(precision.requantized, Mxfp4()), names)
     conversion.apply(requantized, "requantize", "Requantized the experts to MXFP4", "lossy")
-    sizes = shaping.choose_sizes(conversion, shaping.padded_hidden(conversion, Mxfp4.group_size), expert_share=1)
+    hidden = shaping.padded_hidden(conversion, conversion.requirements.mxfp4_width)
+    sizes = shaping.choose_sizes(conversion, hidden, expert_share=1)
     # The engine hands out whole groups and pads each rank by itself, so only the total must be made of them.
-    multiple = lcm(Mxfp4.group_size, conversion.deployment.gpus, conversion.options.pad_intermediate or 1)
-    sizes["intermediate"] = lcm(sizes["intermediate"], multiple)
+    sizes["intermediate"] = lcm(sizes["intermediate"], Mxfp4.group_size)
     shaping.fit_linears(conversion, sizes)
     shaping.pad_to(conversion, sizes)
     return openai_mxfp4.write(conversion.model)

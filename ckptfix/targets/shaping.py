@@ -34,8 +34,9 @@ def choose_sizes(conversion: Conversion, hidden: int, *, expert_share: int, line
     """Return sizes at which each rank's share of an expert, and of an MLP, is a multiple of the number given."""
     architecture, deployment = conversion.model.architecture, conversion.deployment
     ranks = conversion.requirements.intermediate_ranks if conversion.engine.supports(conversion.family) else 1
+    expert_ranks = conversion.engine.expert_ranks(deployment)
     multiples: Sizes = {
-        "intermediate": lcm(expert_share * deployment.expert_ranks, ranks, conversion.options.pad_intermediate or 1),
+        "intermediate": lcm(expert_share * expert_ranks, ranks, conversion.options.pad_intermediate or 1),
         "shared": linear_share * deployment.tp,
         "mlp": lcm(linear_share * deployment.tp, conversion.options.pad_intermediate or 1),
     }

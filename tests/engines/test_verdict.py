@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 
 import ckptfix
 from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.gpus import GENERATIONS
 from ckptfix.engines.vllm.engine import Vllm
 from ckptfix.engines.vllm.kernels import BACKENDS
-from ckptfix.engines.vllm.releases import EVERY_RELEASE, GENERATIONS
+from ckptfix.engines.vllm.releases import EVERY_RELEASE
 from ckptfix.mappers import compressed_tensors, plugin_nvfp4
 from ckptfix.mappers.reading import read_model
 from ckptfix.storage.checkpoint import open_checkpoint

@@ -5,8 +5,8 @@ from importlib import metadata
 import pytest
 
 import ckptfix
+from ckptfix.engines.gpus import GENERATIONS
 from ckptfix.engines.vllm.kernels import BACKENDS
-from ckptfix.engines.vllm.releases import GENERATIONS
 from tests.engines.rank_slices import outcome
 from tests.engines.sources import make_source
 

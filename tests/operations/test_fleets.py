@@ -53,7 +53,7 @@ def test_verify_warns_where_the_installed_vllm_would_fail(out, monkeypatch):
     ckptfix.convert(EXAMPLE, out, vllm="0.34.0")
     for installed, warns in (("0.22.0", True), ("0.30.0", False)):
         for module in (resolution, this_machine):
-            monkeypatch.setattr(module, "installed_vllm", lambda installed=installed: installed)
+            monkeypatch.setattr(module, "installed_version", {"vllm": installed}.get)
         report = ckptfix.verify(out, quick=True)
         assert report.ok and ("deployment-differs" in codes(report, "warning")) == warns
 

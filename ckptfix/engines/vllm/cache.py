@@ -5,26 +5,12 @@ from __future__ import annotations
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from ckptfix.engines.vllm.server import Server
+from ckptfix.engines.vllm.server import VllmServer
 from ckptfix.formats.schemes import ceil_div, round_up
-from ckptfix.models.architecture import Architecture
 
 _BLOCK_TOKENS = 16
 _STEPS_IN_FLIGHT = 2
 _LONGEST = 1 << 40
-
-
-def _token_bytes(server: Server, architecture: Architecture, attention: str) -> int:
-    heads = architecture.number("num_key_value_heads", architecture.number("num_attention_heads"))
-    width = architecture.matrices[f"{attention}.k_proj"].shape[0] // heads
-    return 2 * max(1, heads // server.deployment.tp) * width * (server.value_bytes if server.has_plain_cache else 1)
-
-
-def _state_bytes(server: Server, architecture: Architecture, mixer: str) -> int:
-    convolved, _, taps = architecture.tensors[f"{mixer}.conv1d.weight"].shape
-    states = architecture.matrices[f"{mixer}.out_proj"].shape[1] * architecture.number("ssm_state_size", 128)
-    state_size = 4 if server.mamba_state_dtype == "float32" else 2
-    return ceil_div(convolved * (taps - 1) * server.value_bytes + states * state_size, server.deployment.tp)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,21 +29,18 @@ class CacheLayout:
     """One request's state in one Mamba layer."""
 
     @classmethod
-    def of(cls, server: Server) -> CacheLayout:
+    def of(cls, server: VllmServer) -> CacheLayout:
         architecture = server.model.architecture
-        attentions = [sublayer.name for sublayer in architecture.sublayers if sublayer.kind == "attention"]
-        mixers = [sublayer.name for sublayer in architecture.sublayers if sublayer.kind == "mamba"]
+        attentions, mixers = server.sublayers("attention"), server.sublayers("mamba")
         window = architecture.settings["sliding_window"] if server.loader.slides_every_other_layer else 0
         sliding = ceil_div(len(attentions), 2) if window else 0
         full, sliding, mamba = (ceil_div(n, server.stages) for n in (len(attentions) - sliding, sliding, len(mixers)))
         counts = [count for count in (full, sliding, mamba) if count] or [1]
         group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
-
-        def view(module: str) -> Architecture:
-            return architecture.for_layer(module.rpartition(".")[0])
-
-        token = max((_token_bytes(server, view(name), name) for name in attentions), default=1)
-        state = max((_state_bytes(server, view(name), name) for name in mixers), default=0)
+        token, state = (
+            max(map(server.token_bytes, attentions), default=1),
+            max(map(server.state_bytes, mixers), default=0),
+        )
         # A block of attention grows until it is as large as one state.
         block_tokens = round_up(max(1, ceil_div(state, token)), _BLOCK_TOKENS)
         return cls(

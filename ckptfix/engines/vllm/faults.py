@@ -1,33 +1,34 @@
 """Faults in the choice of the MoE kernel that any family can meet. Each profile adds its family's own."""
 
+from ckptfix.engines.rule import stored
+from ckptfix.engines.vllm.flags import on_backend
 from ckptfix.engines.vllm.kernels import BACKENDS
-from ckptfix.engines.vllm.rule import AT_BACKEND, Rule, stored
-from ckptfix.engines.vllm.workaround import dropping, on_backend
+from ckptfix.engines.vllm.rule import AT_BACKEND, VllmRule
 from ckptfix.remedies import by_converting
 
 KERNEL_CHOICE = (
-    Rule(
+    VllmRule(
         "vllm-backend-unfit",
         "engine-cannot-load",
         lambda c: c.experts and c.kernel is None and c.deployment.moe_backend is not None,
-        "{vllm} cannot run these {c.format} experts on --moe-backend {c.deployment.moe_backend}, given the GPU "
+        "{engine} cannot run these {c.format} experts on --moe-backend {c.deployment.moe_backend}, given the GPU "
         "({c.deployment.gpu}) and their size on a rank ({c.local_shape[0]} x {c.local_shape[1]}).",
         where=AT_BACKEND,
         fix=by_converting(
             "ckptfix convert, with the same deployment and no --moe-backend, chooses a kernel that runs them.",
             without=("--to", "--moe-backend"),
         ),
-        workaround=dropping("--moe-backend"),
+        workaround=on_backend(None),
         summary="The MoE backend that was asked for cannot run these experts on this GPU.",
     ),
-    Rule(
+    VllmRule(
         "vllm-no-asymmetric-kernel",
         "engine-cannot-load",
         lambda c: c.experts and c.kernel is None and c.deployment.moe_backend is None,
-        "{vllm} has no kernel for these asymmetric {c.format} experts.",
+        "{engine} has no kernel for these asymmetric {c.format} experts.",
         summary="No kernel takes these asymmetric experts.",
     ),
-    Rule(
+    VllmRule(
         "vllm-backend-not-judged",
         "engine-fault",
         lambda c: c.experts and c.kernel is not None and c.kernel not in BACKENDS,
@@ -40,7 +41,7 @@ KERNEL_CHOICE = (
 )
 
 KERNEL_FAULTS = (
-    Rule(
+    VllmRule(
         "vllm-channel-scales-need-marlin",
         "engine-fault",
         lambda c: (

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
+from ckptfix.engines.gpus import GENERATIONS
 from ckptfix.engines.kernel_sizes import MARLIN
-from ckptfix.engines.vllm.case import Case
-from ckptfix.engines.vllm.releases import EVERY_RELEASE, GENERATIONS, before, since
+from ckptfix.engines.vllm.case import VllmCase
+from ckptfix.engines.vllm.releases import EVERY_RELEASE, before, since
 
 BACKENDS = (
     *("marlin", "humming", "triton", "cutlass", "emulation"),
@@ -21,44 +22,44 @@ class Kernel:
     backend: str
     generations: Container[int] = GENERATIONS
     releases: Container[int] = EVERY_RELEASE
-    takes: Callable[[Case], bool] = lambda case: True
+    takes: Callable[[VllmCase], bool] = lambda case: True
     automatic: bool = True
     """False where it runs only when asked for."""
 
-    def fits(self, case: Case) -> bool:
+    def fits(self, case: VllmCase) -> bool:
         """Whether the kernel can run these experts."""
         return case.generation in self.generations and case.release in self.releases and self.takes(case)
 
 
-def _ungated(case: Case) -> bool:
+def _ungated(case: VllmCase) -> bool:
     return not case.family.is_gated
 
 
-def _without_dp(case: Case) -> bool:
+def _without_dp(case: VllmCase) -> bool:
     return case.deployment.dp == 1
 
 
-def _cutlass_takes_nvfp4(case: Case) -> bool:
+def _cutlass_takes_nvfp4(case: VllmCase) -> bool:
     return case.release >= 32 or not case.exchanges_tokens
 
 
-def _trtllm_takes_fp8(case: Case) -> bool:
+def _trtllm_takes_fp8(case: VllmCase) -> bool:
     splits_sequences = case.exchanges_tokens and case.deployment.tp > 1
     return _ungated(case) and not (splits_sequences and case.release >= 26)
 
 
-def _marlin_takes_integers(case: Case) -> bool:
+def _marlin_takes_integers(case: VllmCase) -> bool:
     multiple = case.group if case.release >= 25 else max(MARLIN.tile, case.group)
     sizes = case.traits.columns % MARLIN.wide_tile == 0 and case.share_is_multiple_of(multiple)
     zeros = not case.asymmetric or (case.format == "int4" and case.release >= 23)
     return sizes and zeros and (case.traits.per_channel or case.group in MARLIN.groups)
 
 
-def _humming_takes_integers(case: Case) -> bool:
+def _humming_takes_integers(case: VllmCase) -> bool:
     return not case.asymmetric and (case.release >= 29 or (case.format, case.group) != ("int4", 32))
 
 
-def _triton_takes_integers(case: Case) -> bool:
+def _triton_takes_integers(case: VllmCase) -> bool:
     only_a_fallback = case.release < 27 or case.dialect == "gptq"
     if only_a_fallback and _marlin_takes_integers(case):
         return False
@@ -129,7 +130,7 @@ KERNELS: dict[str, tuple[Kernel, ...]] = {
 }
 
 
-def _scheme(case: Case) -> str:
+def _scheme(case: VllmCase) -> str:
     if case.by_plugin:
         return "plugin"
     if case.quantized and case.dialect == "humming":
@@ -154,7 +155,7 @@ def _scheme(case: Case) -> str:
     return "integer" if case.format.startswith("int") else case.format
 
 
-def _heeds_request(case: Case, scheme: str) -> bool:
+def _heeds_request(case: VllmCase, scheme: str) -> bool:
     if scheme == "dense":  # Dense layers of a partly quantized model let a backend for quantized ones pass.
         return case.release < {"humming": 25, "marlin": 33}.get(case.deployment.moe_backend or "", case.release + 1)
     if scheme == "integer":
@@ -162,7 +163,7 @@ def _heeds_request(case: Case, scheme: str) -> bool:
     return scheme not in ("plugin", "humming method", "compressed-tensors mxfp4")
 
 
-def choose_kernel(case: Case) -> str | None:
+def choose_kernel(case: VllmCase) -> str | None:
     """Return the experts' kernel, or None where vLLM would find none, or not the one asked for."""
     scheme, wanted = _scheme(case), case.deployment.moe_backend
     kernels = [kernel for kernel in KERNELS[scheme] if kernel.fits(case)]
@@ -171,6 +172,6 @@ def choose_kernel(case: Case) -> str | None:
     return next((kernel.backend for kernel in kernels if kernel.automatic), None)
 
 
-def quantizes_activations(case: Case) -> bool:
+def quantizes_activations(case: VllmCase) -> bool:
     """Whether the experts' kernel reads their input scales."""
     return _scheme(case) in ("nvfp4", "fp8") and case.kernel not in ("marlin", "humming", None)

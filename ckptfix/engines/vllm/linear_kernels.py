@@ -1,9 +1,9 @@
 """Which kernel runs a quantized linear layer, where that decides whether it serves, and the faults of those kernels."""
 
 from ckptfix.engines.kernel_sizes import MARLIN
-from ckptfix.engines.vllm.case import Case
-from ckptfix.engines.vllm.rule import Rule
-from ckptfix.engines.vllm.workaround import Workaround
+from ckptfix.engines.vllm.case import VllmCase
+from ckptfix.engines.vllm.rule import VllmRule
+from ckptfix.engines.workaround import Workaround
 from ckptfix.remedies import by_converting
 
 DISABLED_KERNELS = "VLLM_DISABLED_KERNELS"
@@ -19,24 +19,24 @@ _FIRST_WITH_HUMMING, _FIRST_TO_PREFER_HUMMING = 25, 32
 _HUMMING_ROWS = 8
 
 
-def fits_machete(case: Case) -> bool:
+def fits_machete(case: VllmCase) -> bool:
     """Whether Machete, which comes first on Hopper, takes this integer layer."""
     rows, columns = case.local_shape
     return case.generation == 90 and rows % 128 == 0 and columns % 64 == 0 and case.group in (1, 64, 128)
 
 
-def _disabled(case: Case) -> list[str]:
+def _disabled(case: VllmCase) -> list[str]:
     return [name for name in case.deployment.engine_env.get(DISABLED_KERNELS, "").split(",") if name]
 
 
-def _needs_humming(case: Case) -> bool:
+def _needs_humming(case: VllmCase) -> bool:
     """Whether no other kernel takes the layer."""
     return case.dialect == "humming" or (
         case.integer and not case.traits.per_channel and case.group not in MARLIN.groups
     )
 
 
-def runs_on_humming(case: Case) -> bool:
+def runs_on_humming(case: VllmCase) -> bool:
     """Whether vLLM gives this linear layer to Humming."""
     is_linear = case.quantized and not case.experts and case.traits.kind != "embedding"
     if not is_linear or case.by_plugin or case.release < _FIRST_WITH_HUMMING or case.format not in _HUMMING_CLASSES:
@@ -54,7 +54,7 @@ def runs_on_humming(case: Case) -> bool:
     return case.generation == 90 and case.release >= _FIRST_TO_PREFER_HUMMING
 
 
-def _without_humming(case: Case) -> Workaround | None:
+def _without_humming(case: VllmCase) -> Workaround | None:
     if _needs_humming(case):
         return None
     dropped = {"--linear-backend": None} if case.server.choice("--linear-backend") == "humming" else {}
@@ -62,7 +62,7 @@ def _without_humming(case: Case) -> Workaround | None:
 
 
 RULES = (
-    Rule(
+    VllmRule(
         "vllm-humming-linear-rows",
         "kernel-size",
         lambda c: runs_on_humming(c) and c.local_shape[0] % _HUMMING_ROWS != 0,

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from ckptfix.engines.gpus import GIB, MIB
 from ckptfix.engines.interface import Memory
 from ckptfix.engines.vllm.cache import CacheLayout
-from ckptfix.engines.vllm.server import Server
-from ckptfix.engines.vllm.workaround import Workaround, setting
+from ckptfix.engines.vllm.server import VllmServer
+from ckptfix.engines.workaround import Workaround, setting
 
 # docs/memory.md has the measurements that these were set by.
 _DRIVER_BYTES = 600 * MIB
@@ -25,18 +25,18 @@ _HIGHEST_UTILIZATION = 0.96
 _USEFUL_CONTEXT, _SHORTEST_CONTEXT = 4096, 1024
 
 
-def _logits(server: Server) -> int:
+def _logits(server: VllmServer) -> int:
     return server.batch_requests * server.model.architecture.number("vocab_size")
 
 
-def _kept_bytes(server: Server) -> int:
+def _kept_bytes(server: VllmServer) -> int:
     """What vLLM holds all the time besides the weights: libraries, CUDA graphs, and the sampler's counts."""
     sublayers = 0 if server.has("--enforce-eager") else len(server.model.architecture.sublayers) // server.stages
     collectives = _COLLECTIVE_BYTES if server.deployment.gpus * server.stages > 1 else 0
     return _LIBRARY_BYTES + collectives + sublayers * _GRAPH_BYTES_A_SUBLAYER + _logits(server) * _KEPT_BYTES_A_LOGIT
 
 
-def _peak_bytes(server: Server) -> int:
+def _peak_bytes(server: VllmServer) -> int:
     """What a full step needs while it runs: first for activations and Mamba's new states, then for sampling."""
     architecture = server.model.architecture
     hidden, inner = architecture.sizes["hidden"], architecture.sizes.get("intermediate", 0)
@@ -50,7 +50,7 @@ def _peak_bytes(server: Server) -> int:
 class Budget:
     """The memory of the fullest rank, on a card whose size is known."""
 
-    server: Server
+    server: VllmServer
     weight_bytes: int
     card_bytes: int
 
@@ -145,7 +145,7 @@ class Budget:
         )
 
 
-def on_unknown_card(server: Server, weight_bytes: int) -> Memory:
+def on_unknown_card(server: VllmServer, weight_bytes: int) -> Memory:
     """Return the figures that do not depend on the card's size."""
     length = server.context_length
     return Memory(

@@ -7,7 +7,7 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import CheckpointTraits, Suspect
 from ckptfix.engines.vllm import faults, formats, linear_kernels, loading, settings, sizes
 from ckptfix.engines.vllm.requirements import Loader
-from ckptfix.engines.vllm.rule import Rule
+from ckptfix.engines.vllm.rule import VllmRule
 from ckptfix.models.architecture import Architecture
 
 
@@ -23,13 +23,13 @@ class Profile:
     """The multimodal classes around this family that vLLM has."""
     needs_remote_code: Callable[[Architecture], bool] = lambda architecture: False
     """Whether only the checkpoint's own code can read its config."""
-    loading_rules: tuple[Rule, ...] = ()
-    kernel_rules: tuple[Rule, ...] = ()
+    loading_rules: tuple[VllmRule, ...] = ()
+    kernel_rules: tuple[VllmRule, ...] = ()
     suspect: Callable[[CheckpointTraits, Deployment, bool], Suspect | None]
     """The family's likeliest fault in a wrong server, given whether its GPU may be a Blackwell."""
 
     @property
-    def rules(self) -> tuple[Rule, ...]:
+    def rules(self) -> tuple[VllmRule, ...]:
         """Every rule for this family, in the order in which vLLM would meet them."""
         return (
             *loading.PLUGIN,

@@ -1,4 +1,4 @@
-"""The releases whose source the rules were read against, and the GPU generations that vLLM tells apart.
+"""The releases whose source the rules were read against.
 
 In this folder a release is the N of vLLM 0.N.
 """
@@ -9,7 +9,6 @@ from itertools import groupby
 from ckptfix.engines.deployment import Deployment
 
 OLDEST, NEWEST = 20, 35
-GENERATIONS = (80, 89, 90, 100, 110, 120)
 
 
 def since(release: int) -> range:
@@ -29,11 +28,6 @@ def nearest_release(deployment: Deployment) -> int:
     """Return the known release that the deployment is judged as."""
     major, minor = deployment.release
     return NEWEST if major else min(max(minor, OLDEST), NEWEST)
-
-
-def generation_of(deployment: Deployment) -> int:
-    """vLLM treats sm_86 as sm_80, sm_103 as sm_100 and sm_121 as sm_120."""
-    return max((sm for sm in GENERATIONS if sm <= deployment.sm), default=GENERATIONS[0])
 
 
 def describe_releases(releases: Container[int]) -> str:

@@ -7,6 +7,7 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import Requirements
 from ckptfix.engines.kernel_sizes import HUMMING, MARLIN
 from ckptfix.engines.vllm.releases import nearest_release
+from ckptfix.formats.schemes import Mxfp4
 
 NVFP4_GROUP = 16
 TRTLLM_WIDTH = 256
@@ -53,6 +54,7 @@ def requirements_of(loader: Loader, deployment: Deployment) -> Requirements:
         splits_zero_points=loader.splits_zero_points,
         nvfp4_group=NVFP4_GROUP,
         nvfp4_width=MARLIN.tile if loader.takes_modelopt_experts else NVFP4_GROUP,
+        mxfp4_width=Mxfp4.group_size,
         modelopt_share=NVFP4_GROUP if release >= FIRST_TO_PAD_SHARES else MARLIN.tile,
         integer_width=MARLIN.wide_tile if is_on_marlin else HUMMING.tile,
         integer_shares=integer_shares,

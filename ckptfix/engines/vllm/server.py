@@ -1,18 +1,16 @@
 """The settings that vLLM arrives at, from its flags, the checkpoint and the GPU."""
 
 from dataclasses import dataclass
-from math import ceil
 
+from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.gpus import GIB
-from ckptfix.engines.vllm import flags
+from ckptfix.engines.server import Server
 from ckptfix.engines.vllm.releases import nearest_release
 from ckptfix.engines.vllm.requirements import Loader
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
-from ckptfix.storage.documents import whole_number
 
 _LOADS_KV_SCALES = ("modelopt", "compressed-tensors", "fp8", *PLUGIN_DIALECTS)
-_DTYPE_NAMES = {"half": "float16", "float": "float32"}
 _FIRST_SM_WITH_FP8 = 89
 _DEFAULT_UTILIZATION = 0.92
 _FIRST_WITH_LARGEST_BATCH = 28
@@ -33,60 +31,18 @@ def declared_cache_flag(loader: Loader, model: Model, deployment: Deployment) ->
 
 
 @dataclass(frozen=True)
-class Server:
+class VllmServer(Server):
     """One model under one `vllm serve` command."""
 
     loader: Loader
-    model: Model
-    deployment: Deployment
-
-    def has(self, name: str) -> bool:
-        """Whether the command has this flag."""
-        return flags.has(self.deployment.engine_flags, name)
-
-    def choice(self, name: str) -> str | None:
-        """Return a flag's value, unless it is left to vLLM."""
-        return flags.choice(self.deployment.engine_flags, name)
-
-    def count(self, name: str) -> int | None:
-        """Return the value of a flag that takes a whole number."""
-        return flags.count(self.deployment.engine_flags, name)
-
-    @property
-    def asked_dtype(self) -> str | None:
-        asked = self.choice("--dtype")
-        return asked and _DTYPE_NAMES.get(asked, asked)
-
-    @property
-    def value_bytes(self) -> int:
-        """The size of one activation, and of one dense weight."""
-        return 4 if self.asked_dtype == "float32" else 2
 
     @property
     def kv_cache_dtype(self) -> str | None:
-        """None where the cache has the model's dtype."""
         return self.choice("--kv-cache-dtype") or declared_cache_flag(self.loader, self.model, self.deployment)
-
-    @property
-    def has_fp8_cache(self) -> bool:
-        return (self.kv_cache_dtype or "").startswith("fp8")
-
-    @property
-    def has_plain_cache(self) -> bool:
-        return self.kv_cache_dtype in (None, "bfloat16", "float16")
 
     @property
     def mamba_state_dtype(self) -> str:
         return self.choice("--mamba-ssm-cache-dtype") or str(self.model.config.get("mamba_ssm_cache_dtype", "float32"))
-
-    @property
-    def stages(self) -> int:
-        return max(1, self.count("--pipeline-parallel-size") or 1)
-
-    @property
-    def longest_context(self) -> int | None:
-        """What the model allows, where its config says."""
-        return whole_number(self.model.config.get("max_position_embeddings"))
 
     @property
     def chooses_length(self) -> bool:
@@ -111,12 +67,8 @@ class Server:
 
     @property
     def utilization(self) -> float:
-        asked = flags.fraction(self.deployment.engine_flags, "--gpu-memory-utilization")
+        asked = self.fraction("--gpu-memory-utilization")
         return asked or (1.0 if self.measures_cache else _DEFAULT_UTILIZATION)
-
-    @property
-    def offloaded_bytes(self) -> int:
-        return ceil((flags.fraction(self.deployment.engine_flags, "--cpu-offload-gb") or 0) * GIB)
 
     def _default_batch(self) -> tuple[int, int]:
         """The tokens and the requests of one step, which vLLM chooses by the card."""

@@ -1,88 +1,65 @@
-"""A model's modules on one deployment: the rules that they meet there, and the workarounds that clear them."""
+"""A model under one `vllm serve` command: its kernels, its rules and its memory."""
 
-from __future__ import annotations
-
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.interface import Memory
 from ckptfix.engines.modules import module_classes
-from ckptfix.engines.vllm.case import Case
-from ckptfix.engines.vllm.kernels import choose_kernel
-from ckptfix.engines.vllm.memory import Budget
+from ckptfix.engines.trial import Trial
+from ckptfix.engines.vllm import fitting
+from ckptfix.engines.vllm.case import VllmCase
+from ckptfix.engines.vllm.kernels import choose_kernel, quantizes_activations
+from ckptfix.engines.vllm.memory import Budget, on_unknown_card
 from ckptfix.engines.vllm.profile import Profile
-from ckptfix.engines.vllm.releases import GENERATIONS
-from ckptfix.engines.vllm.rule import Rule
-from ckptfix.engines.vllm.server import Server
-from ckptfix.engines.vllm.weights import weight_bytes
-from ckptfix.engines.vllm.workaround import Workaround
+from ckptfix.engines.vllm.rule import VllmRule
+from ckptfix.engines.vllm.server import VllmServer
+from ckptfix.engines.vllm.weights import held_bytes
+from ckptfix.engines.weights import weight_bytes
+from ckptfix.engines.workaround import Workaround
 from ckptfix.findings import Finding
-from ckptfix.models.model import Model
+from ckptfix.remedies import Remedy
+
+_FIRST_TO_HEED_CACHE_FLAG = 25
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One stored model on one deployment."""
+class VllmTrial(Trial[VllmCase]):
+    """One stored model on one deployment of vLLM."""
 
     profile: Profile
-    model: Model
-    deployment: Deployment
-
-    def on(self, deployment: Deployment) -> Trial:
-        """Return the same model on another deployment."""
-        return replace(self, deployment=deployment)
-
-    def changed_by(self, workaround: Workaround) -> Trial:
-        """Return this trial under other flags."""
-        return self.on(workaround.applied_to(self.deployment))
-
-    def on_each_generation(self) -> list[Trial]:
-        """Return this trial on each kind of NVIDIA GPU that vLLM tells apart."""
-        return [self.on(replace(self.deployment, gpu=f"sm{sm}")) for sm in GENERATIONS]
 
     @property
-    def server(self) -> Server:
-        return Server(self.profile.loader, self.model, self.deployment)
+    def server(self) -> VllmServer:
+        return VllmServer(self.model, self.deployment, self.profile.loader)
 
-    @cached_property
-    def cases(self) -> list[Case]:
-        cases = [Case(self.server, modules) for modules in module_classes(self.model)]
+    def make_cases(self) -> list[VllmCase]:
+        cases = [VllmCase(self.server, modules) for modules in module_classes(self.model)]
         return [replace(case, kernel=choose_kernel(case)) if case.experts else case for case in cases]
 
-    @cached_property
-    def met(self) -> list[tuple[Rule, Case]]:
-        """On a GPU that ckptfix does not know, only the rules that hold on every other."""
-        met = [(rule, case) for rule in self.profile.rules for case in self.cases if rule.applies(case)]
-        if self.deployment.has_capability:
-            return met
-        elsewhere = [trial.rules for trial in self.on_each_generation()]
-        return [(rule, case) for rule, case in met if all(rule in rules for rules in elsewhere)]
+    def rule_book(self) -> Sequence[VllmRule]:
+        return self.profile.rules
+
+    def quantizes_inputs(self, experts: VllmCase) -> bool:
+        return quantizes_activations(experts)
 
     @cached_property
-    def rules(self) -> set[Rule]:
-        return {rule for rule, _ in self.met}
+    def _budget(self) -> Budget:
+        weights = weight_bytes(self.server, self.cases, held_bytes)
+        return Budget(self.server, weights, self.deployment.card.memory or 0)
 
-    @cached_property
-    def weight_bytes(self) -> int:
-        return weight_bytes(self.server, self.cases)
+    def memory(self) -> Memory:
+        budget = self._budget
+        return budget.summary() if budget.card_bytes else on_unknown_card(self.server, budget.weight_bytes)
 
-    @property
-    def budget(self) -> Budget | None:
-        """None where the card's size is not known."""
-        size = self.deployment.card.memory
-        return Budget(self.server, self.weight_bytes, size) if size else None
+    def weights_do_not_fit(self, fix: Remedy | None) -> Finding:
+        return fitting.WEIGHTS.of_weights(self._budget.weight_bytes, self._budget.granted_bytes, self.deployment, fix)
 
-    def workaround(self, rule: Rule, case: Case) -> Workaround | None:
-        """Return what clears the rule for the case, with what clears any that it brings, if that leaves none."""
-        if (workaround := rule.workaround_for(case)) is None:
-            return None
-        for brought, other in self.changed_by(workaround).met:
-            if brought not in self.rules:
-                workaround |= brought.workaround_for(other) or Workaround()
-        changed = self.changed_by(workaround)
-        is_cleared = not any(left is rule and other.traits == case.traits for left, other in changed.met)
-        return workaround if is_cleared and changed.rules <= self.rules else None
+    def shortages(self, ignored: Container[str]) -> Iterator[tuple[Finding, Workaround]]:
+        return fitting.corrections(self._budget, self._budget.economy() or Workaround(), ignored)
 
-    def report(self, rule: Rule, case: Case) -> Finding:
-        """Make the finding for a rule that is met here."""
-        return rule.report(case, self.workaround(rule, case))
+    def overruled_codes(self) -> Iterator[str]:
+        if self.server.asked_dtype:
+            yield "dtype-float16"
+        if self.cases[0].release >= _FIRST_TO_HEED_CACHE_FLAG:
+            yield from self.server.overruled_cache_faults()

@@ -5,12 +5,14 @@ from math import isclose, log
 from ckptfix.codes.entry import CONVERT
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import CheckpointTraits, Suspect
-from ckptfix.engines.vllm.case import Case
+from ckptfix.engines.rule import AT_METHOD, config_key, stored
+from ckptfix.engines.vllm.case import VllmCase
+from ckptfix.engines.vllm.flags import on_backend
 from ckptfix.engines.vllm.profile import Profile
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, before, since
 from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
-from ckptfix.engines.vllm.rule import AT_BACKEND, AT_METHOD, UPGRADE, Rule, config_key, stored
-from ckptfix.engines.vllm.workaround import on_backend, setting
+from ckptfix.engines.vllm.rule import AT_BACKEND, UPGRADE, VllmRule
+from ckptfix.engines.workaround import setting
 from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, SWIGLU_LIMIT
 from ckptfix.models.model import PLUGIN_DIALECTS
 from ckptfix.remedies import Remedy, by_converting
@@ -22,25 +24,25 @@ _YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0}
 _FIRST_VERSION = (0, 10, 1)
 
 
-def _modelopt_experts(case: Case) -> bool:
+def _modelopt_experts(case: VllmCase) -> bool:
     return case.dialect == "modelopt" and case.experts and case.format in ("nvfp4", "fp8", "mxfp8")
 
 
-def _experts_apart(case: Case) -> bool:
+def _experts_apart(case: VllmCase) -> bool:
     return case.experts and case.traits.stored_apart
 
 
-def _integer_experts(case: Case) -> bool:
+def _integer_experts(case: VllmCase) -> bool:
     fused = case.experts and not case.traits.stored_apart
     return fused and case.integer and case.dialect == "compressed-tensors"
 
 
-def _nvfp4_on_trtllm(case: Case) -> bool:
+def _nvfp4_on_trtllm(case: VllmCase) -> bool:
     asked = case.deployment.moe_backend == "flashinfer_trtllm" and case.generation == 100
     return asked and case.experts and case.format == "nvfp4" and not case.by_plugin
 
 
-def _ignored_settings(case: Case) -> list[str]:
+def _ignored_settings(case: VllmCase) -> list[str]:
     if not case.experts:
         return []
     # Padding the hidden size lowers the stored epsilon; what ignoring that costs is counted as rounding.
@@ -55,22 +57,22 @@ def _ignored_settings(case: Case) -> list[str]:
     return [key for key, value in fixed.items() if settings[key] not in (value, None)]
 
 
-def _rope_key(case: Case) -> str:
+def _rope_key(case: VllmCase) -> str:
     return "rope_scaling" if section(case.model.config, "rope_scaling") else "rope_parameters"
 
 
-def _absent_betas(case: Case) -> list[str]:
+def _absent_betas(case: VllmCase) -> list[str]:
     rope = section(case.model.config, _rope_key(case))
     is_yarn = case.model.architecture.settings["rope_type"] == "yarn"
     return [key for key in _YARN_DEFAULTS if case.is_once and is_yarn and rope.get(key) is None]
 
 
-def _with_betas(case: Case) -> Document:
+def _with_betas(case: VllmCase) -> Document:
     betas = {key: _YARN_DEFAULTS[key] for key in _absent_betas(case)}
     return {_rope_key(case): section(case.model.config, _rope_key(case)) | betas}
 
 
-def _ignored_rope(case: Case) -> list[str]:
+def _ignored_rope(case: VllmCase) -> list[str]:
     """With no rope settings at all, transformers supplies the family's YaRN."""
     settings = case.model.architecture.settings
     if not case.is_once or not section(case.model.config, _rope_key(case)):
@@ -84,7 +86,7 @@ def _ignored_rope(case: Case) -> list[str]:
     return [] if is_usual else ["attention_factor"]
 
 
-def _overflows(case: Case) -> bool:
+def _overflows(case: VllmCase) -> bool:
     """Where vLLM refuses float16 outright, another rule says so."""
     is_refused = case.dialect in ("mxfp4", *PLUGIN_DIALECTS)
     return case.is_once and case.server.asked_dtype == "float16" and not is_refused
@@ -102,7 +104,7 @@ def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell:
 
 
 _SETTINGS = (
-    Rule(
+    VllmRule(
         "vllm-too-old-for-gpt-oss",
         "engine-cannot-load",
         lambda c: c.is_once and c.deployment.version < _FIRST_VERSION,
@@ -111,7 +113,7 @@ _SETTINGS = (
         where=config_key("--vllm"),
         fix="Upgrade vLLM.",
     ),
-    Rule(
+    VllmRule(
         "vllm-yarn-betas-absent",
         "engine-cannot-load",
         lambda c: bool(_absent_betas(c)),
@@ -119,14 +121,14 @@ _SETTINGS = (
         where=_absent_betas,
         config_repair=_with_betas,
     ),
-    Rule(
+    VllmRule(
         "vllm-always-yarn",
         "setting-ignored",
         lambda c: bool(_ignored_rope(c)),
         "vLLM always builds gpt-oss's rope as YaRN, with the attention factor that its scaling factor implies.",
         where=_ignored_rope,
     ),
-    Rule(
+    VllmRule(
         "vllm-attention-biases-unfilled",
         "parameters-unfilled",
         lambda c: c.is_once and not c.model.architecture.flag("attention_bias", True),
@@ -134,7 +136,7 @@ _SETTINGS = (
         where=config_key("attention_bias"),
         config_repair=lambda c: {"attention_bias": True},
     ),
-    Rule(
+    VllmRule(
         "vllm-dense-float16-overflows",
         "flag-conflict",
         lambda c: _overflows(c) and c.dialect == "dense",
@@ -143,7 +145,7 @@ _SETTINGS = (
         where=config_key("--dtype"),
         workaround=setting("--dtype", "bfloat16"),
     ),
-    Rule(
+    VllmRule(
         "vllm-float16-may-overflow",
         "flag-conflict",
         lambda c: _overflows(c) and c.dialect != "dense",
@@ -156,7 +158,7 @@ _SETTINGS = (
 )
 
 _LOADING = (
-    Rule(
+    VllmRule(
         "vllm-modelopt-experts-skipped",
         "keys-skipped",
         _modelopt_experts,
@@ -164,26 +166,26 @@ _LOADING = (
         measured=(25, 34, 35),
         where=stored("bias", "scales", "global_scale", "input_scale"),
     ),
-    Rule(
+    VllmRule(
         "vllm-modelopt-experts-unfilled",
         "parameters-unfilled",
         _modelopt_experts,
         "These keys do not reach the experts' w13 and w2 weight scales and input scales.",
         where=_SCALES,
     ),
-    Rule(
+    VllmRule(
         "vllm-separate-experts-skipped",
         "keys-skipped",
         _experts_apart,
         "vLLM's gpt-oss loader does not know experts stored as separate linear layers.",
     ),
-    Rule(
+    VllmRule(
         "vllm-separate-experts-unfilled",
         "parameters-unfilled",
         _experts_apart,
         "These keys do not reach the experts' w13 and w2 weights.",
     ),
-    Rule(
+    VllmRule(
         "vllm-too-old-for-integer-experts",
         "engine-cannot-load",
         _integer_experts,
@@ -193,7 +195,7 @@ _LOADING = (
         where=AT_METHOD,
         fix=UPGRADE,
     ),
-    Rule(
+    VllmRule(
         "vllm-zero-points-not-split",
         "engine-cannot-load",
         lambda c: _integer_experts(c) and c.asymmetric and c.ranks > 1,
@@ -204,7 +206,7 @@ _LOADING = (
             "Use --ep, or run ckptfix convert with the same --tp and --dp, which writes the same values as int8."
         ),
     ),
-    Rule(
+    VllmRule(
         "vllm-channel-scales-first-rank",
         "parameters-unfilled",
         lambda c: _integer_experts(c) and c.traits.per_channel and c.ranks > 1,
@@ -212,7 +214,7 @@ _LOADING = (
         range(31, 35),
         where=stored("scales"),
     ),
-    Rule(
+    VllmRule(
         "vllm-too-old-for-humming",
         "engine-cannot-load",
         lambda c: c.dialect == "humming" and c.quantized and c.release < (31 if c.integer else 32),
@@ -221,7 +223,7 @@ _LOADING = (
         where=AT_METHOD,
         fix=UPGRADE,
     ),
-    Rule(
+    VllmRule(
         "vllm-dense-experts-renamed",
         "engine-cannot-load",
         lambda c: c.experts and not c.quantized,
@@ -229,13 +231,13 @@ _LOADING = (
         (24,),
         fix=by_converting("Use another release of vLLM, or run:", "--to", "mxfp4"),
     ),
-    Rule(
+    VllmRule(
         "vllm-dense-experts-under-mxfp4",
         "engine-cannot-load",
         lambda c: c.dialect == "mxfp4" and c.experts and not c.quantized,
         "The mxfp4 method takes every layer's experts to be MXFP4.",
     ),
-    Rule(
+    VllmRule(
         "vllm-lm-head-always-dense",
         "engine-cannot-load",
         lambda c: c.traits.kind == "lm_head" and c.quantized,
@@ -244,7 +246,7 @@ _LOADING = (
 )
 
 _KERNELS = (
-    Rule(
+    VllmRule(
         "vllm-triton-drops-biases",
         "kernel-drops-bias",
         lambda c: c.integer and c.kernel == "triton" and not c.traits.stored_apart,
@@ -259,16 +261,16 @@ _KERNELS = (
         workaround=on_backend("humming"),
         summary="Integer experts that Marlin does not take run on Triton, which leaves out their biases.",
     ),
-    Rule(
+    VllmRule(
         "vllm-cutlass-reads-halves",
         "kernel-drops-bias",
         lambda c: not c.quantized and c.kernel == "flashinfer_cutlass",
-        "{vllm} would run these dense experts on FlashInfer CUTLASS, which takes their interleaved rows for halves.",
+        "{engine} would run these dense experts on FlashInfer CUTLASS, which takes their interleaved rows for halves.",
         where=stored("bias"),
         workaround=on_backend("triton"),
         fix="From 0.25, vLLM chooses Triton for them unless told otherwise.",
     ),
-    Rule(
+    VllmRule(
         "vllm-flashinfer-int4-drops-biases",
         "engine-fault",
         lambda c: (
@@ -282,7 +284,7 @@ _KERNELS = (
         fix="Leaving that variable unset does as well.",
         workaround=on_backend("marlin"),
     ),
-    Rule(
+    VllmRule(
         "vllm-trtllm-buffer-size",
         "engine-fault",
         lambda c: c.dialect == "mxfp4" and c.exchanges_tokens and c.is_padded_by_trtllm,
@@ -301,7 +303,7 @@ _KERNELS = (
         summary="With DP and EP, FlashInfer TRTLLM's output and its padded buffer differ in size, so vLLM stops at "
         "start-up (vLLM issue 52051).",
     ),
-    Rule(
+    VllmRule(
         "vllm-trtllm-nvfp4-crash",
         "engine-fault",
         _nvfp4_on_trtllm,
@@ -310,7 +312,7 @@ _KERNELS = (
         where=AT_BACKEND,
         fix=by_converting("Leave out --moe-backend, and run:", without=("--to", "--moe-backend")),
     ),
-    Rule(
+    VllmRule(
         "vllm-fixed-settings",
         "setting-ignored",
         lambda c: bool(_ignored_settings(c)),

@@ -4,12 +4,14 @@ from importlib import metadata
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import CheckpointTraits, Suspect
-from ckptfix.engines.vllm.case import Case
+from ckptfix.engines.rule import config_key, stored
+from ckptfix.engines.vllm.case import VllmCase
+from ckptfix.engines.vllm.flags import on_backend
 from ckptfix.engines.vllm.profile import Profile
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, before
 from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
-from ckptfix.engines.vllm.rule import AT_BACKEND, Rule, config_key, stored
-from ckptfix.engines.vllm.workaround import on_backend, setting
+from ckptfix.engines.vllm.rule import AT_BACKEND, VllmRule
+from ckptfix.engines.workaround import setting
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.families.nemotron_h import FAMILY
 from ckptfix.models.model import PLUGIN_DIALECTS
@@ -38,23 +40,23 @@ def _needs_remote_code(architecture: Architecture) -> bool:
     return bool(architecture.layer_settings or (wrapper and wrapper.config.get("model_type") != "nemotron_h_omni"))
 
 
-def _lacks_remote_code(case: Case) -> bool:
+def _lacks_remote_code(case: VllmCase) -> bool:
     architecture = case.model.architecture
     config = architecture.wrapper.config if architecture.wrapper else architecture.config
     return case.traits.kind == "lm_head" and _needs_remote_code(architecture) and not config.get("auto_map")
 
 
-def _own_mamba_sizes(case: Case) -> list[str]:
+def _own_mamba_sizes(case: VllmCase) -> list[str]:
     config, layers = case.model.config, case.model.architecture.layer_settings.values()
     return [key for key in _MAMBA_SIZES if any(own.get(key, config.get(key)) != config.get(key) for own in layers)]
 
 
-def _has_newest_wrapper(case: Case) -> bool:
+def _has_newest_wrapper(case: VllmCase) -> bool:
     wrapper = case.model.architecture.wrapper
     return wrapper is not None and wrapper.model_class == _NEWEST_WRAPPER
 
 
-def _with_older_layer_names(case: Case) -> Document:
+def _with_older_layer_names(case: VllmCase) -> Document:
     """Return the lists of layers that have the newer names, under the older ones, which every release reads."""
     lists = {key: texts(case.model.config.get(key)) for key in ("layers_block_type", "mtp_layers_block_type")}
     return {
@@ -64,19 +66,19 @@ def _with_older_layer_names(case: Case) -> Document:
     }
 
 
-def _has_old_transformers(case: Case) -> bool | None:
+def _has_old_transformers(case: VllmCase) -> bool | None:
     """None unless the engine judged is the one that is installed here."""
     installed = metadata.distributions(name="transformers") if case.deployment.origins.get("vllm") == "detected" else ()
     versions = [tuple(map(int, package.version.split(".")[:2])) for package in installed]
     return versions[0] < _FIRST_TRANSFORMERS_WITH_NEWER_NAMES if versions else None
 
 
-def _has_half_precision_state(case: Case) -> bool:
+def _has_half_precision_state(case: VllmCase) -> bool:
     rounds_at_random = case.server.has("--enable-mamba-cache-stochastic-rounding")
     return case.traits.role == "in_proj" and case.server.mamba_state_dtype == "float16" and not rounds_at_random
 
 
-def _nvfp4_padded_by_trtllm(case: Case) -> bool:
+def _nvfp4_padded_by_trtllm(case: VllmCase) -> bool:
     return case.format == "nvfp4" and case.is_padded_by_trtllm
 
 
@@ -91,7 +93,7 @@ def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell:
 
 
 _LOADING = (
-    Rule(
+    VllmRule(
         "vllm-too-old-for-nemotron",
         "engine-cannot-load",
         lambda c: (
@@ -104,7 +106,7 @@ _LOADING = (
         where=config_key("--vllm"),
         fix="Upgrade vLLM.",
     ),
-    Rule(
+    VllmRule(
         "vllm-layer-names-refused",
         "engine-cannot-load",
         lambda c: bool(_with_older_layer_names(c)) and _has_old_transformers(c) is True,
@@ -115,11 +117,11 @@ _LOADING = (
         config_repair=_with_older_layer_names,
         fix=by_converting("Upgrade transformers, or write the older names:"),
     ),
-    Rule(
+    VllmRule(
         "vllm-layer-names-may-be-refused",
         "engine-cannot-load",
         lambda c: bool(_with_older_layer_names(c)) and _has_old_transformers(c) is None,
-        "{vllm} allows a transformers older than 5.13, which refuses linear_attention and full_attention as kinds of "
+        "{engine} allows a transformers older than 5.13, which refuses linear_attention and full_attention as kinds of "
         "layer.",
         _ALLOW_OLDER_TRANSFORMERS,
         where=lambda c: list(_with_older_layer_names(c)),
@@ -127,7 +129,7 @@ _LOADING = (
         config_repair=_with_older_layer_names,
         fix=by_converting("Install transformers 5.13 or later beside it, or write the older names:"),
     ),
-    Rule(
+    VllmRule(
         "vllm-attention-biases-refused",
         "keys-skipped",
         lambda c: (
@@ -137,7 +139,7 @@ _LOADING = (
         where=stored("bias"),
         fix="Serve it with an engine that reads attention_bias.",
     ),
-    Rule(
+    VllmRule(
         "vllm-mamba-state-float16",
         "engine-fault",
         _has_half_precision_state,
@@ -151,7 +153,7 @@ _LOADING = (
         ),
         fix="With --mamba-ssm-cache-dtype float32 it is exact, and takes twice the memory.",
     ),
-    Rule(
+    VllmRule(
         "vllm-too-old-for-omni",
         "engine-cannot-load",
         _has_newest_wrapper,
@@ -160,7 +162,7 @@ _LOADING = (
         where=config_key("architectures"),
         fix="Upgrade vLLM.",
     ),
-    Rule(
+    VllmRule(
         "vllm-one-mamba-size",
         "engine-cannot-load",
         lambda c: c.traits.kind == "mamba" and bool(_own_mamba_sizes(c)),
@@ -168,7 +170,7 @@ _LOADING = (
         where=_own_mamba_sizes,
         fix="Serve it with an engine that reads those sizes.",
     ),
-    Rule(
+    VllmRule(
         "vllm-remote-code-not-allowed",
         "flag-conflict",
         lambda c: (
@@ -181,7 +183,7 @@ _LOADING = (
         where=config_key("--trust-remote-code"),
         workaround=setting("--trust-remote-code", "true"),
     ),
-    Rule(
+    VllmRule(
         "vllm-config-needs-code",
         "engine-fault",
         _lacks_remote_code,
@@ -194,7 +196,7 @@ _LOADING = (
 )
 
 _KERNELS = (
-    Rule(
+    VllmRule(
         "vllm-trtllm-wrong-text",
         "engine-fault",
         _nvfp4_padded_by_trtllm,
@@ -208,12 +210,12 @@ _KERNELS = (
         summary="On FlashInfer TRTLLM, which pads the experts' width at run time, Nemotron is reported to give "
         "fluent but wrong text (vLLM issue 52308).",
     ),
-    Rule(
+    VllmRule(
         "vllm-trtllm-may-write-wrong-text",
         "engine-fault",
         _nvfp4_padded_by_trtllm,
         "On FlashInfer TRTLLM, Nemotron is reported to give fluent but wrong text on vLLM 0.26 and 0.27 (vLLM issue "
-        "52308). {vllm} pads the experts' width in the same way, and no fix is known.",
+        "52308). {engine} pads the experts' width in the same way, and no fix is known.",
         _OTHERS,
         reported=_OTHERS,
         where=AT_BACKEND,

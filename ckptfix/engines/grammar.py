@@ -1,0 +1,149 @@
+"""Read an engine's flags, in any spelling that it takes. Each engine lists its own in a `Grammar`."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ckptfix.engines.deployment import EngineFlag
+from ckptfix.engines.flags import OFF, ON, EngineFlags
+from ckptfix.findings import usage_error
+
+_CONFIG = "--config"
+_FLAG = re.compile(r"--?[A-Za-z]")
+_NUMBER = re.compile(r"\d{0,6}\.?\d+|\d+\.", re.ASCII)
+_COUNT = re.compile(r"(-1|\d{1,15}(?:\.\d+)?)([A-Za-z]*)", re.ASCII)
+_PYTHON = re.compile(r"python[\d.]*")
+
+
+def as_count(text: str, multipliers: Mapping[str, int]) -> int | None:
+    """Read a whole number that may end in one of these suffixes."""
+    if not (match := _COUNT.fullmatch(text)) or (match[2] and match[2] not in multipliers):
+        return None
+    return int(float(match[1]) * multipliers.get(match[2], 1))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return _as_text(value[0]) if value else ""
+    return json.dumps(value, default=str) if isinstance(value, dict | bool) else str(value)
+
+
+def _settings_in_file(path: str) -> dict[Any, Any]:
+    import yaml  # It is slow to import, and seldom needed.
+
+    try:
+        document = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        detail = f"The engine's --config cannot be read: {getattr(error, 'strerror', None) or 'it is not YAML'}."
+        raise usage_error(path, detail, "Name the file as it is on this machine, or give its flags.") from None
+    if not isinstance(document, dict):
+        raise usage_error(path, "The engine's --config does not map flags to their values.", "Correct the file.")
+    return document
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grammar:
+    """The flags of one engine that bear on the verdict. Any other is passed on unread."""
+
+    programs: tuple[tuple[str, ...], ...]
+    """The ways in which its command line starts, the usual one first."""
+    model_flag: str
+    setting_flags: Mapping[str, str]
+    """The flag for each of the deployment's own settings."""
+    not_judged: tuple[str, ...]
+    """These change what is loaded, or how, in ways that no rule covers."""
+    counts: tuple[str, ...]
+    read_count: Callable[[str], int | None]
+    numbers: tuple[str, ...]
+    shares: tuple[str, ...]
+    """Numbers above 0, and at most 1."""
+    switches: tuple[str, ...]
+    texts: tuple[str, ...]
+    aliases: Mapping[str, str]
+    nested: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """The flags that can also be given as a key of another, which takes JSON."""
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        names = (self.model_flag, _CONFIG, *self.setting_flags.values(), *self.not_judged, *self.counts)
+        names += (*self.numbers, *self.shares, *self.switches, *self.texts)
+        names += tuple(f"--no-{name[2:]}" for name in self.switches)
+        return {name: name for name in names} | dict(self.aliases)
+
+    def _long_name(self, spelled: str) -> str:
+        """Underscores stand for hyphens, and a flag may be cut short where no other starts alike."""
+        name = spelled.replace("_", "-")
+        completions = {known for spelling, known in self._spellings.items() if spelling.startswith(name)}
+        is_short_for_one = len(completions) == 1 and name.startswith("--")
+        return self._spellings.get(name) or (completions.pop() if is_short_for_one else name)
+
+    def _flag(self, words: Sequence[str]) -> EngineFlag:
+        spelled, equals, attached = words[0].partition("=")
+        outer, _, key = spelled.partition(".")
+        name = self._long_name(outer)
+        if name.startswith("--no-") and f"--{name[5:]}" in self.switches:
+            return EngineFlag(f"--{name[5:]}", OFF, tuple(words))
+        if name in self.switches:
+            return EngineFlag(name, ON, tuple(words))
+        value = attached if equals else next(iter(words[1:]), None)
+        return EngineFlag(self.nested.get((name, key), name), value, tuple(words))
+
+    def program_in(self, words: Sequence[str]) -> tuple[str, ...]:
+        """Return the start of the engine's own command line, if that is how the words start."""
+        first = Path(words[0]).name if words else ""
+        start = ("python" if _PYTHON.fullmatch(first) else first, *words[1:])
+        return next((program for program in self.programs if start[: len(program)] == program), ())
+
+    def _grouped(self, words: Sequence[str]) -> Iterator[Sequence[str]]:
+        """Yield each flag with its values. Of a whole command line, the program and the model are left out."""
+        program = self.program_in(words)
+        words = words[len(program) :]
+        starts = [place for place, word in enumerate(words) if _FLAG.match(word)]
+        leading = words[: starts[0]] if starts else words
+        if extra := leading[1:] if program else leading:
+            detail = f"{extra[0][:60]!r} is one argument too many."
+            raise usage_error("ENGINE FLAGS", detail, "Put the engine's flags after --, as in: -- --port 8000")
+        for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
+            yield words[start:end]
+
+    def _in_file(self, flag: EngineFlag) -> Iterator[EngineFlag]:
+        if flag.name == _CONFIG and flag.value:
+            for key, value in _settings_in_file(flag.value).items():
+                yield EngineFlag(self._long_name(f"--{key}"), _as_text(value), ())
+
+    def _in_json(self, flag: EngineFlag) -> Iterator[EngineFlag]:
+        keys = {key: name for (outer, key), name in self.nested.items() if outer == flag.name}
+        if not keys or not (flag.value or "").lstrip().startswith("{"):
+            return
+        try:
+            document = json.loads(flag.value or "")
+        except ValueError:
+            raise usage_error(flag.name, f"The engine's {flag.name} is not JSON.") from None
+        yield from (EngineFlag(name, str(document[key]), ()) for key, name in keys.items() if key in document)
+
+    def _checked(self, flag: EngineFlag) -> EngineFlag:
+        """Return the flag with a count spelled out in digits."""
+        name, text = flag.name, (flag.value or "").strip()
+        count = self.read_count(text) if name in self.counts else None
+        is_bad_number = name in (*self.numbers, *self.shares) and not _NUMBER.fullmatch(text)
+        if is_bad_number or (name in self.counts and count is None):
+            raise usage_error(name, f"The engine's {name} is {text[:40]!r}; it must be a number.")
+        if name in self.shares and not 0 < float(text) <= 1:
+            raise usage_error(name, f"The engine's {name} is {text}; it must be a share, such as 0.9.")
+        if flag.value is None and name in (_CONFIG, *self.texts, *self.setting_flags.values()):
+            raise usage_error(name, f"The engine's {name} needs a value.")
+        return flag if count is None else flag._replace(value=str(count))
+
+    def read(self, words: Sequence[str]) -> EngineFlags:
+        """Read the user's flags, or their whole command line. Raises UsageError.
+
+        Of two for one setting the later holds, so those from a config file come first.
+        """
+        typed = [flag for flag in map(self._flag, self._grouped(words)) if flag.name != self.model_flag]
+        filed = [inner for flag in typed for inner in self._in_file(flag)]
+        nested = [inner for flag in (*filed, *typed) for inner in self._in_json(flag)]
+        return tuple(map(self._checked, (*nested, *filed, *typed)))
