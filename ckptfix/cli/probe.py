@@ -5,6 +5,7 @@ from typing import Annotated
 from ckptfix.cli import options
 from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, emit
+from ckptfix.engines.deployment import ENGINE_TITLES
 from ckptfix.reports import ProbeReport
 from ckptfix.reports.behaviour import ServerAgreement
 from ckptfix.reports.words import counted, tally
@@ -44,7 +45,7 @@ def _show(screen: Screen, report: ProbeReport) -> None:
     facts = (
         report.url,
         report.model and f"model {report.model}",
-        report.server_version and f"vLLM {report.server_version}",
+        report.server_version and f"{ENGINE_TITLES[report.engine or '']} {report.server_version}",
     )
     screen.paragraph(", ".join(filter(None, facts)), "Server      ")
     screen.paragraph(report.saved or "", "Saved       ")
@@ -78,7 +79,7 @@ def command(
     ] = None,
     moe_backend: options.MoeBackend = None,
     kv_cache_dtype: Annotated[
-        str | None, option("--kv-cache-dtype", "TYPE", "vLLM's --kv-cache-dtype, if you pass one.", ("auto", "fp8"))
+        str | None, option("--kv-cache-dtype", "TYPE", "The engine's --kv-cache-dtype, if any.", ("auto", "fp8"))
     ] = None,
     source_gate_up: options.SourceGateUp = None,
     device: options.Device = None,

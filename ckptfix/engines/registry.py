@@ -2,9 +2,10 @@
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import Engine, RuleDescription
+from ckptfix.engines.sglang.engine import Sglang
 from ckptfix.engines.vllm.engine import Vllm
 
-ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Vllm(),)}
+ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Vllm(), Sglang())}
 RULES: dict[str, RuleDescription] = {rule.name: rule for engine in ENGINES.values() for rule in engine.describe_rules()}
 
 

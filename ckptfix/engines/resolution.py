@@ -225,3 +225,10 @@ def resolve_deployment(
         origins={**chosen.origins, **settings.origins, "engine_flags": "flag" if words else "assumed"},
         engine_env={name: os.environ[name] for name in engine.variables if name in os.environ},
     )
+
+
+def options_for_server(engine: str | None, version: str | None) -> dict[str, str]:
+    """Return the option with which a command is for a running server's engine, unless that is the usual one."""
+    if engine is None or engine == Deployment().engine:
+        return {}
+    return {engine: version if version and _VERSION.fullmatch(version) else NEWEST_VERSIONS[engine]}

@@ -7,6 +7,7 @@ from ckptfix.formats.schemes import FP8_BY_CHANNEL, Format, Fp8, Integer
 from ckptfix.mappers.label import DENSE, Declaration, Label, bit_width, kv_cache_format
 from ckptfix.mappers.settings import Schema, any_value, one_of
 from ckptfix.mappers.writing import quantized_modules
+from ckptfix.models.expressions import expressions_in
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.models.slots import Slot
@@ -32,8 +33,6 @@ SETTINGS: Schema = {
 }
 
 _FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
-# Nested or piled-up repeats can take exponential time, so such a pattern is left unjudged.
-_EXPLOSIVE = re.compile(r"\)[*+{]|(?:[*+{][^*+{]*){5}|(?:[?|][^?|]*){16}")
 
 
 class _Unjudged(Exception):
@@ -41,13 +40,9 @@ class _Unjudged(Exception):
 
 
 def _matcher(entries: list[str]) -> Callable[[Slot], bool]:
-    plain, expressions = set(entries), [entry[3:] for entry in entries if entry.startswith("re:")]
-    try:
-        if any(len(expression) > 500 or _EXPLOSIVE.search(expression) for expression in expressions):
-            raise _Unjudged
-        patterns = [re.compile(expression) for expression in expressions]
-    except (re.error, RecursionError, OverflowError) as error:
-        raise _Unjudged from error
+    plain = set(entries)
+    if (patterns := expressions_in(entries)) is None:
+        raise _Unjudged
 
     def matches(slot: Slot) -> bool:
         # The engine applies a pattern to its own names, in which `backbone` is `model`.

@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptfix.context import Context, working
-from ckptfix.engines.registry import engine_for
-from ckptfix.engines.resolution import resolve_deployment
+from ckptfix.engines.registry import ENGINES, engine_for
+from ckptfix.engines.resolution import options_for_server, resolve_deployment
 from ckptfix.findings import Finding, Refusal, environment_failures, errors, finding, fold, usage_error
 from ckptfix.operations.options import gate_up_option
 from ckptfix.probe.client import Client
 from ckptfix.probe.connection import Connection, ReplyNotFinite
+from ckptfix.probe.discovery import connect
 from ckptfix.probe.expected import Expected, is_replaceable, read_expected, write_expected
 from ckptfix.probe.judgement import Setup, blamed, judge, judge_decoding
 from ckptfix.remedies import Invocation, flags_of
@@ -91,7 +92,10 @@ def _compute(
 
 def _examine(report: ProbeReport, client: Client, expected: Expected, setup: Setup) -> ProbeReport:
     url = client.connection.url
-    report = replace(report, model=client.connection.quoted(client.model), server_version=client.version())
+    report = replace(
+        report, model=client.connection.quoted(client.model), engine=client.engine, server_version=client.version()
+    )
+    setup = replace(setup, engine=ENGINES[client.engine])
     try:
         served = [top for prompt in expected.prompts for top in client.read(prompt)]
         agreement, findings = judge(expected, served, setup, url)
@@ -142,16 +146,16 @@ def probe(
     for option, value in (("--prompts", prompts), ("--device", device), ("--source-gate-up", source_gate_up)):
         if expected is not None and value is not None:
             raise usage_error(option, f"{option} is for computing the expected values, which --expected already has.")
-    client = None if url is None else Client(Connection(str(url), timeout, api_key))
-    setup = client and _setup(client.connection, gpu, moe_backend, kv_cache_dtype)
+    connection = None if url is None else Connection(str(url), timeout, api_key)
+    setup = connection and _setup(connection, gpu, moe_backend, kv_cache_dtype)
     with working(ckpt or expected, workers) as context:
         source = None if ckpt is None else locate(ckpt)
-        address = client.connection.url if client else None
+        address = connection.url if connection else None
         report = ProbeReport(ok=False, checkpoint=source.name if source else "", url=address)
         if save is not None:
             _check_save_path(Path(save))
-        if client and source and not (wait or save):
-            client.connect(model, 0, context.progress)  # A wrong URL or key should not cost a forward pass.
+        if connection and source and not (wait or save):
+            connect(connection, model, 0, context.progress)  # A wrong URL or key should not cost a forward pass.
         try:
             if source:
                 values, perplexity, findings = _compute(source, source_gate_up, device, prompts, context)
@@ -168,12 +172,12 @@ def probe(
                 with environment_failures(save):
                     write_expected(values, Path(save))
                 report = replace(report, saved=os.fspath(save))
-            if client and setup:
-                client.connect(model, wait, context.progress)
-                report = _examine(report, client, values, setup)
+            if connection and setup:
+                report = _examine(report, connect(connection, model, wait, context.progress), values, setup)
             else:
                 report = replace(report, ok=True, not_checked=("any server: no URL was given",))
     if source is None:  # The saved values name a checkpoint that may be on another machine.
         return report
-    flags = flags_of(gpu=gpu, moe_backend=moe_backend, source_gate_up=source_gate_up)
+    engine = options_for_server(report.engine, report.server_version)
+    flags = flags_of(**engine, gpu=gpu, moe_backend=moe_backend, source_gate_up=source_gate_up)
     return report.extended(notes_on(source)).for_invocation(Invocation(source=source.name, shared_flags=flags))

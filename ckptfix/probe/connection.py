@@ -18,7 +18,7 @@ KEY_VARIABLES = ("CKPTFIX_API_KEY", "VLLM_API_KEY")
 _MOST_BYTES = 1 << 26
 _QUOTED_CHARACTERS = 300
 _STARTING = (502, 503, 504)
-_ENDPOINT = re.compile(r"(/v1(/models|/completions|/chat/completions)?)?/*$")
+_ENDPOINT = re.compile(r"(/generate|/v1(/models|/completions|/chat/completions)?)?/*$")
 
 
 class NotReady(EnvironmentFailure):
@@ -118,7 +118,7 @@ class Connection:
         elif 300 <= status < 400:
             fix = "Redirects are not followed; give the server's own URL."
         elif status == 404:
-            fix = "Give the URL under which the server has /v1/models and /v1/completions."
+            fix = "Give the URL under which the server has /v1/models, and /v1/completions or /generate."
         elif status == 400 and "logprobs" in text.replace(" ", ""):
             fix = "Serve with --max-logprobs 20, which is vLLM's default."
         elif status == 400 and "vocabulary" in text:
@@ -127,8 +127,8 @@ class Connection:
         kind = NotReady if status in _STARTING else EnvironmentFailure
         return kind(finding("server-refused", self.url + path, detail, fix=fix))
 
-    def ask(self, path: str, body: Any = None, timeout: float | None = None) -> Any:
-        """A POST if there is a body."""
+    def fetch(self, path: str, body: Any = None, timeout: float | None = None) -> bytes:
+        """Return the reply's body. The request is a POST if it has a body itself."""
         timeout = timeout or self.timeout
         try:
             status, data = self._exchange(path, body, timeout)
@@ -143,6 +143,11 @@ class Connection:
             raise self.invalid(path, f"The reply is not whole HTTP ({type(error).__name__}).") from None
         if status != 200:
             raise self._refusal(path, status, data)
+        return data
+
+    def ask(self, path: str, body: Any = None, timeout: float | None = None) -> Any:
+        """Return the reply's JSON."""
+        data = self.fetch(path, body, timeout)
         try:
             return json.loads(data)
         except (ValueError, RecursionError):

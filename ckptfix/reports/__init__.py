@@ -239,6 +239,8 @@ class ProbeReport(Report):
     checkpoint: str
     url: str | None = None
     model: str | None = None
+    engine: str | None = None
+    """`vllm` or `sglang`. A server that is not recognized is asked as vLLM is."""
     server_version: str | None = None
     saved: str | None = None
     positions: int = 0

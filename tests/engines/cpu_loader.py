@@ -76,17 +76,17 @@ def build_model(
 def load_rank(checkpoint: Path | str, **deployment: Any) -> LoadedRank:
     """Load `checkpoint` into the model that `build_model` gives. Whatever vLLM raises is passed on."""
     model, config = build_model(checkpoint, **deployment)
-    initial = _snapshot(model)
+    initial = snapshot(model)
     unused_keys = _load(model, config, Path(checkpoint))
-    loaded = _snapshot(model)
+    loaded = snapshot(model)
 
     # An element that the loader writes ends the same whatever it held before; one that it skips does not.
     twin, config = build_model(checkpoint, **deployment)
     for name, parameter in twin.named_parameters():
         if not (name.endswith("input_scale") and (initial[name] == 1).all()):  # There, 1 tells vLLM "not yet loaded".
-            parameter.data.copy_((~_bits(initial[name])).view(parameter.dtype))
+            parameter.data.copy_((~bits(initial[name])).view(parameter.dtype))
     _load(twin, config, Path(checkpoint))
-    differences = {name: _bits(value) != _bits(loaded[name]) for name, value in _snapshot(twin).items()}
+    differences = {name: bits(value) != bits(loaded[name]) for name, value in snapshot(twin).items()}
     unfilled = {name: mask for name, mask in differences.items() if mask.any()}
     return LoadedRank(loaded, unfilled, unused_keys, moe_kernels(model))
 
@@ -100,11 +100,11 @@ def moe_kernels(model: torch.nn.Module) -> dict[str, str]:
     }
 
 
-def _snapshot(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+def snapshot(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: value.data.as_subclass(torch.Tensor).clone() for name, value in model.named_parameters()}
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
+def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
@@ -112,19 +112,19 @@ def _load(model: torch.nn.Module, config: Any, checkpoint: Path) -> list[str]:
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    tensors = {name: tensor.clone() for name, tensor in _read(checkpoint)}
-    tracker = _KeyTracker(tensors, model)
+    tensors = {name: tensor.clone() for name, tensor in read_tensors(checkpoint)}
+    tracker = KeyTracker(tensors, model)
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype), torch.no_grad(), tracker:
         model.load_weights(iter(tensors.items()))
     return sorted(tensors.keys() - tracker.used)
 
 
-def _read(checkpoint: Path) -> Iterator[tuple[str, torch.Tensor]]:
+def read_tensors(checkpoint: Path) -> Iterator[tuple[str, torch.Tensor]]:
     for shard in sorted(checkpoint.glob("*.safetensors")):
         yield from sorted(load_file(shard).items())
 
 
-class _KeyTracker(TorchDispatchMode):
+class KeyTracker(TorchDispatchMode):
     """Follows each checkpoint tensor through views and copies, and notes those that end in the model."""
 
     def __init__(self, tensors: dict[str, torch.Tensor], model: torch.nn.Module) -> None:

@@ -23,6 +23,7 @@ class Group:
     is_first_rank: bool = True
     is_last_rank: bool = True
     device_communicator: None = None
+    cpu_group: None = None
     device: str = "cpu"
 
     @property

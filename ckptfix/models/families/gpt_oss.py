@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from math import isclose, log
 
 from ckptfix.models.architecture import Architecture, Family, NativeLayout
 from ckptfix.models.slots import Size, Slot
@@ -67,6 +68,14 @@ def _settings(config: Document) -> Document:
         "rope_theta": rope.get("rope_theta", config.get("rope_theta", 150000)),
         "layer_types": layer_types,
     }
+
+
+def has_usual_attention_factor(settings: Document) -> bool:
+    """Whether YaRN's attention factor is left out, or is the one that its scaling factor implies."""
+    stated, factor = settings["attention_factor"], settings["factor"]
+    if stated is None or not isinstance(factor, int | float):
+        return True
+    return isinstance(stated, int | float) and isclose(stated, 0.1 * log(max(factor, 1)) + 1, rel_tol=1e-3)
 
 
 # OpenAI's `original/` folder. The names in a block are under `block.N.`, and q, k and v are one matrix.

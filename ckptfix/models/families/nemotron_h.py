@@ -8,6 +8,7 @@ from ckptfix.models.wrapper import WrapperLayout
 from ckptfix.storage import limits
 from ckptfix.storage.documents import Document
 
+MAMBA_SIZE_KEYS = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups", "conv_kernel")
 _MTP_COUNT = "num_nextn_predict_layers"
 _SIZE_KEYS: dict[Axis, str] = {
     "hidden": "hidden_size",

@@ -1,7 +1,5 @@
 """gpt-oss in vLLM, whose loader for it maps a fixed list of keys, and whose kernels often lack its biases."""
 
-from math import isclose, log
-
 from ckptfix.codes.entry import CONVERT
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import CheckpointTraits, Suspect
@@ -13,7 +11,7 @@ from ckptfix.engines.vllm.releases import EVERY_RELEASE, before, since
 from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
 from ckptfix.engines.vllm.rule import AT_BACKEND, UPGRADE, VllmRule
 from ckptfix.engines.workaround import setting
-from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, SWIGLU_LIMIT
+from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, SWIGLU_LIMIT, has_usual_attention_factor
 from ckptfix.models.model import PLUGIN_DIALECTS
 from ckptfix.remedies import Remedy, by_converting
 from ckptfix.storage.documents import Document, section
@@ -79,11 +77,7 @@ def _ignored_rope(case: VllmCase) -> list[str]:
         return []
     if settings["rope_type"] != "yarn":
         return ["rope_type"]
-    stated, factor = settings["attention_factor"], settings["factor"]
-    if stated is None or not isinstance(factor, int | float):
-        return []
-    is_usual = isinstance(stated, int | float) and isclose(stated, 0.1 * log(max(factor, 1)) + 1, rel_tol=1e-3)
-    return [] if is_usual else ["attention_factor"]
+    return [] if has_usual_attention_factor(settings) else ["attention_factor"]
 
 
 def _overflows(case: VllmCase) -> bool:

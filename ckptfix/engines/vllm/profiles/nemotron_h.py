@@ -13,7 +13,7 @@ from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
 from ckptfix.engines.vllm.rule import AT_BACKEND, VllmRule
 from ckptfix.engines.workaround import setting
 from ckptfix.models.architecture import Architecture
-from ckptfix.models.families.nemotron_h import FAMILY
+from ckptfix.models.families.nemotron_h import FAMILY, MAMBA_SIZE_KEYS
 from ckptfix.models.model import PLUGIN_DIALECTS
 from ckptfix.remedies import Remedy, by_converting
 from ckptfix.storage.documents import Document, texts
@@ -27,7 +27,6 @@ _WRAPPERS = (
     *("NemotronH_Nano_VL_V2", "NemotronH_Nano_Omni_Reasoning_V3", "NemotronH_Super_Omni_Reasoning_V3"),
     _NEWEST_WRAPPER,
 )
-_MAMBA_SIZES = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups", "conv_kernel")
 _OLDER_LAYER_NAMES = {"linear_attention": "mamba", "full_attention": "attention"}
 _FIRST_TRANSFORMERS_WITH_NEWER_NAMES = (5, 13)
 _ALLOW_OLDER_TRANSFORMERS = before(32)
@@ -48,7 +47,7 @@ def _lacks_remote_code(case: VllmCase) -> bool:
 
 def _own_mamba_sizes(case: VllmCase) -> list[str]:
     config, layers = case.model.config, case.model.architecture.layer_settings.values()
-    return [key for key in _MAMBA_SIZES if any(own.get(key, config.get(key)) != config.get(key) for own in layers)]
+    return [key for key in MAMBA_SIZE_KEYS if any(own.get(key, config.get(key)) != config.get(key) for own in layers)]
 
 
 def _has_newest_wrapper(case: VllmCase) -> bool:

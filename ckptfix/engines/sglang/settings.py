@@ -1,0 +1,127 @@
+"""Faults in the flags of `sglang serve`."""
+
+from ckptfix.engines.rule import config_key
+from ckptfix.engines.sglang.flags import FROM_VLLM, REMOVED
+from ckptfix.engines.sglang.rule import RELEASE, SglangCase, SglangRule
+from ckptfix.engines.workaround import Workaround, dropping, setting
+
+ALLOWS_LONG_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+_AT_CACHE, _AT_QUANTIZATION = config_key("--kv-cache-dtype"), config_key("--quantization")
+_JUDGED_CACHES = (None, "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
+_CACHES_OF_VLLM = {"fp8": "fp8_e4m3", "float16": "auto"}
+_OTHER_NAMES = {"gptq": ("gptq_marlin",), "awq": ("awq_marlin",)}
+_OTHER_READINGS = {
+    "gptq": ("moe_wna16",),
+    "awq": ("moe_wna16",),
+    "fp8": ("modelopt_fp4", "nvfp4_online"),
+    "compressed-tensors": ("w8a8_int8", "w8a8_fp8"),
+}
+
+
+def _refused_flags(case: SglangCase) -> list[str]:
+    refused = FROM_VLLM | (REMOVED if case.deployment.release >= RELEASE else {})
+    return [f"{name} (use {other})" for name, other in refused.items() if case.is_once and case.server.has(name)]
+
+
+def _replaces_method(case: SglangCase) -> bool:
+    asked = case.server.choice("--quantization")
+    if case.dialect == "dense":
+        return asked not in (None, "unquant")
+    return asked in ("humming", *_OTHER_READINGS.get(case.method, ()))
+
+
+def _contradicts_method(case: SglangCase) -> bool:
+    """For ModelOpt, SGLang puts its own name in place of the user's."""
+    is_its_name = case.server.choice("--quantization") in (None, case.method, *_OTHER_NAMES.get(case.method, ()))
+    return not (is_its_name or case.dialect in ("dense", "modelopt") or _replaces_method(case))
+
+
+def _without_quantization(case: SglangCase) -> Workaround | None:
+    """No value of that flag overrules one in a config file."""
+    is_in_file = any(flag.name == "--quantization" and not flag.words for flag in case.deployment.engine_flags)
+    return None if is_in_file else dropping("--quantization")
+
+
+def _exceeds_model_length(case: SglangCase) -> bool:
+    server = case.server
+    is_allowed = server.is_on(ALLOWS_LONG_CONTEXT) or server.config != case.model.config
+    return case.is_once and not is_allowed and server.context_length > (server.longest_context or 0) > 0
+
+
+RULES = (
+    SglangRule(
+        "sglang-flag-refused",
+        "flag-conflict",
+        lambda c: bool(_refused_flags(c)),
+        "{engine} stops at these flags, which are vLLM's or were removed.",
+        known_from="loader",
+        where=_refused_flags,
+        fix="Give SGLang's own flags in their place.",
+    ),
+    SglangRule(
+        "sglang-no-bfloat16",
+        "engine-cannot-load",
+        lambda c: c.is_once and c.deployment.sm < 80,
+        "GPUs older than sm_80 have no bfloat16, which these models are served in.",
+        where=config_key("--gpu"),
+        fix="Serve on an A100 or later.",
+    ),
+    SglangRule(
+        "sglang-dtype-refused",
+        "flag-conflict",
+        lambda c: c.quantized and c.dialect != "mxfp4" and c.server.asked_dtype == "float32",
+        "{engine} does not serve this quantized layout in float32, and stops at start-up.",
+        known_from="loader",
+        where=config_key("--dtype"),
+        workaround=setting("--dtype", "bfloat16"),
+    ),
+    SglangRule(
+        "sglang-quantization-mismatch",
+        "flag-conflict",
+        lambda c: c.is_once and _contradicts_method(c),
+        "--quantization does not name this checkpoint's method, so {engine} stops at start-up.",
+        known_from="loader",
+        where=_AT_QUANTIZATION,
+        workaround=_without_quantization,
+        fix="It needs no such flag.",
+    ),
+    SglangRule(
+        "sglang-quantization-not-judged",
+        "engine-fault",
+        lambda c: c.is_once and _replaces_method(c),
+        "--quantization makes {engine} quantize or read the weights in a way that ckptfix has not judged.",
+        where=_AT_QUANTIZATION,
+        severity="warning",
+        fix="Leave it out, or check the server with ckptfix probe.",
+    ),
+    SglangRule(
+        "sglang-cache-name-refused",
+        "flag-conflict",
+        lambda c: c.is_once and c.server.kv_cache_dtype in _CACHES_OF_VLLM,
+        "That --kv-cache-dtype is vLLM's spelling, at which {engine} stops.",
+        known_from="loader",
+        where=_AT_CACHE,
+        workaround=lambda c: setting("--kv-cache-dtype", _CACHES_OF_VLLM[c.server.kv_cache_dtype or ""]),
+        fix="SGLang has auto, bfloat16, fp8_e4m3 and fp8_e5m2.",
+    ),
+    SglangRule(
+        "sglang-cache-not-judged",
+        "kv-cache-unsupported",
+        lambda c: c.is_attention and c.server.kv_cache_dtype not in (*_JUDGED_CACHES, *_CACHES_OF_VLLM),
+        "ckptfix has not judged this --kv-cache-dtype.",
+        where=_AT_CACHE,
+        fix="Check the server with ckptfix probe.",
+    ),
+    SglangRule(
+        "sglang-longer-than-model",
+        "flag-conflict",
+        _exceeds_model_length,
+        "--context-length is over the model's max_position_embeddings, {c.server.longest_context:,}, so {engine} "
+        "stops at start-up.",
+        summary="SGLang refuses a --context-length over the model's max_position_embeddings.",
+        known_from="loader",
+        where=config_key("--context-length"),
+        workaround=lambda c: setting("--context-length", c.server.longest_context),
+        fix=f"{ALLOWS_LONG_CONTEXT}=1 lifts the limit, for a model that was trained for more.",
+    ),
+)

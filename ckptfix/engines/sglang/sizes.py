@@ -1,0 +1,157 @@
+"""The sizes that SGLang's layers and kernels need on each rank."""
+
+from math import lcm
+
+from ckptfix.engines.kernel_sizes import MARLIN
+from ckptfix.engines.rule import PADDABLE, config_key, size_key
+from ckptfix.engines.sglang.flags import EP_SIZE
+from ckptfix.engines.sglang.rule import SglangCase, SglangRule
+from ckptfix.engines.sglang.runners import MARLIN_RUNNER, TRTLLM
+from ckptfix.remedies import by_converting
+
+FORCES_FP8_MARLIN = "SGLANG_FORCE_FP8_MARLIN"
+_PAD = by_converting("Run ckptfix convert with the same --tp, which pads:", without=("--to",))
+
+
+def _uneven_heads(case: SglangCase) -> list[str]:
+    """Ranks can share a key and value head."""
+    if case.traits.role == "in_proj":
+        return ["mamba_num_heads"] if case.number("mamba_num_heads") % case.ranks else []
+    if not case.is_attention:
+        return []
+    heads = case.number("num_attention_heads")
+    keys = case.number("num_key_value_heads", heads)
+    uneven = ["num_attention_heads"] if heads % case.ranks else []
+    return [*uneven, "num_key_value_heads"] if keys % case.ranks and case.ranks % keys else uneven
+
+
+def _uneven_mamba_groups(case: SglangCase) -> bool:
+    if case.traits.role != "in_proj":
+        return False
+    groups = case.number("n_groups", 8)
+    return groups % case.ranks != 0 and not (groups == 1 and case.dialect == "dense")
+
+
+def _uneven_parts_of_tp(case: SglangCase) -> list[str]:
+    sizes = {EP_SIZE: case.server.expert_parallel_size, "--attn-dp-size": case.server.attention_replicas}
+    return [flag for flag, size in sizes.items() if case.is_once and case.deployment.tp % size]
+
+
+def _cuts_group(case: SglangCase) -> bool:
+    """MXFP4 is handed out in whole groups. For TRTLLM, each share is rounded up to 128 before the weights are cut."""
+    if not case.quantized or case.dialect == "mxfp4" or not (case.experts or case.splits_inputs):
+        return False
+    multiple = lcm(case.group, case.traits.format.codes_per_word if case.integer else 1)
+    return case.split_size % multiple != 0 if case.kernel == TRTLLM else not case.share_is_multiple_of(multiple)
+
+
+def _marlin_width(case: SglangCase) -> int:
+    """Return what the experts' width must be a multiple of. For all but one layout, SGLang pads their shares itself."""
+    if case.kernel != MARLIN_RUNNER or case.format not in ("nvfp4", "mxfp4"):
+        return 1
+    return MARLIN.wide_tile if case.dialect == "compressed-tensors" else MARLIN.tile
+
+
+def runs_fp8_on_marlin(case: SglangCase) -> bool:
+    """Whether these are FP8 linear layers that get Marlin, which rounds no inputs."""
+    return case.format == "fp8" and not case.experts and (case.generation == 80 or case.server.is_on(FORCES_FP8_MARLIN))
+
+
+def _integer_linear_unfit(case: SglangCase) -> bool:
+    if case.experts or not case.integer or case.dialect != "compressed-tensors":
+        return False
+    return case.local_shape[1] % MARLIN.tile != 0 or not (case.traits.per_channel or case.group in MARLIN.groups)
+
+
+RULES = (
+    SglangRule(
+        "sglang-parts-of-tp",
+        "parallel-impossible",
+        lambda c: bool(_uneven_parts_of_tp(c)),
+        "SGLang's --ep-size and --attn-dp-size must each divide its --tp-size.",
+        where=_uneven_parts_of_tp,
+        fix="Choose sizes that do.",
+    ),
+    SglangRule(
+        "sglang-heads-uneven",
+        "parallel-impossible",
+        lambda c: bool(_uneven_heads(c)),
+        "The heads do not divide among {c.ranks} ranks.",
+        summary="The heads of attention or of Mamba do not divide among the ranks.",
+        known_from="loader",
+        where=_uneven_heads,
+    ),
+    SglangRule(
+        "sglang-mamba-groups-uneven",
+        "parallel-impossible",
+        _uneven_mamba_groups,
+        "The Mamba groups do not divide among {c.ranks} ranks.",
+        summary="The Mamba groups do not divide among the ranks. Only a dense model's ranks can share a single one.",
+        known_from="loader",
+        where=config_key("n_groups"),
+    ),
+    SglangRule(
+        "sglang-experts-uneven",
+        "parallel-impossible",
+        lambda c: c.experts and c.number(c.family.expert_count_key) % c.server.expert_parallel_size != 0,
+        "The experts do not divide among {c.server.expert_parallel_size} ranks.",
+        summary="The experts do not divide among the ranks of EP.",
+        known_from="loader",
+        where=lambda c: [c.family.expert_count_key],
+    ),
+    SglangRule(
+        "sglang-intermediate-uneven",
+        "kernel-size",
+        lambda c: c.traits.kind in PADDABLE and not c.share_is_multiple_of(1),
+        "An intermediate size of {c.split_size} does not divide among {c.ranks} ranks.",
+        summary="An intermediate size does not divide among the ranks.",
+        where=size_key,
+    ),
+    SglangRule(
+        "sglang-group-cut",
+        "kernel-size",
+        _cuts_group,
+        "Splitting {c.split_size} inputs among {c.ranks} rank(s) leaves part of a group of {c.group} on each.",
+        summary="Splitting a matrix's inputs among the ranks leaves part of a group on each.",
+        where=size_key,
+        fix=_PAD,
+        avoided_in_bf16=True,
+    ),
+    SglangRule(
+        "sglang-marlin-expert-width",
+        "kernel-size",
+        lambda c: c.traits.columns % _marlin_width(c) != 0,
+        "Marlin needs the experts' width to be a multiple of 64, and of 128 in compressed-tensors.",
+        where=config_key("hidden_size"),
+        fix=_PAD,
+    ),
+    SglangRule(
+        "sglang-marlin-expert-share",
+        "kernel-size",
+        lambda c: _marlin_width(c) == MARLIN.wide_tile and not c.share_is_multiple_of(MARLIN.tile),
+        "In compressed-tensors, Marlin needs each rank's intermediate size to be a multiple of 64; it is "
+        "{c.local_shape[0]}.",
+        summary="In compressed-tensors, Marlin needs each rank's intermediate size to be a multiple of 64.",
+        known_from="gpu",
+        where=size_key,
+        fix=by_converting("ModelOpt's layout has no such limit:", without=("--to",)),
+    ),
+    SglangRule(
+        "sglang-marlin-fp8-tiles",
+        "kernel-size",
+        lambda c: runs_fp8_on_marlin(c) and not MARLIN.takes(*c.local_shape),
+        "{c.traits.role} is {c.local_shape[0]} x {c.local_shape[1]} on each rank, and FP8 on Marlin needs multiples "
+        "of 64, one of them of 128.",
+        summary=f"Before sm_89, and under {FORCES_FP8_MARLIN}, FP8 linear layers run on Marlin, which needs multiples "
+        "of 64 on both sides, and of 128 on one.",
+        known_from="gpu",
+        avoided_in_bf16=True,
+    ),
+    SglangRule(
+        "sglang-integer-linear-unfit",
+        "kernel-size",
+        _integer_linear_unfit,
+        "Integer linear layers run on Marlin, which needs groups of 32, 64 or 128, and inputs in multiples of 64.",
+        avoided_in_bf16=True,
+    ),
+)
