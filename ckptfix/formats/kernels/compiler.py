@@ -18,6 +18,7 @@ _NEVER_REACHED = {
     *("NRT_MemInfo_call_dtor", "NRT_Free", "numba_gil_ensure", "numba_gil_release", "numba_do_raise"),
     *("numba_unpickle", "numba_runtime_build_excinfo_struct", "Py_DecRef", "PyExc_RuntimeError"),
     *("PyErr_Clear", "PyErr_SetString", "PyErr_WriteUnraisable", "PyBytes_FromStringAndSize", "PyUnicode_FromString"),
+    *("PyErr_SetNone", "PyExc_StopIteration", "PyExc_SystemError"),
 }
 _DECLARATION = re.compile(r"^declare (.*@\"?([\w.$]+)\"?\(.*\))[^()\n]*$", re.MULTILINE)
 _DATA = re.compile(r"^(@\S+) = external global (\S+?),?( .*)?$", re.MULTILINE)
