@@ -9,6 +9,7 @@ import pytest
 
 import ckptfix
 from ckptfix.cli.app import app
+from ckptfix.engines.registry import ENGINES
 from ckptfix.engines.vllm.releases import EVERY_RELEASE
 from ckptfix.models import known_families
 from tests.support import ROOT
@@ -102,9 +103,15 @@ def test_each_dependency_stays_in_its_place():
     assert strays == []
 
 
-def test_only_the_registry_reaches_into_an_engines_folder():
-    files = {file for file, name in imports() if name[:3] == ["ckptfix", "engines", "vllm"]}
-    assert {file for file in files if not file.startswith("engines/vllm/")} == {"engines/registry.py"}
+@pytest.mark.parametrize("engine", ENGINES)
+def test_only_the_registry_reaches_into_an_engines_folder(engine):
+    files = {file for file, name in imports() if name[:3] == ["ckptfix", "engines", engine]}
+    assert {file for file in files if not file.startswith(f"engines/{engine}/")} == {"engines/registry.py"}
+
+
+def test_no_code_branches_on_the_engine():
+    names = "|".join(ENGINES)
+    assert mentions(rf"[=!]= [\"']({names})[\"']|(deployment|asked)\.({names})\b", "engines/(vllm|sglang)/") == []
 
 
 @pytest.mark.parametrize("family", known_families(), ids=lambda family: family.name)

@@ -68,23 +68,24 @@ class Grammar:
     """The flags that can also be given as a key of another, which takes JSON."""
 
     @cached_property
-    def _spellings(self) -> dict[str, str]:
+    def spellings(self) -> dict[str, str]:
+        """Each name and alias, with the name that it stands for."""
         names = (self.model_flag, _CONFIG, *self.setting_flags.values(), *self.not_judged, *self.counts)
         names += (*self.numbers, *self.shares, *self.switches, *self.texts)
         names += tuple(f"--no-{name[2:]}" for name in self.switches)
         return {name: name for name in names} | dict(self.aliases)
 
-    def _long_name(self, spelled: str) -> str:
+    def long_name(self, spelled: str) -> str:
         """Underscores stand for hyphens, and a flag may be cut short where no other starts alike."""
         name = spelled.replace("_", "-")
-        completions = {known for spelling, known in self._spellings.items() if spelling.startswith(name)}
+        completions = {known for spelling, known in self.spellings.items() if spelling.startswith(name)}
         is_short_for_one = len(completions) == 1 and name.startswith("--")
-        return self._spellings.get(name) or (completions.pop() if is_short_for_one else name)
+        return self.spellings.get(name) or (completions.pop() if is_short_for_one else name)
 
     def _flag(self, words: Sequence[str]) -> EngineFlag:
         spelled, equals, attached = words[0].partition("=")
         outer, _, key = spelled.partition(".")
-        name = self._long_name(outer)
+        name = self.long_name(outer)
         if name.startswith("--no-") and f"--{name[5:]}" in self.switches:
             return EngineFlag(f"--{name[5:]}", OFF, tuple(words))
         if name in self.switches:
@@ -113,7 +114,7 @@ class Grammar:
     def _in_file(self, flag: EngineFlag) -> Iterator[EngineFlag]:
         if flag.name == _CONFIG and flag.value:
             for key, value in _settings_in_file(flag.value).items():
-                yield EngineFlag(self._long_name(f"--{key}"), _as_text(value), ())
+                yield EngineFlag(self.long_name(f"--{key}"), _as_text(value), ())
 
     def _in_json(self, flag: EngineFlag) -> Iterator[EngineFlag]:
         keys = {key: name for (outer, key), name in self.nested.items() if outer == flag.name}

@@ -50,7 +50,8 @@ class SglangClient(Client):
             )
             if len(positions) != len(prompt):
                 raise ValueError(f"{len(positions)} positions for {len(prompt)} tokens")
-            if tokens != prompt:
+            # It reports the last token of the vocabulary as 0.
+            if any(token not in (sent, 0) for token, sent in zip(tokens, prompt, strict=True)):
                 raise ValueError("they are for other tokens than those sent")
             return _tops(positions[1:])
 

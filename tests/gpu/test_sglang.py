@@ -76,13 +76,13 @@ CASES = [
     # Rounding the inputs to FP8 moves a random model this far in transformers too.
     Case("nemotron-mixed-triton", MIXED, env={"USE_TRITON_W8A8_FP8_KERNEL": "1"}, median=0.997),
     Case("gptoss-int4", "gptoss-square-onecomp140-g64", rule="sglang-experts-skipped"),
-    Case("nemotron-mixed", MIXED, rule="sglang-fp8-linears-unproven", stops_with="fp8_scaled_mm"),
+    Case("nemotron-mixed", MIXED, rule="sglang-fp8-linears-unproven", stops_with="size of scales_a is not matched"),
     Case(
         "nemotron-mixed-marlin",
         MIXED,
         env={"SGLANG_FORCE_FP8_MARLIN": "1"},
         rule="sglang-marlin-fp8-tiles",
-        stops_with="648",
+        stops_with="size_n = 648",
     ),
     Case("nemotron-narrow", "nemotron-llmcompressor015-nvfp4", rule="sglang-marlin-expert-share", stops_with="% 64"),
     Case("nemotron-int4", "nemotron-trained-llmcompressor015-awq", rule="sglang-experts-need-gate", stops_with="gated"),
@@ -185,13 +185,15 @@ def save_expected_values(case, checkpoint, path):
 
 
 def recorded_probe(url, expected, recording):
-    """Probe the server, and keep each of its replies as it came."""
+    """Probe the server, and keep its replies."""
     exchanges = []
 
     class Recorder(Connection):
         def _exchange(self, path, body, timeout):
             status, data = super()._exchange(path, body, timeout)
-            exchanges.append({"path": path, "request": body, "status": status, "reply": data.decode()})
+            # Its account of itself has the paths of the machine.
+            reply = json.dumps({"version": json.loads(data)["version"]}) if path == "/server_info" else data.decode()
+            exchanges.append({"path": path, "request": body, "status": status, "reply": reply})
             return status, data
 
     with PROBING, mock.patch("ckptfix.operations.probe.Connection", Recorder):

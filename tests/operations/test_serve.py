@@ -97,6 +97,20 @@ def test_it_converts_once_and_becomes_the_engine(engine):
     assert written == {path: path.stat().st_mtime_ns for path in engine.cache.rglob("*")}
 
 
+def test_it_starts_sglang_where_that_is_the_engine(engine, tmp_path):
+    (tmp_path / "vllm").rename(tmp_path / "sglang")
+    report = engine.serve(NEMOTRON, sglang="1.0.1", engine_flags="--tp 2")
+    assert (report.ok, report.target) == (True, "modelopt")
+    assert engine.notes()["arguments"] == [
+        "serve",
+        report.checkpoint,
+        "--tp",
+        "2",
+        "--served-model-name",
+        str(NEMOTRON),
+    ]
+
+
 def test_another_deployment_never_replaces_what_a_server_may_be_loading(engine):
     first = engine.serve(EXAMPLE)
     before = files_of(Path(first.checkpoint))

@@ -11,7 +11,7 @@ import pytest
 
 import ckptfix
 from ckptfix.findings import EnvironmentFailure, UsageError
-from ckptfix.probe import client
+from ckptfix.probe import discovery
 from ckptfix.probe.connection import KEY_VARIABLES
 from ckptfix.probe.distance import distance
 from tests import support
@@ -235,7 +235,7 @@ def test_a_faulty_checkpoint_has_no_expected_values(copy, out):
 
 
 def test_wait_rides_out_a_start(expected, monkeypatch):
-    monkeypatch.setattr(client, "_SECONDS_BETWEEN_TRIES", 0.01)
+    monkeypatch.setattr(discovery, "_SECONDS_BETWEEN_TRIES", 0.01)
 
     def starting(request):
         """First it hangs up, then a proxy answers for it."""

@@ -75,6 +75,5 @@ class SglangServer(Server):
 
     def captures_graphs(self, phase: str) -> bool:
         """Whether CUDA graphs are made for `prefill`, or for `decode`."""
-        return (
-            not self.has(f"--disable-{phase}-cuda-graph") and self.choice(f"--cuda-graph-backend-{phase}") != "disabled"
-        )
+        is_off = self.has(f"--disable-{phase}-cuda-graph") or self.choice(f"--cuda-graph-backend-{phase}") == "disabled"
+        return not (is_off or "torch_native" in self.attention_backends())

@@ -6,6 +6,7 @@ No kernel runs, so it stops before the weights are repacked. SGLang reads the GP
 can pretend only one kind, and should do nothing else.
 """
 
+import argparse
 import importlib.abc
 import importlib.machinery
 import json
@@ -65,6 +66,7 @@ def pretend(sm):
     answers = {"is_available": True, "is_initialized": True, "device_count": 8, "current_device": "cpu"}
     answers |= {"get_device_capability": (major, minor), "get_device_properties": card, "get_device_name": card.name}
     answers |= {"mem_get_info": (CARD_BYTES, CARD_BYTES), "empty_cache": None, "is_current_stream_capturing": False}
+    answers |= {"max_memory_allocated": 0}
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
     torch.version.cuda = "13.0"
@@ -98,15 +100,18 @@ def _built(config):
 
     # SGLang's registry would import every model that it has.
     model_class = gpt_oss.EntryClass if config.hf_config.model_type == "gpt_oss" else nemotron_h.NemotronHForCausalLM
+    loader.get_available_gpu_memory = lambda *args, **kwargs: 0
     loader.get_model_architecture = lambda config: (model_class, model_class.__name__)
     with loader.set_default_torch_dtype(config.dtype):
         return loader._initialize_model(config, LoadConfig(), loader._get_quantization_config(config, LoadConfig()))
 
 
 def _load(model, folder):
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
     tensors = {name: tensor.clone() for name, tensor in read_tensors(folder)}
     with torch.no_grad(), KeyTracker(tensors, model) as tracker:
-        model.load_weights(iter(tensors.items()))
+        DefaultModelLoader.load_weights_only(model, iter(tensors.items()), torch.device("cpu"))
     return sorted(tensors.keys() - tracker.used)
 
 
@@ -133,6 +138,26 @@ def _load_rank(flags, rank):
         weight_bytes=sum(value.nbytes for value in loaded.values()),
         static_share=get_schedule().mem_fraction_static,
     )
+
+
+def parsed(flags):
+    """Return what SGLang's parser makes of the flags."""
+    from sglang.srt.server_args import prepare_server_args
+
+    arguments = prepare_server_args(flags)
+    return {
+        name: getattr(arguments, name)
+        for name in ("tp_size", "dp_size", "ep_size", "moe_runner_backend", "context_length")
+    }
+
+
+def every_flag():
+    """Map each spelling of each of SGLang's flags to the setting that it fills."""
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return {spelling: action.dest for action in parser._actions for spelling in action.option_strings}
 
 
 def load_rank(flags, rank=0):

@@ -72,13 +72,13 @@ def _is_judged(case: SglangCase) -> bool:
 
 def _harmless_codes(model: Model) -> Iterator[str]:
     """SGLang ties lm_head to the embedding, and its own prefix is `model.`."""
-    head, embedding = (model.matrices[name].codes.origin for name in ("lm_head", model.architecture.embedding))
-    if head == embedding:
+    embedding = model.matrices[model.architecture.embedding].codes.origin
+    if model.matrices["lm_head"].codes.origin == embedding:
         yield "embeddings-tied"
     if embedding.startswith("model."):
-        keys = {name: matrix.codes for name, matrix in model.matrices.items()} | dict(model.tensors)
-        del keys[model.architecture.embedding]
-        if all(array.origin.replace("model.", "backbone.", 1).startswith(name) for name, array in keys.items()):
+        arrays = {name: matrix.codes for name, matrix in model.matrices.items()} | dict(model.tensors)
+        keys = {name: array.origin for name, array in arrays.items() if array.origin != embedding}
+        if all(key.replace("model.", "backbone.", 1).startswith(name) for name, key in keys.items()):
             yield "tensor-misnamed"
 
 

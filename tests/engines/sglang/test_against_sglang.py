@@ -1,0 +1,139 @@
+"""The verdict against SGLang's own parser, kernel choice and loader, run on the CPU."""
+
+import importlib.util
+import multiprocessing
+import shlex
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+
+import ckptfix
+from ckptfix.engines.sglang.flags import GRAMMAR
+from tests.engines.sglang import cpu_loader
+from tests.engines.sglang.sources import SPELLINGS, VERSION, rules, with_config
+from tests.support import CORPUS, GPTQ, NEMOTRON, TRAINED, codes, corpus, shared
+
+pytestmark = pytest.mark.sglang
+
+# These faults show only once the weights are repacked, or the kernel runs.
+AFTER_LOADING = {
+    *("sglang-marlin-expert-share", "sglang-marlin-expert-width", "sglang-marlin-fp8-tiles", "sglang-group-cut"),
+    *("sglang-experts-need-gate", "sglang-integer-linear-unfit", "sglang-flashinfer-drops-biases"),
+}
+NEVER_STORED = ("k_scale", "v_scale", "g_idx", "g_idx_sort_indices", "input_scale")
+GPT_OSS, MXFP4 = "gptoss-square-bf16", "gptoss-square-mxfp4-openai"
+DENSE, NVFP4 = "nemotron-bf16", "nemotron-modelopt049-nvfp4"
+EXPORTS = [
+    "bf16",
+    "fp8-block",
+    "fp8-channel",
+    "int4-awq",
+    "int8",
+    "mxfp8",
+    "nvfp4",
+    "nvfp4-awq",
+    "nvfp4-embedding",
+    "w4a8",
+]
+RUNNERS = ["triton", "marlin", "flashinfer_mxfp4", "humming"]
+FLAGS = [
+    *("--tp 2", "--tp 4", "--tp 8", "--tp 2 --ep 2", "--tp 2 --attn-dp-size 2", "--tp 2 --ep 4", "--dp 2"),
+    *(f"--moe-runner-backend {runner}" for runner in RUNNERS),
+    *("--quantization modelopt", "--quantization awq --dtype bfloat16", "--kv-cache-dtype fp8", "--context-length 1M"),
+    *("--max-model-len 512", "--disable-cuda-graph", "--enable-dp-attention", "--attention-backend torch_native"),
+]
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    """Call a function in the child process that pretends this GPU."""
+    if importlib.util.find_spec("sglang") is None:
+        pytest.skip("SGLang is not installed")
+    with ExitStack() as stack:
+
+        @cache
+        def child(sm):
+            context = multiprocessing.get_context("spawn")
+            return stack.enter_context(ProcessPoolExecutor(1, context, cpu_loader.pretend, (sm,)))
+
+        yield lambda sm, function, *args: child(sm).submit(function, *args).result()
+
+
+def assert_agrees(on_gpu, checkpoint, sm, flags=""):
+    """Return the report, once the loader's first rank is found to bear it out."""
+    words = [*shlex.split(flags), "--skip-tokenizer-init"]
+    report = ckptfix.verify(
+        checkpoint, quick=True, sglang=VERSION, gpu=f"sm{sm}", gpu_memory="80GB", engine_flags=words
+    )
+    loaded = on_gpu(sm, cpu_loader.load_rank, ["--model-path", str(checkpoint), *words])
+    unused = [key for key in loaded.unused_keys if not ("--ep" in flags and ".experts." in key)]
+    fault = loaded.error or unused or [name for name in loaded.unfilled if not name.endswith(NEVER_STORED)]
+    has_sound_files = all(item.rule for item in report.findings if item.severity == "error")
+    if "sglang-quantization-not-judged" in rules(report, "warning"):
+        return report
+    if fault:
+        assert codes(report), fault
+    else:
+        assert rules(report) <= AFTER_LOADING and has_sound_files, report.findings
+        assert report.kernel == loaded.runner
+        working = report.memory.engine_bytes / (report.memory.engine_bytes + report.memory.cache_bytes)
+        assert "--attn-dp-size" in flags or 1 - working == pytest.approx(loaded.static_share, abs=0.002)
+    return report
+
+
+@pytest.mark.parametrize("sm", [80, 90, 100, 120])
+@pytest.mark.parametrize("name", [*CORPUS, *TRAINED[2:5]])
+def test_each_producers_checkpoint(on_gpu, tmp_path, name, sm):
+    assert_agrees(on_gpu, with_config(corpus(name), tmp_path / "copy"), sm)
+
+
+@pytest.mark.parametrize("sm", [80, 90, 100])
+@pytest.mark.parametrize("name", EXPORTS)
+def test_each_recipe_of_modelopt(on_gpu, tmp_path, name, sm):
+    assert_agrees(on_gpu, with_config(shared(f"exports/nemotron-dense-{name}"), tmp_path / "copy"), sm)
+
+
+@pytest.mark.parametrize("flags", FLAGS)
+@pytest.mark.parametrize("name", [GPT_OSS, MXFP4, DENSE, NVFP4])
+def test_each_flag(on_gpu, tmp_path, name, flags):
+    assert_agrees(on_gpu, with_config(corpus(name), tmp_path / "copy"), 90, flags)
+
+
+@pytest.mark.parametrize(("groups", "stops"), [(None, True), (1, False)])
+def test_too_many_mamba_groups_stop_it_and_too_few_load_in_silence(on_gpu, tmp_path, groups, stops):
+    checkpoint = with_config(corpus(DENSE), tmp_path / "copy", mamba_n_groups=groups)
+    assert rules(ckptfix.verify(checkpoint, quick=True, sglang=VERSION)) == {"sglang-mamba-groups-unread"}
+    assert bool(on_gpu(90, cpu_loader.load_rank, ["--model-path", str(checkpoint)]).error) == stops
+
+
+@pytest.mark.parametrize("flags", ["", "--moe-runner-backend marlin", "--quantization gptq_marlin"])
+@pytest.mark.parametrize("target", ["int4", "int8", "humming", "marlin"])
+def test_outputs_for_vllm_fail(on_gpu, out, target, flags):
+    assert ckptfix.convert(GPTQ, out, to=target, vllm="0.34.0").ok
+    assert rules(assert_agrees(on_gpu, out, 90, flags))
+
+
+@pytest.mark.parametrize(("sm", "tp"), [(80, 1), (90, 2), (100, 2), (120, 1)])
+@pytest.mark.parametrize("name", [*CORPUS, *TRAINED, *(f"nemotron-dense-{name}" for name in EXPORTS)])
+def test_what_convert_writes_loads_whole(on_gpu, out, name, sm, tp):
+    source = shared(f"exports/{name}") if "-dense-" in name else corpus(name)
+    report = ckptfix.convert(source, out, sglang=VERSION, gpu=f"sm{sm}", tp=tp, allow_lossy=True)
+    assert report.ok and report.target in ("mxfp4", "modelopt", "bf16"), report.findings
+    assert assert_agrees(on_gpu, out, sm, shlex.join(report.serve[3:])).ok
+
+
+@pytest.mark.parametrize("flags", SPELLINGS)
+def test_sglang_reads_the_flags_alike(on_gpu, flags):
+    report = ckptfix.verify(NEMOTRON, quick=True, sglang=VERSION, engine_flags=flags)
+    ours = {"tp_size": report.deployment.tp, "dp_size": report.deployment.dp, "ep_size": 2 * report.deployment.ep}
+    ours |= {"moe_runner_backend": report.deployment.moe_backend, "context_length": report.memory.context_length}
+    assert on_gpu(90, cpu_loader.parsed, ["--model-path", "any", *shlex.split(flags)]) == ours
+
+
+def test_each_flag_that_we_read_is_sglangs_and_no_other_is_taken_for_it(on_gpu):
+    settings = on_gpu(90, cpu_loader.every_flag)
+    assert {name for name in GRAMMAR.spellings if not name.startswith("--no-")} - settings.keys() == set()
+    mistaken = {name for name in settings if settings.get(GRAMMAR.long_name(name)) != settings[name]}
+    assert mistaken == set()
