@@ -51,9 +51,9 @@ OPERATION: tuple[Code, ...] = (
     Code(
         "not-for-vllm",
         "warning",
-        "vLLM does not serve this layout; it is for other engines.",
+        "The engine does not serve this layout of this model; it is for others.",
         "",
-        by_converting("For vLLM, leave out --to.", without=("--to",)),
+        by_converting("For an output that it serves, leave out --to.", without=("--to",)),
     ),
     Code(
         "scale-per-expert",
