@@ -24,6 +24,6 @@ def judged(name, folder, **card):
 
 
 def assert_estimated(memory, measured):
-    """The estimate against SGLang's own figures."""
-    assert memory.weight_bytes == pytest.approx(measured["weight_bytes"], rel=0.05)
-    assert memory.context_tokens == pytest.approx(measured["tokens"], rel=0.05)
+    """The estimate against SGLang's own figures. That for the weights includes the kernels that it loads with them."""
+    assert memory.weight_bytes == pytest.approx(measured["weight_bytes"], rel=0.06)
+    assert memory.context_tokens == pytest.approx(measured["tokens"], rel=0.02)
