@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ckptfix.engines.gpus import AMD, GIB, MIB, UNKNOWN, Card
@@ -72,7 +73,7 @@ class Deployment:
         """Whether the version says nothing of its age. A build from source with no tags is 0.1.devN or 0.0.0.devN."""
         return (self.engine_version or "").startswith((NIGHTLY, "0.1.dev", "0.0.0"))
 
-    @property
+    @cached_property
     def version(self) -> tuple[int, int, int]:
         """The engine's; the newest known one where there is no telling, and the first engine's where there is none."""
         newest = NEWEST_VERSIONS[self.engine or next(iter(ENGINE_TITLES))]

@@ -96,7 +96,7 @@ def test_convert_ignores_a_rule(out):
 
 
 def test_every_rule_has_an_id_of_its_own_and_words_that_need_no_case():
-    described = [rule for engine in ENGINES for rule in engine.describe_rules()]
+    described = [rule for engine in ENGINES.values() for rule in engine.describe_rules()]
     assert len(described) == len(RULES) and not RULES.keys() & CODES.keys()
     assert [rule.name for rule in described if "{" in rule.summary + rule.fix] == []
 

@@ -1,6 +1,7 @@
 """One kind of module in vLLM: its release, and how its ranks share it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from ckptfix.engines.case import Case
 from ckptfix.engines.vllm.releases import nearest_release
@@ -23,7 +24,7 @@ class VllmCase(Case):
     def loader(self) -> Loader:
         return self.server.loader
 
-    @property
+    @cached_property
     def release(self) -> int:
         return nearest_release(self.deployment)
 
