@@ -311,8 +311,8 @@ CONFIG: tuple[Code, ...] = (
         "dtype-float16",
         "warning",
         "The config asks for float16, in which this family overflows.",
-        "vLLM refuses that for MXFP4, and in other formats the activations are reported to overflow.",
-        by_converting("Serve with --dtype bfloat16, or relabel it:"),
+        "MXFP4 takes only bfloat16, and in other formats the activations are reported to overflow.",
+        by_converting("In vLLM, serving with --dtype bfloat16 will do. For any engine, relabel it:"),
         "automatic",
     ),
     Code(

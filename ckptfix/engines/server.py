@@ -10,7 +10,7 @@ from ckptfix.engines.gpus import GIB
 from ckptfix.formats.schemes import ceil_div
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.model import Model
-from ckptfix.storage.documents import whole_number
+from ckptfix.storage.documents import Document, whole_number
 
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
 _CACHE_FAULTS = ("kv-cache-unsupported", "kv-scales-uncalibrated", "kv-scale-too-small", "kv-scales-missing")
@@ -31,6 +31,11 @@ class Server(ABC):
     @property
     @abstractmethod
     def mamba_state_dtype(self) -> str: ...
+
+    @property
+    def config(self) -> Document:
+        """The model's, as the engine has it."""
+        return self.model.config
 
     @property
     def attention_ranks(self) -> int:
@@ -86,7 +91,7 @@ class Server(ABC):
     @property
     def longest_context(self) -> int | None:
         """What the model allows, where its config says."""
-        return whole_number(self.model.config.get("max_position_embeddings"))
+        return whole_number(self.config.get("max_position_embeddings"))
 
     @property
     def offloaded_bytes(self) -> int:

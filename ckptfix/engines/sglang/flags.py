@@ -45,21 +45,6 @@ GRAMMAR = Grammar(
     },
 )
 
-REMOVED = {
-    "--disable-cuda-graph": "--disable-decode-cuda-graph and --disable-prefill-cuda-graph",
-    "--enable-dp-attention": "--attn-dp-size",
-}
-"""The flags that 1.0 took out, each with what replaces it."""
-FROM_VLLM = {
-    "--max-model-len": "--context-length",
-    "--max-num-seqs": "--max-running-requests",
-    "--max-num-batched-tokens": "--chunked-prefill-size",
-    "--gpu-memory-utilization": "--mem-fraction-static",
-    "--enable-expert-parallel": EP_SIZE,
-    "--moe-backend": RUNNER,
-    "--enforce-eager": REMOVED["--disable-cuda-graph"],
-}
-
 
 def on_runner(runner: str | None) -> Workaround:
     """Return the workaround that names the experts' runner, or leaves it to SGLang."""

@@ -49,7 +49,7 @@ _SMALL_BATCH = {"--chunked-prefill-size": 2048, "--max-running-requests": 32}
 _UNSEEN_BYTES = 1150 * MIB
 """What the driver and CUDA's context take before SGLang looks at the free memory."""
 _COLLECTIVE_BYTES = 1 * GIB
-_STATES_OF_A_REQUEST = 5
+STATES_OF_A_REQUEST = 5
 _USEFUL_CONTEXT, _SHORTEST_CONTEXT = 4096, 1024
 
 
@@ -137,7 +137,9 @@ class Pools:
             ratio = server.fraction("--mamba-full-memory-ratio") or 0.9
             asked = server.count("--max-mamba-cache-size") or (is_uncached and server.count("--max-running-requests"))
             states = asked or int(cache * ratio / (1 + ratio)) // state - 1
-            cache = cache - (states + 1) * state if states >= (1 if is_uncached else _STATES_OF_A_REQUEST) else 0
+            cache = (
+                cache - (states + 1) * state if asked or states >= (1 if is_uncached else STATES_OF_A_REQUEST) else 0
+            )
         tokens = max(0, int(cache / _token_bytes(server)))
         return min(tokens, server.count("--max-total-tokens") or tokens)
 

@@ -29,6 +29,15 @@ def _unread_kv_scales(case: SglangCase) -> list[str]:
 
 RULES = (
     SglangRule(
+        "sglang-architectures-absent",
+        "engine-cannot-load",
+        lambda c: c.is_once and not c.server.config.get("architectures"),
+        "{engine} finds the model's class by the config's architectures, and there are none.",
+        known_from="loader",
+        where=config_key("architectures"),
+        config_repair=lambda c: {"architectures": [c.family.model_class]},
+    ),
+    SglangRule(
         "sglang-unknown-method",
         "engine-cannot-load",
         lambda c: c.quantized and _is_unknown_method(c),

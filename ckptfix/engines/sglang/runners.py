@@ -1,7 +1,9 @@
 """The MoE runner that each format gets, given the one that the server was told or has chosen for the family."""
 
+from ckptfix.engines.rule import config_key
 from ckptfix.engines.sglang.flags import on_runner
 from ckptfix.engines.sglang.rule import AT_RUNNER, SglangCase, SglangRule
+from ckptfix.engines.workaround import dropping
 from ckptfix.remedies import by_converting
 
 TRITON, MARLIN_RUNNER = "triton", "marlin"
@@ -78,6 +80,15 @@ RULES = (
         where=AT_RUNNER,
         workaround=lambda c: on_runner(MARLIN_RUNNER if c.format == "nvfp4" else TRITON),
         fix="Another runner takes that size.",
+    ),
+    SglangRule(
+        "sglang-runner-lacks-deepep",
+        "flag-conflict",
+        lambda c: c.kernel in (MARLIN_RUNNER, CUTLASS) and c.server.choice("--moe-a2a-backend") == "deepep",
+        "Neither Marlin nor FlashInfer CUTLASS takes tokens from DeepEP.",
+        known_from="loader",
+        where=config_key("--moe-a2a-backend"),
+        workaround=dropping("--moe-a2a-backend", default="none"),
     ),
     SglangRule(
         "sglang-inputs-rounded-uncalibrated",

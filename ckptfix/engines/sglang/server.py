@@ -33,10 +33,11 @@ class SglangServer(Server):
     @property
     def config(self) -> Document:
         """The model's, with the settings that the command overrides."""
-        overrides = {}
-        with suppress(ValueError, RecursionError):
-            overrides = section(json.loads(flags.value_of(self.deployment.engine_flags, OVERRIDES) or "{}"))
-        return self.model.config | overrides
+        with suppress(ValueError, RecursionError):  # A rule reports that.
+            return self.model.config | section(
+                json.loads(flags.value_of(self.deployment.engine_flags, OVERRIDES) or "{}")
+            )
+        return self.model.config
 
     @property
     def config_dtype(self) -> str | None:
@@ -68,12 +69,12 @@ class SglangServer(Server):
     def context_length(self) -> int:
         return max(1, self.count("--context-length") or self.longest_context or _DEFAULT_LENGTH)
 
-    def attention_backends(self) -> list[str]:
-        """Return those that the command names, for either phase."""
+    def attention_backends(self) -> dict[str, str]:
+        """Return those that the command names, for either phase, by their flags."""
         names = ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend")
-        return [backend for name in names if (backend := self.choice(name))]
+        return {name: backend for name in names if (backend := self.choice(name))}
 
     def captures_graphs(self, phase: str) -> bool:
         """Whether CUDA graphs are made for `prefill`, or for `decode`."""
         is_off = self.has(f"--disable-{phase}-cuda-graph") or self.choice(f"--cuda-graph-backend-{phase}") == "disabled"
-        return not (is_off or "torch_native" in self.attention_backends())
+        return not (is_off or "torch_native" in self.attention_backends().values())

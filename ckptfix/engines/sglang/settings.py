@@ -1,8 +1,9 @@
 """Faults in the flags of `sglang serve`."""
 
 from ckptfix.engines.rule import config_key
-from ckptfix.engines.sglang.flags import FROM_VLLM, REMOVED
-from ckptfix.engines.sglang.rule import RELEASE, SglangCase, SglangRule
+from ckptfix.engines.sglang.memory import STATES_OF_A_REQUEST
+from ckptfix.engines.sglang.refusals import refused_flags
+from ckptfix.engines.sglang.rule import SglangCase, SglangRule
 from ckptfix.engines.workaround import Workaround, dropping, setting
 
 ALLOWS_LONG_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
@@ -16,11 +17,6 @@ _OTHER_READINGS = {
     "fp8": ("modelopt_fp4", "nvfp4_online"),
     "compressed-tensors": ("w8a8_int8", "w8a8_fp8"),
 }
-
-
-def _refused_flags(case: SglangCase) -> list[str]:
-    refused = FROM_VLLM | (REMOVED if case.deployment.release >= RELEASE else {})
-    return [f"{name} (use {other})" for name, other in refused.items() if case.is_once and case.server.has(name)]
 
 
 def _replaces_method(case: SglangCase) -> bool:
@@ -44,18 +40,30 @@ def _without_quantization(case: SglangCase) -> Workaround | None:
 
 def _exceeds_model_length(case: SglangCase) -> bool:
     server = case.server
-    is_allowed = server.is_on(ALLOWS_LONG_CONTEXT) or server.config != case.model.config
+    is_allowed = server.is_on(ALLOWS_LONG_CONTEXT) or any(
+        server.config.get(key) != case.model.config.get(key) for key in ("rope_scaling", "rope_parameters")
+    )
     return case.is_once and not is_allowed and server.context_length > (server.longest_context or 0) > 0
+
+
+def _has_too_few_states(case: SglangCase) -> bool:
+    is_few = case.server.count("--max-mamba-cache-size") in range(STATES_OF_A_REQUEST)
+    return case.traits.role == "in_proj" and is_few and not case.server.has("--disable-radix-cache")
+
+
+def on_triton_attention(case: SglangCase) -> Workaround:
+    """Return the workaround that puts Triton in the place of each attention backend that the command names."""
+    return Workaround(dict.fromkeys(case.server.attention_backends(), "triton"))
 
 
 RULES = (
     SglangRule(
         "sglang-flag-refused",
         "flag-conflict",
-        lambda c: bool(_refused_flags(c)),
-        "{engine} stops at these flags, which are vLLM's or were removed.",
+        lambda c: c.is_once and any(refused_flags(c.deployment)),
+        "{engine} stops at these flags, which are misspelled, are vLLM's, or were removed.",
         known_from="loader",
-        where=_refused_flags,
+        where=lambda c: list(refused_flags(c.deployment)),
         fix="Give SGLang's own flags in their place.",
     ),
     SglangRule(
@@ -106,10 +114,11 @@ RULES = (
     ),
     SglangRule(
         "sglang-cache-not-judged",
-        "kv-cache-unsupported",
+        "engine-fault",
         lambda c: c.is_attention and c.server.kv_cache_dtype not in (*_JUDGED_CACHES, *_CACHES_OF_VLLM),
         "ckptfix has not judged this --kv-cache-dtype.",
         where=_AT_CACHE,
+        severity="warning",
         fix="Check the server with ckptfix probe.",
     ),
     SglangRule(
@@ -123,5 +132,32 @@ RULES = (
         where=config_key("--context-length"),
         workaround=lambda c: setting("--context-length", c.server.longest_context),
         fix=f"{ALLOWS_LONG_CONTEXT}=1 lifts the limit, for a model that was trained for more.",
+    ),
+    SglangRule(
+        "sglang-replicas-with-attention-dp",
+        "flag-conflict",
+        lambda c: c.is_once and c.deployment.dp > 1 and c.server.attention_replicas > 1,
+        "{engine} takes --dp-size or --attn-dp-size, and not both.",
+        known_from="loader",
+        where=config_key("--dp-size", "--attn-dp-size"),
+        fix="Leave one out.",
+    ),
+    SglangRule(
+        "sglang-attention-needs-hopper",
+        "flag-conflict",
+        lambda c: c.is_attention and c.generation < 90 and "trtllm_mha" in c.server.attention_backends().values(),
+        "{engine} has trtllm_mha only from sm_90.",
+        known_from="loader",
+        where=lambda c: list(c.server.attention_backends()),
+        workaround=on_triton_attention,
+        fix="With none named, SGLang chooses one that suits the GPU.",
+    ),
+    SglangRule(
+        "sglang-too-few-mamba-states",
+        "flag-conflict",
+        _has_too_few_states,
+        f"With prefix caching, one request takes {STATES_OF_A_REQUEST} Mamba states, and the cache has fewer.",
+        where=config_key("--max-mamba-cache-size"),
+        fix="Raise it, or leave it out.",
     ),
 )

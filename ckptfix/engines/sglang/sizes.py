@@ -10,6 +10,7 @@ from ckptfix.engines.sglang.runners import MARLIN_RUNNER, TRTLLM
 from ckptfix.remedies import by_converting
 
 FORCES_FP8_MARLIN = "SGLANG_FORCE_FP8_MARLIN"
+_OTHER_TP = "Choose another --tp. With CKPTFIX_SGLANG set, ckptfix inspect lists those that work."
 _PAD = by_converting("Run ckptfix convert with the same --tp, which pads:", without=("--to",))
 
 
@@ -65,6 +66,18 @@ def _integer_linear_unfit(case: SglangCase) -> bool:
 
 RULES = (
     SglangRule(
+        "sglang-stages-without-layers",
+        "parallel-impossible",
+        lambda c: (
+            c.is_once
+            and c.server.stages > len({part.name.rpartition(".")[0] for part in c.model.architecture.sublayers})
+        ),
+        "There are more pipeline stages than layers.",
+        known_from="loader",
+        where=config_key("--pp-size"),
+        fix="Choose fewer.",
+    ),
+    SglangRule(
         "sglang-parts-of-tp",
         "parallel-impossible",
         lambda c: bool(_uneven_parts_of_tp(c)),
@@ -80,6 +93,7 @@ RULES = (
         summary="The heads of attention or of Mamba do not divide among the ranks.",
         known_from="loader",
         where=_uneven_heads,
+        fix=_OTHER_TP,
     ),
     SglangRule(
         "sglang-mamba-groups-uneven",
@@ -89,6 +103,7 @@ RULES = (
         summary="The Mamba groups do not divide among the ranks. Only a dense model's ranks can share a single one.",
         known_from="loader",
         where=config_key("n_groups"),
+        fix=_OTHER_TP,
     ),
     SglangRule(
         "sglang-experts-uneven",
@@ -98,6 +113,7 @@ RULES = (
         summary="The experts do not divide among the ranks of EP.",
         known_from="loader",
         where=lambda c: [c.family.expert_count_key],
+        fix=_OTHER_TP,
     ),
     SglangRule(
         "sglang-intermediate-uneven",

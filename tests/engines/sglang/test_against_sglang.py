@@ -11,6 +11,7 @@ import pytest
 
 import ckptfix
 from ckptfix.engines.sglang.flags import GRAMMAR
+from ckptfix.engines.sglang.refusals import FROM_VLLM
 from tests.engines.sglang import cpu_loader
 from tests.engines.sglang.sources import SPELLINGS, VERSION, rules, with_config
 from tests.support import CORPUS, GPTQ, NEMOTRON, TRAINED, codes, corpus, shared
@@ -43,6 +44,9 @@ FLAGS = [
     *(f"--moe-runner-backend {runner}" for runner in RUNNERS),
     *("--quantization modelopt", "--quantization awq --dtype bfloat16", "--kv-cache-dtype fp8", "--context-length 1M"),
     *("--max-model-len 512", "--disable-cuda-graph", "--enable-dp-attention", "--attention-backend torch_native"),
+    *("-tp 2", "--tensor_parallel_size 2", "--dtype bf16", "--mamba-ssm-dtype auto", "--tool-call-parser openai"),
+    *("--moe-runner-backend flashinfer-cutlass", "--reasoning-parser nemotron_v3", "--attention-backend TRITON_ATTN"),
+    *("--tp 2 --attn-dp-size 2 --dp 2", "--pp-size 8", "--json-model-override-args none"),
 ]
 
 
@@ -135,5 +139,6 @@ def test_sglang_reads_the_flags_alike(on_gpu, flags):
 def test_each_flag_that_we_read_is_sglangs_and_no_other_is_taken_for_it(on_gpu):
     settings = on_gpu(90, cpu_loader.every_flag)
     assert {name for name in GRAMMAR.spellings if not name.startswith("--no-")} - settings.keys() == set()
+    assert [name for name in FROM_VLLM if any(spelling.startswith(name) for spelling in settings)] == []
     mistaken = {name for name in settings if settings.get(GRAMMAR.long_name(name)) != settings[name]}
     assert mistaken == set()

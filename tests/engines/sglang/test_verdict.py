@@ -75,6 +75,12 @@ def test_fp8_linears_are_a_warning_and_on_marlin_their_sizes_an_error(out, tmp_p
     [
         ("nemotron", {"mamba_n_groups": None}, "sglang-mamba-groups-unread", {"mamba_n_groups": 2}),
         ("gpt-oss", {"swiglu_alpha": 1.5}, "sglang-settings-renamed", {"hidden_act_alpha": 1.5}),
+        (
+            "nemotron",
+            {"architectures": None},
+            "sglang-architectures-absent",
+            {"architectures": ["NemotronHForCausalLM"]},
+        ),
         ("gpt-oss", {"dtype": "float16"}, "sglang-config-dtype", {"dtype": "bfloat16"}),
     ],
 )
@@ -101,7 +107,7 @@ def test_nemotron_may_be_tied_and_spelled_as_sglang_spells_it(nemotron):
         del tensors["lm_head.weight"]
         for name in list(tensors):
             tensors[name.replace("backbone.", "model.")] = tensors.pop(name)
-    assert codes(ckptfix.verify(checkpoint, quick=True)) == {"embeddings-tied", "tensor-misnamed"}
+    assert codes(ckptfix.verify(checkpoint, quick=True, vllm="0.34")) == {"embeddings-tied", "tensor-misnamed"}
     assert verify(checkpoint).ok
 
 
@@ -111,6 +117,7 @@ def test_nemotron_may_be_tied_and_spelled_as_sglang_spells_it(nemotron):
         ("bf16", "--moe-runner-backend flashinfer_cutlass", "sm90", "flashinfer-drops-biases", "triton"),
         ("mxfp4", "--moe-runner-backend marlin --port 1", "sm80", "runner-unfit", "--port 1"),
         ("mxfp4", "--attention-backend flashinfer", "sm90", "attention-lacks-sinks", "--attention-backend triton"),
+        ("mxfp4", "--decode-attention-backend trtllm_mha", "sm80", "attention-needs-hopper", "backend triton"),
         ("mxfp4", "--kv-cache-dtype fp8", "sm90", "cache-name-refused", "--kv-cache-dtype fp8_e4m3"),
         ("mxfp4", "--quantization awq --port 1", "sm90", "quantization-mismatch", "--port 1"),
         ("mxfp4", "--context-length 1M", "sm90", "longer-than-model", "--context-length 131072"),
@@ -127,6 +134,13 @@ def test_a_flag_that_fails_is_corrected_in_the_printed_command(synthetic, scheme
     ("flags", "rule"),
     [
         ("--max-model-len 512", "sglang-flag-refused"),
+        ("-tp 2", "sglang-flag-refused"),
+        ("--tensor_parallel_size 2", "sglang-flag-refused"),
+        ("--tool-call-parser openai", "sglang-flag-refused"),
+        ("--json-model-override-args none", "sglang-flag-refused"),
+        ("""--context-length 1M --json-model-override-args '{"other": 1}'""", "sglang-longer-than-model"),
+        ("--tp 2 --attn-dp-size 2 --dp 2", "sglang-replicas-with-attention-dp"),
+        ("--pp-size 4", "sglang-stages-without-layers"),
         ("--tp 2 --ep 2", "sglang-dense-experts-under-ep"),
         ("--tp 8", "sglang-heads-uneven"),
         ("--tp 2 --attn-dp-size 4", "sglang-parts-of-tp"),
@@ -134,6 +148,22 @@ def test_a_flag_that_fails_is_corrected_in_the_printed_command(synthetic, scheme
 )
 def test_other_faults_of_the_command(flags, rule):
     assert rules(verify(REFERENCE, flags)) == {rule}
+
+
+@pytest.mark.parametrize(
+    ("flags", "rule"),
+    [("--max-mamba-cache-size 4", "too-few-mamba-states"), ("--moe-a2a-backend deepep", "runner-lacks-deepep")],
+)
+def test_faults_of_nemotrons_command(nemotron, flags, rule):
+    assert rules(verify(nemotron("nvfp4"), flags, "h100")) == {f"sglang-{rule}"}
+
+
+def test_gpt_oss_is_never_tied_and_so_needs_its_lm_head(out):
+    assert verify(with_config(REFERENCE, out, tie_word_embeddings=True)).ok
+    (out / "model.safetensors.index.json").unlink(missing_ok=True)
+    with editing_tensors(out) as tensors:
+        del tensors["lm_head.weight"]
+    assert codes(verify(out)) == {"embeddings-tied"}
 
 
 def test_a_large_fallback_is_loud_and_the_lossy_target_is_only_offered(out):

@@ -7,8 +7,10 @@ from ckptfix.engines.sglang.flags import EP_SIZE, on_runner
 from ckptfix.engines.sglang.profile import SglangProfile
 from ckptfix.engines.sglang.rule import SglangCase, SglangRule
 from ckptfix.engines.sglang.runners import CUTLASS, FLASHINFER_MXFP4, MARLIN_RUNNER, TRITON, TRTLLM
+from ckptfix.engines.sglang.settings import on_triton_attention
 from ckptfix.engines.workaround import dropping, setting
 from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, has_usual_attention_factor
+from ckptfix.models.model import Model
 from ckptfix.remedies import by_converting
 from ckptfix.storage.documents import Document
 
@@ -45,6 +47,11 @@ def _unread_settings(case: SglangCase) -> Document:
     wanted["hidden_act"] = "silu"
     read = {"hidden_act_alpha": SWIGLU_ALPHA, "num_experts_per_tok": 4, "hidden_act": "silu"} | config
     return {key: value for key, value in wanted.items() if case.is_once and read[key] != value}
+
+
+def _harmless_codes(model: Model) -> tuple[str, ...]:
+    """SGLang never ties this family, and so uses the lm_head that is stored."""
+    return ("embeddings-tied",) if model.matrices["lm_head"].codes.origin.startswith("lm_head.") else ()
 
 
 def _suspect(traits: CheckpointTraits) -> Suspect | None:
@@ -141,12 +148,14 @@ _SETTINGS = (
     SglangRule(
         "sglang-attention-lacks-sinks",
         "flag-conflict",
-        lambda c: c.is_attention and any(name not in _ATTENTION_WITH_SINKS for name in c.server.attention_backends()),
+        lambda c: (
+            c.is_attention and any(name not in _ATTENTION_WITH_SINKS for name in c.server.attention_backends().values())
+        ),
         "gpt-oss's attention has sinks, so {engine} stops at any backend but triton, trtllm_mha, fa3 and fa4.",
         known_from="loader",
-        where=config_key("--attention-backend"),
-        workaround=setting("--attention-backend", "triton"),
-        fix="Name one of those, or none.",
+        where=lambda c: list(c.server.attention_backends()),
+        workaround=on_triton_attention,
+        fix="With none named, SGLang chooses one that suits the GPU.",
     ),
     SglangRule(
         "sglang-fp8-cache-on-ampere",
@@ -166,5 +175,6 @@ PROFILE = SglangProfile(
     tool_parser="gpt-oss",
     default_runner=_default_runner,
     own_rules=(*_LOADING, *_SETTINGS),
+    harmless_codes=_harmless_codes,
     suspect=_suspect,
 )
