@@ -37,12 +37,7 @@ _CHOICES = {
     "--dtype": ("auto", "half", "float16", "bfloat16", "float", "float32"),
     "--mamba-ssm-dtype": ("float32", "bfloat16", "float16"),
 }
-_VALUES_OF_VLLM = {
-    ("--tool-call-parser", "openai"): "gpt-oss",
-    ("--reasoning-parser", "openai_gptoss"): "gpt-oss",
-    ("--reasoning-parser", "nemotron_v3"): "nemotron_3",
-    ("--attention-backend", "triton_attn"): "triton",
-}
+_VALUES_OF_VLLM = {("--attention-backend", "triton_attn"): "triton"}
 _LOWER_CASE = (RUNNER, "--attention-backend", "--kv-cache-dtype")
 
 

@@ -1,5 +1,7 @@
 """Faults in the flags of `sglang serve`."""
 
+from collections.abc import Mapping
+
 from ckptfix.engines.rule import config_key
 from ckptfix.engines.sglang.memory import STATES_OF_A_REQUEST
 from ckptfix.engines.sglang.refusals import refused_flags
@@ -54,6 +56,25 @@ def _has_too_few_states(case: SglangCase) -> bool:
 def on_triton_attention(case: SglangCase) -> Workaround:
     """Return the workaround that puts Triton in the place of each attention backend that the command names."""
     return Workaround(dict.fromkeys(case.server.attention_backends(), "triton"))
+
+
+def parser_rule(name: str, parsers: Mapping[str, str]) -> SglangRule:
+    """Return a family's rule for the parsers that have other names in vLLM, given SGLang's name for each."""
+
+    def corrections(case: SglangCase) -> dict[str, str]:
+        given = {flag: case.server.choice(flag) for flag in ("--reasoning-parser", "--tool-call-parser")}
+        return {flag: parsers[parser] for flag, parser in given.items() if case.is_once and parser in parsers}
+
+    return SglangRule(
+        name,
+        "flag-conflict",
+        lambda case: bool(corrections(case)),
+        "That is vLLM's name for the parser, at which {engine} stops.",
+        known_from="loader",
+        where=lambda case: list(corrections(case)),
+        workaround=lambda case: Workaround(corrections(case)),
+        fix=f"SGLang calls it {' or '.join(dict.fromkeys(parsers.values()))}.",
+    )
 
 
 RULES = (

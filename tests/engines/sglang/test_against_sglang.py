@@ -44,8 +44,8 @@ FLAGS = [
     *(f"--moe-runner-backend {runner}" for runner in RUNNERS),
     *("--quantization modelopt", "--quantization awq --dtype bfloat16", "--kv-cache-dtype fp8", "--context-length 1M"),
     *("--max-model-len 512", "--disable-cuda-graph", "--enable-dp-attention", "--attention-backend torch_native"),
-    *("-tp 2", "--tensor_parallel_size 2", "--dtype bf16", "--mamba-ssm-dtype auto", "--tool-call-parser openai"),
-    *("--moe-runner-backend flashinfer-cutlass", "--reasoning-parser nemotron_v3", "--attention-backend TRITON_ATTN"),
+    *("-tp 2", "--tensor_parallel_size 2", "--dtype bf16", "--mamba-ssm-dtype auto"),
+    *("--moe-runner-backend flashinfer-cutlass", "--attention-backend TRITON_ATTN"),
     *("--tp 2 --attn-dp-size 2 --dp 2", "--pp-size 8", "--json-model-override-args none"),
 ]
 
@@ -103,6 +103,16 @@ def test_each_recipe_of_modelopt(on_gpu, tmp_path, name, sm):
 @pytest.mark.parametrize("name", [GPT_OSS, MXFP4, DENSE, NVFP4])
 def test_each_flag(on_gpu, tmp_path, name, flags):
     assert_agrees(on_gpu, with_config(corpus(name), tmp_path / "copy"), 90, flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), [(GPT_OSS, "--tool-call-parser openai"), (DENSE, "--reasoning-parser nemotron_v3")]
+)
+def test_the_parsers_of_vllm_are_corrected_and_those_suggested_exist(on_gpu, tmp_path, name, flags):
+    checkpoint = with_config(corpus(name), tmp_path / "copy")
+    corrected = assert_agrees(on_gpu, checkpoint, 90, flags).remedy.command[3:]
+    suggested = ckptfix.verify(checkpoint, quick=True, sglang=VERSION).suggested_flags
+    assert all(assert_agrees(on_gpu, checkpoint, 90, shlex.join(words)).ok for words in (corrected, suggested))
 
 
 @pytest.mark.parametrize(("groups", "stops"), [(None, True), (1, False)])

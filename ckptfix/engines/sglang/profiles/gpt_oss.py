@@ -7,7 +7,7 @@ from ckptfix.engines.sglang.flags import EP_SIZE, on_runner
 from ckptfix.engines.sglang.profile import SglangProfile
 from ckptfix.engines.sglang.rule import SglangCase, SglangRule
 from ckptfix.engines.sglang.runners import CUTLASS, FLASHINFER_MXFP4, MARLIN_RUNNER, TRITON, TRTLLM
-from ckptfix.engines.sglang.settings import on_triton_attention
+from ckptfix.engines.sglang.settings import on_triton_attention, parser_rule
 from ckptfix.engines.workaround import dropping, setting
 from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, has_usual_attention_factor
 from ckptfix.models.model import Model
@@ -113,6 +113,7 @@ _LOADING = (
 )
 
 _SETTINGS = (
+    parser_rule("sglang-openai-parsers-refused", {"openai": "gpt-oss", "openai_gptoss": "gpt-oss"}),
     SglangRule(
         "sglang-settings-renamed",
         "setting-ignored",

@@ -10,6 +10,7 @@ from ckptfix.engines.sglang.methods import MIXED, has_nvfp4
 from ckptfix.engines.sglang.profile import SglangProfile
 from ckptfix.engines.sglang.rule import SglangCase, SglangRule
 from ckptfix.engines.sglang.runners import CUTLASS, MARLIN_RUNNER, TRTLLM
+from ckptfix.engines.sglang.settings import parser_rule
 from ckptfix.engines.sglang.sizes import runs_fp8_on_marlin
 from ckptfix.models.families.nemotron_h import FAMILY, MAMBA_SIZE_KEYS
 from ckptfix.models.model import Model
@@ -83,6 +84,7 @@ def _harmless_codes(model: Model) -> Iterator[str]:
 
 
 _SETTINGS = (
+    parser_rule("sglang-v3-parser-refused", {"nemotron_v3": "nemotron_3"}),
     SglangRule(
         "sglang-mamba-groups-unread",
         "setting-ignored",
