@@ -62,7 +62,7 @@ def parser_rule(name: str, parsers: Mapping[str, str]) -> SglangRule:
     """Return a family's rule for the parsers that have other names in vLLM, given SGLang's name for each."""
 
     def corrections(case: SglangCase) -> dict[str, str]:
-        given = {flag: case.server.choice(flag) for flag in ("--reasoning-parser", "--tool-call-parser")}
+        given = {flag: case.server.choice(flag) or "" for flag in ("--reasoning-parser", "--tool-call-parser")}
         return {flag: parsers[parser] for flag, parser in given.items() if case.is_once and parser in parsers}
 
     return SglangRule(
