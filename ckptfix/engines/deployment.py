@@ -11,6 +11,7 @@ from ckptfix.remedies import Flags, flags_of
 
 ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 """By the setting that holds each one's release. Where several are installed, the first is taken."""
+DEFAULT_ENGINE = next(iter(ENGINE_TITLES))
 NEWEST_VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
 NIGHTLY = "nightly"
 DETECTABLE = (*ENGINE_TITLES, "gpu")
@@ -76,7 +77,7 @@ class Deployment:
     @cached_property
     def version(self) -> tuple[int, int, int]:
         """The engine's; the newest known one where there is no telling, and the first engine's where there is none."""
-        newest = NEWEST_VERSIONS[self.engine or next(iter(ENGINE_TITLES))]
+        newest = NEWEST_VERSIONS[self.engine or DEFAULT_ENGINE]
         text = newest if self.is_unnumbered_build else self.engine_version or newest
         numbers = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", text)
         assert numbers is not None
@@ -191,7 +192,7 @@ class Deployment:
             origin = self.origins.get(name)
             is_default = name not in DETECTABLE and value == getattr(Deployment, name)
             # The user's command may have named the engine, and only its flags are repeated.
-            is_implied = name == self.engine and name != Deployment().engine and self.has_users_command
+            is_implied = name == self.engine and name != DEFAULT_ENGINE and self.has_users_command
             if origin in ("flag", "environment") or (origin == "recorded" and not is_default) or is_implied:
                 chosen[name] = _SPELLINGS_OF_NONE.get(name) if value is None else value
         return flags_of(**chosen)

@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import Any
 
 from ckptfix.engines.deployment import (
+    DEFAULT_ENGINE,
     ENGINE_SETTINGS,
     ENGINE_TITLES,
     NEWEST_VERSIONS,
@@ -229,6 +230,6 @@ def resolve_deployment(
 
 def options_for_server(engine: str | None, version: str | None) -> dict[str, str]:
     """Return the option with which a command is for a running server's engine, unless that is the usual one."""
-    if engine is None or engine == Deployment().engine:
+    if engine is None or engine == DEFAULT_ENGINE:
         return {}
     return {engine: version if version and _VERSION.fullmatch(version) else NEWEST_VERSIONS[engine]}

@@ -44,7 +44,7 @@ class Trial(ABC, Generic[AnyCase]):
         """Whether these experts' kernel reads input scales."""
 
     @abstractmethod
-    def memory(self) -> Memory:
+    def estimate_memory(self) -> Memory:
         """Estimate what the fullest GPU holds."""
 
     @abstractmethod
@@ -74,6 +74,10 @@ class Trial(ABC, Generic[AnyCase]):
     @cached_property
     def cases(self) -> list[AnyCase]:
         return self.make_cases()
+
+    @cached_property
+    def memory(self) -> Memory:
+        return self.estimate_memory()
 
     @cached_property
     def met(self) -> list[tuple[Rule[AnyCase], AnyCase]]:

@@ -66,7 +66,7 @@ def _worked_around(trial: Trial[AnyCase], ignored: Container[str]) -> tuple[Tria
 def _at_larger_tp(trial: Trial[AnyCase]) -> Remedy | None:
     for tp in (degree for degree in _TP_DEGREES if degree > trial.deployment.tp):
         larger = _worked_around(trial.on(replace(trial.deployment, tp=tp)), ())[0]
-        if larger.memory().fits and not any(rule.code == "parallel-impossible" for rule in larger.rules):
+        if larger.memory.fits and not any(rule.code == "parallel-impossible" for rule in larger.rules):
             needs_converting = any(rule.is_error for rule in larger.rules)
             remedy = by_converting if needs_converting else by_verifying
             return remedy(f"As they are, they fit from TP {tp}:", "--tp", str(tp))
@@ -75,7 +75,7 @@ def _at_larger_tp(trial: Trial[AnyCase]) -> Remedy | None:
 
 def _fitted(trial: Trial[AnyCase], ignored: Container[str]) -> tuple[Trial[AnyCase], list[Finding], list[Finding]]:
     """Return the trial under flags that fit its card, what did not fit before, and the corrections made."""
-    if (fits := trial.memory().fits) is None:
+    if (fits := trial.memory.fits) is None:
         return trial, [], []
     if not fits:
         return trial, [trial.weights_do_not_fit(_at_larger_tp(trial))], []
@@ -106,7 +106,7 @@ def judge(trial: Trial[AnyCase], ignored: Container[str]) -> Verdict:
         overruled_codes=tuple(trial.overruled_codes()),
         unfit_matrices=tuple(name for rule, case in trial.met if rule.avoided_in_bf16 for name in _linears(case)),
         config_repairs={key: value for rule, case in trial.met for key, value in rule.config_repair(case).items()},
-        memory=trial.memory(),
+        memory=trial.memory,
         workaround=corrected.deployment if corrections or fitted else None,
         corrections=fold([*corrections, *fitted]),
     )

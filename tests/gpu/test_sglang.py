@@ -9,7 +9,6 @@ import lzma
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -38,6 +37,7 @@ from ckptfix.workers import Team
 from tests.engines.sglang import memory_cases
 from tests.gpu.bench import HERE, cosines, is_trained, outside_pytest
 from tests.gpu.test_probe import PROMPTS, START_LIMIT_S, ask
+from tests.loopback import free_port
 from tests.support import cli_command, config_of, corpus, editing_json
 
 pytestmark = pytest.mark.gpu
@@ -120,12 +120,6 @@ def prepare(case, folder, sglang):
         return checkpoint, ckptfix.verify(checkpoint, sglang=sglang, moe_backend=backend, engine_flags=flags)
 
 
-def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return free.getsockname()[1]
-
-
 @contextmanager
 def running(command, log, env=None):
     with log.open("w") as output:
@@ -206,7 +200,7 @@ def recorded_probe(url, expected, recording):
 def serve_and_measure(case, checkpoint, verdict, results):
     port, log, expected = free_port(), results / f"{case.name}.log", results / f"{case.name}.expected.json"
     url, figures = f"http://127.0.0.1:{port}", {"command": verdict.serve, "predicted_runner": verdict.kernel}
-    with running([*verdict.serve, "--port", str(port)], log, verdict.serve_env | case.env) as server:
+    with running([*verdict.serve, "--port", port], log, verdict.serve_env | case.env) as server:
         if not case.stops_with:
             save_expected_values(case, checkpoint, expected)
         prompts = prompts_of(checkpoint)
@@ -241,7 +235,7 @@ def test_memory_is_as_estimated(sglang, results, tmp_path, name):
     report, port = memory_cases.judged(name, tmp_path), free_port()
     url, log = f"http://127.0.0.1:{port}", results / f"memory-{name}.log"
     command = [*report.serve, *PLAIN_KERNELS.split(), "--load-format", "dummy", "--skip-server-warmup"]
-    with running([*command, "--port", str(port)], log) as server:
+    with running([*command, "--port", port], log) as server:
         assert happens(server, lambda: ask(url, "/v1/models")), log.read_text()[-3000:]
         usage = json.loads(ask(url, "/server_info")["reply"])["internal_states"][0]["memory_usage"]
     measured = {"weight_bytes": round(usage["weight"] * (1 << 30)), "tokens": usage["token_capacity"]}

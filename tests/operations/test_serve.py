@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import pytest
 import ckptfix
 from ckptfix.operations import supervision
 from tests import layouts
+from tests.loopback import free_port
 from tests.support import EXAMPLE, GPTQ, NEMOTRON, ROOT, cli_command, codes, editing_tensors, files_of, fixture
 
 
@@ -51,12 +51,6 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return str(free.getsockname()[1])
 
 
 @pytest.fixture

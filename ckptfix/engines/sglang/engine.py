@@ -8,10 +8,9 @@ from ckptfix.engines.base import BaseEngine
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.interface import CheckpointTraits, Requirements, RuleDescription, Suspect
-from ckptfix.engines.kernel_sizes import HUMMING, MARLIN
+from ckptfix.engines.kernel_sizes import HUMMING, MARLIN, NVFP4_GROUP
 from ckptfix.engines.sglang import memory
 from ckptfix.engines.sglang.flags import EP_SIZE, GRAMMAR, RUNNER
-from ckptfix.engines.sglang.methods import NVFP4_GROUP
 from ckptfix.engines.sglang.profile import SglangProfile
 from ckptfix.engines.sglang.profiles import PROFILES
 from ckptfix.engines.sglang.rule import RELEASE

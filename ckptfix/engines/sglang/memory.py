@@ -137,9 +137,9 @@ class Pools:
             ratio = server.fraction("--mamba-full-memory-ratio") or 0.9
             asked = server.count("--max-mamba-cache-size") or (is_uncached and server.count("--max-running-requests"))
             states = asked or int(cache * ratio / (1 + ratio)) // state - 1
-            cache = (
-                cache - (states + 1) * state if asked or states >= (1 if is_uncached else STATES_OF_A_REQUEST) else 0
-            )
+            if not asked and states < (1 if is_uncached else STATES_OF_A_REQUEST):
+                return 0
+            cache -= (states + 1) * state
         tokens = max(0, int(cache / _token_bytes(server)))
         return min(tokens, server.count("--max-total-tokens") or tokens)
 

@@ -1,11 +1,11 @@
 """The quantization methods and labels that SGLang refuses, whatever the family."""
 
+from ckptfix.engines.kernel_sizes import NVFP4_GROUP
 from ckptfix.engines.modules import module_classes
 from ckptfix.engines.rule import AT_METHOD, config_key, stored
 from ckptfix.engines.sglang.rule import SglangCase, SglangRule
 from ckptfix.models.model import PLUGIN_DIALECTS
 
-NVFP4_GROUP = 16
 MIXED = "MIXED_PRECISION"
 _ALGORITHMS = ("FP8", "NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "MXFP8", MIXED)
 _FIRST_GENERATION = {"FP8": 89, "MXFP8": 100}

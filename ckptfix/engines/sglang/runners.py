@@ -2,6 +2,7 @@
 
 from ckptfix.engines.rule import config_key
 from ckptfix.engines.sglang.flags import on_runner
+from ckptfix.engines.sglang.methods import MIXED
 from ckptfix.engines.sglang.rule import AT_RUNNER, SglangCase, SglangRule
 from ckptfix.engines.workaround import dropping
 from ckptfix.remedies import by_converting
@@ -32,9 +33,11 @@ def _for_modelopt_nvfp4(case: SglangCase, wanted: str | None) -> str | None:
         offered: tuple[str, ...] = (MARLIN_RUNNER,)
     else:
         offered = (TRTLLM, CUTLASS, MARLIN_RUNNER) if case.generation == 100 else (CUTLASS, MARLIN_RUNNER)
-    if case.algorithm == "MIXED_PRECISION" and not case.traits.has_input_scale:
+    if case.algorithm == MIXED and not case.traits.has_input_scale:
         offered = (MARLIN_RUNNER,)
-    return offered[0] if wanted is None else wanted if wanted in offered else None
+    if wanted is None:
+        return offered[0]
+    return wanted if wanted in offered else None
 
 
 def choose_runner(case: SglangCase, wanted: str | None) -> str | None:

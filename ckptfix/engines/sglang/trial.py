@@ -46,7 +46,7 @@ class SglangTrial(Trial[SglangCase]):
     def _pools(self) -> Pools:
         return Pools(self.server, weight_bytes(self.server, self.cases, held_bytes))
 
-    def memory(self) -> Memory:
+    def estimate_memory(self) -> Memory:
         return self._pools.summary()
 
     def weights_do_not_fit(self, fix: Remedy | None) -> Finding:

@@ -2,12 +2,13 @@
 
 from fnmatch import fnmatchcase
 
+from ckptfix.engines.kernel_sizes import NVFP4_GROUP
 from ckptfix.engines.rule import AT_METHOD, config_key, stored
 from ckptfix.engines.vllm.case import VllmCase
 from ckptfix.engines.vllm.flags import on_backend
 from ckptfix.engines.vllm.kernels import quantizes_activations
 from ckptfix.engines.vllm.releases import before, since
-from ckptfix.engines.vllm.requirements import FIRST_WITH_PLUGIN, FIRST_WITH_QUANTIZED_LM_HEAD, NVFP4_GROUP
+from ckptfix.engines.vllm.requirements import FIRST_WITH_PLUGIN, FIRST_WITH_QUANTIZED_LM_HEAD
 from ckptfix.engines.vllm.rule import UPGRADE, VllmRule
 from ckptfix.remedies import by_converting
 from ckptfix.storage.documents import section, texts

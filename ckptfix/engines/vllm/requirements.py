@@ -5,11 +5,10 @@ from math import lcm
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import Requirements
-from ckptfix.engines.kernel_sizes import HUMMING, MARLIN
+from ckptfix.engines.kernel_sizes import HUMMING, MARLIN, NVFP4_GROUP
 from ckptfix.engines.vllm.releases import nearest_release
 from ckptfix.formats.schemes import Mxfp4
 
-NVFP4_GROUP = 16
 TRTLLM_WIDTH = 256
 """FlashInfer TRTLLM pads the experts' width to a multiple of this at run time."""
 FIRST_TO_PAD_SHARES = 24

@@ -48,7 +48,7 @@ class VllmTrial(Trial[VllmCase]):
         weights = weight_bytes(self.server, self.cases, held_bytes)
         return Budget(self.server, weights, self.deployment.card.memory or 0)
 
-    def memory(self) -> Memory:
+    def estimate_memory(self) -> Memory:
         budget = self._budget
         return budget.summary() if budget.card_bytes else on_unknown_card(self.server, budget.weight_bytes)
 
