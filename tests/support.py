@@ -197,7 +197,7 @@ def streamed_logits(folder, input_ids):
     with runner.computing(Team(1)):
         run = runner.Runner(load(locate(folder)).model, prompts, "cpu", Team(1))
         hidden = run.final_hidden(Progress())
-        return torch.cat([run.logits(hidden[:, block]) for block in run.token_blocks()], 1).view(*input_ids.shape, -1)
+        return torch.cat(list(run.logits(hidden)), 1).view(*input_ids.shape, -1)
 
 
 def median_cosine(logits, wanted):

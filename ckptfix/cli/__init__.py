@@ -3,6 +3,9 @@
 import gc
 import os
 
+# A checkpoint's description, and torch, are millions of objects that all stay alive.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
 
 def _import_numpy_without_blas_threads() -> None:
     """ckptfix multiplies no matrices in numpy, and BLAS would start a spinning thread for every core of the host."""
@@ -20,5 +23,9 @@ def main() -> None:
     from ckptfix.cli.app import run
 
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
-    run()
+    try:
+        run()
+    finally:
+        gc.freeze()  # Or the interpreter would search everything once more on its way out.

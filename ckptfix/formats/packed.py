@@ -1,5 +1,7 @@
 """A matrix in memory, still packed, and the two things done with one: decoding it and comparing it."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from ckptfix.formats.memory import contiguous
 from ckptfix.formats.schemes import Dense, Format, ceil_div, round_up
 
 _CACHE_LINE = 64
+_BAND_LINES = 64
 _DECODER = "lines.decode_stretch"
 _KERNEL_KINDS = {
     **{"f32": kernels.F32, "bf16": kernels.BF16, "f16": kernels.F16, "f8_e5m2": kernels.E5M2},
@@ -40,6 +43,28 @@ class Packed:
     def rows(self, cut: slice) -> "Packed":
         scales, zeros = (None if part is None else part[cut] for part in (self.scales, self.zeros))
         return Packed(self.format, self.codes[cut], scales, zeros, self.group_of_column, self.column_factors)
+
+    def _columns(self, cut: slice) -> "Packed":
+        """The cut starts on a word and on a group."""
+        size, per_word = self.format.group_size, self.format.codes_per_word
+        is_in_order = size and self.group_of_column is None
+        groups = slice(cut.start // size, ceil_div(cut.stop, size)) if is_in_order else slice(None)
+        scales, zeros = (None if part is None else part[:, groups] for part in (self.scales, self.zeros))
+        order, factors = (None if part is None else part[cut] for part in (self.group_of_column, self.column_factors))
+        codes = self.codes[:, cut.start // per_word : cut.stop // per_word]
+        return Packed(self.format, codes, scales, zeros, order, factors)
+
+    def bands(self, weights: int) -> Iterator[tuple[slice, slice, "Packed"]]:
+        """Cut the matrix into bands of about so many weights that each lie together in memory, with their places."""
+        (rows, columns), whole = self.shape, slice(None)
+        if is_column_major(self.codes):
+            step = round_up(ceil_div(weights, rows), math.lcm(self.format.group_size or 1, _BAND_LINES))
+            for cut in (slice(start, start + step) for start in range(0, columns, step)):
+                yield whole, cut, self._columns(cut)
+        else:
+            step = round_up(ceil_div(weights, columns), _BAND_LINES)
+            for cut in (slice(start, start + step) for start in range(0, rows, step)):
+                yield cut, whole, self.rows(cut)
 
 
 class Sums(NamedTuple):

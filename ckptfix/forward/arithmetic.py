@@ -90,19 +90,23 @@ class Range:
     lost_energy: float = 0.0
     """By clipping and rounding together."""
 
-    def add(self, name: str, allowed: float, inputs: torch.Tensor) -> None:
-        """Count these values against the scale `name`, which leaves room for values up to `allowed`."""
+    def of(self, name: str, allowed: float, inputs: torch.Tensor) -> "Range":
+        """Measure these values against the scale `name`, which leaves room for values up to `allowed`."""
         parts = (inputs, (inputs.abs() - allowed).clamp_min(0), quantized(inputs, self.format, allowed) - inputs)
         sums = [part.double().square().sum() for part in parts]
-        largest, energy, clipped, lost = torch.stack([inputs.abs().amax().double(), *sums]).tolist()
-        is_worst = largest / allowed >= self.largest / self.allowed
+        largest, *energies = torch.stack([inputs.abs().amax().double(), *sums]).tolist()
+        return Range(self.slot, self.format, self.is_cache, [name], largest, allowed, *energies)
+
+    def add(self, other: "Range") -> None:
+        """Count the other's values too."""
+        is_worst = other.largest / other.allowed >= self.largest / self.allowed
         if is_worst:
-            self.largest, self.allowed = largest, allowed
-        if name not in self.scales:
-            self.scales.insert(0 if is_worst else len(self.scales), name)
-        self.energy += energy
-        self.clipped_energy += clipped
-        self.lost_energy += lost
+            self.largest, self.allowed = other.largest, other.allowed
+        new = [name for name in other.scales if name not in self.scales]
+        self.scales = [*new, *self.scales] if is_worst else [*self.scales, *new]
+        self.energy += other.energy
+        self.clipped_energy += other.clipped_energy
+        self.lost_energy += other.lost_energy
 
 
 class Arithmetic:
@@ -111,6 +115,20 @@ class Arithmetic:
     def __init__(self, variants: Sequence[Variant], measures_ranges: bool) -> None:
         self.variants = tuple(variants)
         self.ranges: dict[tuple[str, str, bool], Range] | None = {} if measures_ranges else None
+
+    def fork(self) -> "Arithmetic":
+        """Return one for another thread, with no ranges yet."""
+        return Arithmetic(self.variants, self.ranges is not None)
+
+    def join(self, forked: "Arithmetic") -> None:
+        """Count what a fork has measured."""
+        for item in (forked.ranges or {}).values():
+            self._count(item)
+
+    def _count(self, item: Range) -> None:
+        assert self.ranges is not None
+        key = (item.slot.module, item.slot.role, item.is_cache)
+        self.ranges.setdefault(key, Range(item.slot, item.format, item.is_cache)).add(item)
 
     def even_owners(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.arange(len(self.variants), device=rows.device).repeat_interleave(len(rows) // len(self.variants))
@@ -140,8 +158,7 @@ class Arithmetic:
 
     def _measure(self, empty: Range, name: str, allowed: float, values: torch.Tensor) -> None:
         if self.ranges is not None and len(values):
-            key = (empty.slot.module, empty.slot.role, empty.is_cache)
-            self.ranges.setdefault(key, empty).add(name, allowed, values)
+            self._count(empty.of(name, allowed, values))
 
     def entering(self, slot: Slot, matrix: Matrix, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         """The inputs as the projection's kernel sees them."""

@@ -59,7 +59,7 @@ _WEIGHTS_ONLY = -1
 
 
 def _widened(values: torch.Tensor, width: int) -> torch.Tensor:
-    return torch.nn.functional.pad(values, (0, width - values.shape[-1]))
+    return values if width == values.shape[-1] else torch.nn.functional.pad(values, (0, width - values.shape[-1]))
 
 
 def _lengths(values: torch.Tensor) -> torch.Tensor:
@@ -165,19 +165,18 @@ class _SideBySide:
         )
         return own, after
 
-    def _head(self, own: torch.Tensor, given: torch.Tensor) -> None:
-        theirs = require_finite(_HEAD, self.theirs.logits(given), _REFERENCE)[0]
-        ours = require_finite(_HEAD, self.ours.logits(self._inputs(own, given)))
-        wanted, centred = theirs.log_softmax(-1), _centred(theirs)
+    def _head(self, theirs: torch.Tensor, ours: torch.Tensor, control: torch.Tensor | None = None) -> None:
+        theirs, ours = require_finite(_HEAD, theirs, _REFERENCE)[0], require_finite(_HEAD, ours)
+        wanted, centred, ours_centred = theirs.log_softmax(-1), _centred(theirs), _centred(ours)
         self.losses.add(ours[_OWN])
         self.reference_losses.add(theirs)
         self.figures[_HEAD].add(
-            added=_errors(_centred(ours[_WEIGHTS_ONLY]), centred),
-            harm=_errors(_centred(ours[_SERVED]), centred),
-            settings=_errors(ours[_WEIGHTS_ONLY], self.control.logits(given)[0]) if self.control else None,
-            drift=_errors(_centred(ours[_OWN]), centred),
+            added=_errors(ours_centred[_WEIGHTS_ONLY], centred),
+            harm=_errors(ours_centred[_SERVED], centred),
+            settings=None if control is None else _errors(ours[_WEIGHTS_ONLY], control[0]),
+            drift=_errors(ours_centred[_OWN], centred),
             kl=(wanted.exp() * (wanted - ours[_OWN].log_softmax(-1))).sum(-1).clamp_min(0),
-            cosine=torch.cosine_similarity(_centred(ours[_OWN]), centred, dim=-1).clamp(-1, 1),
+            cosine=torch.cosine_similarity(ours_centred[_OWN], centred, dim=-1).clamp(-1, 1),
             same=ours[_OWN].argmax(-1) == theirs.argmax(-1),
         )
 
@@ -191,8 +190,9 @@ class _SideBySide:
         for index in range(len(self.ours.sublayers)):
             own, given = self._step(index, own, given)
             self.progress.advance(self.ours.stored_bytes(index) + self.theirs.stored_bytes(index))
-        for block in self.ours.token_blocks():
-            self._head(own[:, block], given[:, block])
+        sides = [self.theirs.logits(given), self.ours.logits(self._inputs(own, given))]
+        for logits in zip(*sides, *([self.control.logits(given)] if self.control else []), strict=True):
+            self._head(*logits)
 
     def _judge_sublayer(self, outcome: Outcome, name: str, kind: str, limit: float) -> None:
         figures = self.figures[name]

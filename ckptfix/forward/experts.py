@@ -6,7 +6,7 @@ from contextlib import closing
 import torch
 
 from ckptfix.forward.arithmetic import Arithmetic
-from ckptfix.forward.weights import Weights, fetch
+from ckptfix.forward.weights import multiply, side_by_side, tensor
 from ckptfix.models.matrix import Matrix, can_fuse, fuse
 from ckptfix.models.model import Model
 from ckptfix.models.slots import ExpertGroup
@@ -27,38 +27,40 @@ class StreamedExperts(torch.nn.Module):
         self.activate = activation
         self.routing: torch.Tensor | None = None
 
-    def _matrices(self, expert: int) -> list[Matrix]:
-        return [self.model.matrices[self.expert_group.matrix(expert, role)] for role in self.expert_group.roles]
+    def _matrix(self, expert: int, role: str) -> Matrix:
+        return self.model.matrices[self.expert_group.matrix(expert, role)]
 
-    def _fetch(self, expert: int, device: torch.device) -> list[Weights]:
-        *first, down = self._matrices(expert)
+    def _project(self, rows: torch.Tensor, matrix: Matrix, owners: torch.Tensor) -> torch.Tensor:
+        result = multiply(rows, matrix)
+        if matrix.bias is not None:
+            result += tensor(matrix.bias, rows.device) * self.arithmetic.rows_with("expert_biases", owners)
+        return self.arithmetic.stored(result, owners)
+
+    def _run(self, expert: int, rows: torch.Tensor, owners: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
+        def entering(role: str, inputs: torch.Tensor) -> torch.Tensor:
+            slot = self.model.architecture.matrices[self.expert_group.matrix(expert, role)]
+            return arithmetic.entering(slot, self._matrix(expert, role), inputs, owners)
+
+        first = [self._matrix(expert, role) for role in self.expert_group.input_roles]
         if len(first) == 2 and can_fuse(*first):
             first = [fuse(first[0], first[1])]  # Mostly the very matrix that is stored, and far quicker to read.
-        return [fetch(matrix, device) for matrix in (*first, down)]
-
-    def _entering(self, expert: int, role: str, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
-        name = self.expert_group.matrix(expert, role)
-        return self.arithmetic.entering(self.model.architecture.matrices[name], self.model.matrices[name], rows, owners)
-
-    def _project(self, rows: torch.Tensor, weights: Weights, owners: torch.Tensor) -> torch.Tensor:
-        result = rows @ weights.values.T
-        if weights.bias is not None:
-            result = result + weights.bias * self.arithmetic.rows_with("expert_biases", owners)
-        return self.arithmetic.stored(result, owners)
+        inputs = [entering(role, rows) for role in self.expert_group.input_roles]
+        halves = [self._project(given, matrix, owners) for given, matrix in zip(inputs, first, strict=False)]
+        inner = entering("down_proj", self.activate(torch.stack(halves, -1).flatten(1)))
+        return self._project(inner, self._matrix(expert, "down_proj"), owners)
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         """`hidden` is [tokens, width]; `chosen` and `shares` are the router's experts and weights, [tokens, top k]."""
         self.routing = chosen
-        result, all_owners = torch.zeros_like(hidden), self.arithmetic.even_owners(hidden)
-        used = torch.unique(chosen).tolist()
-        with closing(self.team.stream(lambda expert: self._fetch(expert, hidden.device), used)) as decoded:
-            for expert, (*first, down) in zip(used, decoded, strict=True):
-                tokens, places = (chosen == expert).nonzero(as_tuple=True)
-                owners = all_owners[tokens]
-                inputs = [
-                    self._entering(expert, role, hidden[tokens], owners) for role in self.expert_group.input_roles
-                ]
-                halves = [self._project(rows, weights, owners) for rows, weights in zip(inputs, first, strict=False)]
-                inner = self._entering(expert, "down_proj", self.activate(torch.stack(halves, -1).flatten(1)), owners)
-                result.index_add_(0, tokens, self._project(inner, down, owners) * shares[tokens, places, None])
+        result, owners = torch.zeros_like(hidden), self.arithmetic.even_owners(hidden)
+
+        def run(expert: int) -> tuple[torch.Tensor, torch.Tensor, Arithmetic]:
+            (tokens, places), own = (chosen == expert).nonzero(as_tuple=True), self.arithmetic.fork()
+            return tokens, self._run(expert, hidden[tokens], owners[tokens], own) * shares[tokens, places, None], own
+
+        # Sums are taken here and in order, so that they do not depend on which thread is first.
+        with closing(side_by_side(self.team, run, torch.unique(chosen).tolist())) as outputs:
+            for tokens, output, arithmetic in outputs:
+                result.index_add_(0, tokens, output)
+                self.arithmetic.join(arithmetic)
         return result

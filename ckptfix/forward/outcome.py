@@ -59,7 +59,7 @@ class NotFinite(Exception):
 
 def require_finite(name: str, values: torch.Tensor, side: str = "The") -> torch.Tensor:
     """Return the values, or raise NotFinite."""
-    if not values.isfinite().all():
+    if not torch.stack(values.aminmax()).isfinite().all():  # Both are NaN if any value is.
         raise NotFinite(name, side)
     return values
 
@@ -69,8 +69,8 @@ def _run_batch(runner: Runner, losses: Losses, progress: Progress) -> None:
     for index, sublayer in enumerate(runner.sublayers):
         hidden = require_finite(sublayer.name, hidden + runner.update(index, hidden).values)
         progress.advance(runner.stored_bytes(index))
-    for block in runner.token_blocks():
-        losses.add(require_finite("lm_head", runner.logits(hidden[:, block])[0]))
+    for logits in runner.logits(hidden):
+        losses.add(require_finite("lm_head", logits[0]))
 
 
 def run_alone(model: Model, prompts: Prompts, setting: Setting, activity: str = "Running the forward pass") -> Outcome:

@@ -12,7 +12,7 @@ from ckptfix.findings import CkptfixError, EnvironmentFailure, Refusal, finding
 from ckptfix.forward.arithmetic import EXACT, Arithmetic, Range, Variant, to_bf16
 from ckptfix.forward.experts import StreamedExperts
 from ckptfix.forward.prompts import Prompts
-from ckptfix.forward.weights import fetch, tensor
+from ckptfix.forward.weights import fetch, multiply, side_by_side, tensor
 from ckptfix.models.layers import build_layers
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
@@ -21,7 +21,9 @@ from ckptfix.progress import Progress
 from ckptfix.storage.documents import Document
 from ckptfix.workers import Team
 
-_LOGITS_AT_ONCE = 1 << 25
+_LOGITS_AT_ONCE = 1 << 26
+"""Of each variant. The head is decoded again for each such block."""
+_LOGITS_IN_CACHE = 1 << 20
 _HEAD_WEIGHTS_AT_ONCE = 1 << 24
 
 
@@ -203,21 +205,26 @@ class Runner:
             progress.advance(self.stored_bytes(index))
         return hidden
 
-    def token_blocks(self) -> list[slice]:
-        """Few enough tokens at a time for their logits to fit in memory."""
-        step = max(1, _LOGITS_AT_ONCE // self.head.shape[0])
-        return [slice(start, start + step) for start in range(0, sum(self.prompts.lengths), step)]
+    def logits(self, hidden: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Yield [variants, tokens, vocabulary] for so few tokens at a time that the passes over them stay in cache."""
+        vocabulary = self.head.shape[0]
+        for block in torch.split(hidden, max(1, _LOGITS_AT_ONCE // vocabulary), 1):
+            bands = self._logit_bands(block)
+            step = max(1, _LOGITS_IN_CACHE // vocabulary)
+            for start in range(0, block.shape[1], step):
+                yield torch.cat([band[:, start : start + step] for band in bands], -1)
+            del bands  # Before the next are made.
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def _logit_bands(self, hidden: torch.Tensor) -> list[torch.Tensor]:
         rows = self._normed(self.model.architecture.final_norm, hidden).reshape(-1, self.width)
         rows = self._entering("lm_head", None, (rows,))
-        vocabulary, step = self.head.shape[0], max(1, _HEAD_WEIGHTS_AT_ONCE // self.width)
-        logits = rows.new_empty(len(rows), vocabulary)
-        bands = [slice(start, min(start + step, vocabulary)) for start in range(0, vocabulary, step)]
-        with closing(self.team.stream(lambda band: fetch(self.head.rows(band), self.device), bands)) as decoded:
-            for band, weights in zip(bands, decoded, strict=True):
-                logits[:, band] = self.arithmetic.stored(rows @ weights.values.T)
-        return logits.view(*hidden.shape[:2], vocabulary)
+        step = max(1, _HEAD_WEIGHTS_AT_ONCE // self.width)
+
+        def band(start: int) -> torch.Tensor:
+            logits = self.arithmetic.stored(multiply(rows, self.head.rows(slice(start, start + step))))
+            return logits.view(*hidden.shape[:2], -1)
+
+        return list(side_by_side(self.team, band, range(0, self.head.shape[0], step)))
 
 
 def _assign(module: Any, name: str, value: torch.Tensor | None) -> None:

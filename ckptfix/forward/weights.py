@@ -1,6 +1,7 @@
-"""Bring a model's lazy weights to the device, as float32."""
+"""Bring a model's lazy weights to the device, as float32, and multiply by them."""
 
 import threading
+from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ from ckptfix.formats.schemes import Dense, Fp8, Integer, Mxfp4, Nvfp4, ScaledFp4
 from ckptfix.models.matrix import Matrix
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.numeric import floats
+from ckptfix.workers import Item, Result, Team
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E5M2": torch.float8_e5m2}
 # Decoding in torch takes several times the memory of its result, so threads read side by side but decode in turn.
 _DECODING = threading.Lock()
+_BAND_WEIGHTS = 1 << 20
 
 
 class Weights(NamedTuple):
@@ -59,12 +62,45 @@ def decode_on_device(packed: Packed, device: torch.device) -> torch.Tensor:
     return definitions.integer(codes, scheme.bits, scales, zeros, _sent(order, device).long())
 
 
+def _decoded(packed: Packed, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return _sent(decode(packed), device)
+    with _DECODING:
+        return decode_on_device(packed, device)
+
+
 def fetch(matrix: Matrix, device: torch.device) -> Weights:
     """Decode a matrix onto the device as [out, in], in either memory order. Any thread may call this."""
-    if device.type == "cpu":
-        values = _sent(matrix.decoded("F32").read(), device)
-    else:
-        packed = matrix.load()
-        with _DECODING:
-            values = decode_on_device(packed, device)
+    values = _decoded(matrix.load(), device)
     return Weights(values, None if matrix.bias is None else tensor(matrix.bias, device))
+
+
+def multiply(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    """Return rows x the matrix's transpose, with no bias. Any thread may call this.
+
+    A CPU decodes a band at a time, and uses it while it is still in the cache.
+    """
+    packed = matrix.load()
+    if not rows.is_cpu:
+        return rows @ _decoded(packed, rows.device).T
+    result = rows.new_zeros(len(rows), matrix.shape[0])
+    for outputs, inputs, band in packed.bands(_BAND_WEIGHTS):
+        result[:, outputs].addmm_(rows[:, inputs], _decoded(band, rows.device).T)
+    return result
+
+
+def side_by_side(
+    team: Team, function: Callable[[Item], Result], items: Iterable[Item]
+) -> Generator[Result, None, None]:
+    """Give each item a thread, and torch no more. Its own threads share out a narrow product badly, and then spin."""
+    threads = torch.get_num_threads()
+
+    def alone(item: Item) -> Result:
+        torch.set_num_threads(1)  # Each thread has a setting of its own.
+        return function(item)
+
+    torch.set_num_threads(1)
+    try:
+        yield from team.stream(alone, items)
+    finally:
+        torch.set_num_threads(threads)

@@ -48,8 +48,7 @@ def _predictions(runner: Runner, losses: Losses, progress: Progress) -> list[lis
     progress.start("Running the forward pass", runner.total_bytes())
     hidden = runner.final_hidden(progress)
     tops: list[list[Top]] = [[] for _ in hidden]
-    for block in runner.token_blocks():
-        variants = runner.logits(hidden[:, block])
+    for variants in runner.logits(hidden):
         losses.add(variants[0])
         for own, logits in zip(tops, variants, strict=True):
             if not logits.isfinite().all():

@@ -10,7 +10,7 @@ import torch
 import ckptfix
 from ckptfix.findings import EnvironmentFailure, UsageError
 from ckptfix.formats.floats import FP4_VALUES
-from ckptfix.forward import experts, runner, weights
+from ckptfix.forward import runner, weights
 from ckptfix.forward.arithmetic import quantized
 from ckptfix.forward.prompts import choose_prompts
 from ckptfix.models.layers import nemotron_h
@@ -79,6 +79,8 @@ def test_padded_outputs_give_them_too(name, to, out):
 def test_it_equals_transformers_whole_model_beyond_the_corpus(synthetic, family, settings, monkeypatch):
     monkeypatch.setattr(runner, "_LOGITS_AT_ONCE", 256 * 50)
     monkeypatch.setattr(runner, "_HEAD_WEIGHTS_AT_ONCE", 320 * 100)
+    monkeypatch.setattr(runner, "_LOGITS_IN_CACHE", 256 * 7)
+    monkeypatch.setattr(weights, "_BAND_WEIGHTS", 1)
     folder = synthetic(family, "bf16", time_step_min=1e-9, **settings)
     ids = torch.randint(256, (2, 80), generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(
@@ -136,23 +138,35 @@ def test_the_decoder_for_gpus_equals_the_one_for_cpus(name):
 
 
 def test_only_routed_experts_are_decoded_and_few_are_held_at_once(synthetic, monkeypatch):
-    alive, counts = weakref.WeakSet(), []
+    alive, counts, decoded = weakref.WeakSet(), [], weights._decoded
 
-    def counting(matrix, device):
-        fetched = weights.fetch(matrix, device)
-        alive.add(fetched.values)
+    def counting(packed, device):
+        values = decoded(packed, device)
+        alive.add(values)
         counts.append(len(alive))
-        return fetched
+        return values
 
-    monkeypatch.setattr(experts, "fetch", counting)
-    monkeypatch.setattr(runner, "fetch", counting)
+    monkeypatch.setattr(weights, "_decoded", counting)
     folder = synthetic("gpt-oss", "nvfp4", layers=3, num_local_experts=16)
     streamed_logits(folder, torch.tensor([[5]]))
     assert len(counts) == 3 * (4 + 1 + 2 * 2) + 1  # Attention, the router and two experts in each layer; the head.
     counts.clear()
     streamed_logits(folder, torch.arange(200)[None])
     assert len(counts) > 3 * 16 * 2
-    assert max(counts) <= 1 + 4 * 2  # The router, and the experts in use or next in line.
+    assert max(counts) <= 1 + 4 * 2  # The router, and the experts in use.
+
+
+def test_the_ranges_do_not_depend_on_the_number_of_workers():
+    two, five = (forward(support.TRAINED_EXAMPLE, workers=count).forward for count in (2, 5))
+    assert two.input_ranges and two == five
+
+
+@pytest.mark.parametrize("folder", [support.EXAMPLE, support.GPTQ, NEMOTRON], ids=lambda folder: folder.name)
+def test_a_product_taken_in_bands_equals_the_whole_one(folder, monkeypatch):
+    monkeypatch.setattr(weights, "_BAND_WEIGHTS", 1)
+    for matrix in load(locate(folder)).model.matrices.values():
+        rows = torch.randn(3, matrix.shape[1], generator=torch.Generator().manual_seed(0))
+        torch.testing.assert_close(weights.multiply(rows, matrix), rows @ weights.fetch(matrix, CPU).values.T)
 
 
 @pytest.mark.parametrize("name", [name for name in support.CORPUS if "bf16" not in name])
