@@ -9,6 +9,8 @@ COPY pyproject.toml README.md LICENSE /tmp/ckptfix/
 COPY ckptfix /tmp/ckptfix/ckptfix
 # This also installs the plugin. vLLM's own torch and transformers meet the extra.
 RUN python3 -m pip install --no-cache-dir '/tmp/ckptfix[forward]' && rm -r /tmp/ckptfix
+# For every host with AVX2, so that no new container compiles.
+RUN python3 -m ckptfix.precompile
 
 # Mount a volume here, or every new container converts again.
 ENV CKPTFIX_MODEL_CACHE=/models/ckptfix

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -31,6 +33,12 @@ _SMALL = {
     },
 }
 _COMMON = {"vocab_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+
+
+def pytest_sessionstart(session):
+    """Small jobs compile nothing, so without this the tests would run only the plain definitions."""
+    if not hasattr(session.config, "workerinput"):
+        subprocess.run([sys.executable, "-m", "ckptfix.precompile"], check=True, stdout=subprocess.DEVNULL)
 
 
 @pytest.fixture(autouse=True)

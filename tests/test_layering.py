@@ -33,7 +33,7 @@ LAYERS = [
     {"plugin", "probe"},
     {"operations"},
     {"cli"},
-    {"__init__", "__main__"},
+    {"__init__", "__main__", "precompile"},
 ]
 HOMES = {
     "vllm": ("plugin/",),

@@ -1,5 +1,6 @@
 """The package as it is installed: its wheel, its kernel cache, and its public names."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import zipfile
 
 import pytest
 
-from tests.support import EXAMPLE, REFERENCE, ROOT, run_cli
+from tests.support import EXAMPLE, ROOT, TRAINED_EXAMPLE, TRAINED_REFERENCE, run_cli
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,9 @@ def test_the_wheel_has_its_types_licence_and_entry_points(unpacked_wheel):
     assert "[vllm.general_plugins]\nckptfix = ckptfix.plugin:register" in (about / "entry_points.txt").read_text()
 
 
-def test_kernels_are_cached_where_neither_the_install_nor_the_home_folder_is_writable(unpacked_wheel, tmp_path):
+@pytest.fixture
+def fresh_container(unpacked_wheel, tmp_path):
+    """The environment of an install with no kernels, where neither it nor the home folder is writable."""
     # A file in a folder's place stops root too, as permissions would not.
     for blocked in (unpacked_wheel / "ckptfix" / "formats" / "kernels" / "__pycache__", tmp_path / "home"):
         blocked.touch()
@@ -39,14 +42,23 @@ def test_kernels_are_cached_where_neither_the_install_nor_the_home_folder_is_wri
         "TMPDIR": str(tmp_path),
         "PYTHONPROFILEIMPORTTIME": "1",
     }
-    env |= dict.fromkeys(("XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "CKPTFIX_CACHE_DIR"), "")
+    return env | dict.fromkeys(("XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "CKPTFIX_CACHE_DIR"), "")
+
+
+def test_the_demo_compiles_nothing_in_a_fresh_container_and_prints_the_same(fresh_container, tmp_path):
+    converting = run_cli("convert", TRAINED_EXAMPLE, "out", env=fresh_container, cwd=tmp_path)
+    arguments = ("verify", "out", "--reference", TRAINED_REFERENCE, "--json", "--report", "r.html")
+    cold, warm = (run_cli(*arguments, env=env, cwd=tmp_path) for env in (fresh_container, {}))
+    assert (converting.returncode, cold.returncode) == (0, 0) and cold.stdout == warm.stdout
+    assert " numpy\n" in cold.stderr and " numba\n" not in converting.stderr + cold.stderr
+
+
+def test_kernels_are_cached_where_neither_the_install_nor_the_home_folder_is_writable(fresh_container, tmp_path):
+    script = "from ckptfix.formats import kernels; assert kernels.available('shuffles.join_byte_lines', 10**9)"
 
     def compiles():
-        done = run_cli(
-            "verify", EXAMPLE, "--reference", REFERENCE, "--vllm", "none", "--report", "r.html", env=env, cwd=tmp_path
-        )
-        assert done.returncode == 0 and "0.99541" in done.stdout
-        return " numba\n" in done.stderr
+        command, env = [sys.executable, "-c", script], os.environ | fresh_container
+        return b" numba\n" in subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, check=True).stderr
 
     assert compiles() and not compiles()
     damaged = next(tmp_path.glob("ckptfix-kernels-*/*.kernel"))

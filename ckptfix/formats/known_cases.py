@@ -59,7 +59,7 @@ def _sums() -> list[np.ndarray]:
 CASES: dict[str, Callable[[], list[np.ndarray]]] = {
     "lines.decode_float32": lambda: [decode(matrix) for matrix in _matrices()],
     "lines.decode_bfloat16": lambda: [decode(matrix, "BF16") for matrix in _matrices()],
-    "differences.sum_differences": _sums,
+    **dict.fromkeys(kernels.SUMS, _sums),
     "rounding.search_scales": lambda: [best_scales(_weights(), Mxfp4()), best_scales(_weights()[:, 8:], INT8)],
     "rounding.round_to_fp4": lambda: [best_codes(_weights(), Mxfp4())],
     "rounding.round_to_int8": lambda: [best_codes(_weights(), INT8)],
@@ -71,7 +71,7 @@ CASES: dict[str, Callable[[], list[np.ndarray]]] = {
 
 
 def _agree(name: str, answer: np.ndarray, wanted: np.ndarray) -> bool:
-    if name == "differences.sum_differences":  # It adds in another order, and what it gives is never written.
+    if name in kernels.SUMS:  # A CPU with no fused multiply-add rounds each product too.
         return bool(np.all(np.abs(answer - wanted) <= _SUMS_TOLERANCE * (wanted[0] + wanted[1])))
     return answer.shape == wanted.shape and answer.tobytes() == wanted.tobytes()
 

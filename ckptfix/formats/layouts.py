@@ -43,7 +43,7 @@ def _move_tiles(lines: np.ndarray, tiles: np.ndarray, inverse: bool) -> None:
     inputs, outputs = 2 * lines.shape[0], lines.shape[1]
     if inputs % 16 or outputs % 64 or tiles.nbytes != lines.nbytes:
         raise ValueError(f"{outputs} x {inputs} is not a whole number of Marlin tiles")
-    if kernels.available("shuffles.marlin_tiles"):
+    if kernels.available("shuffles.marlin_tiles", inputs * outputs):
         kernels.run("shuffles.marlin_tiles", lines, tiles, inputs, outputs, inverse)
     else:
         _move_tiles_plainly(lines, tiles, inverse)

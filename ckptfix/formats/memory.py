@@ -19,7 +19,7 @@ def contiguous(values: np.ndarray) -> np.ndarray:
 
 def transposed_in_memory(values: np.ndarray) -> np.ndarray:
     """Copy a matrix whose columns are contiguous into row-major order."""
-    if not kernels.available("shuffles.transpose"):
+    if not kernels.available("shuffles.transpose", values.size):
         return np.asarray(values, order="C")
     size = values.itemsize
     result = np.empty(values.shape, values.dtype)
@@ -37,7 +37,7 @@ def empty_like(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 def bytes_to_words(codes: np.ndarray) -> np.ndarray:
     """Join U8 [out, 4n] into I32 [out, n]."""
-    if not (is_column_major(codes) and kernels.available("shuffles.join_byte_lines")):
+    if not (is_column_major(codes) and kernels.available("shuffles.join_byte_lines", codes.size)):
         return contiguous(codes).view(np.int32)
     words = np.empty((codes.shape[1] // 4, codes.shape[0]), np.int32)
     kernels.run("shuffles.join_byte_lines", contiguous(codes.T), words, *words.shape)
@@ -46,7 +46,7 @@ def bytes_to_words(codes: np.ndarray) -> np.ndarray:
 
 def words_to_bytes(words: np.ndarray) -> np.ndarray:
     """Split I32 [out, n] into U8 [out, 4n]."""
-    if not (is_column_major(words) and kernels.available("shuffles.split_word_lines")):
+    if not (is_column_major(words) and kernels.available("shuffles.split_word_lines", words.nbytes)):
         return contiguous(words).view(np.uint8)
     lines = np.empty((words.shape[1] * 4, words.shape[0]), np.uint8)
     kernels.run("shuffles.split_word_lines", contiguous(words.T), lines, *words.T.shape)

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptfix.formats import kernels
+from ckptfix.formats import kernels, plain_sums
 from ckptfix.formats.floats import CONTAINERS, E8M0_VALUES, from_float32, is_column_major, look_up
 from ckptfix.formats.memory import contiguous
 from ckptfix.formats.schemes import Dense, Format, ceil_div, round_up
 
 _CACHE_LINE = 64
 _BAND_LINES = 64
-_DECODER = "lines.decode_stretch"
 _KERNEL_KINDS = {
     **{"f32": kernels.F32, "bf16": kernels.BF16, "f16": kernels.F16, "f8_e5m2": kernels.E5M2},
     **dict.fromkeys(("f8_e4m3", "fp8", "mxfp8"), kernels.E4M3),
@@ -129,7 +128,7 @@ def _lines(matrix: Packed, by_column: bool) -> tuple[np.ndarray, list[np.ndarray
     codes_at, scales_at, zeros_at, order_at = (0 if part is None else kernels.address_of(part) for part in parts)
     scale_pitch = 0 if parts[1] is None else 4 * parts[1].shape[1]
     layout = (codes_at, codes.strides[0], scales_at, scale_pitch, zeros_at, group_size, order_at)
-    return np.array([_kernel_kind(scheme), by_column, *layout, kernels.entry(_DECODER)], np.int64), parts
+    return np.array([_kernel_kind(scheme), by_column, *layout, kernels.entry(kernels.DECODER)], np.int64), parts
 
 
 def _aligned_zeros(size: int) -> np.ndarray:
@@ -146,7 +145,7 @@ def decode(matrix: Packed, dtype: str = "F32", by_column: bool | None = None) ->
     """Return the values as F32 or BF16, in the memory order of the codes unless `by_column` says otherwise."""
     by_column = is_column_major(matrix.codes) if by_column is None else by_column
     kernel = "lines.decode_bfloat16" if dtype == "BF16" else "lines.decode_float32"
-    if not kernels.available(_DECODER, kernel):
+    if not kernels.available(kernel, math.prod(matrix.shape)):
         return np.asarray(from_float32(decode_plainly(matrix), dtype), order="F" if by_column else "C")
     lines, _alive = _lines(matrix, by_column)
     out = np.empty(matrix.shape[::-1] if by_column else matrix.shape, CONTAINERS[dtype])
@@ -161,26 +160,25 @@ def widen_scales(stored: np.ndarray, dtype: str, factors: np.ndarray | None = No
     return decode(Packed(Dense(dtype), stored, factors), to)
 
 
-def _sum_differences_plainly(ours: Packed, theirs: Packed) -> Sums:
-    wanted = decode_plainly(theirs)
-    with np.errstate(all="ignore"):
-        miss = decode_plainly(ours) - wanted
-        terms = (wanted * wanted, miss * miss, miss * wanted)
-        return Sums(*(np.array([term.sum(axis, dtype=np.float64) for term in terms]) for axis in (1, 0)))
+def _sum_in_kernel(ours: Packed, theirs: Packed, by_column: bool) -> tuple[np.ndarray, np.ndarray]:
+    count, length = ours.shape[::-1] if by_column else ours.shape
+    (first, _alive), (second, _also_alive) = _lines(ours, by_column), _lines(theirs, by_column)
+    along = np.zeros((count, 3), np.float64)
+    across = _aligned_zeros(12 * round_up(length, kernels.STEP)).view(np.float32).reshape(3, -1)
+    kernels.run(kernels.summing(), first, second, count, length, along, across, _scratch())
+    return along.T, across[:, :length]
 
 
 def sum_differences(ours: Packed, theirs: Packed) -> Sums:
     """Sum the differences by row and by column. One float32 sum over a whole matrix would be wrong at real sizes."""
     if ours.shape != theirs.shape:
         raise ValueError(f"cannot compare {ours.shape} with {theirs.shape}")
-    if not kernels.available(_DECODER, "differences.sum_differences"):
-        return _sum_differences_plainly(ours, theirs)
     # Where the memory orders differ, the side with fewer bytes is the one transposed.
     by_column = is_column_major(max(theirs.codes, ours.codes, key=lambda codes: codes.nbytes))
-    count, length = ours.shape[::-1] if by_column else ours.shape
-    (first, _alive), (second, _also_alive) = _lines(ours, by_column), _lines(theirs, by_column)
-    along = np.zeros((count, 3), np.float64)
-    across = _aligned_zeros(12 * round_up(length, kernels.STEP)).view(np.float32).reshape(3, -1)
-    kernels.run("differences.sum_differences", first, second, count, length, along, across, _scratch())
-    sums = (along.T, across[:, :length].astype(np.float64))
+    if kernels.available(kernels.summing(), math.prod(ours.shape)):
+        along, across = _sum_in_kernel(ours, theirs, by_column)
+    else:
+        sides = (decode_plainly(side) for side in (ours, theirs))
+        along, across = plain_sums.sum_differences(*(side.T if by_column else side for side in sides))
+    sums = (np.ascontiguousarray(along), across.astype(np.float64))
     return Sums(*sums[::-1]) if by_column else Sums(*sums)

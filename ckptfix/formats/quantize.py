@@ -13,7 +13,7 @@ def best_scales(values: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
     """Return float32 scales [out, groups] for float32 weights [out, in]."""
     rows, columns = values.shape
     lines, is_fp4 = contiguous(values.T).astype(np.float32, copy=False), isinstance(scheme, Mxfp4)
-    if not kernels.available("rounding.search_scales"):
+    if not kernels.available("rounding.search_scales", lines.size):
         return plain_rounding.search_scales(lines, is_fp4).T
     scales = np.empty((ceil_div(columns, scheme.group_size), rows), np.float32)
     kernels.run("rounding.search_scales", lines, scales, columns, rows, is_fp4, np.empty((5, rows), np.float32))
@@ -21,7 +21,7 @@ def best_scales(values: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
 
 
 def _fp4_codes(lines: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    if not kernels.available("rounding.round_to_fp4"):
+    if not kernels.available("rounding.round_to_fp4", lines.size):
         return plain_rounding.round_to_fp4(lines, scales)
     codes = np.empty((lines.shape[0] // 2, lines.shape[1]), np.uint8)
     kernels.run("rounding.round_to_fp4", lines, scales, *lines.shape, codes)
@@ -29,7 +29,7 @@ def _fp4_codes(lines: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 
 def _int8_codes(lines: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    if not kernels.available("rounding.round_to_int8"):
+    if not kernels.available("rounding.round_to_int8", lines.size):
         return plain_rounding.round_to_int8(lines, scales)
     codes = np.empty(lines.shape, np.uint8)
     kernels.run("rounding.round_to_int8", lines, scales, *lines.shape, codes)

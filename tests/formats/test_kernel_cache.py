@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import subprocess
 import types
 
@@ -10,10 +11,11 @@ import pytest
 
 import ckptfix
 from ckptfix.formats import kernels, known_cases
-from ckptfix.formats.kernels import cache, compiler, folders
+from ckptfix.formats.kernels import cache, compiler, folders, machine
 from ckptfix.formats.kernels.vectors import array_at
+from ckptfix.formats.packed import Packed, sum_differences
 from ckptfix.formats.quantize import INT8, best_codes, best_scales
-from ckptfix.formats.schemes import Mxfp4
+from ckptfix.formats.schemes import Dense, Mxfp4, Nvfp4
 from tests.support import GPTQ, TRAINED_EXAMPLE, cli_command, files_of
 
 JOIN = "shuffles.join_byte_lines"
@@ -29,9 +31,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", known_cases.CASES)
 def test_each_kernel_passes_a_known_case_that_really_calls_it(name):
-    names = ("lines.decode_stretch", name) if name.startswith(("lines", "differences")) else (name,)
-    assert kernels.available(*names)
-    entries = {each: kernels.entry(each) for each in names}
+    assert kernels.available(name, weights=1)
+    entries = {each: kernels.entry(each) for each in kernels.needed_for(name)}
     assert known_cases.passes(entries)
     calls = []
     idle = ctypes.CFUNCTYPE(None)(lambda: calls.append(name))
@@ -114,19 +115,61 @@ def test_plain_rounding_gives_the_kernels_bits_on_ties_zeros_and_extremes(scheme
         np.testing.assert_array_equal(best_codes(values, scheme), fast[1])
 
 
+@pytest.mark.skipif(machine.this_machine() not in (machine.AVX2, machine.AVX512), reason="needs a fused multiply-add")
+@pytest.mark.parametrize("name", kernels.SUMS)
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(2, 32), (67, 2080), (1100, 96)])
+def test_the_sums_have_the_same_bits_at_every_vector_width_and_without_a_kernel(name, order, shape):
+    generator, (rows, columns) = np.random.default_rng(2), shape
+    codes = generator.integers(0, 256, (rows, columns // 2), np.uint8)
+    scales = generator.lognormal(size=(rows, columns // 16)).astype(np.float32)
+    ours = Packed(Nvfp4(), np.asarray(codes, order=order), np.asarray(scales, order=order))
+    theirs = Packed(Dense("F32"), np.asarray(generator.standard_t(3, shape), np.float32, order=order))
+    with kernels.only(cache.load(kernels.needed_for(name))):
+        assert kernels.summing() == name
+        fast = sum_differences(ours, theirs)
+    with kernels.only({}):
+        plain = sum_differences(ours, theirs)
+    assert [sums.tobytes() for sums in fast] == [sums.tobytes() for sums in plain]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the common kinds of CPU are x86-64")
+@pytest.mark.parametrize(
+    ("cpu", "features", "kind"),
+    [
+        ("znver2", "+avx2,+fma,-avx512f", machine.AVX2),
+        ("knl", "+avx2,+fma,+avx512f,-avx512bw,-avx512dq,-avx512vl", machine.AVX2),
+        ("sapphirerapids", "+amx-tile,+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl", machine.AVX512),
+        ("nehalem", "+sse4.2,-avx2,-fma", None),
+    ],
+)
+def test_what_was_precompiled_here_serves_every_host_with_avx2(cpu, features, kind, monkeypatch):
+    monkeypatch.setattr(machine, "_host", lambda: machine.Machine(cpu, features))
+    chosen = machine.this_machine.__wrapped__()
+    assert chosen == (kind or (cpu, features))
+    assert set(cache.cached(known_cases.CASES, chosen)) == (set(known_cases.CASES) if kind else set())
+
+
+def test_a_kernel_is_compiled_once_its_work_adds_up_to_enough(folder, monkeypatch):
+    for state in ("_available", "_work", "_entries"):
+        monkeypatch.setattr(kernels, state, {})
+    assert [kernels.available(JOIN, 6_000_000) for _ in range(2)] == [False, False] and not folder.exists()
+    assert kernels.available(JOIN, 6_000_000) and len(list(folder.iterdir())) == 1
+
+
 @pytest.mark.parametrize(
     ("source", "target"),
     [*((TRAINED_EXAMPLE, to) for to in ("bf16", "mxfp4", "marlin", "cutlass")), (GPTQ, "int4"), (GPTQ, "bf16")],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_the_plain_definitions_write_the_same_bytes(source, target, tmp_path):
-    options = {"to": target, "vllm": "none", "allow_lossy": True}
+    """The manifest too, which keeps the figures of a comparison."""
+    options = {"to": target, "vllm": "none", "allow_lossy": True, "reference": source}
     assert ckptfix.convert(source, tmp_path / "fast", **options).ok
     with kernels.only({}):
         assert ckptfix.convert(source, tmp_path / "plain", **options).ok
     fast, plain = (files_of(tmp_path / name) for name in ("fast", "plain"))
-    weights = [name for name in fast if name.endswith(".safetensors")]
-    assert weights and all(fast[name] == plain[name] for name in weights)
+    assert any(name.endswith(".safetensors") for name in fast) and fast == plain
 
 
 def test_with_numba_switched_off_it_works_and_says_so_once(out):

@@ -1,8 +1,9 @@
 """The hot loops: written for numba, compiled once for each kind of CPU, and from then on loaded as machine code.
 
 Importing numba and starting its compiler takes a second, which is as long as checking two billion weights. So the
-modules beside this one are imported only when the cache lacks a kernel. A kernel takes whole numbers alone: sizes,
-and the addresses of arrays. Each has a plain definition in numpy, which its caller takes where it is not `available`.
+modules beside this one are imported only when the cache lacks a kernel that has much to do. A kernel takes whole
+numbers alone: sizes, and the addresses of arrays. Each has a plain definition in numpy that gives the same bits, which
+its caller takes where it is not `available`.
 """
 
 import ctypes
@@ -13,9 +14,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-LANES = 8
+LANES = 16
+"""The floats in a vector. A narrower CPU takes it in parts, so every CPU adds in the same order."""
 STEP = 2 * LANES
-"""The places of a line that a comparison takes at once."""
+"""A comparison takes a whole number of these, and fills the last with zeros."""
 STRETCH = 1024
 SCRATCH_BYTES = 18 * STRETCH
 """For each side of a comparison, two stretches of floats and one of bytes."""
@@ -26,8 +28,14 @@ INT8_LANDINGS = (127.0, 126.0, 125.0, 123.5, 120.0)
 """Where the largest weight of a group may land on the int8 grid; the rest then round luckily for one of them."""
 SMALLEST_SCALE = 2.0**-120
 
+DECODER = "lines.decode_stretch"
+SUMS = ("differences.sum_by_8", "differences.sum_by_16")
+# The plain definitions take about a second for so many weights, and compiling takes several.
+_WORTH_COMPILING = 1 << 24
+
 _loading = threading.Lock()
-_available: dict[tuple[str, ...], bool] = {}
+_available: dict[str, bool] = {}
+_work: dict[str, int] = {}
 _entries: dict[str, int] = {}
 _only: list[Mapping[str, int]] = []
 
@@ -37,19 +45,36 @@ def address_of(values: np.ndarray) -> int:
     return int(values.__array_interface__["data"][0])
 
 
-def available(*names: str) -> bool:
-    """Whether the kernels `module.function` can run. The last is the one wanted, and any others are those it calls."""
+def summing() -> str:
+    """Name the kernel that compares matrices, for the width of this CPU."""
     if _only:
-        return all(name in _only[-1] for name in names)
-    if names not in _available:
+        return next((name for name in _only[-1] if name in SUMS), SUMS[0])
+    from ckptfix.formats.kernels.machine import AVX512, this_machine
+
+    return SUMS[this_machine() == AVX512]
+
+
+def needed_for(name: str) -> tuple[str, ...]:
+    """Return the kernels that this one calls, and then itself."""
+    return (DECODER, name) if name.startswith(("lines.", "differences.")) else (name,)
+
+
+def available(name: str, weights: int) -> bool:
+    """Whether the kernel `module.function` should do this much work. It is compiled once there has been enough."""
+    if _only:
+        return name in _only[-1]
+    if name not in _available:
         from ckptfix.formats.kernels.cache import load
 
         with _loading:
-            if names not in _available:
-                entries = load(names)
+            is_first, _work[name] = name not in _work, _work.get(name, 0) + weights
+            is_worth_compiling = _work[name] >= _WORTH_COMPILING
+            if name not in _available and (is_first or is_worth_compiling):
+                entries = load(needed_for(name), is_worth_compiling)
                 _entries.update(entries)
-                _available[names] = bool(entries)
-    return _available[names]
+                if entries or is_worth_compiling:
+                    _available[name] = bool(entries)
+    return _available.get(name, False)
 
 
 def entry(name: str) -> int:

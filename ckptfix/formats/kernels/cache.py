@@ -5,13 +5,15 @@ import logging
 import os
 import subprocess
 import sys
+from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import xxhash
 
 from ckptfix.formats.kernels.folders import read_cached, write_cached
-from ckptfix.formats.kernels.machine import describe_machine, link
+from ckptfix.formats.kernels.machine import Machine, link, this_machine
 
 # The child finds ckptfix where this process did, and not in whatever folder it was started from.
 _CHECK = "import sys; sys.path[:] = sys.argv[1:]; from ckptfix.formats.known_cases import main; main()"
@@ -19,14 +21,19 @@ _CHECK_SECONDS = 300
 
 
 @cache
-def _fingerprint() -> str:
+def _fingerprint(machine: Machine) -> str:
     """Machine code is good for these sources on this kind of CPU alone, and a cache may be shared by several."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return xxhash.xxh3_64_hexdigest(sources + describe_machine().encode())
+    return xxhash.xxh3_64_hexdigest(sources + machine.describe().encode())
 
 
-def _file(name: str) -> str:
-    return f"{name}-{_fingerprint()}.kernel"
+def _file(name: str, machine: Machine) -> str:
+    return f"{name}-{_fingerprint(machine)}.kernel"
+
+
+def cached(names: Iterable[str], machine: Machine) -> dict[str, bytes]:
+    """Return the machine code of those kernels that the cache has."""
+    return {name: code for name in names if (code := read_cached(_file(name, machine)))}
 
 
 def _check(codes: dict[str, bytes]) -> None:
@@ -39,17 +46,20 @@ def _check(codes: dict[str, bytes]) -> None:
         raise RuntimeError(f"its known case ended with status {done.returncode}. {last_words}")
 
 
-def _machine_code(names: tuple[str, ...]) -> dict[str, bytes]:
-    cached = {name: code for name in names if (code := read_cached(_file(name)))}
-    if len(cached) == len(names):
-        return cached
-    from ckptfix.formats.kernels.compiler import compile_kernel
+def build(names: Sequence[str], others: Sequence[Machine] = ()) -> dict[str, bytes]:
+    """Return the kernels' code for this machine. What is not cached for it and the `others` is compiled and cached."""
+    here = this_machine()
+    codes = {machine: cached(names, machine) for machine in (here, *others)}
+    if missing := [name for name in names if any(name not in found for found in codes.values())]:
+        from ckptfix.formats.kernels.compiler import assemble, translate
 
-    codes = {name: cached.get(name) or compile_kernel(name) for name in names}
-    _check(codes)
-    for name in codes.keys() - cached.keys():
-        write_cached(_file(name), codes[name])
-    return codes
+        for name, assembly in zip(missing, map(translate, missing), strict=True):
+            for machine, found in codes.items():
+                found[name] = assemble(assembly, machine)
+        _check({name: codes[here][name] for name in names})
+        for name, machine in product(missing, codes):
+            write_cached(_file(name, machine), codes[machine][name])
+    return codes[here]
 
 
 @cache
@@ -57,13 +67,14 @@ def _note_plain(reason: str) -> None:
     logging.getLogger("ckptfix").warning("ckptfix uses its plain definitions, which are slower: %s", reason)
 
 
-def load(names: tuple[str, ...]) -> dict[str, int]:
-    """Return each kernel's address. If one cannot be had, say why and return none."""
+def load(names: Sequence[str], may_compile: bool = True) -> dict[str, int]:
+    """Return each kernel's address, or none at all. If one cannot be built, say why."""
     if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
         _note_plain("NUMBA_DISABLE_JIT is set.")
         return {}
     try:
-        return {name: link(code) for name, code in _machine_code(names).items()}
+        codes = build(names) if may_compile else cached(names, this_machine())
+        return {name: link(code) for name, code in codes.items()} if len(codes) == len(names) else {}
     except Exception as error:
         _note_plain(f"a kernel failed to build ({type(error).__name__}: {' '.join(str(error).split())[:200]})")
         return {}

@@ -9,7 +9,7 @@ from typing import Any
 import numba
 from llvmlite import binding as llvm
 
-from ckptfix.formats.kernels.machine import ENTRY, target_machine
+from ckptfix.formats.kernels.machine import ENTRY, Machine
 
 # What the C library has; LLVM may call these for a loop that it recognizes.
 _LIBRARY = re.compile(r"llvm\.|mem(set|cpy|move)$|rintf?$")
@@ -42,8 +42,8 @@ def _without_interpreter(assembly: str) -> str:
     return _DATA.sub(r"\1 = internal global \2 zeroinitializer", _DECLARATION.sub(define, assembly))
 
 
-def compile_kernel(name: str) -> bytes:
-    """Return an object file whose entry is the kernel `module.function`."""
+def translate(name: str) -> str:
+    """Return the kernel `module.function` in LLVM's assembly, which is the same for every kind of CPU."""
     module, function = name.split(".")
     source = getattr(import_module(f"{__package__}.{module}"), function)
     signature = numba.void(*[numba.int64] * len(inspect.signature(source).parameters))
@@ -51,4 +51,9 @@ def compile_kernel(name: str) -> bytes:
     code = llvm.parse_assembly(_without_interpreter(compiled.inspect_llvm()))
     code.get_function(compiled.native_name).name = ENTRY
     code.verify()
-    return bytes(target_machine().emit_object(code))
+    return str(code)
+
+
+def assemble(assembly: str, machine: Machine) -> bytes:
+    """Return an object file for this kind of CPU."""
+    return bytes(machine.target().emit_object(llvm.parse_assembly(assembly)))

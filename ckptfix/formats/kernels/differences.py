@@ -1,5 +1,6 @@
 """Compare two matrices of any formats line by line, decoding no more of them into memory than is needed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ckptfix.formats.kernels.lines import (
     read_fp4_column,
     read_row_codes,
 )
-from ckptfix.formats.kernels.sums import BYTES, FLOATS, GROUPED_BYTES, HALVES, NIBBLES, add_up_two_lines
+from ckptfix.formats.kernels.sums import BYTES, FLOATS, GROUPED_BYTES, HALVES, NIBBLES, two_line_adder
 from ckptfix.formats.kernels.vectors import array_at
 
 _BAND = 4
@@ -69,30 +70,38 @@ def _two_runs(
 
 @part
 def _ahead(lines: MatrixInMemory, index: int, start: int, length: int) -> tuple[int, int]:
-    """Where the codes of the next band lie, and how many bytes of them go with each STEP places of two lines."""
+    """Where the codes of the next band lie, and how many bytes of them go with LANES places of two lines."""
     sharing = (2 if lines.kind == FP4 else 8 if lines.kind == INT4 else 4) if lines.kind > E4M3 else 1
     per_line = lines.pitch // sharing if lines.by_column else lines.pitch
-    step = 2 * STEP * per_line // length
-    return lines.codes + (index + _BAND) * per_line + start // STEP * step, step
+    step = 2 * LANES * per_line // length
+    return lines.codes + (index + _BAND) * per_line + start // LANES * step, step
 
 
-def sum_differences(first: int, second: int, total: int, length: int, by_line: int, across: int, scratch: int) -> None:
-    """With miss = ours - theirs, add up theirs², miss² and miss x theirs along each line and across the lines.
+def _summer(width: int) -> Callable[..., None]:
+    add_up_two_lines = two_line_adder(width)
 
-    `by_line` is float64 [total, 3], and `across` float32 [3, length rounded up to STEP]. Two lines go at once, which
-    halves the traffic to `across`, and a band of them before the next stretch, which keeps it in the nearest cache.
-    """
-    ours, theirs, along = lines_at(first), lines_at(second), array_at(by_line, (total, 3), np.float64)
-    encodings = _encoding(ours), _encoding(theirs)
-    for band in range(0, total, _BAND):
-        for start in range(0, length, STRETCH):
-            count = min(STRETCH, length - start)
-            totals = across + 4 * start, 4 * STEP * ((length + STEP - 1) // STEP)
-            for index in range(band, min(band + _BAND, total), 2):
-                present = min(2, total - index)
-                mine = _two_runs(ours, encodings[0], index, present, start, count, scratch)
-                wanted = _two_runs(theirs, encodings[1], index, present, start, count, scratch + 9 * STRETCH)
-                ahead = _ahead(ours, index, start, length), _ahead(theirs, index, start, length)
-                sums = add_up_two_lines((count + STEP - 1) // STEP, mine, wanted, totals, ahead)
-                for term in range(3 * present):
-                    along[index + term // 3, term % 3] += sums[term]
+    def kernel(first: int, second: int, total: int, length: int, by_line: int, across: int, scratch: int) -> None:
+        """With miss = ours - theirs, add up theirs², miss² and miss x theirs along each line and across the lines.
+
+        `by_line` is float64 [total, 3], and `across` float32 [3, length rounded up to STEP]. Two lines go at once,
+        which halves the traffic to `across`, and a band of them before the next stretch, which keeps it in cache.
+        """
+        ours, theirs, along = lines_at(first), lines_at(second), array_at(by_line, (total, 3), np.float64)
+        encodings = _encoding(ours), _encoding(theirs)
+        for band in range(0, total, _BAND):
+            for start in range(0, length, STRETCH):
+                count = min(STRETCH, length - start)
+                totals = across + 4 * start, 4 * STEP * ((length + STEP - 1) // STEP)
+                for index in range(band, min(band + _BAND, total), 2):
+                    present = min(2, total - index)
+                    mine = _two_runs(ours, encodings[0], index, present, start, count, scratch)
+                    wanted = _two_runs(theirs, encodings[1], index, present, start, count, scratch + 9 * STRETCH)
+                    ahead = _ahead(ours, index, start, length), _ahead(theirs, index, start, length)
+                    sums = add_up_two_lines((count + STEP - 1) // STEP * (STEP // LANES), mine, wanted, totals, ahead)
+                    for term in range(3 * present):
+                        along[index + term // 3, term % 3] += sums[term]
+
+    return kernel
+
+
+sum_by_8, sum_by_16 = _summer(8), _summer(16)

@@ -173,12 +173,10 @@ def _decode_row(lines: MatrixInMemory, row: int, start: int, count: int, target:
         for i in range(count):
             group = order[i] if lines.group_of_column else (start + i) // size
             out[i] = (f32(codes[i]) * half - (zeros[group] - midpoint if lines.zeros else f32(0))) * scales[group]
-    elif size % (2 * LANES) == 0 and size & (size - 1) == 0 and count % (2 * LANES) == 0 and not lines.zeros:
+    elif size & (size - 1) == 0 and not lines.zeros:
         shift = log2(size)
-        for i in range(0, count, 2 * LANES):
-            scale = scales[np.uint64((start + i) >> shift)] * half
-            widen_and_scale(spare + i, target + 4 * i, f32(0), scale)
-            widen_and_scale(spare + i + LANES, target + 4 * (i + LANES), f32(0), scale)
+        for i in range(0, count, LANES):
+            widen_and_scale(spare + i, target + 4 * i, f32(0), scales[np.uint64((start + i) >> shift)] * half)
     else:
         group, i = start // size, 0
         while i < count:

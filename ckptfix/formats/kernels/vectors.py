@@ -27,10 +27,10 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
 
 
-def splat(builder: Any, value: Any) -> Any:
+def splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
     """Emit a vector with this value in every lane."""
-    vector = builder.insert_element(ir.Constant(ir.VectorType(value.type, LANES), None), value, _I32(0))
-    return shuffle(builder, vector, vector, [0] * LANES)
+    vector = builder.insert_element(ir.Constant(ir.VectorType(value.type, lanes), None), value, _I32(0))
+    return shuffle(builder, vector, vector, [0] * lanes)
 
 
 @intrinsic
