@@ -4,6 +4,7 @@ import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -72,6 +73,8 @@ class Difference:
     """The share of the columns that are zero, as GPTQ leaves those that no calibration input reached."""
     was_smoothed: bool = False
     """Its columns were multiplied by factors after the rounding, which can magnify the noise of some without bound."""
+    was_requantized: bool = False
+    """It went from another 4-bit grid to MXFP4's. Where its blocks have like scales, they all round the same way."""
     has_cause: bool = False
     """A second look found a fault that these figures would have passed."""
 
@@ -91,7 +94,8 @@ class Difference:
         allowed = min(_ROUNDING + self.limit**2, MOST_SLOPE_ERROR)
         noise = min(self.limit, self.noise)
         if self.slope < 1:  # Rounding and clipping shrink weights, by about their own share of the energy.
-            allowed += min(1.5 * noise**2, _MOST_SHRINKING if self.min_cosine is None else 1)
+            shrinking = min(1.5 * noise**2, _MOST_SHRINKING if self.min_cosine is None else 1)
+            allowed += max(shrinking, _MOST_SHRINKING) if self.was_requantized else shrinking
         return not abs(self.slope - 1) <= allowed + 4 * noise / math.sqrt(self.effective_size)
 
     @property
@@ -221,6 +225,10 @@ def _with_lines_judged(whole: Difference, sums: Sums, ours: Matrix, theirs: Matr
     )
 
 
+def _was_requantized(matrix: Matrix) -> bool:
+    return any(first in ("nvfp4", "fp4", "int4") and then == "mxfp4" for first, then in pairwise(matrix.history))
+
+
 def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, tolerance: Tolerance) -> Difference:
     is_matrix = slot.kind not in ("embedding", "router", "lm_head", "tower") or not ours.is_dense
     is_compensated = slot.name in tolerance.compensated
@@ -229,7 +237,9 @@ def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, tolerance: Tole
         limit = max(limit, math.sqrt(1 - min_cosine**2))
     figures = _figures(*map(float, sums.by_row.sum(axis=1)))
     whole = Difference(slot, ours.codes.origin, is_matrix, *figures, limit, min_cosine, is_compensated)
-    whole = replace(whole, was_smoothed=SMOOTHED in (*ours.history, *theirs.history))
+    whole = replace(
+        whole, was_smoothed=SMOOTHED in (*ours.history, *theirs.history), was_requantized=_was_requantized(ours)
+    )
     return _with_lines_judged(whole, sums, ours, theirs) if whole.relative_error else whole
 
 

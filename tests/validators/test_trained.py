@@ -223,3 +223,11 @@ def test_a_dense_expert_in_the_other_formats(name, allow_lossy, copy, out):
     assert report.ok and report.target != "bf16" and ckptfix.verify(out).ok
     dense = [matrix for matrix in model_of(out).served_experts() if matrix.is_dense]
     assert len(dense) == (0 if allow_lossy else 16)
+
+
+def test_nvfp4_requantized_to_mxfp4_passes_against_its_source_until_a_scale_is_halved(out):
+    """Blocks with like scales all round down together, which takes a twentieth off some of these matrices."""
+    assert ckptfix.convert(TRAINED_EXAMPLE, out, to="mxfp4", allow_lossy=True, reference=TRAINED_EXAMPLE).ok
+    with editing_tensors(out) as tensors:
+        tensors["model.layers.3.mlp.experts.down_proj_scales"][6] -= 1
+    assert "scale-factor" in codes(ckptfix.verify(out, reference=TRAINED_EXAMPLE))
