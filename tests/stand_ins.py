@@ -1,41 +1,15 @@
 """Full-size checkpoints that take no disk: true headers over sparse files."""
 
-import json
 import math
 import re
-import struct
 from unittest import mock
 
 import ckptfix
 from benchmarks.checkpoints import GPT_OSS, NANO_PATTERN, NEMOTRON, QUANTIZATION_CONFIGS
+from benchmarks.many_tensors import nemotron_tensors, write_sparse
 from ckptfix.models import family_of
 from ckptfix.operations import planning, request
 from ckptfix.operations.loading import load
-
-_BYTES = {"I64": 8, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I32": 4, "F16": 2, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1}
-
-
-def write_sparse(folder, config, tensors, per_shard=50_000):
-    """`tensors` maps each name to its dtype and shape."""
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    names, placed = list(tensors), {}
-    for start in range(0, len(names), per_shard):
-        file, header, end = f"model-{start // per_shard:05d}.safetensors", {}, 0
-        for name in names[start : start + per_shard]:
-            dtype, shape = tensors[name]
-            header[name] = {
-                "dtype": dtype,
-                "shape": shape,
-                "data_offsets": [end, end := end + math.prod(shape) * _BYTES[dtype]],
-            }
-            placed[name] = file
-        encoded = json.dumps(header).encode()
-        with (folder / file).open("wb") as shard:
-            shard.write(struct.pack("<Q", len(encoded)) + encoded)
-            shard.truncate(8 + len(encoded) + end)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": placed}))
-    return folder
 
 
 def gpt_oss_tensors(config):
@@ -148,21 +122,6 @@ def lightning_tensors(config, shapes):
         for name, entry in shapes[key].items():
             tensors |= {f"{prefix}.{name.replace('{E}', str(expert))}": entry for expert in range(shapes["experts"])}
     return tensors
-
-
-def nemotron_tensors(architecture, is_quantized, kv_scales):
-    """W4A4 NVFP4 wherever `is_quantized` says. The shapes are ckptfix's own, which Lightning's real ones check."""
-    tensors = {name: ("BF16", slot.shape) for name, slot in architecture.tensors.items()}
-    for name, slot in architecture.matrices.items():
-        rows, columns = slot.shape
-        tensors[f"{name}.weight"] = ("BF16", slot.shape)
-        if slot.kind not in ("router", "embedding") and is_quantized(name):
-            tensors |= {
-                f"{name}.weight": ("U8", (rows, columns // 2)),
-                f"{name}.weight_scale": ("F8_E4M3", (rows, columns // 16)),
-            }
-            tensors |= {f"{name}.weight_scale_2": ("F32", ()), f"{name}.input_scale": ("F32", ())}
-    return tensors | {name: ("F32", ()) for name in architecture.kv_scale_names() if kv_scales}
 
 
 def _with_modelopt_experts(tensors):

@@ -67,4 +67,4 @@ def with_declared_activations(reader: Reader, matrices: dict[str, Matrix], diale
     }
     for name in [name for name, array in reader.claimed.items() if array.origin in dropped] if dropped else ():
         del reader.claimed[name]
-    return matrices | changes
+    return matrices | changes if changes else matrices

@@ -32,6 +32,7 @@ _BY_SUFFIX = {
     "_proj.blocks": openai_mxfp4.DIALECT,
     fp8.BLOCK_SCALES: fp8.DIALECT,
 }
+_LONGEST_SUFFIX = max(map(len, _BY_SUFFIX))
 
 
 def quantization_config(checkpoint: Checkpoint) -> Document:
@@ -52,9 +53,10 @@ def _plugin_dialect(config: Document) -> Dialect:
 
 def _producers_dialect(checkpoint: Checkpoint, method: object) -> Dialect:
     tensors = checkpoint.tensors
+    endings = {name[-_LONGEST_SUFFIX:] for name in tensors}
 
     def has(suffix: str) -> bool:
-        return any(name.endswith(suffix) for name in tensors)
+        return any(ending.endswith(suffix) for ending in endings)
 
     if has(".qweight"):
         return awq.DIALECT if awq.is_packed_along_outputs(tensors) else gptq.DIALECT

@@ -7,7 +7,7 @@ from ckptfix.mappers.reader import Reader
 from ckptfix.models.matrix import GateUp, Matrix, fuse, split
 from ckptfix.models.model import Model
 from ckptfix.models.slots import ExpertGroup
-from ckptfix.storage.arrays import Array, stack
+from ckptfix.storage.arrays import Array, shared_name, stack
 from ckptfix.storage.numeric import cast
 
 
@@ -115,4 +115,4 @@ def present(**parts: Array | None) -> dict[str, Array]:
 
 def prefixed(prefix: str, parts: dict[str, Array]) -> dict[str, Array]:
     """Put a prefix before the name of each part."""
-    return {prefix + suffix: part for suffix, part in parts.items()}
+    return {shared_name(prefix + suffix, part): part for suffix, part in parts.items()}

@@ -70,7 +70,11 @@ def _label_of(settings: Document) -> Label:
 
 
 def _module_labels(settings: Document) -> dict[str, Label]:
-    labels = {name: _label_of(section(entry)) for name, entry in section(settings, "quantized_layers").items()}
+    labels, last_entry, label = {}, None, DENSE
+    for name, entry in section(settings, "quantized_layers").items():
+        if entry != last_entry:  # Thousands in a row say the same.
+            last_entry, label = entry, _label_of(section(entry))
+        labels[name] = label
     for name, label in list(labels.items()):
         if ".experts." in name:
             labels.setdefault(name.partition(".experts.")[0] + ".experts", label)

@@ -21,6 +21,7 @@ from ckptfix.storage.arrays import Array, Computed, Shape
 from ckptfix.storage.numeric import relabelled
 
 GROUP_SIZES = (16, 32)
+_NVFP4 = {size: Nvfp4(size) for size in GROUP_SIZES}
 
 
 def is_mxfp4(reader: Reader, scale_name: str) -> bool:
@@ -72,7 +73,7 @@ def _read_fp4(reader: Reader, slot: Slot) -> Matrix:
         return Matrix(Mxfp4(), codes, reader.e8m0_scales(scale, (rows, groups)), bias=reader.bias(slot))
     size = reader.group_size(scale, -1, columns, GROUP_SIZES)
     scales = reader.e4m3_scales(scale, (rows, columns // size))
-    return Matrix(Nvfp4(size), codes, scales, global_scale=reader.scalars(f"{scale}_2"), bias=reader.bias(slot))
+    return Matrix(_NVFP4[size], codes, scales, global_scale=reader.scalars(f"{scale}_2"), bias=reader.bias(slot))
 
 
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
@@ -88,12 +89,11 @@ def read_matrix(reader: Reader, slot: Slot) -> Matrix:
         matrix = _read_int4(reader, slot)
     else:
         matrix = _read_fp4(reader, slot)
-    factors = f"{slot.name}.pre_quant_scale"
-    return replace(
-        matrix,
-        input_scale=reader.optional_scalars(f"{slot.name}.input_scale"),
-        input_factors=reader.take(factors, slot.shape[1:]) if factors in reader else None,
-    )
+    if input_scale := reader.optional_scalars(f"{slot.name}.input_scale"):
+        matrix = replace(matrix, input_scale=input_scale)
+    if (factors := f"{slot.name}.pre_quant_scale") in reader:
+        matrix = replace(matrix, input_factors=reader.take(factors, slot.shape[1:]))
+    return matrix
 
 
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:

@@ -11,7 +11,8 @@ _WRAPPERS = re.compile(
     r"^module\.|(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.(?:module\.)?"
 )
 # A quantizer's other state, such as `_pre_quant_scale`, takes part in the maths.
-_LEFTOVER = re.compile(r"\$|_amax$|_double_scale$|_quantizers?\.(?:\d+\.)?_scale$|\._extra_state$")
+_LEFTOVER_ENDINGS = ("_amax", "_double_scale", "._extra_state")
+_QUANTIZER_SCALE = re.compile(r"_quantizers?\.(?:\d+\.)?_scale$")
 _ENGINE_EXPERT = re.compile(r"(?<=\.experts\.)(w13|w2)_(weight$|weight_scale|input_scale|bias)")
 _LAYER = re.compile(r"(?:model|backbone)\.layers\.\d+(?=\.)")
 _EXPERT = re.compile(r"(.+\.experts)\.(?:gate_up_projs\.|down_projs\.)?(\d{1,9})\.")
@@ -46,12 +47,13 @@ def tidy_names(
     tidy: dict[str, Array] = {}
     found: dict[str, list[str]] = {"tensor-leftover": [], "tensor-misnamed": [], "tensor-ambiguous": []}
     for stored, array in tensors.items():
-        if _LEFTOVER.search(stored) or (family and stored.endswith(".inv_freq")):
+        is_leftover = "$" in stored or stored.endswith(_LEFTOVER_ENDINGS) or _QUANTIZER_SCALE.search(stored)
+        if is_leftover or (family and stored.endswith(".inv_freq")):
             found["tensor-leftover"].append(array.origin)
             continue
         name = _WRAPPERS.sub("", stored) if "mod" in stored else stored
         name = family.respell(name) if family else name
-        if not keep_engine_names and ".w" in name:
+        if not keep_engine_names and ".experts.w" in name:
             name = modelopt_spelling(name)
         if name != stored:
             found["tensor-misnamed"].append(array.origin)

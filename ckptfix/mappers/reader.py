@@ -11,7 +11,7 @@ from ckptfix.mappers.label import Declaration, Label
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.matrix import GateUp
 from ckptfix.models.slots import Slot
-from ckptfix.storage.arrays import Array, Shape
+from ckptfix.storage.arrays import Array, Shape, shared_name
 from ckptfix.storage.documents import Document
 from ckptfix.storage.numeric import cast, elementwise, relabelled
 from ckptfix.storage.plan import PIECE_BYTES
@@ -66,7 +66,7 @@ class Reader:
                     finding("count-mismatch", (self.architecture.family.expert_count_key, array.origin), detail)
                 )
             raise wrong_shape(array, f"{'/'.join(dtypes)} {list(shape)}")
-        self.claimed[name] = array
+        self.claimed[shared_name(name, array)] = array
         return self.unclaimed.pop(name)
 
     def pass_over(self, name: str) -> None:

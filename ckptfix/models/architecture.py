@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 from ckptfix.findings import Refusal, finding
@@ -216,14 +217,9 @@ class Architecture:
         expert_group = ExpertGroup(name, self.number(self.family.expert_count_key), roles)
         total = len(self.matrices) + expert_group.count * len(expert_group.roles)
         limits.enforce(total, limits.MATRICES, "matrices or more", "config.json")
-        inner = self.size("intermediate")
-        sizes = {role: (width, inner) if role == "down_proj" else (inner, width) for role in expert_group.roles}
-        for expert in range(expert_group.count):
-            for role in expert_group.roles:
-                matrix = expert_group.matrix(expert, role)
-                self.matrices[matrix] = Slot(
-                    matrix, "experts", sizes[role], layer, self.family.has_expert_biases, expert
-                )
+        self.matrices |= _expert_slots(
+            expert_group, layer, width, self.size("intermediate"), self.family.has_expert_biases
+        )
         self.expert_groups.append(expert_group)
 
     def add_embeddings(self, embedding: str, final_norm: str) -> None:
@@ -253,6 +249,14 @@ class Architecture:
         """Return the names of the scales that a calibrated FP8 KV cache has."""
         served = [prefix for prefix in self.attentions if not self.matrices[f"{prefix}.k_proj"].is_mtp]
         return [f"{prefix}.{part}_proj.{part}_scale" for prefix in served for part in "kv"]
+
+
+@lru_cache(maxsize=128)
+def _expert_slots(group: ExpertGroup, layer: str, width: Size, inner: Size, has_bias: bool) -> dict[str, Slot]:
+    """A source, its reference and each planned output mostly have the same ones, and there may be 100,000."""
+    sizes = {role: (width, inner) if role == "down_proj" else (inner, width) for role in group.roles}
+    places = ((group.matrix(expert, role), expert, role) for expert in range(group.count) for role in group.roles)
+    return {name: Slot(name, "experts", sizes[role], layer, has_bias, expert) for name, expert, role in places}
 
 
 def invalid_setting(key: str, value: Any, wanted: str) -> Refusal:

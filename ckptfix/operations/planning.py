@@ -14,7 +14,7 @@ from ckptfix.operations.model_card import model_card
 from ckptfix.operations.rehearsal import Rehearsal
 from ckptfix.operations.stored_findings import guessed_repairs
 from ckptfix.reports import Step
-from ckptfix.storage.arrays import Array, Stored
+from ckptfix.storage.arrays import Stored
 from ckptfix.storage.checkpoint import (
     CONFIG,
     GENERATION_CONFIG,
@@ -157,14 +157,12 @@ def _has_changed(reading: Reading, checks: FileChecks, candidate: Candidate, dep
 
 
 def _has_same_form(reading: Reading, candidate: Candidate) -> bool:
-    def form(tensors: dict[str, Array]) -> dict[str, tuple[str, tuple[int, ...]]]:
-        return {name: (array.dtype, array.shape) for name, array in tensors.items()}
-
-    same_config = reading.checkpoint.config == candidate.checkpoint.config
+    before, after = reading.checkpoint.tensors, candidate.checkpoint.tensors
     return (
-        same_config
+        reading.checkpoint.config == candidate.checkpoint.config
         and not candidate.conversion.options.source_gate_up
-        and form(reading.checkpoint.tensors) == form(candidate.checkpoint.tensors)
+        and before.keys() == after.keys()
+        and all((old.dtype, old.shape) == (after[name].dtype, after[name].shape) for name, old in before.items())
     )
 
 
@@ -240,7 +238,7 @@ def plan_conversion(
     files = _plan_files(candidate, source, reference_source)
     card = model_card(candidate, portable_name(source), _original_card(source, edited_card))
     is_readable = all(part.shard.path for file in files for part in file.parts if isinstance(part, Stored))
-    require_readable(files)
+    require_readable(files, len(candidate.checkpoint.tensors))
     guesses = [*guessed_repairs(manifest), *candidate.conversion.guessed_repairs]
     unscanned = "block scales and values: a dry run does not scan them, as verify and the run do"
     return ConversionPlan(

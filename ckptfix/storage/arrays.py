@@ -312,6 +312,11 @@ class Stacked(Array):
                 yield from part.pieces(most_bytes)
 
 
+def shared_name(name: str, array: Array) -> str:
+    """Return the string that a stored array has for this name already. The names are a third of a model's memory."""
+    return array.name if isinstance(array, Stored) and array.name == name else name
+
+
 def constant(values: np.ndarray, dtype: str) -> Array:
     """Wrap values that are already in memory."""
     return Computed(dtype, values.shape, lambda: values)

@@ -1,6 +1,5 @@
 """Open a checkpoint: its JSON files, and the tensors of all its shards under one set of names."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -61,40 +60,55 @@ def _read_index(source: Source, findings: list[Finding]) -> dict[str, str] | Non
         findings.append(finding("index-mismatch", INDEX, "The index is not a JSON map from tensors to files."))
         return None
     limits.enforce(len(index), limits.TENSORS, "tensors", INDEX)
-    if unsafe := sorted({file for file in index.values() if "/" in file or "\\" in file or file in ("", ".", "..")}):
+    files = {file: file for file in index.values()}
+    if unsafe := sorted(file for file in files if "/" in file or "\\" in file or file in ("", ".", "..")):
         raise Refusal(finding("index-unsafe", (INDEX, *unsafe)))
+    for name, file in index.items():  # One string for each file, and not one for each of its tensors.
+        index[name] = files[file]
     return index
 
 
-def _read_listed_shards(source: Source, files: list[str]) -> dict[str, list[Stored]]:
-    """Each name with its copies. Every bad file is reported, not just the first."""
-    copies: dict[str, list[Stored]] = defaultdict(list)
+class _Found:
+    """The first tensor of each name, and all the copies of those that are repeated."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Stored] = {}
+        self.copies: dict[str, list[Stored]] = {}
+
+    def add(self, tensors: list[Stored], file: str) -> None:
+        for tensor in tensors:
+            if (first := self.tensors.setdefault(tensor.name, tensor)) is not tensor:
+                self.copies.setdefault(tensor.name, [first]).append(tensor)
+        limits.enforce(len(self.tensors), limits.TENSORS, "tensors", file)
+
+
+def _read_listed_shards(source: Source, files: list[str]) -> _Found:
+    """Every bad file is reported, not just the first."""
+    found = _Found()
     failures: list[Finding] = []
     for file in files:
         try:
-            for tensor in _read_shard(source, file):
-                copies[tensor.name].append(tensor)
+            tensors = _read_shard(source, file)
         except Refusal as refusal:
             failures += refusal.findings
-        limits.enforce(len(copies), limits.TENSORS, "tensors", file)
+        else:
+            found.add(tensors, file)
     if failures:
         raise Refusal(*failures)
-    return dict(copies)
+    return found
 
 
-def _adopt_unlisted_shard(source: Source, file: str, copies: dict[str, list[Stored]], index: dict[str, str]) -> bool:
+def _adopt_unlisted_shard(source: Source, file: str, found: _Found, index: dict[str, str]) -> bool:
     """Take in a shard that the index forgot; a stale export or an adapter in the same folder is left out."""
     try:
         tensors = _read_shard(source, file)
     except Refusal:
         return False
-    if any(tensor.name in copies for tensor in tensors):
+    if any(tensor.name in found.tensors for tensor in tensors):
         return False
     if not file.startswith("model") and not any(tensor.name in index for tensor in tensors):
         return False
-    for tensor in tensors:
-        copies.setdefault(tensor.name, []).append(tensor)
-    limits.enforce(len(copies), limits.TENSORS, "tensors", file)
+    found.add(tensors, file)
     return True
 
 
@@ -132,20 +146,18 @@ def _read_tensors(source: Source, has_data: bool, findings: list[Finding]) -> di
         raise Refusal(finding("shard-missing", dangling, "The shard is a link to a file that does not exist."))
     if not present and not index:
         raise Refusal(finding("shard-missing", source.name, "There is no .safetensors file; pickles are not read."))
-    copies = _read_listed_shards(source, [file for file in present if file in listed])
+    found = _read_listed_shards(source, [file for file in present if file in listed])
     for file in present:
-        if file not in listed and not _adopt_unlisted_shard(source, file, copies, index or {}):
+        if file not in listed and not _adopt_unlisted_shard(source, file, found, index or {}):
             findings.append(finding("shard-ignored", file))
-    tensors = {}
-    for name, found in copies.items():
-        chosen = _choose_copy(found, (index or {}).get(name), has_data) if len(found) > 1 else found[0]
-        tensors[name] = chosen or found[0]
-        if len(found) > 1:
-            where = (name, *(copy.shard.name for copy in found))
-            findings.append(finding("tensor-duplicate" if chosen else "tensor-ambiguous", where))
+    for name, copies in found.copies.items():
+        chosen = _choose_copy(copies, (index or {}).get(name), has_data)
+        found.tensors[name] = chosen or copies[0]
+        where = (name, *(copy.shard.name for copy in copies))
+        findings.append(finding("tensor-duplicate" if chosen else "tensor-ambiguous", where))
     if index is not None:
-        findings += _compare_with_index(tensors, index, source)
-    return tensors
+        findings += _compare_with_index(found.tensors, index, source)
+    return found.tensors
 
 
 def open_checkpoint(source: Source, *, headers_only: bool = False) -> Checkpoint:

@@ -1,9 +1,9 @@
 """JSON as checkpoints really have it: with a byte-order mark, CRLF or a bare Infinity."""
 
-import io
 import json
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,20 @@ def _nesting(data: bytes) -> int:
     return int(np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32).max(initial=0))
 
 
+def require_few_values(parts: Iterable[str], name: str) -> None:
+    """Refuse JSON text with so many values that parsing it would exhaust memory."""
+    count: Counter[str] = Counter()
+    for part in parts:
+        count.update({mark: part.count(mark) for mark in ',{[}]\\"'})
+    limits.enforce(count[","], limits.JSON_VALUES, "JSON values", name)
+    limits.enforce(count["{"] + count["["], limits.JSON_CONTAINERS, "JSON objects and lists", name)
+    limits.enforce(count["\\"] + count['"'] // 4, limits.JSON_VALUES, "JSON strings and escapes", name)
+    limits.enforce(count["}"] + count["]"], limits.JSON_CONTAINERS, "JSON objects and lists", name)
+
+
 def parse_bounded(text: str, name: str, **hooks: Callable[..., Any]) -> Any:
     """Parse JSON, after ruling out what would exhaust memory or the stack. Raises ValueError if it is not JSON."""
-    limits.enforce(text.count(","), limits.JSON_VALUES, "JSON values", name)
-    limits.enforce(text.count("{") + text.count("["), limits.JSON_CONTAINERS, "JSON objects and lists", name)
-    limits.enforce(text.count("\\") + text.count('"') // 4, limits.JSON_VALUES, "JSON strings and escapes", name)
-    limits.enforce(text.count("}") + text.count("]"), limits.JSON_CONTAINERS, "JSON objects and lists", name)
+    require_few_values([text], name)
     limits.enforce(_nesting(text.encode()), limits.JSON_DEPTH, "levels of nesting", name)
     return json.loads(text, **hooks)  # type: ignore[arg-type]
 
@@ -49,11 +57,7 @@ def parse_document(data: bytes, name: str) -> Document:
 
 def encode_document(document: Document) -> bytes:
     """Encode a JSON object as the files of an output hold it."""
-    text = io.BytesIO()
-    for chunk in json.JSONEncoder(indent=2).iterencode(document):  # `dumps` would hold millions of chunks at once.
-        text.write(chunk.encode())
-    text.write(b"\n")
-    return text.getvalue()
+    return (json.dumps(document, indent=2) + "\n").encode()
 
 
 def section(document: Any, *keys: str) -> Document:

@@ -6,7 +6,6 @@ Whatever the safetensors library rejects is rejected here too, with the file's n
 import json
 import math
 import struct
-import sys
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -14,11 +13,11 @@ from typing import Any, NoReturn
 from ckptfix.findings import Refusal, finding
 from ckptfix.formats.floats import CONTAINERS
 from ckptfix.storage import limits
-from ckptfix.storage.arrays import Array, Shard, Stored
+from ckptfix.storage.arrays import Array, Shape, Shard, Stored
 from ckptfix.storage.documents import LFS_POINTER, parse_bounded
 
 _METADATA = "__metadata__"
-_FIELDS = ("dtype", "shape", "data_offsets")
+_FIELDS = {"dtype", "shape", "data_offsets"}
 
 
 def _invalid(shard: Shard, detail: str, *names: str) -> Refusal:
@@ -56,30 +55,33 @@ def _index(text: str) -> int:
 
 
 @lru_cache(maxsize=256)
-def _shared_shape(*sizes: int) -> tuple[int, ...]:
-    """Hundreds of thousands of tensors have a handful of shapes."""
-    return sizes
-
-
-def _tensor(shard: Shard, data_start: int, name: str, pairs: Any) -> Stored:
-    fields = dict(pairs) if isinstance(pairs, tuple) else {}
-    if len(fields) != len(_FIELDS) or len(pairs) != len(_FIELDS) or any(field not in fields for field in _FIELDS):
-        raise _invalid(shard, "a tensor's entry is not its dtype, shape and offsets", name)
-    dtype, shape, offsets = (fields[field] for field in _FIELDS)
-    if not isinstance(dtype, str) or not (dtype in CONTAINERS or dtype == "F4"):
-        raise _invalid(shard, f"ckptfix does not read the dtype {str(dtype)[:20]}", name)
-    if not all(isinstance(numbers, list) and all(type(n) is int for n in numbers) for numbers in (shape, offsets)):
-        raise _invalid(shard, "a tensor's shape or offsets are not whole numbers", name)
-    if len(offsets) != 2 or len(shape) > 16 or math.prod(filter(None, shape)) >= 1 << 56:
-        raise _invalid(shard, "a tensor's shape or offsets are out of range", name)
+def _form(dtype: str, shape: Shape) -> tuple[str, Shape, int]:
+    """The dtype, shape and bytes of a tensor as it is read. Hundreds of thousands of tensors share a handful."""
+    if not (dtype in CONTAINERS or dtype == "F4"):
+        raise ValueError(f"ckptfix does not read the dtype {dtype[:20]}")
+    if len(shape) > 16 or math.prod(filter(None, shape)) >= 1 << 56:
+        raise ValueError("a tensor's shape or offsets are out of range")
     if dtype == "F4":  # The same bytes that producers call U8, with a shape that counts the codes.
         if not shape or shape[-1] % 2:
-            raise _invalid(shard, "the rows of an F4 tensor do not end on a byte", name)
-        dtype, shape = "U8", [*shape[:-1], shape[-1] // 2]
-    tensor = Stored(name, shard, data_start + offsets[0], sys.intern(dtype), _shared_shape(*shape))
-    if offsets[1] - offsets[0] != tensor.nbytes:
-        raise _invalid(shard, "a tensor's byte range does not fit its shape", name)
-    return tensor
+            raise ValueError("the rows of an F4 tensor do not end on a byte")
+        dtype, shape = "U8", (*shape[:-1], shape[-1] // 2)
+    return dtype, shape, math.prod(shape) * CONTAINERS[dtype].itemsize
+
+
+def _entry(pairs: Any) -> tuple[str, Shape, int, int]:
+    """A tensor's dtype, shape, and the start and end of its bytes. Raises ValueError with the cause."""
+    fields = dict(pairs) if type(pairs) is tuple and len(pairs) == len(_FIELDS) else {}
+    if fields.keys() != _FIELDS:
+        raise ValueError("a tensor's entry is not its dtype, shape and offsets")
+    shape, offsets = fields["shape"], fields["data_offsets"]
+    if not (type(shape) is type(offsets) is list and {*map(type, shape + offsets)} <= {int}):
+        raise ValueError("a tensor's shape or offsets are not whole numbers")
+    dtype, shape, nbytes = _form(str(fields["dtype"]), tuple(shape))
+    if len(offsets) != 2 or offsets[1] >= 1 << 63:
+        raise ValueError("a tensor's shape or offsets are out of range")
+    if offsets[1] - offsets[0] != nbytes:
+        raise ValueError("a tensor's byte range does not fit its shape")
+    return dtype, shape, offsets[0], offsets[1]
 
 
 def _check_metadata(shard: Shard, entries: list[Any]) -> None:
@@ -97,36 +99,50 @@ def _check_text(shard: Shard, strings: list[str]) -> None:
         raise _invalid(shard, "a name in its header is not Unicode") from error
 
 
-def _check_coverage(shard: Shard, tensors: list[Stored], data_start: int, size: int) -> None:
-    end = data_start
+def _check_coverage(shard: Shard, spans: list[tuple[int, int, str]], data_start: int, size: int) -> None:
+    end = 0
     # A name listed twice over the same bytes is left for the caller to report.
-    for offset, nbytes, name in sorted({(tensor.offset, tensor.nbytes, tensor.name) for tensor in tensors}):
-        if offset != end:
+    for start, stop, name in sorted(dict.fromkeys(spans)):
+        if start != end:
             raise _invalid(shard, "its tensors overlap or leave a gap", name)
-        end += nbytes
-    if end > size:
-        raise _truncated(shard, size, end)
-    if end < size:
-        raise _invalid(shard, f"{size - end:,} bytes follow its last tensor")
+        end = stop
+    if data_start + end > size:
+        raise _truncated(shard, size, data_start + end)
+    if data_start + end < size:
+        raise _invalid(shard, f"{size - data_start - end:,} bytes follow its last tensor")
 
 
-def read_header(shard: Shard, size: int, read: Callable[[int, int], bytes]) -> list[Stored]:
-    """List every tensor in a header, repeats included. `read(offset, count)` gives bytes of the file."""
-    length = _header_length(shard, size, read(0, min(size, 64)) if size else b"")
+def _parse(shard: Shard, data: bytes) -> tuple[tuple[str, Any], ...]:
+    """Objects stay tuples of pairs, so that a repeated name is seen."""
     try:
-        # Objects stay tuples of pairs, so that a repeated name is seen.
-        hooks = {"parse_int": _index, "parse_float": _not_an_index, "parse_constant": _not_an_index}
+        # A hook for each number would double the time, and only a minus sign needs one: -0 would pass for 0.
+        hooks = {"parse_int": _index if b"-" in data else int, "parse_float": _not_an_index}
         entries = parse_bounded(
-            read(8, length).decode() if length else "", shard.name, object_pairs_hook=tuple, **hooks
+            data.decode(), shard.name, object_pairs_hook=tuple, parse_constant=_not_an_index, **hooks
         )
     except ValueError as error:
         raise _invalid(shard, f"its header is not valid JSON ({error})") from error
     if not isinstance(entries, tuple):
         raise _invalid(shard, "its header is not a JSON object")
+    return entries
+
+
+def read_header(shard: Shard, size: int, read: Callable[[int, int], bytes]) -> list[Stored]:
+    """List every tensor in a header, repeats included. `read(offset, count)` gives bytes of the file."""
+    length = _header_length(shard, size, read(0, min(size, 64)) if size else b"")
+    entries = _parse(shard, read(8, length) if length else b"")
     _check_text(shard, [name for name, _ in entries])
     _check_metadata(shard, [entry for name, entry in entries if name == _METADATA])
-    tensors = [_tensor(shard, 8 + length, name, entry) for name, entry in entries if name != _METADATA]
-    _check_coverage(shard, tensors, 8 + length, size)
+    tensors, spans = [], []
+    for name, pairs in entries:
+        if name != _METADATA:
+            try:
+                dtype, shape, start, stop = _entry(pairs)
+            except ValueError as error:
+                raise _invalid(shard, str(error), name) from None
+            tensors.append(Stored(name, shard, 8 + length + start, dtype, shape))
+            spans.append((start, stop, name))
+    _check_coverage(shard, spans, 8 + length, size)
     return tensors
 
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterator, Mapping
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,7 +16,7 @@ import numpy as np
 from ckptfix.formats.floats import CONTAINERS
 from ckptfix.formats.schemes import round_up
 from ckptfix.storage import limits
-from ckptfix.storage.arrays import Array, Shard, Stored, constant
+from ckptfix.storage.arrays import Array, Computed, Shard, Stored, constant
 from ckptfix.storage.checkpoint import INDEX, ORDER_FILE, Checkpoint
 from ckptfix.storage.documents import encode_document
 from ckptfix.storage.header import encode_entries, frame_header
@@ -50,6 +53,11 @@ class PlannedFile:
                 offset += piece.nbytes
 
 
+def _made_again(size: int, encode: Callable[[], bytes]) -> Array:
+    """Bytes that are quick to make and large to keep: a large model's headers and index are 90 MB."""
+    return Computed("U8", (size,), lambda: np.frombuffer(encode(), np.uint8))
+
+
 def _aligned_pieces(run: Stored) -> Iterator[Array]:
     """Cut a byte range on block boundaries, since only whole blocks can be reflinked."""
     start, end = run.offset, run.offset + run.nbytes
@@ -82,34 +90,57 @@ def _header_size(entries: bytes, parts: list[Array]) -> int:
     return size + shift
 
 
-def _source_order(item: tuple[str, Array]) -> tuple[str, int]:
-    array = item[1]
+def _source_order(array: Array) -> tuple[str, int]:
     while array.inputs:
         array = array.inputs[0]
     return (array.shard.name, array.offset) if isinstance(array, Stored) else ("", 0)
 
 
-def _plan_shard(name: str, tensors: list[tuple[str, Array]]) -> PlannedFile:
+def _plan_shard(file: str, names: Iterable[str], tensors: Mapping[str, Array]) -> PlannedFile:
     # Wider types first keep every tensor aligned to its own type, with no gaps.
-    tensors = sorted(tensors, key=lambda item: -CONTAINERS[item[1].dtype].itemsize)
-    entries, parts = encode_entries(tensors), _merge_runs([array for _, array in tensors])
-    return PlannedFile.of(name, frame_header(entries, _header_size(entries, parts)), *parts)
+    in_order = sorted(names, key=lambda name: -CONTAINERS[tensors[name].dtype].itemsize)
+
+    def entries() -> bytes:
+        return encode_entries((name, tensors[name]) for name in in_order)
+
+    parts = _merge_runs([tensors[name] for name in in_order])
+    size = _header_size(entries(), parts)
+    return PlannedFile.of(file, _made_again(size, lambda: frame_header(entries(), size)), *parts)
 
 
-def _split_into_shards(tensors: dict[str, Array], most_bytes: int) -> list[list[tuple[str, Array]]]:
-    shards: list[list[tuple[str, Array]]] = [[]]
+def _in_source_order(names: Iterable[str], tensors: Mapping[str, Array]) -> Iterator[str]:
+    by_shard = defaultdict(list)
+    for name in names:
+        by_shard[_source_order(tensors[name])[0]].append(name)
+    for shard in sorted(by_shard):
+        yield from sorted(by_shard[shard], key=lambda name: _source_order(tensors[name]))
+
+
+def _split_into_shards(names: list[str], tensors: Mapping[str, Array], most_bytes: int) -> list[list[str]]:
+    shards: list[list[str]] = []
     # Only one run of bytes in a file can be lined up for reflinking, so a mere copy keeps the source's shards apart.
-    size, is_copy = 0, all(isinstance(array, Stored) for array in tensors.values())
-    for name, array in sorted(tensors.items(), key=_source_order):
-        is_full = size + array.nbytes > most_bytes or len(shards[-1]) == _MOST_TENSORS_IN_A_SHARD
-        if shards[-1] and (
-            is_full or (is_copy and _source_order(shards[-1][-1])[0] != _source_order((name, array))[0])
-        ):
+    size, last_origin, is_copy = 0, "", all(isinstance(tensors[name], Stored) for name in names)
+    for name in _in_source_order(names, tensors):
+        nbytes, origin = tensors[name].nbytes, _source_order(tensors[name])[0]
+        has_room = shards and size + nbytes <= most_bytes and len(shards[-1]) < _MOST_TENSORS_IN_A_SHARD
+        if not has_room or (is_copy and origin != last_origin):
             shards.append([])
             size = 0
-        shards[-1].append((name, array))
-        size += array.nbytes
+        shards[-1].append(name)
+        size, last_origin = size + nbytes, origin
     return shards
+
+
+def _plan_index(contents: Mapping[str, list[str]], total_size: int) -> PlannedFile:
+    """The JSON that `encode_document` would give, in a part for each shard."""
+
+    def lines(file: str) -> bytes:
+        text = "".join(f',\n    {json.dumps(name)}: "{file}"' for name in contents[file])
+        return text.removeprefix("," if file == next(iter(contents)) else "").encode()
+
+    start = f'{{\n  "metadata": {{\n    "total_size": {total_size}\n  }},\n  "weight_map": {{'.encode()
+    parts = (_made_again(len(lines(file)), partial(lines, file)) for file in contents)
+    return PlannedFile.of(INDEX, start, *parts, b"\n  }\n}\n")
 
 
 def unchanged_shards(source: Checkpoint, output: Checkpoint) -> dict[Shard, list[str]]:
@@ -140,29 +171,29 @@ def plan_checkpoint(
     """Lay the tensors out in shards, and add the index and the JSON files. The `linked` shards stay whole."""
     linked = linked or {}
     kept = {name for names in linked.values() for name in names}
-    others = {name: array for name, array in checkpoint.tensors.items() if name not in kept}
-    shards = _split_into_shards(others, max_shard_size) if others else []
-    contents = [*([tensor for tensor, _ in shard] for shard in shards), *linked.values()]
+    tensors = checkpoint.tensors
+    shards = _split_into_shards([name for name in tensors if name not in kept], tensors, max_shard_size)
+    contents = [*shards, *linked.values()]
     numbered = [f"model-{number + 1:05d}-of-{len(contents):05d}.safetensors" for number in range(len(contents))]
     names = numbered if len(contents) > 1 else ["model.safetensors"]
-    placed = {tensor: name for name, tensors in zip(names, contents, strict=True) for tensor in tensors}
-    total = sum(array.nbytes for array in checkpoint.tensors.values())
-    index = {"metadata": {"total_size": total}, "weight_map": placed}
-    files = [_plan_shard(name, shard) for name, shard in zip(names, shards, strict=False)]
+    files = [_plan_shard(name, shard, tensors) for name, shard in zip(names, shards, strict=False)]
     for name, shard in zip(names[len(shards) :], linked, strict=True):
         assert shard.path is not None
         files.append(replace(_whole(name, shard, shard.path.stat().st_size), original=shard.path))
     if checkpoint.orders:
-        files.append(_plan_shard(ORDER_FILE, list(checkpoint.orders.items())))
-    documents = {INDEX: index, **checkpoint.documents}
-    return files + [PlannedFile.of(name, encode_document(document)) for name, document in documents.items()]
+        files.append(_plan_shard(ORDER_FILE, checkpoint.orders, checkpoint.orders))
+    files.append(_plan_index(dict(zip(names, contents, strict=True)), sum(array.nbytes for array in tensors.values())))
+    return files + [PlannedFile.of(name, encode_document(document)) for name, document in checkpoint.documents.items()]
 
 
 def headers_of(checkpoint: Checkpoint) -> Checkpoint:
     """Return a planned checkpoint as its headers will show it, so that it can be judged before it is written."""
     nowhere = Shard("the planned output", None)
     tensors: dict[str, Array] = {
-        name: Stored(name, nowhere, 0, array.dtype, array.shape) for name, array in checkpoint.tensors.items()
+        name: array
+        if isinstance(array, Stored) and array.name == name
+        else Stored(name, nowhere, 0, array.dtype, array.shape)
+        for name, array in checkpoint.tensors.items()
     }
     return Checkpoint(tensors, checkpoint.documents, checkpoint.orders)
 
