@@ -13,7 +13,7 @@ from ckptfix.formats.kernels.machine import link
 from ckptfix.formats.layouts import from_marlin_tiles, to_marlin_tiles
 from ckptfix.formats.memory import bytes_to_words, transposed_in_memory, words_to_bytes
 from ckptfix.formats.packed import Packed, decode, sum_differences
-from ckptfix.formats.quantize import INT8, best_codes, best_scales
+from ckptfix.formats.quantize import INT8, best_scales, nearest_codes
 from ckptfix.formats.schemes import FP8_BY_BLOCK, Dense, Format, Integer, Mxfp4, Nvfp4
 
 # An odd number of rows, and lines longer than a stretch, so that the kernels' ends and seams are run too.
@@ -51,6 +51,10 @@ def _matrices() -> Iterator[Packed]:
             yield Packed(scheme, np.asarray(words, order="F" if order == "F" else "C"), scales, zeros)
 
 
+def _codes(scheme: Mxfp4 | Integer) -> np.ndarray:
+    return nearest_codes(_weights(), best_scales(_weights(), scheme), scheme)
+
+
 def _sums() -> list[np.ndarray]:
     pairs = [(ours, theirs) for ours, theirs in pairwise(_matrices()) if ours.shape == theirs.shape]
     return [sums for pair in pairs for sums in sum_differences(*pair)]
@@ -61,12 +65,12 @@ CASES: dict[str, Callable[[], list[np.ndarray]]] = {
     "lines.decode_bfloat16": lambda: [decode(matrix, "BF16") for matrix in _matrices()],
     **dict.fromkeys(kernels.SUMS, _sums),
     "rounding.search_scales": lambda: [best_scales(_weights(), Mxfp4()), best_scales(_weights()[:, 8:], INT8)],
-    "rounding.round_to_fp4": lambda: [best_codes(_weights(), Mxfp4())],
-    "rounding.round_to_int8": lambda: [best_codes(_weights(), INT8)],
+    "rounding.round_to_fp4": lambda: [_codes(Mxfp4())],
+    "rounding.round_to_int8": lambda: [_codes(INT8)],
     "shuffles.transpose": lambda: [transposed_in_memory(_bytes(83, 148).view(f"u{size}").T) for size in (1, 2, 4)],
     "shuffles.join_byte_lines": lambda: [bytes_to_words(_bytes(12, 83).T)],
     "shuffles.split_word_lines": lambda: [words_to_bytes(_bytes(3, 4 * 83).view(np.int32).T)],
-    "shuffles.marlin_tiles": lambda: [to_marlin_tiles(_bytes(128, 16)), from_marlin_tiles(_bytes(2, 1024).view("i4"))],
+    "marlin.move_tiles": lambda: [to_marlin_tiles(_bytes(128, 16)), from_marlin_tiles(_bytes(2, 1024).view("i4"))],
 }
 
 

@@ -18,10 +18,9 @@ _FP8_SCALE_ORDER = _SCALE_ORDER.reshape(-1, 4)[:, [0, 2, 1, 3]].ravel()
 _BIAS_ORDER = np.arange(32).reshape(4, 4, 2).transpose(1, 0, 2).ravel()
 # Marlin's scales have five exponent bits and no sign, which adds this much to the byte of a normal E4M3 value.
 _EXPONENT_SHIFT = 120
-_BYTES = np.arange(256)
-_TO_MARLIN = np.where((_BYTES >= 8) & (_BYTES < E4M3_NAN), _BYTES + _EXPONENT_SHIFT, 0).astype(np.uint8)
+_FIRST_NORMAL = 8
 _FROM_MARLIN = np.full(256, E4M3_NAN, np.uint8)
-_FROM_MARLIN[_TO_MARLIN[8:E4M3_NAN]] = _BYTES[8:E4M3_NAN]
+_FROM_MARLIN[_FIRST_NORMAL + _EXPONENT_SHIFT : E4M3_NAN + _EXPONENT_SHIFT] = np.arange(_FIRST_NORMAL, E4M3_NAN)
 _FROM_MARLIN[0] = 0
 
 
@@ -43,8 +42,8 @@ def _move_tiles(lines: np.ndarray, tiles: np.ndarray, inverse: bool) -> None:
     inputs, outputs = 2 * lines.shape[0], lines.shape[1]
     if inputs % 16 or outputs % 64 or tiles.nbytes != lines.nbytes:
         raise ValueError(f"{outputs} x {inputs} is not a whole number of Marlin tiles")
-    if kernels.available("shuffles.marlin_tiles", inputs * outputs):
-        kernels.run("shuffles.marlin_tiles", lines, tiles, inputs, outputs, inverse)
+    if kernels.available("marlin.move_tiles", inputs * outputs):
+        kernels.run("marlin.move_tiles", lines, tiles, inputs, outputs, inverse)
     else:
         _move_tiles_plainly(lines, tiles, inverse)
 
@@ -77,7 +76,8 @@ def to_marlin_scales(scales: np.ndarray) -> np.ndarray:
     """Reorder [out, groups] as Marlin's [groups, out]. They are E4M3 bytes, already rescaled, or 16-bit floats."""
     if scales.itemsize > 1:
         return _reorder(scales.T, _float_scale_order(scales.shape[1]))
-    return _reorder(look_up(_TO_MARLIN, scales.T), _FP8_SCALE_ORDER)
+    is_normal = (scales >= _FIRST_NORMAL) & (scales < E4M3_NAN)
+    return _reorder(((scales + np.uint8(_EXPONENT_SHIFT)) * is_normal).T, _FP8_SCALE_ORDER)
 
 
 def from_marlin_scales(scales: np.ndarray) -> np.ndarray:

@@ -36,10 +36,11 @@ def _int8_codes(lines: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return codes
 
 
-def best_codes(values: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
-    """Return the packed codes that go with `best_scales`."""
+def nearest_codes(values: np.ndarray, scales: np.ndarray, scheme: Mxfp4 | Integer) -> np.ndarray:
+    """Return the packed codes under the scales that `best_scales` gave for these values."""
     lines = contiguous(values.T).astype(np.float32, copy=False)
-    scales = contiguous(best_scales(lines.T, scheme).T)
+    if scales.shape != (values.shape[0], ceil_div(values.shape[1], scheme.group_size)) or scales.dtype != np.float32:
+        raise ValueError(f"the scales do not fit {scheme} {values.shape}")
     if isinstance(scheme, Mxfp4):
-        return _fp4_codes(lines, scales).T
-    return bytes_to_words(_int8_codes(lines, scales).T)
+        return _fp4_codes(lines, contiguous(scales.T)).T
+    return bytes_to_words(_int8_codes(lines, contiguous(scales.T)).T)

@@ -9,13 +9,14 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.formats.floats import CONTAINERS
-from ckptfix.formats.memory import empty_like
+from ckptfix.formats.memory import contiguous, empty_like
 from ckptfix.mappings import map_bytes
 
 Shape = tuple[int, ...]
@@ -77,7 +78,9 @@ class Array:
         return View(self, kept, transposed=False)
 
     def reshaped(self, shape: Shape) -> Array:
-        return self if shape == self.shape else Computed(self.dtype, shape, lambda values: values.reshape(shape), self)
+        if shape == self.shape:
+            return self
+        return Computed(self.dtype, shape, lambda values: contiguous(values).reshape(shape), self)
 
     def sources(self) -> list[Array]:
         """The arrays that this one is only a selection or arrangement of. They are the quickest to scan."""
@@ -342,12 +345,13 @@ def stack(parts: Sequence[Array]) -> Array:
 
 def join_rows(first: Array, second: Array, interleave: bool) -> Array:
     """Return the rows of two arrays of one shape, in turn or one block after the other."""
-    shape = (2 * first.shape[0], *first.shape[1:])
-    if interleave and isinstance(first, Padded) and isinstance(second, Padded):
-        if first.inner.shape == second.inner.shape and first.fill == second.fill:
-            return Padded(join_rows(first.inner, second.inner, interleave), shape, first.fill)
-    elif isinstance(first, View) and isinstance(second, View) and (whole := _rejoined(first, second, interleave)):
+    if whole := _rejoined(first, second, interleave):
         return whole
+    shape = (2 * first.shape[0], *first.shape[1:])
+    if not interleave:
+        for start, pair in enumerate([(first, second), (second, first)]):
+            if whole := _rejoined(*pair, interleave=True):
+                return Joined(first.dtype, shape, partial(_deinterleaved, start), whole)
     places = (np.s_[0::2], np.s_[1::2]) if interleave else (np.s_[: first.shape[0]], np.s_[first.shape[0] :])
 
     def join(upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
@@ -358,8 +362,20 @@ def join_rows(first: Array, second: Array, interleave: bool) -> Array:
     return Joined(first.dtype, shape, join, first, second)
 
 
-def _rejoined(first: View, second: View, interleave: bool) -> Array | None:
-    """The array that these two were cut from, if joining them only undoes the cut."""
+def _deinterleaved(start: int, values: np.ndarray) -> np.ndarray:
+    """Transposing first is far quicker than taking every other item of each column."""
+    rows = contiguous(values)
+    return np.concatenate([rows[start::2], rows[1 - start :: 2]])
+
+
+def _rejoined(first: Array, second: Array, interleave: bool) -> Array | None:
+    """The array that these two were cut from, with their padding, if joining them only undoes the cut."""
+    if interleave and isinstance(first, Padded) and isinstance(second, Padded):
+        is_alike = first.inner.shape == second.inner.shape and first.fill == second.fill
+        inner = _rejoined(first.inner, second.inner, interleave) if is_alike else None
+        return inner and Padded(inner, (2 * first.shape[0], *first.shape[1:]), first.fill)
+    if not (isinstance(first, View) and isinstance(second, View)):
+        return None
     axis = len(first.kept) - 1 if first.transposed else 0
     start, count = first.kept[axis].start, len(first.kept[axis])
     rows = range(start, start + 2 * count)

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -25,6 +26,8 @@ _NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, er
 _NO_LINK = (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EROFS)
 _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+# The kernel lets one thread at a time write to a file, and has the others spin on cores that could be making pieces.
+_one_writer = threading.Lock()
 
 
 def _start_writeback(descriptor: int, offset: int, count: int) -> None:
@@ -51,7 +54,8 @@ def _write_piece(piece: Array, data: np.ndarray, descriptor: int, offset: int) -
     done = _copy_in_kernel(piece, descriptor, offset) if isinstance(piece, Stored) else 0
     try:
         while done < data.size:
-            done += os.pwrite(descriptor, data[done:].data, offset + done)
+            with _one_writer:
+                done += os.pwrite(descriptor, data[done:].data, offset + done)
     except OSError as error:
         if error.errno != errno.EFAULT:
             raise

@@ -7,7 +7,7 @@ from ckptfix.models.model import Model
 from ckptfix.models.slots import ExpertGroup
 from ckptfix.targets import shaping
 from ckptfix.targets.conversion import Conversion
-from ckptfix.transforms.precision import can_quantize_like, quantized_like
+from ckptfix.transforms.requantizing import can_quantize_like, quantized_like
 from ckptfix.validators.experts import count_experts, dense_among_quantized
 
 

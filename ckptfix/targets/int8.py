@@ -11,7 +11,7 @@ from ckptfix.targets.conversion import Conversion, Unsuitable
 from ckptfix.targets.side_scales import drop_input_scales
 from ckptfix.targets.sources import is_stored_as
 from ckptfix.targets.target import Target
-from ckptfix.transforms import precision
+from ckptfix.transforms import requantizing
 
 
 def _widened(conversion: Conversion) -> Checkpoint:
@@ -32,7 +32,7 @@ def _requantized(conversion: Conversion) -> Checkpoint:
     names = list(dict.fromkeys(served + integers.quantized_experts(conversion)))
     if any(conversion.model.matrices[name].shape[1] % 4 for name in names):
         raise Unsuitable("the experts' sizes are not multiples of 4")
-    model = conversion.model.mapped_fused(partial(precision.requantized, INT8), names)
+    model = conversion.model.mapped_fused(partial(requantizing.requantized, INT8), names)
     conversion.apply(model, "requantize", "Requantized the experts to int8 in groups of 32", "lossy")
     return integers.write_compressed_tensors(conversion, names)
 

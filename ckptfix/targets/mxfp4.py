@@ -12,7 +12,7 @@ from ckptfix.targets.conversion import Conversion, Unsuitable
 from ckptfix.targets.side_scales import drop_side_scales
 from ckptfix.targets.sources import require_stacked_experts
 from ckptfix.targets.target import Formats, Target
-from ckptfix.transforms import precision
+from ckptfix.transforms import requantizing
 
 
 def _suits(formats: Formats, model: Model) -> bool:
@@ -26,7 +26,7 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     names = [slot.name for slot in model.slots("experts") if model.matrices[slot.name].format != Mxfp4()]
     if any(model.matrices[name].shape[1] % 2 for name in names):
         raise Unsuitable("the experts' sizes are odd")
-    requantized = model.mapped_fused(partial(precision.requantized, Mxfp4()), names)
+    requantized = model.mapped_fused(partial(requantizing.requantized, Mxfp4()), names)
     conversion.apply(requantized, "requantize", "Requantized the experts to MXFP4", "lossy")
     hidden = shaping.padded_hidden(conversion, conversion.requirements.mxfp4_width)
     sizes = shaping.choose_sizes(conversion, hidden, expert_share=1)

@@ -1,23 +1,17 @@
-"""Changes of format that round or lose: dequantizing, requantizing, and narrowing scales to bf16."""
+"""Changes of format that round or lose: dequantizing, and narrowing scales to bf16."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ckptfix.formats import quantize
-from ckptfix.formats.floats import from_float32
-from ckptfix.formats.packed import Packed, decode, widen_scales
-from ckptfix.formats.rounding import round_to
-from ckptfix.formats.schemes import Dense, Fp8, Integer, Mxfp4, Mxfp8, Nvfp4, ScaledFp4, ceil_div
+from ckptfix.formats.packed import widen_scales
+from ckptfix.formats.schemes import Dense, Mxfp4, Mxfp8, ScaledFp4
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
-from ckptfix.storage.arrays import Array, Computed, Shape
+from ckptfix.storage.arrays import Array, Computed
 from ckptfix.storage.numeric import cast
-
-# So many weights at a time stay in the cache between the decoding and the search.
-_WEIGHTS_AT_ONCE = 1 << 20
 
 
 def is_exact_in_bf16(matrix: Matrix) -> bool:
@@ -68,67 +62,6 @@ def with_bf16_tensors(model: Model) -> Model:
         name: cast(array, "BF16") for name, array in model.tensors.items() if not stays(slots[name].kind, array)
     }
     return replace(model, tensors={**model.tensors, **narrowed}) if narrowed else model
-
-
-class _Derived(Array):
-    """An array that depends, row by row, on a whole matrix."""
-
-    __slots__ = ("function", "matrix")
-
-    def __init__(self, dtype: str, shape: Shape, function: Callable[[Packed], np.ndarray], matrix: Matrix) -> None:
-        self.dtype, self.shape, self.function, self.matrix = dtype, shape, function, matrix
-
-    @property
-    def inputs(self) -> list[Array]:
-        return [self.matrix.codes]
-
-    def read(self) -> np.ndarray:
-        return self.function(self.matrix.load())
-
-
-def _by_bands(function: Callable[[np.ndarray], np.ndarray], matrix: Packed) -> np.ndarray:
-    rows, columns = matrix.shape
-    step = max(64, _WEIGHTS_AT_ONCE // columns // 64 * 64)
-    bands = (decode(matrix.rows(slice(start, start + step)), by_column=True) for start in range(0, rows, step))
-    return np.concatenate([function(band).T for band in bands], axis=1).T
-
-
-def requantized(scheme: Mxfp4 | Integer, matrix: Matrix) -> Matrix:
-    """Quantize a matrix anew, with the scales that give the least squared error."""
-    (rows, columns), is_fp4 = matrix.shape, isinstance(scheme, Mxfp4)
-    code_type, scale_type = ("U8", "F8_E8M0") if is_fp4 else ("I32", "BF16")
-    best_codes = partial(_by_bands, partial(quantize.best_codes, scheme=scheme))
-    best_scales = partial(_by_bands, lambda values: from_float32(quantize.best_scales(values, scheme), scale_type))
-    codes = _Derived(code_type, (rows, columns // scheme.codes_per_word), best_codes, matrix)
-    scales = _Derived(scale_type, (rows, ceil_div(columns, scheme.group_size)), best_scales, matrix)
-    return matrix.reformatted(scheme, codes, scales)
-
-
-def can_quantize_like(neighbour: Matrix) -> bool:
-    """Whether `quantized_like` has this matrix's format."""
-    return neighbour.format == Fp8() or isinstance(neighbour.format, Integer | Nvfp4 | Mxfp4)
-
-
-def quantized_like(neighbour: Matrix, matrix: Matrix) -> Matrix:
-    """Round `matrix` to its neighbour's format."""
-    scheme, (rows, columns) = neighbour.format, matrix.shape
-    if isinstance(scheme, Mxfp4):
-        return requantized(scheme, matrix)
-    assert isinstance(scheme, Integer | Nvfp4 | Fp8)
-    scale_dtype = neighbour.scales.dtype if neighbour.scales else "F32"
-    groups = (rows, ceil_div(columns, scheme.group_size or 1))
-
-    def part(name: str, dtype: str, shape: Shape) -> Array:
-        return _Derived(
-            dtype, shape, lambda packed: getattr(round_to(decode(packed), scheme, scale_dtype), name), matrix
-        )
-
-    codes = part("codes", neighbour.codes.dtype, (rows, columns // scheme.codes_per_word))
-    return replace(
-        matrix.reformatted(scheme, codes, neighbour.scales and part("scales", scale_dtype, groups)),
-        zeros=neighbour.zeros and part("zeros", "U8", groups),
-        global_scale=neighbour.global_scale and part("global_scale", "F32", ()),
-    )
 
 
 def with_folded_scales(matrix: Matrix) -> Matrix:

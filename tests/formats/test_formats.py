@@ -218,7 +218,8 @@ def test_each_layout_equals_its_definition_and_inverts(seed, bands, groups, orde
 
 
 def requantize(values, scheme):
-    return decode(Packed(scheme, quantize.best_codes(values, scheme), quantize.best_scales(values, scheme)))
+    scales = quantize.best_scales(values, scheme)
+    return decode(Packed(scheme, quantize.nearest_codes(values, scales, scheme), scales))
 
 
 @seeded

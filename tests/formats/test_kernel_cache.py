@@ -14,7 +14,7 @@ from ckptfix.formats import kernels, known_cases
 from ckptfix.formats.kernels import cache, compiler, folders, machine
 from ckptfix.formats.kernels.vectors import array_at
 from ckptfix.formats.packed import Packed, sum_differences
-from ckptfix.formats.quantize import INT8, best_codes, best_scales
+from ckptfix.formats.quantize import INT8, best_scales, nearest_codes
 from ckptfix.formats.schemes import Dense, Mxfp4, Nvfp4
 from tests.support import GPTQ, TRAINED_EXAMPLE, cli_command, files_of
 
@@ -109,10 +109,11 @@ def test_plain_rounding_gives_the_kernels_bits_on_ties_zeros_and_extremes(scheme
     values[::5] = generator.standard_t(2, values[::5].shape)
     values[3], values[4, :32] = 0.0, -0.0
     values = values.astype(np.float32)
-    fast = best_scales(values, scheme), best_codes(values, scheme)
+    scales = best_scales(values, scheme)
+    codes = nearest_codes(values, scales, scheme)
     with kernels.only({}):
-        np.testing.assert_array_equal(best_scales(values, scheme), fast[0])
-        np.testing.assert_array_equal(best_codes(values, scheme), fast[1])
+        np.testing.assert_array_equal(best_scales(values, scheme), scales)
+        np.testing.assert_array_equal(nearest_codes(values, scales, scheme), codes)
 
 
 @pytest.mark.skipif(machine.this_machine() not in (machine.AVX2, machine.AVX512), reason="needs a fused multiply-add")

@@ -14,7 +14,7 @@ from ckptfix.formats.schemes import Integer
 from ckptfix.models.matrix import Matrix
 from ckptfix.progress import Progress
 from ckptfix.storage.arrays import constant
-from ckptfix.transforms.precision import quantized_like
+from ckptfix.transforms.requantizing import quantized_like
 from ckptfix.validators.reference import compare
 from ckptfix.workers import Team
 from tests.gptq_writer import repack_gptq

@@ -17,10 +17,15 @@ def _power_of_two_above(value: Any) -> Any:
 
 
 @part
+def _rounder(magnitude: Any) -> Any:
+    """The power of two whose last bit is worth FP4's step at this magnitude, so that adding it rounds to FP4."""
+    return float_from_bits(i32(max(i32(bits_of_float(magnitude) & 0x7F800000), i32(0x3F800000)) + (22 << 23)))
+
+
+@part
 def _nearest_fp4(magnitude: Any) -> Any:
-    halves = np.rint(magnitude * f32(2)) * f32(0.5)
-    evens = min(np.rint(magnitude * f32(0.5)) * f32(2), f32(6))
-    return halves if magnitude < 2 else (np.rint(magnitude) if magnitude < 4 else evens)
+    clipped = min(magnitude, f32(6))
+    return clipped + _rounder(clipped) - _rounder(clipped)
 
 
 @part
@@ -88,8 +93,10 @@ def search_scales(weights: int, chosen_scales: int, inputs: int, outputs: int, f
 
 @part
 def _fp4_code(value: Any) -> Any:
-    magnitude = _nearest_fp4(abs(value))
-    code = i32(magnitude * f32(2)) if magnitude < 1 else i32(i32(bits_of_float(magnitude) >> 22) - 252)
+    clipped = min(abs(value), f32(6))
+    bits = bits_of_float(clipped + _rounder(clipped))
+    # The last bits count the steps, and each doubling of the step skips two codes.
+    code = i32(i32(bits & 7) + i32(i32(bits >> 22) - 2 * (127 + 22)))
     return i32(code | i32((bits_of_float(value) >> 28) & 8))
 
 

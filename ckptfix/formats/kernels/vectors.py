@@ -1,5 +1,6 @@
 """The few operations that numba cannot express or will not vectorize, as portable LLVM vector code."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -18,7 +19,8 @@ def load(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
-def _store(builder: Any, address: Any, value: Any) -> None:
+def store(builder: Any, address: Any, value: Any) -> None:
+    """Emit a store to an address that need not be aligned."""
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
@@ -87,7 +89,7 @@ def widen_and_scale(context: Any, source: Any, target: Any, zero: Any, scale: An
         octets = load(builder, arguments[0], ir.VectorType(ir.IntType(8), LANES))
         values = builder.sitofp(octets, ir.VectorType(ir.FloatType(), LANES))
         shifted = builder.fsub(values, splat(builder, arguments[2]))
-        _store(builder, arguments[1], builder.fmul(shifted, splat(builder, arguments[3])))
+        store(builder, arguments[1], builder.fmul(shifted, splat(builder, arguments[3])))
 
     return types.void(types.int64, types.int64, types.float32, types.float32), generate
 
@@ -98,23 +100,30 @@ def stepped(builder: Any, run: Any, times: Any) -> Any:
     return builder.add(start, builder.mul(step, step.type(times) if isinstance(times, int) else times))
 
 
+def riffle(builder: Any, rows: list[Any], bits: Iterable[int]) -> list[Any]:
+    """For each of these bits in turn, interleave the vectors whose numbers differ in that bit alone.
+
+    That makes it the lowest bit of an item's place in its vector, and puts the highest bit of that place in its stead.
+    """
+    count = rows[0].type.count
+    low = [lane + offset for lane in range(count // 2) for offset in (0, count)]
+    high = [lane + count // 2 for lane in low]
+    for bit in bits:
+        rows = [shuffle(builder, rows[i & ~bit], rows[i | bit], high if i & bit else low) for i in range(len(rows))]
+    return rows
+
+
 def tile_transposer(itemsize: int) -> Any:
     """Return an operation that transposes a square tile whose rows are 16 bytes long."""
     side = 16 // itemsize
-    low = [lane + offset for lane in range(side // 2) for offset in (0, side)]
-    high = [lane + side // 2 for lane in low]
 
     @intrinsic
     def transpose_tile(context: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             kind = ir.VectorType(ir.IntType(8 * itemsize), side)
             rows = [load(builder, stepped(builder, arguments[:2], row), kind) for row in range(side)]
-            # Riffling the upper half of the rows into the lower half, log2(side) times, is a transposition.
-            for _ in range(side.bit_length() - 1):
-                pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
-                rows = [shuffle(builder, upper, lower, lanes) for upper, lower in pairs for lanes in (low, high)]
-            for row, value in enumerate(rows):
-                _store(builder, stepped(builder, arguments[2:], row), value)
+            for row, value in enumerate(riffle(builder, rows, (bit for bit in (8, 4, 2, 1) if bit < side))):
+                store(builder, stepped(builder, arguments[2:], row), value)
 
         return types.void(types.int64, types.int64, types.int64, types.int64), generate
 
