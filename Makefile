@@ -20,7 +20,7 @@ test: $(VENV)/development
 test-hub: $(VENV)/development $(VENV)/llmcompressor/installed
 	LLMCOMPRESSOR_PYTHON=$(abspath $(VENV))/llmcompressor/bin/python $(BIN)/pytest -m hub tests/producers
 
-# Needs 40 GB of disk. For other sizes: make benchmark ARGS="nemotron --layers 9"
+# Needs 50 GB of disk and 20 GB of memory. For a part of it: make benchmark ARGS="--only start"
 benchmark: $(VENV)/product
 	$(INSTALL) --editable '.[benchmark]'
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,37 +1,41 @@
-"""Time and peak memory of the forward pass over full-size layers, at two depths of each model.
+"""The forward pass over full-size layers and vocabularies, against its own matrix products and a read of its weights.
 
-    python -m benchmarks.forward [--device cuda] [--models gpt-oss-20b] [--folder DIR]
-
-The weights are random, in NVFP4, with the real vocabulary. Each row is a new process that runs the forward part of
-`verify --forward` and then that of `probe --save`, on 256 tokens. It needs 14 GB of disk, and the files are in the page
-cache if they fit. `--small` shrinks every size, to see that the benchmark works.
+Each checkpoint is measured in a new process: python -m benchmarks.forward CHECKPOINT REFERENCE DEVICE
 """
 
-import argparse
 import json
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
+
+from benchmarks.bench import Bench
+from benchmarks.measure import cache_only, run
+from benchmarks.tables import heading, row
+
+Products = Counter[tuple[int, int, int]]
+"""How often so many rows were multiplied by a matrix of so many outputs and inputs."""
 
 
 class Subject(NamedTuple):
     family: str
     reference: str
-    depths: tuple[int, int]
+    depths: tuple[int, ...]
     settings: dict[str, Any]
 
 
 MODELS = {
     "gpt-oss-20b": Subject("gpt-oss", "bf16", (1, 4), {}),
-    "gpt-oss-120b": Subject("gpt-oss", "mxfp4", (1, 2), {"num_local_experts": 128}),
-    "nemotron-3-nano": Subject("nemotron", "bf16", (3, 6), {"hybrid_override_pattern": "ME*ME*"}),
+    "gpt-oss-120b": Subject("gpt-oss", "mxfp4", (1,), {"num_local_experts": 128}),
+    "Nemotron 3 Nano": Subject("nemotron", "bf16", (6,), {"hybrid_override_pattern": "ME*ME*"}),
 }
-SMALL = {"hidden_size": 128, "intermediate_size": 64, "vocab_size": 512, "num_attention_heads": 8}
-SMALL |= {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64, "mamba_num_heads": 8}
 
 
 def first_layers(source: Path, count: int) -> Path:
@@ -54,14 +58,63 @@ def peak_resident_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+@contextmanager
+def noting_products() -> Iterator[Products]:
+    """Those with weights. Attention's own products and Mamba's scan are left out, which lowers the floor."""
+    import torch
+
+    from ckptfix.forward import experts, runner, weights
+
+    shapes = []
+
+    def multiply(rows: torch.Tensor, matrix: Any) -> torch.Tensor:
+        shapes.append((len(rows), *matrix.shape))
+        return weights.multiply(rows, matrix)
+
+    def note(module: torch.nn.Module, given: Any, result: Any) -> None:
+        if isinstance(module, torch.nn.Linear):
+            shapes.append((given[0].numel() // module.in_features, *module.weight.shape))
+
+    products: Products = Counter()
+    with (
+        mock.patch.object(experts, "multiply", multiply),
+        mock.patch.object(runner, "multiply", multiply),
+        torch.nn.modules.module.register_module_forward_hook(note),
+    ):
+        yield products
+    products.update(shapes)
+
+
+def replay(products: Products) -> float:
+    """Return the seconds that plain float32 torch takes for these, with the weights ready in memory."""
+    import torch
+
+    seconds, matrix = 0.0, torch.empty(0)
+    for (rows, *shape), count in sorted(products.items(), key=lambda item: item[0][1:]):
+        matrix = matrix if list(matrix.shape) == shape else torch.randn(shape)
+        inputs, start = torch.randn(rows, shape[1]), time.perf_counter()
+        for _ in range(count):
+            torch.nn.functional.linear(inputs, matrix)
+        seconds += time.perf_counter() - start
+    return seconds
+
+
+def timed(job: Callable[[], object]) -> tuple[float, Products]:
+    with noting_products() as products:
+        start = time.perf_counter()
+        job()
+        return time.perf_counter() - start, products
+
+
 def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
+    started = time.perf_counter()
     import torch
 
     from ckptfix.forward import choose_device
     from ckptfix.forward.comparison import compare
-    from ckptfix.forward.outcome import Setting
+    from ckptfix.forward.outcome import Setting, run_alone
     from ckptfix.forward.prompts import choose_prompts
-    from ckptfix.forward.runner import computing
+    from ckptfix.forward.runner import Runner, computing
     from ckptfix.operations.loading import load
     from ckptfix.probe.computing import compute_expected
     from ckptfix.progress import Progress
@@ -70,59 +123,55 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
 
     model, other = (load(locate(folder)).model for folder in (checkpoint, reference))
     prompts, team = choose_prompts(None, [], model.architecture.number("vocab_size")), Team()
-    setting = (prompts, choose_device(device, "The benchmark"), team, Progress())
-    start = time.perf_counter()
+    device = choose_device(device, "The benchmark")
+    Runner(model, prompts, device, team).embed()  # Imports transformers' layers, and starts a GPU.
+    start_up, setting = time.perf_counter() - started, Setting(device, team, Progress())
+
+    def against_reference() -> None:
+        outcome = compare(model, other, prompts, setting)
+        if outcome.first_wrong or outcome.logits is None:
+            sys.exit(f"The checkpoint does not pass, so its times mean nothing: {outcome.findings}")
+
     with computing(team):
-        outcome = compare(model, other, prompts, Setting(*setting[1:]))
-    compared = time.perf_counter()
-    if outcome.first_wrong or outcome.logits is None:
-        sys.exit(f"The checkpoint does not pass, so its times mean nothing: {outcome.findings}")
-    compute_expected(model, checkpoint, *setting)
-    on_gpu = setting[1] != "cpu"
-    return {
-        "verify": compared - start,
-        "probe": time.perf_counter() - compared,
-        "host": peak_resident_bytes(),
-        "gpu": torch.cuda.max_memory_allocated(setting[1]) if on_gpu else 0,
-        "machine": f"{torch.cuda.get_device_name(setting[1]) if on_gpu else 'CPU'}, {team.workers} threads",
-    }
+        passes = [timed(lambda: run_alone(model, prompts, setting)), timed(against_reference)]
+        probe, _ = timed(lambda: compute_expected(model, checkpoint, prompts, device, team, Progress()))
+        peaks = [peak_resident_bytes(), 0 if device == "cpu" else torch.cuda.max_memory_allocated(device)]
+        products = [replay(products) if device == "cpu" else 0 for _, products in passes]
+    seconds = [seconds for seconds, _ in passes]
+    return {"start": start_up, "passes": seconds, "products": products, "probe": probe, "peaks": peaks}
 
 
-def rows(name: str, folder: Path, device: str, small: bool) -> None:
+def _cells(bench: Bench, pair: list[Path]) -> Iterator[str]:
+    command = [sys.executable, "-m", "benchmarks.forward", *pair, bench.device]
+    runs = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(min(2, bench.repeats))]
+    yield f"{min(found['start'] for found in runs):.0f} s"
+    for place in (0, 1):
+        seconds, products = (min(found[key][place] for found in runs) for key in ("passes", "products"))
+        floor = products + run(["cat", *(file for folder in pair[: place + 1] for file in folder.iterdir())]).seconds
+        yield f"{seconds:.1f} s" + (f", **{seconds / floor:.1f}**" if products else "")
+    yield f"{min(found['probe'] for found in runs):.1f} s"
+    yield " and ".join(
+        f"{peak / 1e9:.1f} GB" for peak in map(max, zip(*(found["peaks"] for found in runs), strict=True)) if peak
+    )
+
+
+def tables(bench: Bench) -> None:
     from benchmarks.checkpoints import make_checkpoint
 
-    subject = MODELS[name]
-    settings = subject.settings | (SMALL if small else {})
-    sources = [
-        make_checkpoint(subject.family, scheme, folder / scheme, max(subject.depths), **settings)
-        for scheme in ("nvfp4", subject.reference)
-    ]
-    for depth in subject.depths:
-        pair = [str(first_layers(source, depth)) for source in sources]
-        command = [sys.executable, "-m", "benchmarks.forward", "--device", device, "--measure", *pair]
-        found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
-        memory = [f"{found[place] / 1e9:.2f} GB" if found[place] else "-" for place in ("host", "gpu")]
-        cells = [name, subject.reference, depth, f"{found['verify']:.1f} s", f"{found['probe']:.1f} s", *memory]
-        print("| " + " | ".join(map(str, [*cells, found["machine"]])) + " |", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--folder", type=Path, help="where the checkpoints are made; default: the temporary folder")
-    parser.add_argument("--small", action="store_true")
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.measure:
-        print(json.dumps(measure(*arguments.measure, arguments.device)))
-        return
-    print("| Layers of | Reference | Layers | `verify --forward` | `probe --save` | Peak RAM | Peak GPU | Machine |")
-    print("|---" * 8 + "|", flush=True)
-    for name in arguments.models:
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            rows(name, Path(folder).resolve(), arguments.device, arguments.small)
+    peak = "Peak RAM" if bench.device == "cpu" else "Peak RAM and GPU"
+    cells = ("Model", "Layers", "Start-up", "Alone", "With a reference", "`probe --save`", peak)
+    heading(f"`verify --forward --device {bench.device}`:", *cells)
+    for name, subject in MODELS.items():
+        with tempfile.TemporaryDirectory(dir=bench.work) as folder:
+            sources = [
+                make_checkpoint(subject.family, scheme, Path(folder, scheme), max(subject.depths), **subject.settings)
+                for scheme in ("nvfp4", subject.reference)
+            ]
+            run(["sync"])
+            cache_only([], bench.work)
+            for depth in subject.depths:
+                row(name, depth, *_cells(bench, [first_layers(source, depth) for source in sources]))
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(measure(*sys.argv[1:])))

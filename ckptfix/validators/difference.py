@@ -167,10 +167,11 @@ class Packing:
         )
 
 
-def _damage_after_rounding(whole: Difference, sums: Sums, packing: Packing) -> tuple[int, int]:
-    """Plain rounding gives every line about the same error."""
+def _damage_after_rounding(
+    whole: Difference, rows: np.ndarray, columns: np.ndarray, packing: Packing
+) -> tuple[int, int]:
+    """Plain rounding gives every line about the same error. `rows` and `columns` are each line's."""
     limit = min(max(3 * whole.relative_error, 0.8 * whole.limit), 2.2 * whole.limit)
-    rows, columns = Lines.rows(sums).errors(packing.row_window), Lines.columns(sums).errors(packing.column_window)
     # With one int8 scale for a row, an outlier sets the step for all of it.
     row_limit = max(limit, math.sqrt(columns.size / 12) / 127) if packing.may_scale_whole_rows else limit
     return int(np.count_nonzero(rows > row_limit)), int(np.count_nonzero(columns > limit))
@@ -185,7 +186,9 @@ def _chance_in_row(ours: Matrix, theirs: Matrix, row: int) -> float:
 def _damage_after_compensation(sums: Sums, ours: Matrix, theirs: Matrix, packing: Packing) -> tuple[int, int]:
     rows, word = Lines.rows(sums), packing.columns_in_a_word
     astray = lines.count_rows_astray(rows, packing.row_window, partial(_chance_in_row, ours, theirs))
-    if not rows.typical_error(packing.row_window) < 1:  # The whole matrix is wrong, and no part is worth a closer look.
+    if (
+        not lines.typical(rows.errors(packing.row_window)) < 1
+    ):  # The whole matrix is wrong, and no part is worth a closer look.
         return astray, 0
     suspects = runs.suspect_columns(rows, Lines.columns(sums), word, packing.column_window)
     return astray, runs.count_damaged_columns(ours, theirs, suspects, word)
@@ -207,11 +210,14 @@ def _with_lines_judged(whole: Difference, sums: Sums, ours: Matrix, theirs: Matr
     if whole.is_compensated:
         whole = replace(whole, dead_share=float(Lines.columns(sums).are_zeroed().mean()))
         theirs, sums = _without_dead_inputs(ours, theirs, sums)
-        damaged_rows, damaged_columns = _damage_after_compensation(sums, ours, theirs, packing)
-    else:
-        damaged_rows, damaged_columns = _damage_after_rounding(whole, sums, packing)
     rows, columns = Lines.rows(sums), Lines.columns(sums)
     errors = rows.errors(packing.row_window)
+    if whole.is_compensated:
+        damaged_rows, damaged_columns = _damage_after_compensation(sums, ours, theirs, packing)
+    else:
+        damaged_rows, damaged_columns = _damage_after_rounding(
+            whole, errors, columns.errors(packing.column_window), packing
+        )
     worst = np.argpartition(errors, -_WORST_ROWS)[-_WORST_ROWS:] if errors.size > _WORST_ROWS else range(errors.size)
     return replace(
         whole,
@@ -221,7 +227,7 @@ def _with_lines_judged(whole: Difference, sums: Sums, ours: Matrix, theirs: Matr
         damaged_columns=damaged_columns,
         has_uneven_columns=whole.relative_error > _ROUNDING and columns.are_uneven(packing.column_window),
         effective_size=rows.length * rows.energy.size,
-        typical_error=rows.typical_error(packing.row_window),
+        typical_error=lines.typical(errors),
     )
 
 
@@ -236,9 +242,16 @@ def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, tolerance: Tole
     if min_cosine is not None:
         limit = max(limit, math.sqrt(1 - min_cosine**2))
     figures = _figures(*map(float, sums.by_row.sum(axis=1)))
-    whole = Difference(slot, ours.codes.origin, is_matrix, *figures, limit, min_cosine, is_compensated)
-    whole = replace(
-        whole, was_smoothed=SMOOTHED in (*ours.history, *theirs.history), was_requantized=_was_requantized(ours)
+    whole = Difference(
+        slot,
+        ours.codes.origin,
+        is_matrix,
+        *figures,
+        limit,
+        min_cosine,
+        is_compensated,
+        was_smoothed=SMOOTHED in (*ours.history, *theirs.history),
+        was_requantized=_was_requantized(ours),
     )
     return _with_lines_judged(whole, sums, ours, theirs) if whole.relative_error else whole
 

@@ -36,6 +36,11 @@ def effective_count(energies: np.ndarray) -> float:
     return count if math.isfinite(count) else 1.0
 
 
+def typical(errors: np.ndarray) -> float:
+    """Return the relative error with every line counted once, so that a few outliers do not rule it."""
+    return math.sqrt(float(np.mean(np.square(errors))))
+
+
 def _strongest_nearby(energies: np.ndarray, window: int) -> np.ndarray:
     if window == 1:
         return energies
@@ -100,10 +105,6 @@ class Lines:
         """How far each line's slope is from the median's. Compensation adds noise, which leaves a slope as it is."""
         weights = self.energy / self.yardsticks(window, _WEAKEST_JUDGED)
         return np.asarray(np.abs(self.slopes() - self.median_slope()) * weights)
-
-    def typical_error(self, window: int) -> float:
-        """The relative error with every line counted once, so that a few outliers do not rule it."""
-        return math.sqrt(float(np.mean(np.square(self.errors(window)))))
 
     def strong(self, window: int) -> "Lines":
         """All but the lines that are far weaker than one that shares their scales, and so round to zero."""

@@ -7,7 +7,7 @@ Compensation makes single columns as noisy as damage does, so the sums only name
 import numpy as np
 
 from ckptfix.models.matrix import Matrix
-from ckptfix.validators.lines import Lines
+from ckptfix.validators.lines import Lines, typical
 
 # docs/limits.md has the measurements behind these.
 MOST_WRONG, MOST_UNRELATED = 0.25, 0.4
@@ -29,7 +29,7 @@ def suspect_columns(rows: Lines, columns: Lines, word: int, window: int) -> np.n
     count = columns.miss.size
     padded = np.pad(columns.miss, (0, -count % _NEIGHBOURS), "symmetric")
     usual = np.median(padded.reshape(-1, _NEIGHBOURS), axis=1).repeat(_NEIGHBOURS)[:count]
-    stands_out = (columns.miss > 2.5 * usual) | (columns.errors(window) > min(1.5 * rows.typical_error(1), 0.5))
+    stands_out = (columns.miss > 2.5 * usual) | (columns.errors(window) > min(1.5 * typical(rows.errors(1)), 0.5))
     if columns.length < rows.energy.size / 8:  # A few outlier rows rule the sums, which then clear no column.
         stands_out[:] = True
     words = least_in_each_word(stands_out, word)
