@@ -1,11 +1,9 @@
 """The forward pass over full-size layers and vocabularies, against its own matrix products and a read of its weights.
 
-Each checkpoint is measured in a new process: python -m benchmarks.forward CHECKPOINT REFERENCE DEVICE
+Each checkpoint is measured in a new process: python -m benchmarks.forward CHECKPOINT REFERENCE DEVICE RESULT
 """
 
 import json
-import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -51,11 +49,6 @@ def first_layers(source: Path, count: int) -> Path:
     config |= {key: config[key][:count] for key in ("layer_types", "hybrid_override_pattern") if key in config}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
-
-
-def peak_resident_bytes() -> int:
-    """Not getrusage's figure, which a process inherits from its parent."""
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 @contextmanager
@@ -135,30 +128,30 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
     with computing(team):
         passes = [timed(lambda: run_alone(model, prompts, setting)), timed(against_reference)]
         probe, _ = timed(lambda: compute_expected(model, checkpoint, prompts, device, team, Progress()))
-        peaks = [peak_resident_bytes(), 0 if device == "cpu" else torch.cuda.max_memory_allocated(device)]
         products = [replay(products) if device == "cpu" else 0 for _, products in passes]
-    seconds = [seconds for seconds, _ in passes]
-    return {"start": start_up, "passes": seconds, "products": products, "probe": probe, "peaks": peaks}
-
-
-def _cells(bench: Bench, pair: list[Path]) -> Iterator[str]:
-    command = [sys.executable, "-m", "benchmarks.forward", *pair, bench.device]
-    runs = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(min(2, bench.repeats))]
-    yield f"{min(found['start'] for found in runs):.0f} s"
-    for place in (0, 1):
-        seconds, products = (min(found[key][place] for found in runs) for key in ("passes", "products"))
-        floor = products + run(["cat", *(file for folder in pair[: place + 1] for file in folder.iterdir())]).seconds
-        yield f"{seconds:.1f} s" + (f", **{seconds / floor:.1f}**" if products else "")
-    yield f"{min(found['probe'] for found in runs):.1f} s"
-    yield " and ".join(
-        f"{peak / 1e9:.1f} GB" for peak in map(max, zip(*(found["peaks"] for found in runs), strict=True)) if peak
+    seconds, on_gpu = (
+        [seconds for seconds, _ in passes],
+        0 if device == "cpu" else torch.cuda.max_memory_allocated(device),
     )
+    return {"start": start_up, "passes": seconds, "products": products, "probe": probe, "on_gpu": on_gpu}
+
+
+def _cells(device: str, pair: list[Path]) -> Iterator[str]:
+    result = pair[0].with_suffix(".json")
+    cost = run([sys.executable, "-m", "benchmarks.forward", *pair, device, result])
+    found = json.loads(result.read_text())
+    yield f"{found['start']:.0f} s"
+    for count, (seconds, products) in enumerate(zip(found["passes"], found["products"], strict=True), start=1):
+        floor = products + run(["cat", *(file for folder in pair[:count] for file in folder.iterdir())]).seconds
+        yield f"{seconds:.1f} s" + (f" / {floor:.1f} s = **{seconds / floor:.1f}**" if products else "")
+    yield f"{found['probe']:.1f} s"
+    yield " and ".join(f"{peak / 1e9:.1f} GB" for peak in (cost.private_bytes, found["on_gpu"]) if peak)
 
 
 def tables(bench: Bench) -> None:
     from benchmarks.checkpoints import make_checkpoint
 
-    peak = "Peak RAM" if bench.device == "cpu" else "Peak RAM and GPU"
+    peak = "Private memory" if bench.device == "cpu" else "Private and GPU memory"
     cells = ("Model", "Layers", "Start-up", "Alone", "With a reference", "`probe --save`", peak)
     heading(f"`verify --forward --device {bench.device}`:", *cells)
     for name, subject in MODELS.items():
@@ -170,8 +163,8 @@ def tables(bench: Bench) -> None:
             run(["sync"])
             cache_only([], bench.work)
             for depth in subject.depths:
-                row(name, depth, *_cells(bench, [first_layers(source, depth) for source in sources]))
+                row(name, depth, *_cells(bench.device, [first_layers(source, depth) for source in sources]))
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:])))
+    Path(sys.argv[4]).write_text(json.dumps(measure(*sys.argv[1:4])))
