@@ -174,6 +174,24 @@ def test_lazy_arrays_agree_with_numpy(stored, steps):
     assert b"".join(piece.read().tobytes() for piece in array.pieces(50)) == values.tobytes()
 
 
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("added", [0, 3])
+def test_interleaved_rows_are_parted_in_either_order(stored, first, added):
+    array, values = stored
+    halves = [pad(array.T[start::2], (5 + added, 12), 7) for start in (first, 1 - first)]
+    wanted = [np.pad(values.T[start::2], ((0, added), (0, 0)), constant_values=7) for start in (first, 1 - first)]
+    np.testing.assert_array_equal(join_rows(*halves, interleave=False).read(), np.concatenate(wanted))
+
+
+@pytest.mark.parametrize("shard_size", ["5GB", "1MB"])
+def test_the_index_is_the_json_that_earlier_releases_wrote(out, shard_size):
+    """Or a rerun would find their outputs stale."""
+    assert ckptfix.convert(NEMOTRON, out, max_shard_size=shard_size).ok
+    text = (out / "model.safetensors.index.json").read_text()
+    assert text == json.dumps(json.loads(text), indent=2) + "\n"
+    assert (len(set(json.loads(text)["weight_map"].values())) > 1) == (shard_size == "1MB")
+
+
 def test_undoing_a_split_gives_the_stored_bytes_back(stored):
     array, _ = stored
     assert join_rows(array.T[0::2], array.T[1::2], interleave=True).T is array

@@ -1,13 +1,32 @@
 """Every source against every target. The table in docs/formats.md is what this test expects."""
 
+import math
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 import ckptfix
+from ckptfix.formats import quantize
+from ckptfix.operations.loading import load
+from ckptfix.storage.locating import locate
 from ckptfix.targets import TARGETS
-from tests.support import CORPUS, EXAMPLE, GPTQ, NEMOTRON, ROOT, codes, corpus, decoded, named, reference_of
+from ckptfix.transforms import requantizing
+from tests.support import (
+    CORPUS,
+    EXAMPLE,
+    GPTQ,
+    NEMOTRON,
+    ROOT,
+    TRAINED_EXAMPLE,
+    codes,
+    corpus,
+    decoded,
+    files_of,
+    named,
+    reference_of,
+)
 
 KINDS = {
     "gpt-oss NVFP4": r"gptoss.*(-nvfp4|modelopt04.-w4a16|mixed)",
@@ -142,3 +161,17 @@ def test_modelopt_gpt_oss_is_not_claimed_to_serve_on_vllm(tmp_path):
 def test_a_target_that_cannot_follow_gate_up_is_refused(out):
     (refusal,) = ckptfix.convert(EXAMPLE, out, to="bf16", gate_up="up-first").findings
     assert "only nvfp4 follows --gate-up" in refusal.message
+
+
+def test_requantizing_searches_once_and_gives_the_same_bytes_with_no_room_to_keep_scales(tmp_path, monkeypatch):
+    def searched_weights(name):
+        with mock.patch.object(quantize, "best_scales", wraps=quantize.best_scales) as search:
+            assert ckptfix.convert(TRAINED_EXAMPLE, tmp_path / name, to="mxfp4", workers=1).ok
+        return sum(call.args[0].size for call in search.call_args_list)
+
+    weights = sum(math.prod(matrix.shape) for matrix in load(locate(TRAINED_EXAMPLE)).model.served_experts())
+    assert searched_weights("kept") == weights
+    monkeypatch.setattr(requantizing, "_MOST_KEPT_BYTES", 0)
+    monkeypatch.setattr(requantizing, "_WEIGHTS_AT_ONCE", 1)
+    assert searched_weights("again") == 2 * weights
+    assert files_of(tmp_path / "again") == files_of(tmp_path / "kept")
