@@ -17,7 +17,7 @@ from ckptfix.storage.arrays import Array, Shape
 
 # So many weights at a time stay in the cache between the decoding and the search.
 _WEIGHTS_AT_ONCE = 1 << 18
-# The scales of one projection of gpt-oss-120b, which are written after the codes of all its experts.
+# The MXFP4 scales of one projection of a 120B model, which are written after the codes of all its experts.
 _MOST_KEPT_BYTES = 68_000_000
 
 _kept_scales: "WeakKeyDictionary[_Search, np.ndarray]" = WeakKeyDictionary()

@@ -13,6 +13,7 @@ import pytest
 
 import ckptfix
 from ckptfix.storage import staging
+from ckptfix.storage.header import encode_entries
 from tests.support import (
     EXAMPLE,
     GPTQ,
@@ -212,7 +213,7 @@ def test_a_stale_destination_needs_force(change, copy, out, monkeypatch):
         revise_recipe(monkeypatch, 1000)
         assert ckptfix.convert(source, out).current  # A new recipe that gives the same bytes makes nothing stale.
         revise_recipe(monkeypatch, 1001)
-        monkeypatch.setattr("ckptfix.storage.plan.encode_document", lambda document: json.dumps(document).encode())
+        monkeypatch.setattr("ckptfix.storage.plan.encode_entries", lambda tensors: encode_entries(tensors) + b"\n")
     (out / "notes.txt").write_text("mine")
     before = files_of(out)
     assert codes(ckptfix.convert(source, out, **options)) == {"destination-stale"}
