@@ -21,7 +21,7 @@ from ckptfix.progress import Progress
 from ckptfix.storage.documents import Document
 from ckptfix.workers import Team
 
-_LOGITS_AT_ONCE = 1 << 26
+_LOGITS_AT_ONCE = 1 << 25
 """Of each variant. The head is decoded again for each such block."""
 _LOGITS_IN_CACHE = 1 << 20
 _HEAD_WEIGHTS_AT_ONCE = 1 << 24
