@@ -32,7 +32,8 @@ _BY_SUFFIX = {
     "_proj.blocks": openai_mxfp4.DIALECT,
     fp8.BLOCK_SCALES: fp8.DIALECT,
 }
-_LONGEST_SUFFIX = max(map(len, _BY_SUFFIX))
+_GPTQ_CODES, _GLOBAL_SCALE = ".qweight", "weight_scale_2"
+_LONGEST_SUFFIX = max(map(len, (_GPTQ_CODES, _GLOBAL_SCALE, *_BY_SUFFIX)))
 
 
 def quantization_config(checkpoint: Checkpoint) -> Document:
@@ -58,7 +59,7 @@ def _producers_dialect(checkpoint: Checkpoint, method: object) -> Dialect:
     def has(suffix: str) -> bool:
         return any(ending.endswith(suffix) for ending in endings)
 
-    if has(".qweight"):
+    if has(_GPTQ_CODES):
         return awq.DIALECT if awq.is_packed_along_outputs(tensors) else gptq.DIALECT
     for suffix, dialect in _BY_SUFFIX.items():
         if has(suffix):
@@ -69,7 +70,7 @@ def _producers_dialect(checkpoint: Checkpoint, method: object) -> Dialect:
         return dense.DIALECT
     # These two can spell FP8 and int8 just as ModelOpt does.
     by_label = {compressed_tensors_config.METHOD: compressed_tensors.DIALECT, fp8.METHOD: fp8.DIALECT}
-    return modelopt.DIALECT if has("weight_scale_2") else by_label.get(str(method), modelopt.DIALECT)
+    return modelopt.DIALECT if has(_GLOBAL_SCALE) else by_label.get(str(method), modelopt.DIALECT)
 
 
 def detect(checkpoint: Checkpoint, config: Document) -> Dialect:

@@ -46,7 +46,6 @@ class _Search:
 
     scheme: Mxfp4 | Integer
     scale_type: str
-    most_kept_bytes: int
 
     def _by_bands(self, matrix: Packed, with_codes: bool) -> list[np.ndarray]:
         """The scales, and perhaps the codes."""
@@ -62,7 +61,8 @@ class _Search:
     def codes(self, matrix: Packed) -> np.ndarray:
         scales, codes = self._by_bands(matrix, with_codes=True)
         with _keeping:
-            if sum(kept.nbytes for kept in _kept_scales.values()) + scales.nbytes <= self.most_kept_bytes:
+            has_room = sum(kept.nbytes for kept in _kept_scales.values()) + scales.nbytes <= _MOST_KEPT_BYTES
+            if has_room and isinstance(self.scheme, Mxfp4):  # int8's are written only after all the codes of a shard.
                 _kept_scales[self] = scales
         return codes
 
@@ -75,11 +75,8 @@ class _Search:
 def requantized(scheme: Mxfp4 | Integer, matrix: Matrix) -> Matrix:
     """Quantize a matrix anew, with the scales that give the least squared error."""
     rows, columns = matrix.shape
-    # None of int8's are kept: they are written only after all the codes of their shard.
-    code_type, scale_type, room = (
-        ("U8", "F8_E8M0", _MOST_KEPT_BYTES) if isinstance(scheme, Mxfp4) else ("I32", "BF16", 0)
-    )
-    search = _Search(scheme, scale_type, room)
+    code_type, scale_type = ("U8", "F8_E8M0") if isinstance(scheme, Mxfp4) else ("I32", "BF16")
+    search = _Search(scheme, scale_type)
     codes = _Derived(code_type, (rows, columns // scheme.codes_per_word), search.codes, matrix)
     scales = _Derived(scale_type, (rows, ceil_div(columns, scheme.group_size)), search.scales, matrix)
     return matrix.reformatted(scheme, codes, scales)

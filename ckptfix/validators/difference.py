@@ -186,9 +186,8 @@ def _chance_in_row(ours: Matrix, theirs: Matrix, row: int) -> float:
 def _damage_after_compensation(sums: Sums, ours: Matrix, theirs: Matrix, packing: Packing) -> tuple[int, int]:
     rows, word = Lines.rows(sums), packing.columns_in_a_word
     astray = lines.count_rows_astray(rows, packing.row_window, partial(_chance_in_row, ours, theirs))
-    if (
-        not lines.typical(rows.errors(packing.row_window)) < 1
-    ):  # The whole matrix is wrong, and no part is worth a closer look.
+    # Where the whole matrix is wrong, no part is worth a closer look.
+    if not lines.typical(rows.errors(packing.row_window)) < 1:
         return astray, 0
     suspects = runs.suspect_columns(rows, Lines.columns(sums), word, packing.column_window)
     return astray, runs.count_damaged_columns(ours, theirs, suspects, word)
