@@ -31,6 +31,12 @@ TRAINED_EXAMPLE = ROOT / "examples" / "gptoss-trained-nvfp4"
 TRAINED_REFERENCE = ROOT / "examples" / "gptoss-trained-bf16"
 GPTQ = DATA / "corpus" / "gptoss-square-onecomp140-g64"
 NEMOTRON = DATA / "corpus" / "nemotron-modelopt049-mixed"
+COMMITTED = {folder.name: folder for folder in (DATA / "corpus").iterdir()} | {
+    "gptoss-square-modelopt049-nvfp4": EXAMPLE,
+    "gptoss-square-bf16": REFERENCE,
+    "gptoss-trained-modelopt049-nvfp4": TRAINED_EXAMPLE,
+    "gptoss-trained-bf16": TRAINED_REFERENCE,
+}
 
 _GPT_OSS_VARIANTS = """
     autoround-g64 bf16 gptqmodel-g64 gptqmodel-g64-asym-v2 llmcompressor015-mxfp4a16 llmcompressor015-nvfp4
@@ -54,27 +60,24 @@ TRAINED = [
 
 
 def shared(path):
-    """A file of the reference material, which a fresh clone does not have."""
+    """A file of the maintainers' larger collection, which a clone does not have."""
     if not (SHARED / path).exists():
         if "CKPTFIX_SHARED" in os.environ:
             pytest.fail(f"CKPTFIX_SHARED has no {path}")
-        pytest.skip("needs the reference material in ../shared")
+        pytest.skip("needs a file that is not in the repository: another recipe or model, or a published config")
     return SHARED / path
 
 
 def corpus(name):
-    """A real producer's checkpoint: committed, or else from the reference material."""
+    """A real producer's checkpoint, or its answers."""
     if "-trained-" in name:
         return trained(name)
-    examples = {"gptoss-square-modelopt049-nvfp4": EXAMPLE, "gptoss-square-bf16": REFERENCE}
-    committed = examples.get(name, DATA / "corpus" / name)
-    return committed if committed.exists() else shared(f"corpus/{name}")
+    return COMMITTED.get(name) or shared(f"{'exports' if name.startswith('nemotron-dense-') else 'corpus'}/{name}")
 
 
 def trained(name):
     """A trained model, or a real producer's quantization of one."""
-    committed = {"gptoss-trained-modelopt049-nvfp4": TRAINED_EXAMPLE, "gptoss-trained-bf16": TRAINED_REFERENCE}
-    return committed.get(name) or shared(f"trained/{name}")
+    return COMMITTED.get(name) or shared(f"trained/{name}")
 
 
 def reference_of(name):
@@ -84,8 +87,9 @@ def reference_of(name):
 
 
 def expected(name):
-    """The producer's own matrices and logits."""
-    return load_file(corpus(f"{name}.expected") / "expected.safetensors")
+    """The producer's own `input_ids` and `logits`, and every `row_step`th row of some experts' matrices."""
+    answers = load_file(corpus(f"{name}.expected") / "expected.safetensors")
+    return {"row_step": 1} | answers | {"logits": answers.get("logits_exported", answers["logits"]).float()}
 
 
 def cli_command(*arguments):

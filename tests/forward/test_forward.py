@@ -35,7 +35,7 @@ CPU = torch.device("cpu")
 
 def assert_gives_expected_logits(folder, name):
     expected = support.expected(name)
-    logits, wanted = streamed_logits(folder, expected["input_ids"]), expected.get("logits_exported", expected["logits"])
+    logits, wanted = streamed_logits(folder, expected["input_ids"]), expected["logits"]
     assert support.median_cosine(logits, wanted) >= 0.9999
     assert float((logits.norm(dim=-1) / wanted.norm(dim=-1)).median()) == pytest.approx(1, abs=0.002)
 

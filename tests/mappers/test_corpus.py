@@ -5,6 +5,7 @@ import torch
 
 import ckptfix
 from tests.support import (
+    COMMITTED,
     CORPUS,
     EXAMPLE,
     codes,
@@ -24,6 +25,11 @@ KNOWN_FAULTS = {
 }
 
 
+@pytest.mark.parametrize("producer", ["modelopt", "llmcompressor", "gptqmodel", "autoround", "onecomp", "openai"])
+def test_a_clone_has_a_file_and_the_answers_of_every_producer(producer):
+    assert [name for name in CORPUS if producer in name and {name, f"{name}.expected"} <= COMMITTED.keys()]
+
+
 @pytest.mark.parametrize("name", CORPUS)
 def test_decodes_to_the_producers_matrices(name):
     ours = {
@@ -31,11 +37,13 @@ def test_decodes_to_the_producers_matrices(name):
         for key, v in decoded(corpus(name)).items()
         if "." in key
     }
-    theirs = {key: value for key, value in expected(name).items() if key.startswith("layers.")}
+    answers = expected(name)
+    theirs = {key: value for key, value in answers.items() if key.startswith("layers.")}
     assert len(theirs) >= 4
     in_16_bits = "gptqmodel" in name or "llmcompressor" in name
     for key, wanted in theirs.items():
-        torch.testing.assert_close(ours[key], wanted, rtol=0, atol=0.01 * in_16_bits * float(wanted.abs().max()))
+        rows = ours[key][:: int(answers["row_step"])]
+        torch.testing.assert_close(rows, wanted, rtol=0, atol=0.01 * in_16_bits * float(wanted.abs().max()))
 
 
 @pytest.mark.parametrize("name", CORPUS)
@@ -43,7 +51,7 @@ def test_bf16_output_gives_the_expected_logits(name, out):
     answers = expected(name)
     assert ckptfix.convert(corpus(name), out, to="bf16").ok
     logits = transformers_logits(out, answers["input_ids"])
-    assert median_cosine(logits, answers.get("logits_exported", answers["logits"])) >= 0.9999
+    assert median_cosine(logits, answers["logits"]) >= 0.9999
 
 
 @pytest.mark.parametrize("name", CORPUS)
