@@ -2,6 +2,7 @@
 
 from ckptfix.cli.output import Screen
 from ckptfix.reports import Comparison, LayerComparison
+from ckptfix.reports.comparison import figure_cells
 from ckptfix.reports.words import counted
 
 _LAYERS_SHOWN = 6
@@ -12,19 +13,8 @@ def _row(layer: LayerComparison) -> list[str]:
     number = item.layer.rpartition(".")[2]
     name = item.name.removeprefix(f"{item.layer}.")
     name = name.removeprefix("mlp.").removeprefix("mixer.")
-    figures = (
-        f"{item.cosine:.5f}",
-        f"{item.norm_ratio:.4g}" if item.norm_ratio >= 10 else f"{item.norm_ratio:.3f}",
-        f"{item.relative_error:.3g}",
-    )
-    rows = ",".join(str(row) for row, _ in item.worst_rows[:2]) or "-"
-    return [
-        f"mtp.{number}" if item.layer.startswith("mtp.") else number or "-",
-        name,
-        *figures,
-        rows,
-        str(layer.failed),
-    ]
+    place = f"mtp.{number}" if item.layer.startswith("mtp.") else number or "-"
+    return [place, name, *figure_cells(item), str(layer.failed)]
 
 
 def show_comparison(screen: Screen, comparison: Comparison | None) -> None:

@@ -1,5 +1,6 @@
 """ckptfix convert"""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from ckptfix.cli import options
@@ -8,7 +9,7 @@ from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, emit
 from ckptfix.cli.serving_view import show_how_to_serve, show_memory
 from ckptfix.operations.convert import convert
-from ckptfix.reports import ConvertReport
+from ckptfix.reports import ConvertReport, OutputFile
 from ckptfix.reports.words import counted, describe_deployment, tally
 from ckptfix.units import format_bytes
 
@@ -26,6 +27,15 @@ def _describe_target(report: ConvertReport) -> str:
     return f"{report.target} (fidelity: {report.fidelity}{measured})"
 
 
+def _file_rows(files: Sequence[OutputFile]) -> list[tuple[str, str]]:
+    """The shards share one row."""
+    shards = [file for file in files if file.name.endswith(".safetensors")]
+    if len(shards) > 1:
+        together = OutputFile(f"{shards[0].name} and {len(shards) - 1} more", sum(file.size for file in shards))
+        files = [together, *(file for file in files if file not in shards)]
+    return [(file.name, format_bytes(file.size)) for file in files]
+
+
 def _show_plan(screen: Screen, report: ConvertReport) -> None:
     screen.line()
     screen.line(("Would change" if report.dry_run else "Changed", "bold"))
@@ -35,7 +45,7 @@ def _show_plan(screen: Screen, report: ConvertReport) -> None:
         screen.paragraph("The layout only" if report.changed else "Nothing: the source already serves as it is", "  - ")
     if report.dry_run:
         screen.line()
-        screen.table(("file", "size"), ((file.name, format_bytes(file.size)) for file in report.files))
+        screen.table(("file", "size"), _file_rows(report.files))
 
 
 def _outcome(report: ConvertReport) -> str:

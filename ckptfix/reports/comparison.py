@@ -2,6 +2,7 @@
 
 from ckptfix.reports import Comparison, LayerComparison, MatrixComparison
 from ckptfix.validators.difference import Difference
+from ckptfix.validators.lines import NOT_MEASURABLE
 
 
 def _badness(item: MatrixComparison) -> tuple[bool, float]:
@@ -35,3 +36,12 @@ def summarize(differences: list[Difference]) -> Comparison | None:
         layers=tuple(layers),
         details=tuple(matrices),
     )
+
+
+def figure_cells(item: MatrixComparison) -> list[str]:
+    """Return a matrix's cosine, norm ratio, relative error and two worst rows, for the terminal and the HTML page."""
+    if item.relative_error >= NOT_MEASURABLE:
+        return ["NaN", "NaN", "NaN", "-"]
+    norm = f"{item.norm_ratio:.4g}" if item.norm_ratio >= 10 else f"{item.norm_ratio:.3f}"
+    rows = " and ".join(str(row) for row, _ in item.worst_rows[:2])
+    return [f"{item.cosine:.5f}", norm, f"{item.relative_error:.3g}", rows or "-"]

@@ -19,6 +19,7 @@ from ckptfix.reports.behaviour import (
     forward_row,
     ranking_row,
 )
+from ckptfix.reports.comparison import figure_cells
 from ckptfix.reports.words import (
     counted,
     describe_deployment,
@@ -58,7 +59,8 @@ def _cell(items: list[MatrixComparison]) -> str:
         return "<td></td>"
     worst = max(items, key=lambda item: (not item.ok, item.relative_error / item.limit))
     shade = min(int(_SHADES * worst.relative_error / worst.limit), _SHADES - 1)
-    title = _text(f"{worst.name}: error {worst.relative_error:.4g}, limit {worst.limit:.3g}, cosine {worst.cosine:.5f}")
+    cosine, _, error, _ = figure_cells(worst)
+    title = _text(f"{worst.name}: error {error}, limit {worst.limit:.3g}, cosine {cosine}")
     return f'<td class="s{shade}" title="{title}"></td>' if worst.ok else f'<td class="failed" title="{title}">!</td>'
 
 
@@ -93,14 +95,12 @@ def _table(headings: Iterable[str], rows: Iterable[tuple[Iterable[object], bool]
 
 
 def _layer_row(layer: LayerComparison) -> list[object]:
-    item = layer.worst
-    figures = (f"{item.cosine:.5f}", f"{item.norm_ratio:.4g}", f"{item.relative_error:.4g}", f"{item.limit:.3f}")
-    return [item.name, *figures, ", ".join(str(row) for row, _ in item.worst_rows), layer.failed]
+    return [layer.worst.name, *figure_cells(layer.worst), f"{layer.worst.limit:.3f}", layer.failed]
 
 
 def _layer_table(comparison: Comparison) -> Iterator[str]:
     yield f"<h2>Worst of {counted(comparison.matrices, 'matrix', 'matrices')}, by layer</h2>"
-    headings = ("matrix", "cosine", "norm ratio", "relative error", "limit", "worst rows", "failed")
+    headings = ("matrix", "cosine", "norm ratio", "relative error", "worst rows", "limit", "failed")
     yield from _table(headings, ((_layer_row(layer), layer.worst.ok) for layer in comparison.layers))
 
 

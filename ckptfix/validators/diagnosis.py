@@ -1,5 +1,6 @@
 """Name the cause of a failed comparison, by trying each known misreading on the matrices that failed."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from ckptfix.formats.schemes import Integer
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.storage.numeric import floats
-from ckptfix.validators.difference import Difference, Tolerance, measure, sums_of
+from ckptfix.validators.difference import MOST_SLOPE_ERROR, Difference, Tolerance, measure, sums_of
 from ckptfix.validators.lines import Lines
 from ckptfix.validators.smoothing import Smoothing, with_factors
 from ckptfix.workers import Team
@@ -186,8 +187,19 @@ def _scale_factor(model: Model, difference: Difference) -> Finding | None:
         return None
     matrix, where = model.matrices.get(difference.slot.name), difference.stored_name
     scale = matrix and (matrix.global_scale or matrix.scales)
-    detail = f"The weights are about {difference.slope:.3g} times the reference's: a scale is off by a factor."
-    return finding("scale-factor", (scale.origin, where) if scale else where, detail)
+    return finding("scale-factor", (scale.origin, where) if scale else where)
+
+
+def _with_factor_named(causes: dict[str, Finding], differences: list[Difference]) -> dict[str, Finding]:
+    """One sentence for all the wrong scales, whose factors differ by the rounding noise even where the cause is one."""
+    scaled = [item for item in differences if (cause := causes.get(item.slot.name)) and cause.code == "scale-factor"]
+    if not scaled:
+        return causes
+    factors = sorted(item.slope for item in scaled)
+    is_one_factor = math.isclose(factors[0], factors[-1], rel_tol=2 * MOST_SLOPE_ERROR)
+    size = f"about {statistics.median(factors):.3g}" if is_one_factor else f"{factors[0]:.3g} to {factors[-1]:.3g}"
+    detail = f"The weights are {size} times the reference's: a scale is off by a factor."
+    return causes | {item.slot.name: finding("scale-factor", causes[item.slot.name].where, detail) for item in scaled}
 
 
 def _from_figures(model: Model, difference: Difference, detail: str | None = None) -> Finding:
@@ -195,7 +207,9 @@ def _from_figures(model: Model, difference: Difference, detail: str | None = Non
     if cause := _scale_factor(model, difference):
         return cause
     if _has_few_damaged_lines(difference):
-        return finding("rows-damaged", (difference.stored_name, difference.slot.name))
+        slot, stored = difference.slot, difference.stored_name
+        # The name of stacked experts does not say which of them is damaged.
+        return finding("rows-damaged", stored if stored.startswith(slot.name) else (stored, slot.name))
     if difference.min_cosine is not None and difference.relative_error <= difference.limit and not difference.is_near:
         detail = f"The cosine is below {difference.min_cosine}."
     return finding("weights-differ", difference.stored_name, detail)
@@ -293,4 +307,4 @@ def diagnose(model: Model, smoothing: Smoothing, differences: list[Difference], 
                 causes[name] = finding(own.code, difference.stored_name)
             else:
                 causes[name] = _diagnose_bias(model, reference, difference)
-    return _with_partners_named(model, smoothing, causes)
+    return _with_partners_named(model, smoothing, _with_factor_named(causes, differences))

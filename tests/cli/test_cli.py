@@ -138,6 +138,29 @@ def test_the_gpu_present_overrules_one_that_convert_only_guessed(out, tmp_path, 
     assert not report.ok and (report.deployment.gpu, report.deployment.origins["gpu"]) == ("sm100", "detected")
 
 
+def test_a_backend_that_ckptfix_chose_is_not_called_assumed(out):
+    converting = run_cli("convert", NEMOTRON, out, "--vllm", "0.27.1", "--gpu", "b200")
+    for done in (converting, run_cli("verify", out)):
+        assert "--moe-backend flashinfer_cutlass (chosen by ckptfix)" in " ".join(done.stdout.split())
+
+
+def test_a_dry_run_sums_up_the_shards(out):
+    shown = run_cli("convert", EXAMPLE, out, "--dry-run", "--max-shard-size", "100KB").stdout
+    files = ckptfix.convert(EXAMPLE, out, dry_run=True, max_shard_size="100KB").files
+    shards = [file.name for file in files if file.name.endswith(".safetensors")]
+    assert len(shards) > 5 and f"{shards[0]} and {len(shards) - 1} more" in shown and shards[1] not in shown
+    assert "config.json" in shown
+
+
+def test_figures_that_are_not_finite_are_shown_as_nan_and_rows_apart(copy, tmp_path):
+    folder = copy(EXAMPLE)
+    with editing_tensors(folder) as tensors:
+        tensors["model.layers.1.mlp.experts.down_proj_weight_scale_2"].fill_(torch.nan)
+    shown = run_cli("verify", folder, "--reference", REFERENCE, "--report", tmp_path / "report.html").stdout
+    assert re.search(r"\n  1 +experts.0.down_proj +NaN +NaN +NaN +- +4\n  0 .* \d+ and \d+ +0\n", shown)
+    assert "e+09" not in shown + (tmp_path / "report.html").read_text()
+
+
 def test_version_and_completion():
     assert run_cli("--version").stdout == f"ckptfix {ckptfix.__version__}\n"
     asking = {"_CKPTFIX_COMPLETE": "complete_bash", "COMP_WORDS": "ckptfix convert a b --to ma", "COMP_CWORD": "5"}

@@ -1,10 +1,23 @@
 """Faults that only a reference shows. Each must be named for its cause, and for nothing else."""
 
+import re
+from itertools import cycle
+
 import pytest
 import torch
 
 import ckptfix
-from tests.support import EXAMPLE, GPTQ, REFERENCE, codes, corpus, editing_json, editing_tensors
+from tests.support import (
+    EXAMPLE,
+    GPTQ,
+    REFERENCE,
+    TRAINED_EXAMPLE,
+    TRAINED_REFERENCE,
+    codes,
+    corpus,
+    editing_json,
+    editing_tensors,
+)
 from tests.validators.checking import assert_found, assert_refused, assert_repaired
 
 EXPERTS = "model.layers.1.mlp.experts"
@@ -145,3 +158,28 @@ def test_a_reference_settles_gptqmodels_halves(copy, out):
 def test_min_cosine_replaces_the_formats_threshold():
     assert not ckptfix.verify(EXAMPLE, reference=REFERENCE, vllm="none", min_cosine=0.999).ok
     assert ckptfix.verify(EXAMPLE, reference=REFERENCE, vllm="none", min_cosine=0.99).ok
+
+
+@pytest.mark.parametrize(("factors", "said"), [((6,), r"about 5\.9\d"), ((0.5, 2, 3), r"0\.49\d to 2\.99")])
+def test_wrong_scales_are_one_finding(factors, said, copy):
+    folder = copy(TRAINED_EXAMPLE)
+    with editing_tensors(folder) as tensors:
+        scales = [name for name in tensors if name.endswith("weight_scale_2")]
+        for name, factor in zip(scales, cycle(factors), strict=False):
+            tensors[name] *= factor
+    findings = ckptfix.verify(folder, reference=TRAINED_REFERENCE, vllm="none").findings
+    (item,) = (item for item in findings if item.code == "scale-factor")
+    assert set(scales) <= set(item.where)
+    assert re.match(f"The weights are {said} times", item.message)
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "expert"),
+    [("model.layers.0.self_attn.q_proj.weight", (5,), []), (DOWN, (1, ..., 5), [f"{EXPERTS}.1.down_proj"])],
+)
+def test_a_damaged_tensor_is_named_once_and_a_stacked_one_with_its_expert(name, row, expert, copy):
+    folder = copy(EXAMPLE)
+    with editing_tensors(folder) as tensors:
+        tensors[name][row] ^= 0x88
+    (item,) = ckptfix.verify(folder, reference=REFERENCE, vllm="none", ignore=["side-file-missing"]).findings
+    assert (item.code, item.where) == ("rows-damaged", (name, *expert))
