@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ckptfix.operations.verify import verify
     from ckptfix.reports import ConvertReport, InspectReport, ProbeReport, ServeReport, VerifyReport
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CkptfixError",
     "ConvertReport",
