@@ -1,9 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/python $(PIP_INSTALL)
 
-.PHONY: demo test test-hub benchmark docs
+# The oldest and newest releases that the plugin supports. To see what another changed: make test-vllm VLLM=0.36.0
+VLLM ?= 0.25.1 0.35.0
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-vllm test-hub benchmark docs
 
 demo: $(VENV)/product
 	$(BIN)/ckptfix convert examples/gptoss-trained-nvfp4 build/demo --force
@@ -14,7 +19,13 @@ test: $(VENV)/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m compileall -q ckptfix
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(SIDE_BY_SIDE)
+
+# Holds the rules and the plugin against vLLM's own flag parser, kernel choice and loaders, with no GPU.
+test-vllm: $(VLLM:%=test-vllm-%)
+
+test-vllm-%: $(VENV)/vllm/installed $(VENV)/vllm-%/installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/vllm-$* $(VENV)/vllm/bin/pytest -m vllm $(SIDE_BY_SIDE) $(ARGS)
 
 # Downloads SmolLM2-135M-Instruct, and quantizes it with the real producers.
 test-hub: $(VENV)/development $(VENV)/llmcompressor/installed
@@ -43,4 +54,15 @@ $(VENV)/development: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/llmcompressor/installed: constraints.txt | $(BIN)/python
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $$(grep -E '^(torch|llmcompressor)==' $<)
+	touch $@
+
+# Apart from the development packages, so that make test shows that ckptfix needs none of these.
+$(VENV)/vllm/installed: pyproject.toml constraints.txt tests/engines/vllm-imports.txt | $(BIN)/python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) --editable '.[dev]' --requirement tests/engines/vllm-imports.txt
+	touch $@
+
+.PRECIOUS: $(VENV)/vllm-%/installed
+$(VENV)/vllm-%/installed: tests/engines/install_vllm.py | $(BIN)/python
+	$(BIN)/python $< $* $(@D)
 	touch $@

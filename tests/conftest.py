@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -39,6 +40,22 @@ def pytest_sessionstart(session):
     """Small jobs compile nothing, so without this the tests would run only the plain definitions."""
     if not hasattr(session.config, "workerinput"):
         subprocess.run([sys.executable, "-m", "ckptfix.precompile"], check=True, stdout=subprocess.DEVNULL)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Count the skipped tests by reason, and name the kinds that have a command of their own."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    lines = [f"{count} skipped: {reason}" for reason, count in reasons.most_common()]
+    markers = [line.split(": ") for line in terminalreporter.config.getini("markers") if "; run by" in line]
+    lines += [
+        f"{name} tests left out: {need}"
+        for name, need in markers
+        if f"not {name}" in terminalreporter.config.option.markexpr
+    ]
+    if lines:
+        terminalreporter.section("not run")
+        terminalreporter.line("\n".join(lines))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """Converted checkpoints pass through vLLM's own loader and layers, rank by rank, and keep their values. No GPU."""
 
-import importlib.util
 import json
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from tests.plugin.emulated_engine import inputs_for
 from tests.plugin.model_of_marlin import relative_error
 from tests.support import ROOT, corpus
 
-pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")]
+pytestmark = pytest.mark.vllm
 
 GPT_OSS = "gptoss-square-modelopt049-nvfp4-fp8kv"
 NEMOTRON = "nemotron-modelopt049-mixed"

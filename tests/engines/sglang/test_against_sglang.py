@@ -53,8 +53,7 @@ FLAGS = [
 @pytest.fixture(scope="module")
 def on_gpu():
     """Call a function in the child process that pretends this GPU."""
-    if importlib.util.find_spec("sglang") is None:
-        pytest.skip("SGLang is not installed")
+    assert importlib.util.find_spec("sglang"), "SGLang is not installed"
     with ExitStack() as stack:
 
         @cache
