@@ -68,21 +68,23 @@ def shared(path):
     return SHARED / path
 
 
+def _place_in_collection(name):
+    kind = "trained" if "-trained-" in name else "exports" if name.startswith("nemotron-dense-") else "corpus"
+    return f"{kind}/{name}"
+
+
+def is_at_hand(name):
+    return name in COMMITTED or (SHARED / _place_in_collection(name)).exists()
+
+
 def corpus(name):
-    """A real producer's checkpoint, or its answers."""
-    if "-trained-" in name:
-        return trained(name)
-    return COMMITTED.get(name) or shared(f"{'exports' if name.startswith('nemotron-dense-') else 'corpus'}/{name}")
-
-
-def trained(name):
-    """A trained model, or a real producer's quantization of one."""
-    return COMMITTED.get(name) or shared(f"trained/{name}")
+    """A real producer's checkpoint or its answers, or the model that it quantized."""
+    return COMMITTED.get(name) or shared(_place_in_collection(name))
 
 
 def reference_of(name):
     if "-trained-" in name:
-        return trained(f"{name.partition('-')[0]}-trained-bf16")
+        return corpus(f"{name.partition('-')[0]}-trained-bf16")
     return corpus("nemotron-bf16" if name.startswith("nemotron") else "gptoss-square-bf16")
 
 

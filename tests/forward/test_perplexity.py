@@ -15,7 +15,7 @@ from ckptfix.forward.prompts import choose_prompts
 from ckptfix.forward.texts import EXCHANGES
 from ckptfix.storage.locating import locate
 from tests import support
-from tests.support import TRAINED_EXAMPLE, TRAINED_REFERENCE, codes, editing_tensors, named, trained
+from tests.support import TRAINED_EXAMPLE, TRAINED_REFERENCE, codes, corpus, editing_tensors, named
 
 TOKENIZER = Tokenizer.from_file(str(TRAINED_REFERENCE / "tokenizer.json"))
 IDS = TOKENIZER.encode(topics["execmodel"]).ids
@@ -130,13 +130,13 @@ MISREAD = [
 
 @pytest.mark.parametrize(("name", "edit", "code"), MISREAD, ids=[f"{name}-{code}" for name, _, code in MISREAD])
 def test_a_misreading_is_named_with_no_reference_and_its_remedy_runs(name, edit, code, copy, tmp_path):
-    folder = copy(trained(name))
+    folder = copy(corpus(name))
     with editing_tensors(folder) as tensors:
         edit(tensors)
     (found,) = (item for item in forward(folder).findings if item.severity == "error")
     assert found.code == code
     assert support.run_cli(*shlex.split(found.fix.removeprefix("Run: ckptfix ")), cwd=tmp_path).returncode == 0
-    support.assert_same_model(tmp_path / "DST", trained(name))
+    support.assert_same_model(tmp_path / "DST", corpus(name))
 
 
 @pytest.fixture
@@ -168,7 +168,7 @@ def test_the_probe_saves_nothing_for_garbage(scrambled, tmp_path):
 
 
 def test_the_deployments_roundings_are_counted():
-    source, reference = trained(KVCAST), support.reference_of(KVCAST)
+    source, reference = corpus(KVCAST), support.reference_of(KVCAST)
     deployments = ({"vllm": "none"}, {"vllm": "0.35", "gpu": "h100"}, {"vllm": "0.35", "gpu": "b200"})
     files, hopper, blackwell = (forward(source, reference, **deployment).forward for deployment in deployments)
     assert [side.quantized for side in (files, hopper, blackwell)] == [(), ("kv_cache",), ("activations", "kv_cache")]

@@ -1,7 +1,7 @@
 """Converts each case, starts its engine in a process of its own, and compares the result with the reference.
 
-CKPTFIX_CORPUS is the corpus (default ../shared/corpus), CKPTFIX_GPU_JOBS the number of engines at a time, and
-CKPTFIX_GPU_RESULTS a folder that gets each engine's log and a line of figures as soon as its case ends.
+CKPTFIX_GPU_JOBS is the number of ranks that run at a time, and CKPTFIX_GPU_RESULTS a folder that gets each engine's
+log and a line of figures as soon as its case ends.
 """
 
 import json
@@ -13,8 +13,10 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from itertools import pairwise
@@ -23,19 +25,17 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from safetensors import safe_open
 from tokenizers import Tokenizer
 
 import ckptfix
 from benchmarks.checkpoints import make_checkpoint
 from tests.gpu.cases import MADE, VOCABULARY
-from tests.support import config_of
+from tests.support import GPTQ, config_of, corpus, expected, is_at_hand
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
-CORPUS = Path(os.environ.get("CKPTFIX_CORPUS", ROOT.parent / "shared" / "corpus")).resolve()
-TOKENIZER = CORPUS / "gptoss-square-onecomp140-g64"
+TOKENIZER = GPTQ
 TIME_LIMIT_S = 1800
+OPENING = "And the LORD spake unto Moses, saying,"
 ON_ONE_GPU = {
     "MASTER_ADDR": "127.0.0.1",
     "LOCAL_RANK": "0",
@@ -43,6 +43,22 @@ ON_ONE_GPU = {
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
+
+
+@dataclass
+class Start:
+    """What an engine is started with."""
+
+    source: Path
+    checkpoint: Path
+    fidelity: str
+    flags: list[str]
+    serve_env: dict
+
+    @property
+    def ranks(self):
+        sizes = dict(pairwise(self.flags))
+        return int(sizes.get("--tensor-parallel-size", 1)) * int(sizes.get("--data-parallel-size", 1))
 
 
 @dataclass
@@ -56,13 +72,6 @@ class Outcome:
 
 def is_trained(name):
     return "-trained-" in name
-
-
-def folder_of(name):
-    """Of a producer's checkpoint. The trained ones, and ModelOpt's other recipes, lie beside the corpus."""
-    if name.startswith("nemotron-dense-"):
-        return CORPUS.parent / "exports" / name
-    return (CORPUS.parent / "trained" if is_trained(name) else CORPUS) / name
 
 
 def release(version):
@@ -82,7 +91,7 @@ def cosines(first, second):
 
 def has_answers(case):
     """Whether the producer's own logits are at hand."""
-    return case.source not in MADE and folder_of(case.source).parent == CORPUS
+    return case.source not in MADE and is_at_hand(f"{case.source}.expected")
 
 
 class Bench:
@@ -90,16 +99,16 @@ class Bench:
         self.folder, self.vllm, self.gpu = folder, vllm, gpu
         self.results = Path(os.environ.get("CKPTFIX_GPU_RESULTS", folder / "results")).resolve()
         self.results.mkdir(parents=True, exist_ok=True)
-        self._pool = ThreadPoolExecutor(int(os.environ.get("CKPTFIX_GPU_JOBS", min(12, os.cpu_count()))))
+        self._jobs = int(os.environ.get("CKPTFIX_GPU_JOBS", min(12, os.cpu_count())))
+        self._pool, self._places = ThreadPoolExecutor(self._jobs), threading.Semaphore(self._jobs)
         self._futures, self._locks, self._processes = {}, defaultdict(threading.Lock), set()
 
     def reason_to_skip(self, case):
         if release(self.vllm) < release(case.oldest_vllm):
             return f"needs vLLM {case.oldest_vllm}"
-        needed = [] if case.source in MADE else [folder_of(case.source)]
-        needed += [CORPUS / f"{case.source}.expected"] if has_answers(case) else []
-        needed += [TOKENIZER] if case.mode == "server" else []
-        return next((f"{path} is absent" for path in needed if not path.exists()), None)
+        if case.source not in MADE and not is_at_hand(case.source):
+            return "needs a checkpoint that is not in the repository"
+        return None
 
     def start(self, cases):
         for case in cases:
@@ -140,6 +149,18 @@ class Bench:
         finally:
             self._processes.discard(process)
 
+    @contextmanager
+    def _room_for(self, ranks):
+        """The ranks of a case wait for each other, so they take their places together."""
+        places = min(ranks, self._jobs)
+        with self._locks["places"]:
+            for _ in range(places):
+                self._places.acquire()
+        try:
+            yield
+        finally:
+            self._places.release(places)
+
     def _call_ranks(self, arguments, log, environment, ranks):
         """All the ranks share the one GPU, and so talk through gloo."""
         if ranks == 1:
@@ -159,7 +180,7 @@ class Bench:
 
     def _source(self, name):
         if name not in MADE:
-            return folder_of(name)
+            return corpus(name)
         source, (family, scheme, layers, sizes) = self.folder / name, MADE[name]
         with self._locks[source]:
             if not source.exists():
@@ -174,27 +195,30 @@ class Bench:
         assert report.ok, report.findings
         return self.folder / name, report
 
+    def _tokenizer(self, case):
+        return Tokenizer.from_file(str(corpus(case.source) / "tokenizer.json"))
+
     def _prompts(self, case):
         if is_trained(case.source):
-            ids = Tokenizer.from_file(str(folder_of(case.source) / "tokenizer.json")).encode(topics["execmodel"]).ids
+            ids = self._tokenizer(case).encode(topics["execmodel"]).ids
             return [ids[:160], ids[160:320]]
-        if not has_answers(case):
-            vocabulary = config_of(self._source(case.source))["vocab_size"]
-            return np.random.default_rng(0).integers(3, vocabulary, (2, 48)).tolist()
-        with safe_open(CORPUS / f"{case.source}.expected" / "expected.safetensors", "np") as expected:
-            return expected.get_tensor("input_ids").tolist()
+        if has_answers(case):
+            return expected(case.source)["input_ids"].tolist()
+        vocabulary = config_of(self._source(case.source))["vocab_size"]
+        return np.random.default_rng(0).integers(3, vocabulary, (2, 48)).tolist()
 
-    def _reference(self, case, source, output, fidelity):
+    def _reference(self, case, start, sequences):
         """The producer's own logits where the weights were kept; otherwise those of the decoded weights."""
-        if fidelity != "lossy" and has_answers(case):
-            with safe_open(CORPUS / f"{case.source}.expected" / "expected.safetensors", "np") as expected:
-                names = expected.keys()
-                return expected.get_tensor("logits_exported" if "logits_exported" in names else "logits")
-        dense, _ = self._convert(output if fidelity == "lossy" else source, "bf16", no_plugin=True)
-        logits, prompts, log = (Path(f"{dense}{suffix}") for suffix in (".npy", ".json", ".log"))
+        if start.fidelity != "lossy" and has_answers(case):
+            return expected(case.source)["logits"].numpy()
+        dense, _ = self._convert(
+            start.checkpoint if start.fidelity == "lossy" else start.source, "bf16", no_plugin=True
+        )
+        digest = zlib.crc32(json.dumps(sequences).encode())
+        logits, prompts, log = (Path(f"{dense}-{digest}{suffix}") for suffix in (".npy", ".json", ".log"))
         with self._locks[logits]:
             if not logits.exists():
-                prompts.write_text(json.dumps(self._prompts(case)))
+                prompts.write_text(json.dumps(sequences))
                 assert self._call([HERE / "run_reference.py", dense, prompts, logits], log), log.read_text()
         return np.load(logits)
 
@@ -209,51 +233,68 @@ class Bench:
             with self._locks["figures"], (self.results / f"{self.vllm}.jsonl").open("a") as lines:
                 lines.write(json.dumps(figures) + "\n")
 
-    def _serve(self, case, figures):
+    def prepare(self, case):
+        """Convert the source, and take the engine's command from the report. It needs no GPU."""
         source = self._source(case.source)
         if case.layout:
             source = case.layout(source, self.folder / case.label)
-        output, fidelity, serve, needed = source, "exact", ["vllm", "serve", str(source)], {}
-        if case.to != "exported":
-            output, report = self._convert(source, case.to, **{"no_plugin": not case.plugin, **case.convert})
-            fidelity, serve, needed = report.fidelity, report.serve, report.serve_env if case.heeds_serve_env else {}
-        assert serve[:2] == ["vllm", "serve"]
-        flags = [*serve[3:], *case.flags, *(["--tokenizer", str(TOKENIZER)] if case.mode == "server" else [])]
-        job = {"checkpoint": str(output), "flags": flags, "mode": case.mode, "prompts": self._prompts(case)}
-        vocabulary = config_of(source)["vocab_size"]
-        job |= {"vocabulary": vocabulary, "turns": str(self.folder / "turns")}
+        flags = [*case.flags, *(["--tokenizer", str(TOKENIZER)] if case.mode == "server" else [])]
+        if case.to == "exported":
+            return Start(source, source, "exact", flags, {})
+        output, report = self._convert(source, case.to, **{"no_plugin": not case.plugin, **case.convert})
+        assert report.serve[:2] == ["vllm", "serve"]
+        serve_env = report.serve_env if case.heeds_serve_env else {}
+        return Start(source, output, report.fidelity, [*report.serve[3:], *flags], serve_env)
+
+    def verdict(self, case, start):
+        """What `verify` says of the command that the engine is started with."""
+        deployment = {"vllm": self.vllm, "gpu": self.gpu, "no_plugin": not case.plugin}
+        return ckptfix.verify(start.checkpoint, quick=True, engine_flags=start.flags, **deployment)
+
+    def _serve(self, case, figures):
+        start, prompts = self.prepare(case), self._prompts(case)
+        job = {"checkpoint": str(start.checkpoint), "flags": start.flags, "mode": case.mode, "prompts": prompts}
+        job |= {"vocabulary": config_of(start.source)["vocab_size"], "turns": str(self.folder / "turns")}
+        if is_trained(case.source):
+            job["opening"] = self._tokenizer(case).encode(OPENING).ids
         work = self.folder / "jobs" / case.name
         work.mkdir(parents=True)
         (work / "job.json").write_text(json.dumps(job))
 
         environment = {"VLLM_PLUGINS": "ckptfix" if case.plugin else "", "VLLM_LOGGING_LEVEL": "INFO"}
         environment |= {} if case.mode == "server" else {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        log, start = self.results / f"{self.vllm}-{case.name}.log", time.perf_counter()
-        ranks = int(dict(pairwise(flags)).get("--tensor-parallel-size", 1))
-        self._call_ranks(
-            [HERE / "run_engine.py", work / "job.json"], log, environment | needed | case.environment, ranks
-        )
+        environment |= start.serve_env | case.environment
+        log = self.results / f"{self.vllm}-{case.name}.log"
+        with self._room_for(start.ranks):
+            began = time.perf_counter()
+            self._call_ranks([HERE / "run_engine.py", work / "job.json"], log, environment, start.ranks)
         served = (work / "facts.json").exists()
-        figures |= {
-            "served": served,
-            "serve_env": needed,
-            "fidelity": fidelity,
-            "wall_s": round(time.perf_counter() - start),
-        }
+        figures |= {"served": served, "flags": start.flags, "serve_env": start.serve_env, "fidelity": start.fidelity}
+        figures["wall_s"] = round(time.perf_counter() - began)
         if not served:
-            return Outcome(output, log.read_text(), served, figures)
+            return Outcome(start.checkpoint, log.read_text(), served, figures)
 
         figures |= json.loads((work / "facts.json").read_text())
-        backend = dict(pairwise(flags)).get("--moe-backend")
-        figures["predicted_kernel"] = ckptfix.verify(output, quick=True, moe_backend=backend).kernel
+        figures["predicted_kernel"] = self.verdict(case, start).kernel
         if loading := re.search(r"Model loading took ([\d.]+) GiB.*?([\d.]+) seconds", log.read_text()):
             figures |= {"weights_gib": float(loading[1]), "load_s": float(loading[2])}
         arrays = np.load(work / "distributions.npz")
-        by_position = cosines(arrays["prefill"], self._reference(case, source, output, fidelity)[:, :-1])
-        figures |= {"median": np.median(by_position), "mean": by_position.mean()}
+        figures |= self._agreement(case, start, job, arrays)
+        return Outcome(start.checkpoint, log.read_text(), served, figures, arrays["prefill"])
+
+    def _agreement(self, case, start, job, arrays):
+        """What the engine wrote is read by the reference as one more prompt."""
+        written = arrays["written"].tolist() if "written" in arrays else []
+        sequences = [*job["prompts"], *([job["opening"] + written] if written else [])]
+        logits = self._reference(case, start, sequences)[:, :-1]
+        by_position = cosines(arrays["prefill"], logits[: len(job["prompts"])])
+        figures = {"median": np.median(by_position), "mean": by_position.mean()}
         if "decoded" in arrays:
             figures["decode_median"] = np.median(cosines(arrays["decoded"], arrays["decoded_as_prefill"]))
-        return Outcome(output, log.read_text(), served, figures, arrays["prefill"])
+        if written:
+            figures["text"] = self._tokenizer(case).decode(written)
+            figures["text_agreement"] = np.mean(logits[-1, -len(written) :].argmax(axis=-1) == written)
+        return figures
 
 
 def find_deployment():

@@ -18,6 +18,11 @@ _SMALL_NEMOTRON |= {
 }
 MADE = {FULL_SIZE: ("gpt-oss", "nvfp4", 1, {}), NEMOTRON_GPTQ: ("nemotron", "gptq", 3, _SMALL_NEMOTRON)}
 MADE["nemotron-fp8-block"] = ("nemotron", "fp8-block", 3, _SMALL_NEMOTRON | {"hidden_size": 512})
+EIGHT_WAY_NEMOTRON = "nemotron-eight-way"
+_EIGHT_WAY = {"hidden_size": 512, "num_attention_heads": 8, "mamba_num_heads": 64, "n_groups": 8}
+MADE[EIGHT_WAY_NEMOTRON] = ("nemotron", "nvfp4", 3, _SMALL_NEMOTRON | _EIGHT_WAY | {"moe_intermediate_size": 464})
+FULL_SIZE_GPTQ = "full-size-gptq"
+MADE[FULL_SIZE_GPTQ] = ("gpt-oss", "gptq", 1, {})
 """Sources with random weights: the family, format, layers and changed sizes. The others are the producers'."""
 
 
@@ -81,7 +86,6 @@ def stock(label, source, to, **options):
 FP8_KV = with_plugin("fp8-kv", "gptoss-square-modelopt049-nvfp4-fp8kv", "nvfp4", median=0.9995)
 MXFP4_WITH_PLUGIN = with_plugin("plugin-loaded", MXFP4, "mxfp4")
 MXFP4_WITHOUT_PLUGIN = Case("plugin-absent", MXFP4, "mxfp4")
-NEEDS_PLUGIN = Case("plugin-absent", GPT_OSS, "nvfp4", convert={"no_plugin": False})
 
 TRAINED_NVFP4, TRAINED_ONECOMP = "gptoss-trained-modelopt049-nvfp4", "gptoss-trained-onecomp140-g64"
 TRAINED_KVCAST = "nemotron-trained-modelopt049-nvfp4-kvcast"
@@ -103,6 +107,8 @@ TRAINED = [
     stock("trained-onecomp-on-marlin", TRAINED_ONECOMP, "int4", convert=LOSSY, flags=ON_MARLIN),
     stock("trained-onecomp-dense-layers", TRAINED_ONECOMP, "int4"),
     with_plugin("trained", TRAINED_NVFP4, "nvfp4"),
+    with_plugin("trained-tp2", TRAINED_NVFP4, "nvfp4", convert={"tp": 2}),
+    stock("trained-gptq", "nemotron-trained-llmcompressor015-gptq-nvfp4", "exported", **QUICK_ON_MARLIN),
     stock("trained-uncalibrated-kv", TRAINED_UNCALIBRATED, "modelopt", **QUICK_ON_MARLIN),
     stock("trained-awq", "nemotron-trained-llmcompressor015-awq", "int4", **QUICK_ON_MARLIN),
 ]
@@ -110,7 +116,6 @@ TRAINED = [
 FP8_INPUTS = {"median": 0.999, "environment": QUICK_START}
 # On random weights, transformers strays as far once its inputs are rounded to FP8.
 RANDOM_FP8_INPUTS = FP8_INPUTS | {"median": 0.997, "mean": 0.98}
-CUT_BLOCKS = stock("layout-cut-blocks", "nemotron-dense-fp8-block", "exported", **RANDOM_FP8_INPUTS)
 OTHER_LAYOUTS = [
     with_plugin("layout-mxfp4-cast", MXFP4, "nvfp4"),
     with_plugin("layout-mxfp4-cast", MXFP4, "marlin"),
@@ -127,46 +132,82 @@ OTHER_LAYOUTS = [
 
 # in_proj has 324 rows on each rank. The first is served with nothing but what convert prints.
 SPLIT_NEMOTRON = stock("nemotron-tp2", NEMOTRON, "modelopt", convert={"tp": 2}, oldest_vllm="0.32")
-SPLIT_ON_HUMMING = replace(SPLIT_NEMOTRON, label="nemotron-tp2-no-env", heeds_serve_env=False, flags=ON_MARLIN)
 
-# The cases that compile the most come first, as they run side by side.
+
+def split(case, **sizes):
+    """The same case, converted for these parallel sizes."""
+    label = "-".join([case.label, *(name if size is True else f"{name}{size}" for name, size in sizes.items())])
+    return replace(case, label=label, convert=case.convert | sizes)
+
+
+_NVFP4, _MARLIN, _CUTLASS = (with_plugin("full-size", FULL_SIZE, to) for to in PLUGIN_TARGETS)
+_INT4 = stock("full-size", FULL_SIZE_GPTQ, "int4", flags=ON_MARLIN)
+_HUMMING = stock("modelopt049", GPT_OSS, "humming")
+_STOCK_NEMOTRON = stock("nemotron", EIGHT_WAY_NEMOTRON, "modelopt", **QUICK_ON_MARLIN)
+_PLUGIN_NEMOTRON = with_plugin("nemotron", EIGHT_WAY_NEMOTRON, "marlin", environment=QUICK_START)
+PARALLEL = [
+    split(_NVFP4, tp=2),
+    split(_NVFP4, dp=2),
+    split(_INT4, tp=2, ep=True),
+    split(_CUTLASS, tp=2, ep=True),
+    split(_STOCK_NEMOTRON, tp=2, ep=True),
+    split(_NVFP4, dp=2, ep=True),
+    split(_NVFP4, tp=8),
+    split(_INT4, tp=4),
+    split(_MARLIN, tp=4),
+    split(_STOCK_NEMOTRON, tp=8),
+    split(_INT4, tp=8),
+    split(_PLUGIN_NEMOTRON, tp=4),
+    split(_CUTLASS, tp=2),
+    split(_MARLIN, tp=2, dp=2, ep=True),
+    split(_INT4, dp=2),
+    split(_STOCK_NEMOTRON, dp=2, ep=True),
+    split(replace(_PLUGIN_NEMOTRON, to="cutlass"), tp=2, ep=True),
+    split(with_plugin("onecomp-g64", GPTQ["onecomp-g64"], "marlin"), tp=2),
+    split(stock("onecomp-asym", GPTQ["onecomp-asym"], "int8", flags=ON_MARLIN), tp=2),
+    split(Case("openai", MXFP4, "mxfp4"), tp=2),
+    split(_HUMMING, tp=2),
+    split(_HUMMING, tp=2, ep=True),
+]
+
+# They start in this order. Humming compiles for minutes at each new size, so most of its cases come last.
 SERVED = [
     SPLIT_NEMOTRON,
-    stock("full-size", FULL_SIZE, "humming", mode="graphs"),
+    _HUMMING,
+    *(with_plugin(label, source, to) for label, source in GPT_OSS_NVFP4.items() for to in PLUGIN_TARGETS),
+    *TRAINED,
+    *PARALLEL,
     Case("full-size", FULL_SIZE, "bf16", mode="graphs"),
-    stock("modelopt049", GPT_OSS, "humming"),
-    stock("full-size", FULL_SIZE, "humming"),
-    stock("nemotron", "nemotron-llmcompressor015-w4a16-g16", "int4"),
-    stock("nemotron-gptq", NEMOTRON_GPTQ, "int4"),
-    stock("onecomp-g64", GPTQ["onecomp-g64"], "humming"),
-    stock("modelopt049", GPT_OSS, "int8"),
-    stock("onecomp-g64", GPTQ["onecomp-g64"], "int4"),
-    Case("nemotron", NEMOTRON, "nvfp4"),
     MXFP4_WITHOUT_PLUGIN,
-    *(with_plugin("nemotron", NEMOTRON, to) for to in ("marlin", "cutlass")),
+    *(with_plugin("nemotron", NEMOTRON, to, environment=QUICK_START) for to in ("marlin", "cutlass")),
     *(with_plugin("full-size", FULL_SIZE, to, mode="graphs") for to in PLUGIN_TARGETS),
     with_plugin("mixed", GPT_OSS_NVFP4["mixed"], "nvfp4", mode="graphs"),
     with_plugin("modelopt049", GPT_OSS, "nvfp4", mode="server"),
     with_plugin("fallback", GPT_OSS, "nvfp4", environment=FALLBACK, mode="graphs"),
     with_plugin("onecomp-g64", GPTQ["onecomp-g64"], "marlin", mode="graphs"),
-    *TRAINED,
-    *OTHER_LAYOUTS,
     *WITH_FP8_KV,
-    *(with_plugin(label, source, to) for label, source in GPT_OSS_NVFP4.items() for to in PLUGIN_TARGETS),
+    *OTHER_LAYOUTS,
     *(with_plugin(order, GPT_OSS, "nvfp4", convert={"gate_up": order}) for order in ("gate-first", "up-first")),
-    with_plugin("nemotron-mixed", "nemotron-modelopt049-mixed", "marlin"),
+    with_plugin("nemotron-mixed", "nemotron-modelopt049-mixed", "marlin", environment=QUICK_START),
     with_plugin("llmcompressor", "gptoss-square-llmcompressor015-nvfp4", "nvfp4"),
     with_plugin("gptqmodel-g64", GPTQ["gptqmodel-g64"], "marlin"),
     *(stock(f"{label}-on-marlin", source, "int4", flags=ON_MARLIN) for label, source in GPTQ.items()),
     stock("nemotron-gptq-on-marlin", NEMOTRON_GPTQ, "int4", convert={"moe_backend": "marlin"}),
-    *(stock(label, source, "int4") for label, source in GPTQ.items() if label != "onecomp-g64"),
+    Case("modelopt049", GPT_OSS, "mxfp4"),
+    Case("pad-hidden-256", MXFP4, "mxfp4", convert={"pad_hidden": 256}),
+    MXFP4_WITH_PLUGIN,
     *(
         stock(label, GPT_OSS_NVFP4[label], "humming")
         for label in ("modelopt042", "weight-only", "experts-only", "mixed")
     ),
-    Case("modelopt049", GPT_OSS, "mxfp4"),
-    Case("pad-hidden-256", MXFP4, "mxfp4", convert={"pad_hidden": 256}),
-    MXFP4_WITH_PLUGIN,
+    *(stock(label, source, "int4") for label, source in GPTQ.items()),
+    stock("modelopt049", GPT_OSS, "int8"),
+    stock("onecomp-g64", GPTQ["onecomp-g64"], "humming"),
+    Case("nemotron", NEMOTRON, "nvfp4"),
+    stock("nemotron", "nemotron-llmcompressor015-w4a16-g16", "int4"),
+    stock("nemotron-gptq", NEMOTRON_GPTQ, "int4"),
+    stock("full-size", FULL_SIZE, "humming"),
+    stock("full-size", FULL_SIZE, "humming", mode="graphs"),
 ]
 
 TIMED = [

@@ -83,15 +83,46 @@ def time_decoding(llm, prompt):
         yield f"gpu_us_per_step_batch_{batch}", busy / 64
 
 
+def gathered(group, value):
+    """Every rank's value, in the order of the ranks."""
+    from torch.distributed import all_gather_object
+
+    values = [None] * group.world_size
+    all_gather_object(values, value, group=group.cpu_group)
+    return values
+
+
+def talk_through_gloo():
+    """NCCL refuses two ranks on one GPU. vLLM has DP's two uneven collectives only for NCCL, so they are given here."""
+    import torch
+    from vllm.distributed.parallel_state import GroupCoordinator
+    from vllm.platforms import current_platform
+
+    def all_gatherv(group, input_, dim=0, sizes=None):
+        if isinstance(input_, list):
+            return [all_gatherv(group, tensor, dim) for tensor in input_]
+        return torch.cat(gathered(group, input_.cpu()), dim).to(input_.device)
+
+    def reduce_scatterv(group, input_, dim=-1, sizes=None):
+        total = torch.stack(gathered(group, input_.cpu())).float().sum(dim=0).to(input_)
+        return total.split(sizes or total.shape[dim] // group.world_size, dim)[group.rank_in_group].contiguous()
+
+    def reduce_scatterv_into_output(group, input_, output, dim=-1, sizes=None):
+        return output.copy_(reduce_scatterv(group, input_, dim, sizes))
+
+    type(current_platform).dist_backend = "gloo"
+    for collective in (all_gatherv, reduce_scatterv, reduce_scatterv_into_output):
+        setattr(GroupCoordinator, collective.__name__, collective)
+
+
 def run_offline(job):
     from vllm import LLM, SamplingParams
+    from vllm.distributed import get_dp_group
 
     vocabulary = job["vocabulary"]
     options = engine_options(job) | as_keywords(job["flags"])
     if "RANK" in os.environ:
-        from vllm.platforms import current_platform
-
-        type(current_platform).dist_backend = "gloo"
+        talk_through_gloo()
         options |= {"distributed_executor_backend": "external_launcher", "disable_custom_all_reduce": True}
     llm = LLM(job["checkpoint"], skip_tokenizer_init=True, enable_prefix_caching=False, **options)
 
@@ -100,7 +131,17 @@ def run_offline(job):
         outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
         return np.stack([distributions(output.prompt_logprobs[1:], vocabulary) for output in outputs])
 
-    arrays = {"prefill": prefill(job["prompts"])}
+    if options.get("data_parallel_size", 1) > 1:
+        # Each replica has a prompt of its own, so that a token which came back to the wrong one would show.
+        replicas = get_dp_group()
+        arrays = {"prefill": np.concatenate(gathered(replicas, prefill([job["prompts"][replicas.rank_in_group]])))}
+    else:
+        arrays = {"prefill": prefill(job["prompts"])}
+    if opening := job.get("opening"):
+        sampling = SamplingParams(max_tokens=len(job["prompts"][0]) - len(opening), temperature=0, ignore_eos=True)
+        arrays["written"] = (
+            llm.generate({"prompt_token_ids": opening}, sampling, use_tqdm=False)[0].outputs[0].token_ids
+        )
     if job["mode"] != "eager":
         # Single-token steps replay other graphs than prompts do, so they are compared with a prefill of their tokens.
         start = job["prompts"][0][:8]

@@ -34,8 +34,9 @@ from ckptfix.storage.plan import plan_checkpoint
 from ckptfix.storage.writer import write_file
 from ckptfix.workers import Team
 from tests.gpu import cases
-from tests.gpu.bench import CORPUS, TOKENIZER, find_deployment, folder_of, is_trained, outside_pytest
+from tests.gpu.bench import TOKENIZER, find_deployment, is_trained, outside_pytest
 from tests.gpu.cases import VOCABULARY
+from tests.support import corpus, is_at_hand
 
 pytestmark = pytest.mark.gpu
 
@@ -112,7 +113,7 @@ def write_unpadded(source, folder, poisoned=False):
         write_file(file, folder / file.name, Team(1), lambda count: None)
 
 
-def prepare(server, folder, vllm, gpu, corpus=folder_of):
+def prepare(server, folder, vllm, gpu):
     """The checkpoint, and the flags that serve it."""
     output = folder / server.name
     if server.source in DEEP:
@@ -210,7 +211,7 @@ def serve_and_probe(server, folder, results, vllm, gpu):
         assert saving.wait() == 0 or server.to == "nan"
         # A checkpoint that holds NaN has no expected values, so that server is held to those of the sound one.
         if server.to == "nan":
-            ckptfix.probe(ckpt=CORPUS / server.source, save=expected, prompts=prompts)
+            ckptfix.probe(ckpt=corpus(server.source), save=expected, prompts=prompts)
         report = ckptfix.probe(url, expected=expected, gpu=gpu, moe_backend=server.backend)
     (results / f"{server.name}.report.json").write_text(json.dumps(report.to_dict()))
     return report
@@ -227,14 +228,14 @@ def outcomes(request, tmp_path_factory):
         yield {
             server.name: pool.submit(serve_and_probe, server, folder, results, *deployment)
             for server in chosen
-            if isinstance(server, Server) and TOKENIZER.exists()
+            if isinstance(server, Server) and (server.source in DEEP or is_at_hand(server.source))
         }
 
 
 @pytest.mark.parametrize("server", SERVERS, ids=lambda server: server.name)
 def test_probe_tells_right_servers_from_wrong(outcomes, server):
     if server.name not in outcomes:
-        pytest.skip(f"{CORPUS} is absent")
+        pytest.skip("needs a checkpoint that is not in the repository")
     report = outcomes[server.name].result()
     errors = [item.code for item in report.findings if item.severity == "error"]
     assert errors == ([server.fails_with] if server.fails_with else [])

@@ -5,7 +5,9 @@ import pytest
 from safetensors import safe_open
 
 from tests.gpu import cases
-from tests.gpu.bench import Bench, find_deployment, folder_of
+from tests.gpu.bench import Bench, find_deployment, is_trained
+from tests.gpu.faults import FAULTS
+from tests.support import corpus
 
 pytestmark = pytest.mark.gpu
 
@@ -41,6 +43,21 @@ def assert_right(case, outcome):
     assert outcome.figures["mean"] >= case.mean
     if case.mode in ("graphs", "timed"):
         assert outcome.figures["decode_median"] >= 0.9995
+    if is_trained(case.source):
+        assert outcome.figures["text_agreement"] >= 0.9, outcome.figures["text"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "case"), [(fault, fault.case) for fault in FAULTS], ids=[f.case.name for f in FAULTS]
+)
+def test_what_verify_fails_does_not_serve(bench, fault, case):
+    outcome = bench.outcome(case)
+    assert fault.rule in {item.rule for item in bench.verdict(case, bench.prepare(case)).findings}
+    if fault.stops_with:
+        assert not outcome.served and fault.stops_with in outcome.log, outcome.log[-4000:]
+    else:
+        assert outcome.served, outcome.log[-4000:]
+        assert not outcome.figures["median"] >= 0.999
 
 
 @for_each(cases.SERVED)
@@ -63,7 +80,7 @@ def test_kv_scales_reach_attention(bench, case):
     outcome = bench.outcome(case)
     assert outcome.served, outcome.log[-4000:]
     assert outcome.figures["kv_dtypes"] == ["fp8"]
-    with safe_open(next(folder_of(case.source).glob("*.safetensors")), "pt") as shard:
+    with safe_open(next(corpus(case.source).glob("*.safetensors")), "pt") as shard:
         names = sorted(name for name in shard.keys() if name.endswith(("k_scale", "v_scale")))  # noqa: SIM118
         stored = [shard.get_tensor(name).item() for name in names]
     np.testing.assert_allclose(np.ravel(outcome.figures["kv_scales"]), stored or 1, rtol=2**-8)
@@ -74,26 +91,6 @@ def test_uninitialized_kv_scales_are_served_wrongly(bench, case):
     outcome = bench.outcome(case)
     assert outcome.served, outcome.log[-4000:]
     assert not outcome.figures["median"] >= 0.999
-
-
-@for_each([cases.CUT_BLOCKS])
-def test_fp8_blocks_that_mamba_cuts_do_not_serve(bench, case):
-    outcome = bench.outcome(case)
-    assert not (outcome.served and outcome.figures["median"] >= case.median)
-
-
-@for_each([cases.SPLIT_ON_HUMMING])
-def test_hummings_linear_kernel_stops_unless_it_is_disabled(bench, case):
-    outcome = bench.outcome(case)
-    assert not outcome.served
-    assert "assert self.pad_shape[1] % 8 == 0" in outcome.log
-
-
-@for_each([cases.NEEDS_PLUGIN])
-def test_vllm_without_the_plugin_refuses_by_name(bench, case):
-    outcome = bench.outcome(case)
-    assert not outcome.served
-    assert "Unknown quantization method: ckptfix" in outcome.log
 
 
 @for_each([cases.MXFP4_WITH_PLUGIN])

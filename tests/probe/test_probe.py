@@ -60,13 +60,6 @@ def altered(change):
     return exchanges
 
 
-def is_at_hand(name):
-    try:
-        return support.corpus(name).exists()
-    except pytest.skip.Exception:
-        return False
-
-
 def noisy(size, applies=lambda position: True):
     draw = random.Random(0).gauss
     return lambda position, top: {token: value + applies(position) * draw(0, size) for token, value in top.items()}
@@ -76,8 +69,8 @@ def noisy(size, applies=lambda position: True):
 def test_real_servers_are_told_apart(server, tmp_path):
     """From the weights where that is quick, so that the forward pass and the noise it measures are tested too."""
     expected = saved_values(server.name, tmp_path)
-    if server.source not in DEEP and server.to != "nan" and is_at_hand(server.source):
-        checkpoint, _ = prepare(server, tmp_path, "0.34.0", "sm90", support.corpus)
+    if server.source not in DEEP and server.to != "nan" and support.is_at_hand(server.source):
+        checkpoint, _ = prepare(server, tmp_path, "0.34.0", "sm90")
         (tmp_path / "prompts.json").write_text(json.dumps(json.loads(expected.read_text())["prompts"]))
         assert ckptfix.probe(ckpt=checkpoint, save=expected, prompts=tmp_path / "prompts.json", device="cpu").ok
     report = probe(recording(server.name), expected, moe_backend=server.backend)

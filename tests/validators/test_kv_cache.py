@@ -17,7 +17,6 @@ from tests.support import (
     named,
     shared,
     tensors_of,
-    trained,
 )
 from tests.validators.checking import assert_found, assert_needs_consent, assert_repaired
 
@@ -51,7 +50,7 @@ def test_modelopts_calibrated_scales_are_kept(to, out):
 
 
 def test_an_fp8_label_with_no_scales_is_sound_and_kept(out):
-    source = trained("nemotron-trained-modelopt049-nvfp4-kvcast")
+    source = corpus("nemotron-trained-modelopt049-nvfp4-kvcast")
     assert ckptfix.verify(source, strict=True).serve[-2:] == FP8_FLAG
     report = assert_repaired(source, source, out)
     assert report.serve[-2:] == FP8_FLAG and not report.changed and tensors_of(out).keys() == tensors_of(source).keys()
@@ -83,7 +82,7 @@ def test_compressed_tensors_scales_on_the_attention_are_kept(to, tmp_path, out):
 
 def test_scales_that_are_uninitialized_memory_are_left_out(out):
     """llm-compressor's observers never see Nemotron's keys and values, so it saves whatever the tensors held."""
-    source, name = trained("nemotron-trained-llmcompressor015-nvfp4-fp8kv"), "backbone.layers.3.mixer.v_scale"
+    source, name = corpus("nemotron-trained-llmcompressor015-nvfp4-fp8kv"), "backbone.layers.3.mixer.v_scale"
     assert tensors_of(source)[name] > 1e30
     assert_found(source, "kv-scales-uncalibrated", name, vllm="0.34.0")
     report = assert_repaired(source, source, out)
@@ -120,7 +119,7 @@ def test_a_scale_that_differs_from_the_same_calibration(name, calibrated, copy):
 
 def test_two_calibrations_may_differ():
     ours, theirs = (
-        trained(f"nemotron-trained-{name}") for name in ("modelopt049-nvfp4-kvcast", "llmcompressor015-gptq-nvfp4")
+        corpus(f"nemotron-trained-{name}") for name in ("modelopt049-nvfp4-kvcast", "llmcompressor015-gptq-nvfp4")
     )
     assert ckptfix.verify(ours, reference=theirs, vllm="none", strict=True).ok
 

@@ -24,13 +24,13 @@ from tests.support import (
     TRAINED_REFERENCE,
     assert_same_model,
     codes,
+    corpus,
     decoded,
     editing_tensors,
     model_of,
     named,
     reference_of,
     run_cli,
-    trained,
 )
 from tests.validators.checking import assert_found, assert_refused
 from tests.validators.planting import FAULTS
@@ -47,18 +47,18 @@ PLANTED = [
 
 @pytest.mark.parametrize("name", TRAINED)
 def test_a_sound_quantization_passes(name, out):
-    report = ckptfix.verify(trained(name), reference=reference_of(name), forward=True, device="cpu", vllm="none")
+    report = ckptfix.verify(corpus(name), reference=reference_of(name), forward=True, device="cpu", vllm="none")
     true_warnings = {ONECOMP: {"experts-unquantized"}, UNCALIBRATED: {"kv-scales-uncalibrated"}}.get(name, set())
     assert report.ok and codes(report, "warning") == true_warnings
     assert ("smoothing-undone" in codes(report, "info")) == (name == AWQ)
     assert all(layer.added_error < 0.7 * layer.limit <= 0.7 * 0.7 for layer in report.forward.layers)
-    assert ckptfix.convert(trained(name), out, reference=reference_of(name)).ok
+    assert ckptfix.convert(corpus(name), out, reference=reference_of(name)).ok
     assert ckptfix.verify(out, reference=reference_of(name)).ok
 
 
 @pytest.mark.parametrize(("name", "fault"), PLANTED)
 def test_a_planted_fault_is_named(name, fault, copy):
-    entry, folder = FAULTS[fault], copy(trained(name))
+    entry, folder = FAULTS[fault], copy(corpus(name))
     reference = copy(reference_of(name), "reference") if entry.needs_reference else None
     code, where = entry.plant(Victim(folder, reference, zlib.crc32(f"{name} {fault}".encode())))
     report = ckptfix.verify(folder, reference=reference, vllm="none")
@@ -70,11 +70,11 @@ def test_a_planted_fault_is_named(name, fault, copy):
 @pytest.mark.parametrize("fault", ["gate_and_up_swapped", "nibbles_swapped"])
 @pytest.mark.parametrize("name", [NVFP4, ONECOMP])
 def test_the_remedy_for_a_misreading_in_one_layer_runs(name, fault, copy, tmp_path):
-    folder = copy(trained(name))
+    folder = copy(corpus(name))
     code, _ = FAULTS[fault].plant(Victim(folder, None, 0))
     (found,) = (item for item in ckptfix.verify(folder, reference=TRAINED_REFERENCE).findings if item.code == code)
     assert run_cli(*shlex.split(found.fix.removeprefix("Run: ckptfix ")), cwd=tmp_path).returncode == 0
-    assert ckptfix.convert(trained(name), tmp_path / "healthy").ok
+    assert ckptfix.convert(corpus(name), tmp_path / "healthy").ok
     assert_same_model(tmp_path / "DST", tmp_path / "healthy")
 
 
@@ -114,19 +114,19 @@ LINKS = [
 
 @pytest.mark.parametrize(("name", "source", "reader", "power"), LINKS)
 def test_factors_moved_between_two_projections(name, source, reader, power, copy):
-    model = smoothed(copy(trained(name)), [(source, reader, power)])
-    assert [(item.code, item.where) for item in findings_against(model, trained(name))] == [
+    model = smoothed(copy(corpus(name)), [(source, reader, power)])
+    assert [(item.code, item.where) for item in findings_against(model, corpus(name))] == [
         ("smoothing-undone", (f"{source}.weight",))
     ]
-    plain = rounded(model_of(trained(name)))
+    plain = rounded(model_of(corpus(name)))
     for one, other in ((source, reader), (reader, source)):
-        half_done = findings_against(model.with_matrices({other: plain.matrices[other]}), trained(name))
+        half_done = findings_against(model.with_matrices({other: plain.matrices[other]}), corpus(name))
         assert {item.code for item in half_done} == {"smoothing-unmatched"}
         matrix = model.matrices[one]
         scaled = replace(matrix, scales=constant(matrix.scales.read() * np.float16(1.1), "F16"))
         (fault,) = (
             item
-            for item in findings_against(model.with_matrices({one: scaled}), trained(name))
+            for item in findings_against(model.with_matrices({one: scaled}), corpus(name))
             if item.severity == "error"
         )
         assert fault.code == "scale-factor" and f"{one}.weight" in fault.where
@@ -134,7 +134,7 @@ def test_factors_moved_between_two_projections(name, source, reader, power, copy
 
 def test_factors_that_a_squared_relu_does_not_carry_over_are_left_to_the_forward_pass(copy):
     name, source, reader, _ = LINKS[1]
-    findings = findings_against(smoothed(copy(trained(name)), [(source, reader, 1)]), trained(name))
+    findings = findings_against(smoothed(copy(corpus(name)), [(source, reader, 1)]), corpus(name))
     (undecided,) = (item for item in findings if item.severity != "info")
     assert (undecided.code, undecided.severity) == ("weights-undecided", "warning") and "--forward" in undecided.fix
 
@@ -146,7 +146,7 @@ def test_noise_beyond_what_compensation_gives_is_not_called_damage(noise, code, 
     ours = theirs + noise * theirs.std(axis=1, keepdims=True) * np.random.default_rng(0).standard_normal(
         theirs.shape, np.float32
     )
-    model = model_of(trained(ONECOMP))
+    model = model_of(corpus(ONECOMP))
     noisy = quantized_like(model.matrices[name], Matrix.dense(constant(ours, "F32"), model.matrices[name].bias))
     assert [item.code for item in findings_against(model.with_matrices({name: noisy}), reference)] == [code] * bool(
         code
@@ -194,7 +194,7 @@ def test_stop_tokens_are_taken_from_the_reference(copy, out):
 
 
 def test_experts_that_calibration_never_reached(tmp_path):
-    source = trained(ONECOMP)
+    source = corpus(ONECOMP)
     assert any("dense" in item.message for item in ckptfix.verify(source).findings if item.code == "engine-cannot-load")
     exact, lossy = (ckptfix.convert(source, tmp_path / str(flag), allow_lossy=flag) for flag in (False, True))
     assert (exact.target, exact.fidelity, lossy.target, lossy.fidelity) == ("int4", "rounding", "int4", "lossy")
@@ -214,7 +214,7 @@ def test_experts_that_calibration_never_reached(tmp_path):
 @pytest.mark.parametrize("name", [KVCAST, AWQ])
 @pytest.mark.parametrize("allow_lossy", [False, True])
 def test_a_dense_expert_in_the_other_formats(name, allow_lossy, copy, out):
-    folder, original = copy(trained(name)), decoded(reference_of(name))
+    folder, original = copy(corpus(name)), decoded(reference_of(name))
     with editing_tensors(folder) as tensors:
         for key in [key for key in tensors if key.startswith(f"{EXPERT}.")]:
             del tensors[key]
