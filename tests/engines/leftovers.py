@@ -1,5 +1,7 @@
 """What vLLM's loader leaves over, wrapped models included. ModelOpt would import vLLM too early here."""
 
+from importlib import import_module
+
 from tests import layouts
 from tests.engines import pretend_gpu
 from tests.engines.cpu_loader import load_rank
@@ -30,11 +32,13 @@ def with_a_config_for_vllm(folder):
         teachers = [{"name": name, "use_summary": name != "sam"} for name in ("clip", "dino", "sam")]
         vision["args"] = {"model": _TINY_VIT, "teachers": teachers, "cls_token_per_teacher": True}
         vision["args"] |= {"cpe_max_size": vision["max_img_size"], "cpe_num_registers": vision["num_registers"]}
+        vision["args"]["register_multiple"] = len(teachers) + vision["num_registers"]  # What older releases read.
         vision["preferred_resolution"] = [vision["image_size"]] * 2
         set_by_vllm = ("scale_input", "attention_bias", "max_position_embeddings")
         config["sound_config"] = {key: sound[key] for key in sound if key not in set_by_vllm} | {"sampling_rate": 16000}
         config |= {key: vision[key] for key in ("patch_size", "norm_mean", "norm_std")}
         config |= {"template": None, "ps_version": "v2", "image_tag_type": "internvl"}
+        config["vit_hidden_size"] = vision["hidden_size"]
         config |= {"model_type": "NemotronH_Nano_Omni_Reasoning_V3", "architectures": ["NemotronH_Nano_VL_V2"]}
         config["auto_map"] = {"AutoConfig": "configuration_omni.OmniConfig"}
         config["llm_config"]["architectures"] = ["NemotronHForCausalLM"]
@@ -47,7 +51,9 @@ def leftovers(folder, tp, **options):
     from vllm.model_executor.models import radio
 
     hidden, layers, heads = (layouts.VISION[key] for key in ("hidden_size", "num_hidden_layers", "num_attention_heads"))
-    radio.VIT_TIMM_DIM_BY_NAME[_TINY_VIT] = (hidden, layers, heads, 4 * hidden)
+    # Older releases keep the table of vision models with their config class.
+    home = radio if hasattr(radio, "VIT_TIMM_DIM_BY_NAME") else import_module("vllm.transformers_utils.configs.radio")
+    home.VIT_TIMM_DIM_BY_NAME[_TINY_VIT] = (hidden, layers, heads, 4 * hidden)
     ranks = [load_rank(folder, tp=tp, rank=rank, trust_remote_code=True, **options) for rank in range(tp)]
     method = config_of(folder).get("quantization_config") or {}
     unused = set.intersection(*(set(rank.unused_keys) for rank in ranks))

@@ -53,5 +53,7 @@ def test_an_export_loads_as_the_verdict_says_and_its_output_always(recipe, patte
     source = exported("nemotron", recipe, pattern=pattern)
     options = {"vllm": metadata.version("vllm"), "gpu": deployment["sm"], "tp": deployment.get("tp", 1)}
     failure, _ = in_vllm(outcome, source, **deployment)
-    assert bool(codes(ckptfix.verify(source, quick=True, **options))) == bool(failure), failure
+    # Humming stops only once the weights are loaded. test_flags_against_vllm.py and the GPU suite hold that rule.
+    verdict = ckptfix.verify(source, quick=True, ignore=["vllm-humming-linear-rows"], **options)
+    assert bool(codes(verdict)) == bool(failure), failure
     assert in_vllm(leftovers, converted(source, out, **options), options["tp"], sm=deployment["sm"]) == ([], [])

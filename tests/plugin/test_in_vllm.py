@@ -15,7 +15,7 @@ from tests.support import ROOT, corpus
 
 pytestmark = pytest.mark.vllm
 
-GPT_OSS = "gptoss-square-modelopt049-nvfp4-fp8kv"
+GPT_OSS = "gptoss-square-modelopt049-nvfp4"
 NEMOTRON = "nemotron-modelopt049-mixed"
 
 
@@ -70,6 +70,7 @@ def dense_linear(dense, module, config, ranks):
     [
         (GPT_OSS, "nvfp4", {"gate_up": "up-first"}),
         (GPT_OSS, "cutlass", {"ep": True}),
+        (f"{GPT_OSS}-fp8kv", "nvfp4", {}),
         ("gptoss-square-modelopt049-mixed", "marlin", {}),
         ("gptoss-square-onecomp140-g64", "marlin", {}),
         (NEMOTRON, "marlin", {"ep": True}),
@@ -121,7 +122,7 @@ def test_a_missing_or_unused_key_stops_the_load(tmp_path, name, message):
 
 @pytest.mark.parametrize("hidden", [None, 256])
 def test_an_exchange_that_pads_the_width_is_refused_by_name(tmp_path, hidden):
-    served = convert("gptoss-square-modelopt049-nvfp4", tmp_path / "served", "nvfp4", pad_hidden=hidden)
+    served = convert(GPT_OSS, tmp_path / "served", "nvfp4", pad_hidden=hidden)
     command = [sys.executable, "-m", "tests.plugin.deepep_engine", served]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode == 0) == bool(hidden), result.stderr

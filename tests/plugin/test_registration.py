@@ -1,8 +1,12 @@
 """vLLM imports the plugin in every process and for every model, so registering must be cheap and must not fail."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+from ckptfix.plugin import releases
+from tests.support import ROOT
 
 # Stands for the two names that registration takes from vLLM, and for torch, which vLLM has loaded by then.
 STAND_INS = """
@@ -32,3 +36,8 @@ def test_registering_imports_nothing_heavy():
 def test_a_vllm_that_moved_the_interface_still_starts():
     result = run("import sys\nsys.modules['vllm'] = None\nfrom ckptfix.plugin import register\nregister()")
     assert "does not fit vLLM" in result.stderr
+
+
+def test_ci_runs_the_oldest_and_the_newest_release_that_it_supports():
+    tested = re.search(r"^VLLM \?= (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
+    assert [tuple(map(int, version.split(".")[:2])) for version in tested] == [releases.OLDEST, releases.NEWEST]
