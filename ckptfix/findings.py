@@ -1,6 +1,8 @@
 """What ckptfix has to say about a checkpoint, and the error that carries it when work cannot go on."""
 
 import errno
+import shlex
+import sys
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -120,7 +122,7 @@ def usage_error(option: str, detail: str, fix: Remedy | str | None = None) -> Us
 def missing_extra(extra: str, purpose: str) -> EnvironmentFailure:
     """Build the error for an optional package that is not installed."""
     detail = f"{purpose} needs packages that are not installed."
-    fix = f"In a clone of ckptfix, run: pip install '.[{extra}]'"
+    fix = f"Run: {shlex.quote(sys.executable)} -m pip install 'ckptfix[{extra}]'"
     return EnvironmentFailure(finding("extra-missing", f"ckptfix[{extra}]", detail, fix=fix))
 
 

@@ -34,8 +34,12 @@ CONVERSIONS = [
 def test_a_wrapped_output_is_loaded_whole(recipe, options, exported, in_vllm, tmp_path, out):
     source = with_a_config_for_vllm(layouts.wrapped(exported("nemotron", recipe), tmp_path / "source"))
     tokenizer = {"tokenizer": str(GPTQ), "skip_tokenizer_init": False}
-    found = in_vllm(leftovers, converted(source, out, **options), options["tp"], **tokenizer)
-    assert found == (["vision_model.radio_model.summary_idxs"], [])  # vLLM takes that buffer from the config.
+    unused, unfilled = in_vllm(leftovers, converted(source, out, **options), options["tp"], **tokenizer)
+    if metadata.version("vllm").startswith("0.25."):  # It takes the vision tower's layer scales to be 1.
+        unused = [name for name in unused if ".layer_scale" not in name]
+        unfilled = [name for name in unfilled if not name.endswith((".ls1", ".ls2"))]
+    # vLLM takes that buffer from the config.
+    assert (unused, unfilled) == (["vision_model.radio_model.summary_idxs"], [])
 
 
 @pytest.mark.parametrize(("recipe", "options"), CONVERSIONS)
