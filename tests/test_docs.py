@@ -15,9 +15,9 @@ import yaml
 import ckptfix
 from ckptfix.cli.app import app
 from ckptfix.reports.codes_page import page
-from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, run_cli, run_json
+from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, TRAINED_EXAMPLE, run_cli, run_json
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = ROOT / "examples"
 
 
@@ -35,37 +35,35 @@ def blocks(path, language):
 def workplace(tmp_path):
     """The folders that the docs speak of."""
     folders = {"export": EXAMPLE, "SRC": EXAMPLE, "bf16": REFERENCE, "gptq": GPTQ, "nemotron": NEMOTRON}
-    for name, folder in (folders | {"examples": EXAMPLES}).items():
+    for name, folder in (folders | {"examples": EXAMPLES, "tests": ROOT / "tests"}).items():
         (tmp_path / name).symlink_to(folder)
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    "path",
-    [path for path in PAGES if re.search(r"^ckptfix ", path.read_text(), re.MULTILINE)],
-    ids=lambda path: path.name,
-)
-def test_the_commands_on_a_page_run_in_order(path, workplace):
-    lines = [line for block in blocks(path, "sh") for line in block.splitlines() if line.startswith("ckptfix ")]
-    assert lines
-    for line in lines:
-        arguments = shlex.split(line, comments=True)[1:]
+def commands_on(path):
+    """Each command, with the output that is shown for it or None."""
+    for language, block in re.findall(r"```(sh|console)\n(.*?)```", path.read_text(), re.DOTALL):
+        if language == "console":
+            yield from re.findall(r"\$ ckptfix (.*)\n((?:(?!\$ ).*\n)*)", block)
+        else:
+            yield from ((line, None) for line in re.findall(r"^ckptfix (.*)", block, re.MULTILINE))
+
+
+@pytest.mark.parametrize("path", [path for path in PAGES if any(commands_on(path))], ids=lambda path: path.name)
+def test_the_commands_on_a_page_run_in_order_and_print_what_it_shows(path, workplace):
+    for line, shown in commands_on(path):
+        arguments = shlex.split(line, comments=True)
         if arguments[0] != "convert" and "./served" in arguments and not (workplace / "served").exists():
             ckptfix.convert(EXAMPLE, workplace / "served")
         needs_engine = arguments[0] == "serve" and "--dry-run" not in arguments
         if needs_engine or re.search(r"http://| org/", line):  # test_serve, test_probe and test_hub have servers.
             parse(arguments)
-        else:
-            done = run_cli(*arguments, cwd=workplace)
-            assert done.returncode == ("# exits 1" in line), (line, done.stdout, done.stderr)
-
-
-def test_the_readmes_output_is_real(workplace):
-    (session,) = blocks(ROOT / "README.md", "console")
-    for command, shown in re.findall(r"\$ ckptfix (.*)\n((?:(?!\$ ).*\n)*)", session):
-        printed = run_cli(*shlex.split(command), cwd=workplace, env={"PATH": ""}).stdout
-        excerpts = re.split(r"^\.\.\.\n", shown, flags=re.MULTILINE)
-        assert re.fullmatch(".*".join(map(re.escape, excerpts)), printed, re.DOTALL), printed
+            continue
+        done = run_cli(*arguments, cwd=workplace, env={"PATH": ""})
+        assert done.returncode == ("# exits 1" in line or "\nFAILED" in (shown or "")), (line, done.stdout, done.stderr)
+        if shown is not None:
+            excerpts = re.split(r"^\.\.\.\n", shown, flags=re.MULTILINE)
+            assert re.fullmatch(".*".join(map(re.escape, excerpts)), done.stdout, re.DOTALL), done.stdout
 
 
 def test_the_python_in_the_docs_runs(workplace):
@@ -79,11 +77,17 @@ def test_the_list_of_codes_is_the_catalogue():
     assert (ROOT / "docs" / "codes.md").read_text() == page(), "run: make docs"
 
 
+def anchors_in(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text())
-    assert [target for target in targets if not (path.parent / target).exists()] == []
-    assert path.name == "README.md" or f"(docs/{path.name})" in (ROOT / "README.md").read_text()
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        linked = path.parent / target if target else path
+        assert linked.exists() and (not anchor or anchor in anchors_in(linked)), (target, anchor)
+    assert path.name == "README.md" or f"({path.relative_to(ROOT)})" in (ROOT / "README.md").read_text()
 
 
 def test_the_python_example(tmp_path, out):
@@ -140,3 +144,28 @@ def test_the_slurm_example_launches_commands_that_ckptfix_takes(tmp_path):
     for line in launched:
         assert "--rdzv-endpoint first:29400" in line
         parse(line.partition(" -m ckptfix ")[2].split())
+
+
+def test_the_example_workflow_passes_a_converted_model_and_fails_its_export(copy, tmp_path, out):
+    job = yaml.safe_load((EXAMPLES / "verify-model.yml").read_text())["jobs"]["verify"]
+    (line,) = (step["run"] for step in job["steps"] if step.get("run", "").startswith("ckptfix "))
+    assert ckptfix.convert(TRAINED_EXAMPLE, out).ok
+    env = with_programs(tmp_path) | job["env"] | {"RUNNER_TEMP": str(tmp_path)}
+    for repository, status, verdict in ((out, 0, "<h1>OK"), (copy(TRAINED_EXAMPLE), 1, "<h1>FAILED")):
+        (repository / ".github" / "workflows").mkdir(parents=True)
+        shutil.copy(EXAMPLES / "verify-model.yml", repository / ".github" / "workflows")
+        (repository / ".gitattributes").write_text("*.safetensors filter=lfs diff=lfs merge=lfs -text\n")
+        assert subprocess.run(["bash", "-c", line], cwd=repository, env=env).returncode == status
+        assert verdict in (tmp_path / "report.html").read_text()
+
+
+def test_the_workflow_and_the_hooks_run_what_ci_runs():
+    jobs = yaml.safe_load((ROOT / ".github" / "workflows" / "ci.yml").read_text())["jobs"]["make"]["strategy"]["matrix"]
+    assert {job["target"] for job in jobs["include"]} == set(
+        re.findall(r"^make (.*)", (ROOT / ".ci" / "run").read_text(), re.MULTILINE)
+    )
+    oldest = re.search(r'requires-python = ">=(.*)"', (ROOT / "pyproject.toml").read_text())[1]
+    assert {"target": "test", "python": oldest} in jobs["include"]
+    (hooks,) = yaml.safe_load((ROOT / ".pre-commit-config.yaml").read_text())["repos"]
+    (pin,) = {pin for hook in hooks["hooks"] for pin in hook["additional_dependencies"]}
+    assert pin in (ROOT / "constraints.txt").read_text().splitlines()

@@ -71,7 +71,9 @@ def test_a_missing_extra_gives_the_command_that_installs_it():
     done = subprocess.run(
         [sys.executable, "-c", script, "verify", EXAMPLE, "--forward"], capture_output=True, text=True
     )
-    assert done.returncode == 3 and f"{sys.executable} -m pip install 'ckptfix[forward]'" in " ".join(done.stderr.split())
+    assert done.returncode == 3 and f"{sys.executable} -m pip install 'ckptfix[forward]'" in " ".join(
+        done.stderr.split()
+    )
 
 
 @pytest.mark.parametrize("first", ["import ckptfix.probe.client", "import ckptfix", "from ckptfix import probe"])
