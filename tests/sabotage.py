@@ -40,7 +40,7 @@ def sabotage(how, at, kind):
         return call
 
     for owner, name in _CALLS:
-        if kind in (name, ""):
+        if kind in (name, "") and hasattr(owner, name):  # conda's Python has no copy_file_range.
             setattr(owner, name, wrap(getattr(owner, name)))
 
 

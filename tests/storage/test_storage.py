@@ -198,6 +198,7 @@ def test_undoing_a_split_gives_the_stored_bytes_back(stored):
     assert isinstance(stack([array[row] for row in range(12)]), Stored)
 
 
+@pytest.mark.skipif(not hasattr(os, "copy_file_range"), reason="this Python was built without copy_file_range")
 def test_unchanged_bytes_keep_their_place_in_a_block_and_are_copied_by_the_kernel(out, monkeypatch):
     copied, real = [], os.copy_file_range
     monkeypatch.setattr(os, "copy_file_range", lambda *arguments: copied.append(arguments[2:]) or real(*arguments))
