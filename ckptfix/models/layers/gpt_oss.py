@@ -47,7 +47,8 @@ class GptOssLayers:
     def _attend(self, module: Any, hidden: torch.Tensor, cache: Any) -> torch.Tensor:
         angles = self.rotary.to(hidden.device)(hidden, torch.arange(hidden.shape[1], device=hidden.device)[None])
         mask = causal_mask(hidden, module.sliding_window)
-        output: torch.Tensor = module(hidden, position_embeddings=angles, attention_mask=mask, past_key_values=cache)[0]
+        # By position, because transformers' releases name the cache differently.
+        output: torch.Tensor = module(hidden, angles, mask, cache)[0]
         return output
 
     def module(self, index: int, longest: int) -> tuple[Any, Call]:

@@ -63,7 +63,7 @@ def _chunk_size(longest: int) -> int:
 
 
 def _attend(window: int | None, module: Any, hidden: torch.Tensor, cache: Any) -> torch.Tensor:
-    output: torch.Tensor = module(hidden, attention_mask=causal_mask(hidden, window), past_key_values=cache)[0]
+    output: torch.Tensor = module(hidden, causal_mask(hidden, window), cache)[0]
     return output
 
 
