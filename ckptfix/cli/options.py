@@ -8,9 +8,12 @@ import typer
 from ckptfix.codes import CODES
 from ckptfix.engines.gpus import CARDS
 from ckptfix.engines.registry import RULES
+from ckptfix.findings import usage_error
 from ckptfix.models.matrix import GATE_UP_ORDERS
 from ckptfix.targets import TARGETS
 from ckptfix.transforms.misreadings import KINDS
+
+_ALSO_AN_ENGINES = {"--tp", "--dp", "--ep", "--moe-backend", "--gpu-memory", "--device"}
 
 
 def offering(words: Iterable[str]) -> Callable[[str], list[str]]:
@@ -33,6 +36,17 @@ def place(metavar: str, text: str = "A folder, a file in it, or a Hub id (org/na
     return typer.Argument(metavar=metavar, help=text, show_default=False)
 
 
+def _without_own_options(context: typer.Context, words: list[str] | None) -> list[str] | None:
+    """Passed on to the engine, a --reference or a --dry-run would be dropped with no word."""
+    own = {name for parameter in context.command.params for name in (*parameter.opts, *parameter.secondary_opts)}
+    for name in (word.partition("=")[0] for word in words or ()):
+        if name.startswith("--") and name in own - _ALSO_AN_ENGINES:
+            raise usage_error(
+                name, f"{name} is ckptfix's option, and what follows -- goes to the engine.", "Put it before --."
+            )
+    return words
+
+
 Vllm = Annotated[
     str | None,
     option(
@@ -48,7 +62,15 @@ Gpu = Annotated[
     option("--gpu", "NAME,...", "Such as a100-40gb, h100, b200 or sm90. Default: the one present, or sm90.", CARDS),
 ]
 GpuMemory = Annotated[str | None, option("--gpu-memory", "SIZE", "Such as 80GB. Default: that of the card.")]
-EngineFlags = Annotated[list[str] | None, place("[-- ENGINE FLAGS]", "Your own flags for the engine, after --.")]
+EngineFlags = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[-- ENGINE FLAGS]",
+        help="Your own flags for the engine, after --.",
+        show_default=False,
+        callback=_without_own_options,
+    ),
+]
 Tp = Annotated[int | None, option("--tp", "N", "Tensor parallel size. Default: 1.")]
 Dp = Annotated[int | None, option("--dp", "N", "Data parallel size. Default: 1.")]
 Ep = Annotated[bool | None, option("--ep/--no-ep", None, "Whether expert parallelism is on.")]

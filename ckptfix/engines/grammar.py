@@ -66,6 +66,8 @@ class Grammar:
     aliases: Mapping[str, str]
     nested: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """The flags that can also be given as a key of another, which takes JSON."""
+    misspellings: Mapping[str, str] = field(default_factory=dict)
+    """Names that the engine refuses, each with the flag that was meant."""
 
     @cached_property
     def spellings(self) -> dict[str, str]:
@@ -107,7 +109,8 @@ class Grammar:
         leading = words[: starts[0]] if starts else words
         if extra := leading[1:] if program else leading:
             detail = f"{extra[0][:60]!r} is one argument too many."
-            raise usage_error("ENGINE FLAGS", detail, "Put the engine's flags after --, as in: -- --port 8000")
+            fix = "A reference goes after --reference, and the engine's flags after --, as in: -- --port 8000"
+            raise usage_error("ENGINE FLAGS", detail, fix)
         for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
             yield words[start:end]
 
@@ -129,6 +132,8 @@ class Grammar:
     def _checked(self, flag: EngineFlag) -> EngineFlag:
         """Return the flag with a count spelled out in digits."""
         name, text = flag.name, (flag.value or "").strip()
+        if meant := self.misspellings.get(name):
+            raise usage_error(name, f"The engine has no {name}.", f"Write {meant}, or put {name} before --.")
         count = self.read_count(text) if name in self.counts else None
         is_bad_number = name in (*self.numbers, *self.shares) and not _NUMBER.fullmatch(text)
         if is_bad_number or (name in self.counts and count is None):

@@ -109,6 +109,36 @@ def test_exit_codes_and_json_on_failure(arguments, exit_code, code, tmp_path):
     assert report["findings"][0]["code"] == code and report["findings"][0]["fix"]
 
 
+@pytest.mark.parametrize(
+    ("command", "flags", "fix"),
+    [
+        (("verify", NEMOTRON), ("--reference", REFERENCE), "Put it before --."),
+        (("verify", NEMOTRON), ("--gpu=h100",), "Put it before --."),
+        (("convert", EXAMPLE, "out"), ("--dry-run",), "Put it before --."),
+        (("convert", EXAMPLE, "out"), ("--no-plugin",), "Put it before --."),
+        (("serve", EXAMPLE, "--dry-run"), ("--probe",), "Put it before --."),
+        (("verify", NEMOTRON), ("--tp", 2), "Write -tp, or put --tp before --."),
+    ],
+    ids=str,
+)
+def test_an_option_of_ours_is_not_handed_to_the_engine(command, flags, fix, tmp_path):
+    status, report = run_json(*command, "--", "--port", 9000, *flags, cwd=tmp_path)
+    assert (status, [item["fix"] for item in report["findings"]]) == (2, [fix])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_flag_that_the_engine_has_too_is_handed_to_it():
+    status, report = run_json("verify", NEMOTRON, "--quick", "--", "--moe-backend", "marlin")
+    assert status == 0 and report["serve"][3:5] == ["--moe-backend", "marlin"]
+
+
+def test_convert_does_not_ask_for_the_reference_that_it_was_given(out):
+    (note,) = (
+        item for item in ckptfix.convert(GPTQ, out, reference=REFERENCE).findings if item.code == "gate-up-reading"
+    )
+    assert "--reference" not in note.fix
+
+
 def test_a_bug_exits_4_without_a_traceback():
     script = "import ckptfix.cli.inspect as i, ckptfix.cli; i.inspect = lambda *a, **k: 1 / 0; ckptfix.cli.main()"
     done = subprocess.run([sys.executable, "-c", script, "inspect", EXAMPLE], capture_output=True, text=True)

@@ -47,6 +47,7 @@ GRAMMAR = Grammar(
         "-sc": "--speculative-config",
         "-ac": "--attention-config",
     },
+    misspellings={"--tp": "-tp", "--dp": "-dp", "--ep": "-ep"},
     nested={
         ("--kernel-config", "moe_backend"): "--moe-backend",
         ("--kernel-config", "linear_backend"): "--linear-backend",
