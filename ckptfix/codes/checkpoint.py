@@ -243,7 +243,7 @@ CONFIG: tuple[Code, ...] = (
         "error",
         "The folder has no config.json.",
         "The engine cannot tell what model it holds.",
-        "Copy config.json from the original model.",
+        "Name the model's own folder, or copy config.json into this one from the original model.",
     ),
     Code(
         "config-invalid",

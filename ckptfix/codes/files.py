@@ -93,9 +93,9 @@ FILES: tuple[Code, ...] = (
     Code(
         "side-file-changed",
         "warning",
-        "The file differs from the one that ckptfix wrote.",
+        "A file that ckptfix wrote has changed, or is gone.",
         "",
-        Remedy("If the change was not meant, delete the file and run:", CONVERT_ORIGINAL),
+        Remedy("If that was not meant, delete any changed file and run:", CONVERT_ORIGINAL),
     ),
     Code(
         "setting-edited",

@@ -151,7 +151,7 @@ OPERATION: tuple[Code, ...] = (
         "error",
         "The engine's program is not on the PATH.",
         "",
-        "Install ckptfix beside the engine, and run it there.",
+        "Install ckptfix beside the engine, and run it there. --dry-run prints the command with no engine.",
     ),
     Code(
         "engine-stopped",

@@ -23,14 +23,14 @@ REFERENCE: tuple[Code, ...] = (
         "error",
         "Gate matches the reference's up, and up its gate.",
         "The model would serve garbage.",
-        "Export again, with gate in the even rows and up in the odd ones.",
+        "Convert without any --source-gate-up that you gave; else export with gate in the even rows and up in the odd.",
     ),
     Code(
         "gate-up-misordered",
         "error",
         "Gate and up are stored as halves but read as interleaved, or the reverse.",
         "The model would serve garbage.",
-        "Export again, with one order of gate and up in all layers; --source-gate-up says which that is.",
+        "Convert with the --source-gate-up that the export has, or with none; if its layers differ, export again.",
     ),
     Code(
         "matrix-transposed",

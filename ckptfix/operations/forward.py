@@ -102,7 +102,10 @@ def _not_checked(model: Model, prompts: Prompts, has_reference: bool) -> list[st
     if not has_reference:
         texts.append("small errors in the layers' outputs: with no --reference, the forward pass sees only gross ones")
     if not prompts.is_text:
-        texts.append("the perplexity: with no usable tokenizer.json and no --prompts, the token ids are seeded")
+        unseen = "the perplexity" + ("" if has_reference else ", and so garbage such as misread gate and up")
+        texts.append(
+            f"{unseen}: with no --prompts, and no tokenizer.json that spells plain text, the token ids are seeded"
+        )
     if prompts.why_not_chat:
         texts.append(f"the perplexity in the chat format: {prompts.why_not_chat}")
     if any(matrix.activations and not matrix.input_scale for matrix in model.matrices.values()):

@@ -36,7 +36,7 @@ from ckptfix.targets.options import Options
 from ckptfix.validators import side_files
 from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
 from ckptfix.validators.hashes import check_hashes, with_edited_settings
-from ckptfix.validators.rereadings import order_that_fits
+from ckptfix.validators.rereadings import as_compared, order_that_fits
 
 _REWRITTEN = (CONFIG, INDEX, MANIFEST, MODEL_CARD, ORDER_FILE, *QUANTIZATION_FILES)
 
@@ -248,7 +248,7 @@ def plan_conversion(
         reference=reference,
         findings=[
             *guesses,
-            *_output_findings(candidate, context, scan),
+            *(as_compared(item) if reference else item for item in _output_findings(candidate, context, scan)),
             *side_files.check_hollow_reference(reference_source),
         ],
         changed=_has_changed(reading, checks, candidate, deployment),

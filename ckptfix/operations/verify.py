@@ -34,7 +34,7 @@ from ckptfix.transforms.restore import restored
 from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
 from ckptfix.validators.hashes import check_hashes, with_edited_settings
 from ckptfix.validators.reference import ReferenceCheck, compare
-from ckptfix.validators.rereadings import with_remedies
+from ckptfix.validators.rereadings import as_compared, with_remedies
 from ckptfix.validators.side_files import (
     check_hollow_reference,
     check_side_files,
@@ -144,17 +144,13 @@ def _as_overruled(item: Finding) -> Finding:
     )
 
 
-def _as_compared(item: Finding) -> Finding:
-    return item.with_remedy("The comparison with the reference checks that; --source-gate-up ORDER overrides it.")
-
-
 def _file_findings(request: VerifyRequest, checks: FileChecks, fleet: Fleet, is_compared: bool) -> Iterator[Finding]:
     overruled = fleet.overruled_by_commands() if request.takes_corrections else fleet.verdict.overruled_codes
     for item in checks.findings:
         if not fleet.asked.has_engine:
             item = _as_without_engine(item)
-        if item.code == "gate-up-reading" and is_compared:
-            item = _as_compared(item)
+        if is_compared:
+            item = as_compared(item)
         yield _as_overruled(item) if item.code in overruled else item
 
 

@@ -94,6 +94,10 @@ def _would_not_serve(base: Conversion, candidate: Candidate, passed_over: Sequen
     if upgrade_that_helps(base, passed_over):
         faults += check_growth(candidate, base, passed_over)
     detail = f"As {candidate.conversion.target}, the model would not serve correctly on this deployment."
+    if base.options.to == "auto":
+        detail = (
+            f"No exact target would serve on this deployment. These are the faults as {candidate.conversion.target}."
+        )
     failed = [candidate.conversion.target, *(item.target for item in passed_over if item.candidate)]
     return _unsuitable(detail, NO_TARGET if candidate.no_target_fits else what_works(base, failed=failed), *faults)
 

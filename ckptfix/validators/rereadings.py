@@ -86,6 +86,13 @@ def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
     return None
 
 
+def as_compared(item: Finding) -> Finding:
+    """Return the finding as it reads in a run that has a reference, which need not be asked for."""
+    if item.code != "gate-up-reading":
+        return item
+    return item.with_remedy("The comparison with the reference checks that; --source-gate-up ORDER overrides it.")
+
+
 def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) -> list[Finding]:
     """Give each misreading among the findings the command that undoes just the matrices that have it."""
     model, fixes = restored(reading.model), {}
