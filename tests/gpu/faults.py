@@ -77,7 +77,7 @@ FAULTS = [
     Fault(
         "vllm-expert-group-cut",
         stock("fault-group-cut", NEMOTRON, "exported", flags=(*at_tp(2), *ON_MARLIN), environment=QUICK_START),
-        None,
+        "is not divisible by b_scales.size(1)",
     ),
     Fault(
         "vllm-humming-linear-rows",
