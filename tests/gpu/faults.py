@@ -15,6 +15,9 @@ from tests.gpu.cases import (
     with_plugin,
 )
 
+MEASURED_ON = "0.35.0"
+"""The newest release on which all of these have run."""
+
 
 @dataclass(frozen=True)
 class Fault:

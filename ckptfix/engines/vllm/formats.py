@@ -108,6 +108,7 @@ RULES = (
         "kernel-size",
         _cuts_block,
         "On each rank, vLLM takes {c.traits.role} as matrices of {c.local_outputs} rows, which cuts a block of 128.",
+        measured=(34, 35),
         summary="vLLM splits a linear layer among the ranks, or into the matrices fused in it, within a block of FP8.",
         avoided_in_bf16=True,
     ),

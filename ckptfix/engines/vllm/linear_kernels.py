@@ -68,7 +68,7 @@ RULES = (
         lambda c: runs_on_humming(c) and c.local_shape[0] % _HUMMING_ROWS != 0,
         "{c.traits.role} has {c.local_shape[0]} rows on each rank, and Humming's linear kernel takes only multiples "
         "of 8.",
-        measured=(34,),
+        measured=(34, 35),
         workaround=_without_humming,
         fix=by_converting("ckptfix convert disables that kernel in its command, or else writes such layers as bf16."),
         summary="Humming's linear kernel takes only a multiple of 8 rows on each rank, which Mamba's in_proj can miss.",

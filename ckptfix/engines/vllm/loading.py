@@ -60,6 +60,7 @@ PLUGIN = (
         "plugin-missing",
         lambda c: c.by_plugin and c.deployment.no_plugin,
         "The {c.dialect} layout is served by the ckptfix plugin.",
+        measured=(25, 34, 35),
         where=AT_METHOD,
         summary="The layout is one that the ckptfix plugin serves, and the deployment has no plugin.",
     ),
@@ -148,7 +149,7 @@ GPTQ_AND_COMPRESSED_TENSORS = (
         "engine-cannot-load",
         lambda c: c.method == "mixed_gptq",
         "vLLM does not know OneComp's method, mixed_gptq.",
-        measured=(25, 34),
+        measured=(25, 34, 35),
         where=AT_METHOD,
     ),
     VllmRule(

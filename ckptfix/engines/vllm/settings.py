@@ -110,6 +110,7 @@ RULES = (
             )
         ),
         "vLLM does not serve the {c.dialect} layout in {c.server.asked_dtype}, and stops at start-up.",
+        measured=(25, 34, 35),
         where=_AT_DTYPE,
         workaround=_IN_BFLOAT16,
         summary="MXFP4 and the plugin's layouts take only bfloat16, and no quantized layout takes float32.",
@@ -119,6 +120,7 @@ RULES = (
         "flag-conflict",
         lambda c: c.is_once and _contradicts_method(c),
         "--quantization does not name this checkpoint's method, so vLLM stops at start-up. It needs no such flag.",
+        measured=(25, 34, 35),
         where=config_key("--quantization"),
         workaround=dropping("--quantization", default="None"),
     ),

@@ -165,6 +165,7 @@ SPLITS = (
         "kernel-size",
         lambda c: c.experts and _cuts_group(c),
         "Experts of {c.traits.rows} x {c.traits.columns} on {c.ranks} rank(s) leave part of a group of {c.group}.",
+        measured=(35,),
         where=size_key,
         fix=_PAD_OR_EP,
         summary="Splitting the experts among the ranks leaves part of a group on each.",
@@ -207,6 +208,7 @@ TILES = (
         lambda c: c.by_plugin and _experts_off_tiles(c),
         "Each rank's experts are {c.local_shape[0]} x {c.local_shape[1]}, and the plugin's Marlin needs multiples of "
         "64, one of them of 128.",
+        measured=(25, 34, 35),
         where=size_key,
         fix=_PAD_OR_EP,
         summary="The plugin's Marlin needs each rank's experts to be multiples of 64 on both sides, and of 128 on one.",

@@ -172,6 +172,7 @@ _LOADING = (
         "keys-skipped",
         _experts_apart,
         "vLLM's gpt-oss loader does not know experts stored as separate linear layers.",
+        measured=(34, 35),
     ),
     VllmRule(
         "vllm-separate-experts-unfilled",
@@ -195,6 +196,7 @@ _LOADING = (
         lambda c: _integer_experts(c) and c.asymmetric and c.ranks > 1,
         "vLLM cannot split gpt-oss's expert zero points among ranks.",
         since(31),
+        measured=(34, 35),
         where=stored("zeros"),
         fix=by_converting(
             "Use --ep, or run ckptfix convert with the same --tp and --dp, which writes the same values as int8."
