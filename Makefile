@@ -7,6 +7,8 @@ INSTALL := $(BIN)/python $(PIP_INSTALL)
 # The oldest and newest releases that the plugin supports. To see what another changed: make test-vllm VLLM=0.36.0
 VLLM ?= 0.25.1 0.35.0
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
+# The last numpy for Python 3.10 has no defaults for its type parameters, so mypy is less strict there.
+FOR_OLD_NUMPY = $(if $(wildcard $(VENV)/lib/python3.10),--allow-any-generics --no-warn-return-any)
 
 .PHONY: demo test test-vllm test-hub benchmark docs
 
@@ -17,7 +19,7 @@ demo: $(VENV)/product
 test: $(VENV)/development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy $(FOR_OLD_NUMPY)
 	$(BIN)/python -m compileall -q ckptfix
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(SIDE_BY_SIDE)
 

@@ -80,6 +80,6 @@ def test_link_copies_what_cannot_be_linked(copy, out, monkeypatch):
         raise OSError(18, os.strerror(18))
 
     source = copy(NEMOTRON)
-    monkeypatch.setattr(os, "link", across_devices)
+    monkeypatch.setattr("pathlib.Path.hardlink_to", across_devices)
     report = ckptfix.convert(source, out, link=True)
     assert "model.safetensors" in named(report, "files-copied") and ckptfix.verify(out).ok
