@@ -21,6 +21,10 @@ from torch.utils._pytree import tree_leaves
 from tests.engines import pretend_gpu
 
 ENGINE_DEFAULTS = {"skip_tokenizer_init": True, "enforce_eager": True, "optimization_level": 0, "max_model_len": 64}
+ARCHITECTURES = {name: name for name in ("GptOssForCausalLM", "NemotronHForCausalLM", "NemotronH_Nano_VL_V2")} | {
+    "NemotronHPuzzleForCausalLM": "NemotronHForCausalLM",
+    "NemotronH_Omni_Reasoning_V3": "NemotronH_Nano_VL_V2",
+}
 
 
 @dataclass
@@ -50,16 +54,11 @@ def build_model(
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
-    from vllm.model_executor.models.nano_nemotron_vl import NemotronH_Nano_VL_V2
-    from vllm.model_executor.models.nemotron_h import NemotronHForCausalLM
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     # Given only a name, vLLM would inspect the class in a child process, which has no pretend GPU.
-    for model_class in (GptOssForCausalLM, NemotronHForCausalLM, NemotronH_Nano_VL_V2):
-        ModelRegistry.register_model(model_class.__name__, model_class)
-    ModelRegistry.register_model("NemotronHPuzzleForCausalLM", NemotronHForCausalLM)
-    ModelRegistry.register_model("NemotronH_Omni_Reasoning_V3", NemotronH_Nano_VL_V2)
+    for architecture, built_as in ARCHITECTURES.items():
+        ModelRegistry.register_model(architecture, ModelRegistry.models[built_as].load_model_cls())
     pretend_gpu.become(sm=sm, tp=tp, dp=dp, rank=rank)
     config = EngineArgs(
         model=str(checkpoint),
