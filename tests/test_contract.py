@@ -6,6 +6,7 @@ import json
 import pytest
 
 import ckptfix
+from ckptfix.probe.expected import read_expected
 from ckptfix.targets import TARGETS
 from tests import contract
 from tests.support import DATA, EXAMPLE, REFERENCE, codes, decoded, run_json
@@ -53,6 +54,12 @@ def test_a_stored_output_opens_whole(name, out):
     assert codes(ckptfix.verify(STORED / name)) == set()
     assert digest(STORED / name) == DIGESTS[name]
     assert ckptfix.convert(STORED / name, out, to="bf16").ok
+
+
+def test_saved_probe_values_open_whole():
+    saved = read_expected(STORED / "0.2.0" / "gpt-oss-trained.expected.json")
+    assert [len(prompt) for prompt in saved.prompts] == [26] and len(saved.predictions) == 25
+    assert saved.traits.family == "gpt_oss" and set(saved.noise) == {"bf16", "fp8", "fp4"}
 
 
 def test_every_target_has_a_stored_output():
