@@ -1,6 +1,7 @@
 """What the command line adds to a call of a public function: a progress display, and the ranks of a torchrun job."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
@@ -18,6 +19,8 @@ class Context:
 
     team: Team
     progress: Progress
+    patience: float = math.inf
+    """The seconds that it waits for another process's lock."""
 
 
 @dataclass(frozen=True)

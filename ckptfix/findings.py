@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from ckptfix.codes import CODES, Severity
 from ckptfix.remedies import Invocation, Remedy
+from ckptfix.secrecy import without_logins, without_secrets
 
 _RANK = {"error": 0, "warning": 1, "info": 2}
 
@@ -60,8 +61,8 @@ def finding(
 ) -> Finding:
     """Make a finding in the catalogue's words. `detail` takes the place of the code's general summary."""
     entry = CODES[code]
-    names = (where,) if isinstance(where, str) else tuple(where)
-    message = f"{detail or entry.summary} {entry.effect}".strip()
+    names = tuple(map(without_logins, (where,) if isinstance(where, str) else where))
+    message = f"{without_secrets(detail) if detail else entry.summary} {entry.effect}".strip()
     return Finding(code, severity or entry.severity, names, message, "", evidence, rule).with_remedy(
         fix or entry.remedy
     )

@@ -20,7 +20,7 @@ TREES = {file: ast.parse(text) for file, text in SOURCES.items()}
 
 # Each place may import only those on earlier lines.
 LAYERS = [
-    {"remedies", "units", "progress"},
+    {"remedies", "units", "progress", "secrecy"},
     {"codes"},
     {"findings"},
     {"workers", "formats", "mappings"},

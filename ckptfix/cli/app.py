@@ -17,6 +17,7 @@ from ckptfix.cli.progress import progress_display
 from ckptfix.cli.streams import lost_output, take_over_streams
 from ckptfix.context import HOST, Host
 from ckptfix.findings import CkptfixError, Finding, finding
+from ckptfix.secrecy import without_secrets
 from ckptfix.workers import Team, launched_rank
 
 app = typer.Typer(
@@ -95,10 +96,10 @@ def _dispatch(arguments: list[str]) -> tuple[int, tuple[Finding, ...]]:
         return 3, (finding("io-failed", (), "There is not enough memory.", fix="Lower --workers, or allow more."),)
     except Exception as error:
         if os.environ.get("CKPTFIX_DEBUG") or launched_rank():
-            traceback.print_exc()
+            sys.stderr.write(without_secrets(traceback.format_exc()))
         place = traceback.extract_tb(error.__traceback__)[-1]
-        detail = f"ckptfix met a bug of its own: {type(error).__name__} in {place.name}: {str(error)[:300]}"
-        return 4, (finding("internal-error", (), detail),)
+        detail = f"ckptfix met a bug of its own: {type(error).__name__} in {place.name}: {error}"
+        return 4, (finding("internal-error", (), without_secrets(detail)[:400]),)
 
 
 def run() -> NoReturn:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from ckptfix.cli import options
 from ckptfix.cli.comparison_view import show_comparison
+from ckptfix.cli.forward_view import show_forward
 from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, emit
 from ckptfix.cli.serving_view import show_how_to_serve, show_memory
@@ -68,6 +69,7 @@ def _show(screen: Screen, report: ConvertReport) -> None:
     if report.ok and not report.current:
         _show_plan(screen, report)
     show_comparison(screen, report.comparison)
+    show_forward(screen, report.forward)
     screen.findings(item for item in report.findings if item.code != "plugin-needed")
     screen.not_checked(report)
     if not report.ok:
@@ -80,6 +82,10 @@ def _show(screen: Screen, report: ConvertReport) -> None:
     for item in report.findings:
         if item.code == "plugin-needed":
             screen.paragraph(f"{item.message} {item.fix}")
+    if report.verify and report.forward is None:
+        screen.line()
+        screen.line("No tokens have run through it. To see that it makes sense, run:")
+        screen.command(report.verify)
 
 
 def command(
@@ -111,6 +117,9 @@ def command(
     workers: options.Workers = None,
     dry_run: Annotated[bool, option("--dry-run", None, "Print the plan and the output size; write nothing.")] = False,
     force: Annotated[bool, option("--force", None, "Replace a stale DST that ckptfix wrote.")] = False,
+    forward: Annotated[
+        bool, option("--forward", None, "Run tokens through the output; keep it only if it passes.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a checkpoint that serves correctly."""
@@ -143,5 +152,6 @@ def command(
         workers=workers,
         dry_run=dry_run,
         force=force,
+        forward=forward,
     )
     emit(result, as_json, _show)

@@ -84,6 +84,14 @@ Device = Annotated[
     str | None,
     option("--device", "DEVICE", "For the forward pass: cpu or cuda[:N]. Default: a GPU if any.", ("cpu", "cuda")),
 ]
+Forward = Annotated[
+    bool | None, option("--forward/--no-forward", None, "Run tokens through it and REF, layer by layer. Default: on.")
+]
+MaxKl = Annotated[
+    float | None, option("--max-kl", "X", "The largest mean KL to REF, in nats. Default: what suits its formats.")
+]
+Strict = Annotated[bool, option("--strict", None, "Fail on warnings too.")]
+Page = Annotated[str | None, option("--report", "FILE.html", "Also write the report as one HTML page.")]
 Prompts = Annotated[
     str | None, option("--prompts", "FILE", "One prompt a line, or a JSON list of texts, chats or lists of token ids.")
 ]
@@ -105,7 +113,9 @@ PadHidden = Annotated[int | None, option("--pad-hidden", "N", "Round the hidden 
 PadIntermediate = Annotated[
     int | None, option("--pad-intermediate", "N", "Round the intermediate size up to a multiple of N.")
 ]
-WeightOnly = Annotated[bool, option("--weight-only", None, "Drop NVFP4's input scales and label it W4A16.")]
+WeightOnly = Annotated[
+    bool, option("--weight-only", None, "Drop the input scales: NVFP4's, or if there is no NVFP4, FP8's.")
+]
 Donor = Annotated[
     str | None,
     option("--reference", "REF", "Take missing tokenizer files from REF, and compare with its weights if it has any."),

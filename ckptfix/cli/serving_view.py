@@ -5,6 +5,7 @@ from ckptfix.engines.registry import engine_for
 from ckptfix.reports import DeploymentReport
 from ckptfix.reports.words import describe_memory
 
+_VERDICTS = {True: "serves", False: "FAILS", None: "not judged"}
 _LEAD = "Memory      "
 _NO_TOKENIZER = "It has no tokenizer, so the server starts only once you add {flag}, with the original model, to:"
 
@@ -16,7 +17,7 @@ def show_memory(screen: Screen, report: DeploymentReport) -> None:
     if len(report.fleet) > 1:
         screen.line()
         for launch in report.fleet:
-            facts = ["serves" if launch.ok else "FAILS"]
+            facts = [_VERDICTS[launch.ok]]
             if launch.kernel:
                 facts.append(f"MoE kernel {launch.kernel}")
             if launch.memory:

@@ -16,7 +16,7 @@ EXAMPLES = """\b
 Examples:
   ckptfix verify ./served
   ckptfix verify ./served --reference ./bf16 --report report.html
-  ckptfix verify ./served --reference ./bf16 --forward
+  ckptfix verify ./served --no-forward
   ckptfix verify org/model --quick --gpu b200 --tp 8
   ckptfix verify ./served --gpu l40s -- -tp 2 --kv-cache-dtype fp8
   ckptfix verify ./export --vllm none"""
@@ -60,17 +60,15 @@ def command(
     no_plugin: options.NoPlugin = None,
     source_gate_up: options.SourceGateUp = None,
     quick: Annotated[bool, option("--quick", None, "Read only headers and configs.")] = False,
-    forward: Annotated[bool, option("--forward", None, "Also run tokens through it and REF, layer by layer.")] = False,
+    forward: options.Forward = None,
     device: options.Device = None,
     prompts: options.Prompts = None,
     min_cosine: options.MinCosine = None,
-    max_kl: Annotated[
-        float | None, option("--max-kl", "X", "Fail if the forward pass's mean KL to REF is over X nats.")
-    ] = None,
-    strict: Annotated[bool, option("--strict", None, "Fail on warnings too.")] = False,
+    max_kl: options.MaxKl = None,
+    strict: options.Strict = False,
     ignore: options.Ignore = None,
     workers: options.Workers = None,
-    report: Annotated[str | None, option("--report", "FILE.html", "Also write the report as one HTML page.")] = None,
+    report: options.Page = None,
     as_json: options.Json = False,
 ) -> None:
     """Say whether a checkpoint will serve, and why not."""

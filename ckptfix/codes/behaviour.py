@@ -47,7 +47,7 @@ BEHAVIOUR: tuple[Code, ...] = (
     Code(
         "kl-exceeded",
         "error",
-        "The mean KL divergence from the reference is over --max-kl.",
+        "The mean KL divergence from the reference is over --max-kl, or else far over what the formats explain.",
         "",
         "Keep the modules that add most error in higher precision, or raise --max-kl.",
     ),
@@ -63,7 +63,14 @@ BEHAVIOUR: tuple[Code, ...] = (
         "error",
         "The forward pass could not be run.",
         "",
-        "Check config.json against the original model's, and upgrade transformers.",
+        "Check config.json against the original model's, and upgrade transformers. To do without, pass --no-forward.",
+    ),
+    Code(
+        "check-not-run",
+        "warning",
+        "A check could not run, so nothing says that it would have passed.",
+        "",
+        "Check the answers yourself. To do without the check and this finding, pass --no-forward or --no-probe.",
     ),
     Code(
         "activations-clipped",
@@ -135,6 +142,20 @@ BEHAVIOUR: tuple[Code, ...] = (
         "The server cannot be reached, or does not answer in time.",
         "",
         "Check the URL. For a server that is still starting, pass --wait SECONDS.",
+    ),
+    Code(
+        "port-taken",
+        "error",
+        "Another process listens on the engine's port.",
+        "Clients would get its answers, so the probe sent it nothing.",
+        "Stop that process, or give the engine another --port.",
+    ),
+    Code(
+        "clients-not-held",
+        "warning",
+        "The engine did not hold its clients back until the probe had passed.",
+        "A wrong server would have answered them for that time.",
+        "Send it traffic only once --ready-file exists.",
     ),
     Code("server-refused", "error", "The server refused the request.", "", "Read the server's log."),
     Code(

@@ -102,7 +102,7 @@ VALUES: tuple[Code, ...] = (
     Code(
         "scale-inverted",
         "error",
-        "A global scale implies absurd weights, and its reciprocal implies ordinary ones.",
+        "A global scale implies absurd weights, and its reciprocal implies ones like its neighbours'.",
         "The layer's output overflows.",
         CONVERT,
         "automatic",
@@ -226,6 +226,13 @@ VALUES: tuple[Code, ...] = (
         "error",
         "Every weight of a matrix or tensor is zero, or the same.",
         "Tokens that reach it get wrong numbers.",
+        EXPORT_AGAIN,
+    ),
+    Code(
+        "zero-run",
+        "error",
+        "A tensor holds a run of zero bytes, as a broken download or copy leaves it.",
+        "Tokens that reach those rows get wrong numbers.",
         EXPORT_AGAIN,
     ),
     Code(

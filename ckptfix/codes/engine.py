@@ -53,6 +53,22 @@ ENGINE: tuple[Code, ...] = (
         "automatic",
     ),
     Code(
+        "weights-not-loaded",
+        "error",
+        "With --load-format dummy, the engine fills the model with random weights.",
+        "It serves garbage with no error.",
+        "Leave the flag out. For a benchmark that needs it, pass --ignore weights-not-loaded.",
+    ),
+    Code(
+        "adapters-do-not-fit",
+        "error",
+        "The hidden size is padded, and the engine is to load LoRA adapters.",
+        "Adapters made for the original size do not fit.",
+        by_converting(
+            "Leave out --enable-lora, or write an output that keeps the size:", without=("--to", "--pad-hidden")
+        ),
+    ),
+    Code(
         "engine-fault",
         "error",
         "This deployment meets a known fault in the engine.",

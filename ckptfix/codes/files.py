@@ -3,6 +3,8 @@
 from ckptfix.codes.entry import CONVERT, CONVERT_ORIGINAL, Code
 from ckptfix.remedies import Remedy
 
+_FROM_THE_ORIGINAL = "Copy the file from the original model, or download it again."
+
 FILES: tuple[Code, ...] = (
     Code(
         "lfs-pointer",
@@ -45,6 +47,14 @@ FILES: tuple[Code, ...] = (
         "The file is not a JSON object.",
         "The engine cannot load it.",
         "Restore the file from the original checkpoint.",
+    ),
+    Code(
+        "json-encoding",
+        "error",
+        "The JSON file starts with a byte-order mark, or is not UTF-8.",
+        "The engine stops when it reads it.",
+        CONVERT,
+        "automatic",
     ),
     Code(
         "limit-exceeded",
@@ -118,6 +128,34 @@ FILES: tuple[Code, ...] = (
         "The server may not start, or may not take chat requests.",
         "Copy it from the original model, or convert with a --reference that has it. That needs no weights.",
         "automatic",
+    ),
+    Code(
+        "tokenizer-invalid",
+        "error",
+        "The tokenizer does not parse.",
+        "The engine stops at start-up.",
+        _FROM_THE_ORIGINAL,
+    ),
+    Code(
+        "tokenizer-too-large",
+        "error",
+        "The tokenizer has more tokens than the model.",
+        "It is another model's, or a prompt with such a token fails.",
+        _FROM_THE_ORIGINAL,
+    ),
+    Code(
+        "chat-template-invalid",
+        "error",
+        "The chat template does not compile, or never reads the messages.",
+        "Every chat request fails, or loses its text.",
+        _FROM_THE_ORIGINAL,
+    ),
+    Code(
+        "stop-token-invalid",
+        "error",
+        "A token in eos_token_id is outside the vocabulary.",
+        "The model can never write it, so generation runs on.",
+        _FROM_THE_ORIGINAL,
     ),
     Code(
         "stop-token-missing",

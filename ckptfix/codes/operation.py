@@ -45,7 +45,15 @@ OPERATION: tuple[Code, ...] = (
         "warning",
         "These unchanged files could not be linked, so they were copied.",
         "",
-        "For --link, put DST on the file system of SRC, and convert as a user who may write to its files.",
+        "For --link, put DST on the file system of SRC, and convert as a user who may write to its files. Files of a "
+        "Hub cache are never linked, nor are those of serve's cache: an edit of one would change the other.",
+    ),
+    Code(
+        "files-left-out",
+        "info",
+        "These files are not part of a model, or are links that lead outside it, so they were not copied.",
+        "",
+        "Copy by hand any that the output should have.",
     ),
     Code("smaller-targets", "info", "Smaller outputs exist, at some loss of precision.", "", "Name one with --to."),
     Code(

@@ -17,8 +17,11 @@ from ckptfix.engines.workaround import choosing_backend, setting
 from ckptfix.findings import Finding, finding, fold, usage_error
 from ckptfix.models.model import Model
 from ckptfix.remedies import Flags, as_argument, flags_of
+from ckptfix.secrecy import shown_command
+from ckptfix.storage.documents import section
 from ckptfix.storage.sources import Place
 
+_PLAIN_LOAD_FORMATS = (None, "hf", "safetensors")
 _LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -56,8 +59,20 @@ class BaseEngine(Engine):
         yield from unknown_release(deployment, self.oldest, self.newest)
         yield from unknown_gpu(deployment)
 
+    def _flags_that_never_serve(self, model: Model, deployment: Deployment) -> Iterator[Finding]:
+        """These hold for any family."""
+        given, hidden = deployment.engine_flags, section(model.record, "original").get("hidden_size")
+        if flags.choice(given, "--load-format") == "dummy":
+            yield finding("weights-not-loaded", "--load-format dummy", evidence="source", rule="weights-not-loaded")
+        has_adapters = any(flags.has(given, name) for name in ("--enable-lora", "--lora-paths"))
+        if has_adapters and hidden not in (None, model.config.get("hidden_size")):
+            yield finding("adapters-do-not-fit", "--enable-lora", evidence="source", rule="adapters-do-not-fit")
+
     def _unjudged_flags(self, deployment: Deployment) -> Iterator[str]:
-        if given := [name for name in self.grammar.not_judged if flags.has(deployment.engine_flags, name)]:
+        given = [name for name in self.grammar.not_judged if flags.has(deployment.engine_flags, name)]
+        if flags.choice(deployment.engine_flags, "--load-format") not in (*_PLAIN_LOAD_FORMATS, "dummy"):
+            given.append("--load-format")
+        if given:
             yield f"what these flags change, in the numbers or in memory: {', '.join(given)}"
         if given := [name for name in self.kernel_flags if flags.choice(deployment.engine_flags, name)]:
             yield f"whether the GPU runs the kernels that these name, beyond their known faults: {', '.join(given)}"
@@ -87,11 +102,13 @@ class BaseEngine(Engine):
     def judge(self, model: Model, deployment: Deployment, ignored: Container[str] = ()) -> Verdict:
         if not deployment.has_engine:
             return Verdict(is_supported=self.supports(model.architecture.family))
-        if (trial := self.trial(model, deployment)) is None:
-            return self._not_judged(model, deployment)
-        found = verdict.judge(trial, ignored)
-        findings = fold([*found.findings, *self._unknown_settings(deployment)])
-        return replace(found, findings=findings, not_checked=tuple(self._unjudged_flags(deployment)))
+        trial = self.trial(model, deployment)
+        found = verdict.judge(trial, ignored) if trial else self._not_judged(model, deployment)
+        findings = [*found.findings, *self._flags_that_never_serve(model, deployment)]
+        if trial:
+            findings += self._unknown_settings(deployment)
+        not_checked = (*found.not_checked, *self._unjudged_flags(deployment))
+        return replace(found, findings=fold(findings), not_checked=not_checked)
 
     def working_tp_degrees(self, model: Model, deployment: Deployment) -> list[int]:
         trial = self.trial(model, deployment if deployment.has_engine else deployment.on_engine(self.name))
@@ -117,11 +134,14 @@ class BaseEngine(Engine):
         grouped: dict[str, tuple[str, ...]] = {}
         for flag in deployment.engine_flags:
             option = options.get(flag.name, flag.name)
-            grouped[option] = (*grouped.get(option, ()), *flag.words)
+            grouped[option] = (*grouped.get(option, ()), *shown_command(flag.words))
         return grouped
 
     def revision(self, given: EngineFlags) -> str | None:
         return flags.value_of(given, "--revision")
+
+    def named_models(self, deployment: Deployment) -> list[str]:
+        return [flag.value for flag in deployment.engine_flags if flag.name == self.grammar.model_flag and flag.value]
 
     def brings_tokenizer(self, deployment: Deployment) -> bool:
         return any(flags.has(deployment.engine_flags, name) for name in (self.tokenizer_flag, "--skip-tokenizer-init"))

@@ -51,7 +51,7 @@ class Deployment:
     gpu_memory: int | None = None
     """In bytes, where it is not the size that the cards' names imply."""
     sglang: str | None = None
-    engine_flags: tuple[EngineFlag, ...] = field(default=(), metadata={"json": False})
+    engine_flags: tuple[EngineFlag, ...] = field(default=(), repr=False, metadata={"json": False})
     """The user's own, with any corrections. They may hold a secret, and are never stored."""
     engine_env: Mapping[str, str] = field(default_factory=dict, hash=False, metadata={"json": False})
     """The engine's variables that bear on the verdict."""

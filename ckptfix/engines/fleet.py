@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ckptfix.engines.deployment import Deployment
@@ -11,6 +11,7 @@ from ckptfix.engines.interface import Engine, Memory, Verdict
 from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Finding, errors
 from ckptfix.models.model import Model
+from ckptfix.secrecy import shown_command
 from ckptfix.storage.sources import Place
 
 
@@ -19,11 +20,15 @@ class Launch:
     """How a checkpoint is served on one kind of GPU."""
 
     gpu: str
-    ok: bool
+    ok: bool | None
+    """None where no fault was found, but the model or the GPU was not judged."""
     kernel: str | None
     serve: list[str]
+    """With its secrets hidden."""
     serve_env: dict[str, str]
     memory: Memory | None
+    command: list[str] = field(repr=False, metadata={"json": False})
+    """As it is run."""
 
 
 @dataclass(frozen=True)
@@ -103,16 +108,22 @@ class Fleet:
             codes.append(set(self.engine.judge(self.model, as_printed).overruled_codes))
         return set.intersection(*codes)
 
+    def _launch(self, card: CardVerdict, place: Place) -> Launch:
+        corrected = self._corrected(card)
+        command = self.engine.serve_command(self.model, corrected.deployment, place)
+        ok: bool | None = all(item.named_in(self.ignored) for item in errors(card.verdict.findings))
+        if ok and not (card.verdict.is_supported and card.deployment.has_engine and card.deployment.has_capability):
+            ok = None
+        return Launch(
+            gpu=card.deployment.card.name,
+            ok=ok,
+            kernel=card.verdict.kernel,
+            serve=shown_command(command),
+            serve_env=dict(corrected.deployment.engine_env),
+            memory=corrected.verdict.memory,
+            command=command,
+        )
+
     def launches(self, place: Place) -> tuple[Launch, ...]:
         """Return each card's verdict, with its corrected command and what that needs of memory."""
-        return tuple(
-            Launch(
-                gpu=card.deployment.card.name,
-                ok=all(item.named_in(self.ignored) for item in errors(card.verdict.findings)),
-                kernel=card.verdict.kernel,
-                serve=self.engine.serve_command(self.model, corrected.deployment, place),
-                serve_env=dict(corrected.deployment.engine_env),
-                memory=corrected.verdict.memory,
-            )
-            for card, corrected in zip(self.cards, map(self._corrected, self.cards), strict=True)
-        )
+        return tuple(self._launch(card, place) for card in self.cards)

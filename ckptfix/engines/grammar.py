@@ -11,6 +11,7 @@ from typing import Any
 from ckptfix.engines.deployment import EngineFlag
 from ckptfix.engines.flags import OFF, ON, EngineFlags
 from ckptfix.findings import usage_error
+from ckptfix.secrecy import without_secrets
 
 _CONFIG = "--config"
 _FLAG = re.compile(r"--?[A-Za-z]")
@@ -32,17 +33,18 @@ def _as_text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, dict | bool) else str(value)
 
 
-def _settings_in_file(path: str) -> dict[Any, Any]:
+def _settings_in_file(path: str) -> dict[Any, str]:
     import yaml  # It is slow to import, and seldom needed.
 
     try:
         document = yaml.safe_load(Path(path).read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        if isinstance(document, dict):
+            return {key: _as_text(value) for key, value in document.items()}
+    except (OSError, yaml.YAMLError, ValueError, TypeError, RecursionError) as error:  # 2024-13-45 is read as a date.
         detail = f"The engine's --config cannot be read: {getattr(error, 'strerror', None) or 'it is not YAML'}."
-        raise usage_error(path, detail, "Name the file as it is on this machine, or give its flags.") from None
-    if not isinstance(document, dict):
-        raise usage_error(path, "The engine's --config does not map flags to their values.", "Correct the file.")
-    return document
+        fix = "Name the file as it is on this machine, and quote any value that looks like a date."
+        raise usage_error(path, detail, fix) from None
+    raise usage_error(path, "The engine's --config does not map flags to their values.", "Correct the file.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,22 +104,24 @@ class Grammar:
         return next((program for program in self.programs if start[: len(program)] == program), ())
 
     def _grouped(self, words: Sequence[str]) -> Iterator[Sequence[str]]:
-        """Yield each flag with its values. Of a whole command line, the program and the model are left out."""
+        """Yield each flag with its values. Of a whole command line, the program is left out."""
         program = self.program_in(words)
         words = words[len(program) :]
         starts = [place for place, word in enumerate(words) if _FLAG.match(word)]
         leading = words[: starts[0]] if starts else words
         if extra := leading[1:] if program else leading:
-            detail = f"{extra[0][:60]!r} is one argument too many."
+            detail = f"{without_secrets(extra[0])[:60]!r} is one argument too many."
             fix = "A reference goes after --reference, and the engine's flags after --, as in: -- --port 8000"
             raise usage_error("ENGINE FLAGS", detail, fix)
+        if leading:
+            yield (self.model_flag, *leading)
         for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
             yield words[start:end]
 
     def _in_file(self, flag: EngineFlag) -> Iterator[EngineFlag]:
         if flag.name == _CONFIG and flag.value:
-            for key, value in _settings_in_file(flag.value).items():
-                yield EngineFlag(self.long_name(f"--{key}"), _as_text(value), ())
+            for key, text in _settings_in_file(flag.value).items():
+                yield EngineFlag(self.long_name(f"--{key}"), text, ())
 
     def _in_json(self, flag: EngineFlag) -> Iterator[EngineFlag]:
         keys = {key: name for (outer, key), name in self.nested.items() if outer == flag.name}
@@ -125,7 +129,7 @@ class Grammar:
             return
         try:
             document = json.loads(flag.value or "")
-        except ValueError:
+        except (ValueError, RecursionError):
             raise usage_error(flag.name, f"The engine's {flag.name} is not JSON.") from None
         yield from (EngineFlag(name, str(document[key]), ()) for key, name in keys.items() if key in document)
 
@@ -147,9 +151,11 @@ class Grammar:
     def read(self, words: Sequence[str]) -> EngineFlags:
         """Read the user's flags, or their whole command line. Raises UsageError.
 
-        Of two for one setting the later holds, so those from a config file come first.
+        Of two for one setting the later holds, so those from a config file come first. The model is kept
+        with no words, as each command that ckptfix makes names its own.
         """
-        typed = [flag for flag in map(self._flag, self._grouped(words)) if flag.name != self.model_flag]
+        typed = [self._flag(group) for group in self._grouped(words)]
+        typed = [flag._replace(words=()) if flag.name == self.model_flag else flag for flag in typed]
         filed = [inner for flag in typed for inner in self._in_file(flag)]
         nested = [inner for flag in (*filed, *typed) for inner in self._in_json(flag)]
         return tuple(map(self._checked, (*nested, *filed, *typed)))

@@ -184,10 +184,13 @@ class Engine(Protocol):
         """For each of the deployment's settings that the engine has a flag for: its name, and its value or None."""
 
     def flags_by_option(self, deployment: Deployment) -> Flags:
-        """Return the user's flags as typed, each under the option of ckptfix that would take its place."""
+        """Return the user's flags less their secrets, each under the option of ckptfix that would take its place."""
 
     def revision(self, given: tuple[EngineFlag, ...]) -> str | None:
         """Return the Hub revision that the flags name."""
+
+    def named_models(self, deployment: Deployment) -> list[str]:
+        """Return the models that the flags name, or their config file."""
 
     def brings_tokenizer(self, deployment: Deployment) -> bool:
         """Whether the flags let the engine do without the checkpoint's tokenizer."""

@@ -10,6 +10,7 @@ from ckptfix.engines.gpus import GIB
 from ckptfix.formats.schemes import ceil_div
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.model import Model
+from ckptfix.storage import limits
 from ckptfix.storage.documents import Document, whole_number
 
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
@@ -91,7 +92,8 @@ class Server(ABC):
     @property
     def longest_context(self) -> int | None:
         """What the model allows, where its config says."""
-        return whole_number(self.config.get("max_position_embeddings"))
+        longest = whole_number(self.config.get("max_position_embeddings"))
+        return longest and min(longest, limits.POSITIONS)  # An override on the command line may say anything.
 
     @property
     def offloaded_bytes(self) -> int:

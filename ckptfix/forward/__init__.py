@@ -6,24 +6,27 @@ Only this file and those that make prompts can be imported without torch and tra
 import re
 from importlib import import_module
 
-from ckptfix.findings import EnvironmentFailure, finding, missing_extra, usage_error
+from ckptfix.findings import EnvironmentFailure, finding, usage_error
 from ckptfix.models import known_families
 
 
-def choose_device(name: str | None, purpose: str) -> str:
-    """Return the device to run on. Raises if torch or transformers is missing or broken."""
+def check_device_name(name: str | None) -> None:
+    """Refuse a --device that is misspelled, with no need of torch."""
     if name is not None and not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", str(name), re.ASCII):
         raise usage_error("--device", f"--device is {str(name)[:40]!r}; it must be auto, cpu, cuda or cuda:N.")
+
+
+def choose_device(name: str | None) -> str:
+    """Return the device to run on. Raises if torch or transformers is missing or broken."""
+    check_device_name(name)
     try:
         torch = import_module("torch")
         for family in known_families():
             if family.layers_module:
                 import_module(family.layers_module)
-    except ImportError as error:
-        raise missing_extra("forward", purpose) from error
     except Exception as error:  # Its optional companions, such as kernels, break transformers in many ways.
         detail = f"torch or transformers cannot be imported ({type(error).__name__}: {str(error)[:200]})."
-        fix = "Run: pip install --upgrade transformers"
+        fix = "Run: pip install --upgrade torch transformers"
         raise EnvironmentFailure(finding("forward-failed", "transformers", detail, fix=fix)) from error
     if name == "cpu":
         return name

@@ -1,6 +1,7 @@
 """The roundings of a server's kernels, imitated in float32, and the range of each projection's inputs."""
 
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,6 +37,8 @@ class Variant(NamedTuple):
     expert_biases: bool = True
     kernels: Kernels | None = None
     """Unlike the roundings above, which use scales that fit, these do whatever harm the stored scales do."""
+    noise: Mapping[str, float] | None = None
+    """For each matrix, the relative error of random noise on its inputs, which stands for any format's rounding."""
 
 
 EXACT = Variant()
@@ -160,9 +163,18 @@ class Arithmetic:
         if self.ranges is not None and len(values):
             self._count(empty.of(name, allowed, values))
 
+    def _with_noise(self, slot: Slot, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
+        levels = [variant.noise.get(slot.name, 0.0) if variant.noise else 0.0 for variant in self.variants]
+        if not any(levels):
+            return rows
+        seeded = torch.Generator().manual_seed(zlib.crc32(slot.name.encode()))
+        noise = torch.randn(rows.shape, generator=seeded).to(rows.device)
+        sizes = rows.square().mean(-1, keepdim=True).sqrt()
+        return rows + noise * sizes * torch.tensor(levels, device=rows.device)[owners, None]
+
     def entering(self, slot: Slot, matrix: Matrix, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         """The inputs as the projection's kernel sees them."""
-        rows = self.stored(rows, owners)
+        rows = self._with_noise(slot, self.stored(rows, owners), owners)
         if (scheme := input_rounding(matrix)) is None:
             return rows
         if matrix.input_factors is None:

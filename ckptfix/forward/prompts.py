@@ -9,8 +9,9 @@ from typing import Any
 
 from ckptfix.findings import UsageError, usage_error
 from ckptfix.forward.texts import EXCHANGES
-from ckptfix.forward.tokenizing import TOKENIZER, Encoder, TemplateError, find_encoder
+from ckptfix.forward.tokenizing import Encoder, TemplateError, find_encoder
 from ckptfix.storage.sources import PathLike, Source
+from ckptfix.validators.tokenizer import TOKENIZER
 
 MOST_IN_A_PROMPT = 2048
 MOST_TOKENS = 1_000_000

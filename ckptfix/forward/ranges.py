@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from ckptfix.codes import Severity
 from ckptfix.findings import Finding, finding
 from ckptfix.forward.arithmetic import Range
+from ckptfix.remedies import by_converting
 from ckptfix.reports.behaviour import InputRange
 
 # Sound NVFP4 rounding costs a tenth of the inputs. On other text than the calibration's, squared ReLUs clip by 18%.
@@ -14,6 +15,8 @@ _GROSS_ERROR = 0.45
 # Sound FP8 costs keys and values 3%, and attention magnifies what the keys lose.
 _NOTABLE_CACHE_ERROR = 0.1
 _GROSS_CACHE_ERROR = 0.25
+# Beside NVFP4, --weight-only leaves FP8's input scales as they are.
+_DEQUANTIZE = by_converting("Calibrate the model again, or serve its weights unquantized:", "--to", "bf16")
 
 
 def summarized(item: Range) -> InputRange:
@@ -37,7 +40,9 @@ def _vanishes(item: Range) -> bool:
     return summarized(item).error > _GROSS_ERROR and not is_clipped(item)
 
 
-def check_input_ranges(ranges: Iterable[Range], is_fatal: Callable[[Range], bool]) -> Iterator[Finding]:
+def check_input_ranges(
+    ranges: Iterable[Range], is_fatal: Callable[[Range], bool], has_nvfp4: bool
+) -> Iterator[Finding]:
     """Report input scales that do not fit. `is_fatal` says whether a gross error would reach the served model."""
     worst_first = sorted(ranges, key=lambda item: -summarized(item).error)
     for code, applies in (("activations-clipped", is_clipped), ("activations-vanish", _vanishes)):
@@ -49,7 +54,10 @@ def check_input_ranges(ranges: Iterable[Range], is_fatal: Callable[[Range], bool
             )
             fatal = any(summarized(item).error > _GROSS_ERROR and is_fatal(item) for item in found)
             names = [name for item in found for name in item.scales]
-            yield finding(code, names, detail, severity="error" if fatal else None)
+            is_mixed = has_nvfp4 and any(item.format == "fp8" for item in found)
+            yield finding(
+                code, names, detail, severity="error" if fatal else None, fix=_DEQUANTIZE if is_mixed else None
+            )
 
 
 def check_cache_ranges(ranges: Iterable[Range]) -> Iterator[Finding]:

@@ -84,7 +84,9 @@ class _Fp8Cache:
         slot = self.model.architecture.matrices[f"{self.attention}.{letter}_proj"]
         return self.arithmetic.cached(slot, self.model.kv_scales.get(f"{slot.name}.{letter}_scale"), values)
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *place: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *place: Any, **named: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         return self._cached("k", keys), self._cached("v", values)
 
 
@@ -170,7 +172,7 @@ class Runner:
                 _assign(mixer.get_submodule(owner), leaf, tensor(model.tensors[name], self.device))
         if empty := [name for name, value in mixer.state_dict().items() if value.is_meta]:
             detail = f"transformers {transformers.__version__} wants {prefix}.{empty[0]}, which ckptfix does not know."
-            fix = "Run: pip install 'transformers==5.23.*'"
+            fix = "Run: pip install 'transformers==5.27.*'"
             raise EnvironmentFailure(finding("forward-failed", "transformers", detail, fix=fix))
 
     def update(self, index: int, hidden: torch.Tensor) -> Update:

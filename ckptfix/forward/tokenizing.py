@@ -8,8 +8,8 @@ from ckptfix.storage.checkpoint import read_document
 from ckptfix.storage.documents import Document, section
 from ckptfix.storage.sources import Source
 from ckptfix.validators.side_files import TOKENIZER_CONFIG
+from ckptfix.validators.tokenizer import read_tokenizer, text_of
 
-TOKENIZER = "tokenizer.json"
 _TEMPLATE = "chat_template.jinja"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 # Some templates write today's date, which would change every figure from one day to the next.
@@ -51,10 +51,6 @@ class Encoder:
         return list(encoding.ids), first, sum(begin < start + len(answer) for begin, _ in encoding.offsets)
 
 
-def _text_of(source: Source, file: str) -> str:
-    return source.read(file, 0, source.sizes[file]).decode("utf-8-sig", errors="replace")
-
-
 def _settings(source: Source) -> Document:
     try:
         return read_document(source, TOKENIZER_CONFIG) if TOKENIZER_CONFIG in source.sizes else {}
@@ -64,7 +60,7 @@ def _settings(source: Source) -> Document:
 
 def _template(source: Source) -> str | None:
     if source.sizes.get(_TEMPLATE):
-        return _text_of(source, _TEMPLATE)
+        return text_of(source, _TEMPLATE)
     template = _settings(source).get("chat_template")
     if isinstance(template, list):
         template = next(
@@ -74,13 +70,9 @@ def _template(source: Source) -> str | None:
 
 
 def _tokenizer(source: Source) -> Any:
-    from tokenizers import Tokenizer
-
-    if TOKENIZER not in source.sizes:
+    if (tokenizer := read_tokenizer(source)) is None:
         return None
-    text = _text_of(source, TOKENIZER)
     try:
-        tokenizer = Tokenizer.from_str(text)
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.encode("Is it usable?")

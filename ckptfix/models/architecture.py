@@ -97,6 +97,8 @@ class Family:
         architecture = Architecture(self, config)
         for key in self.epsilon_keys[:1]:
             architecture.require_positive(key)
+        if not self.is_inferred:
+            architecture.number("max_position_embeddings", 1, most=limits.POSITIONS)
         self.add_tensors(architecture)
         return architecture
 

@@ -19,14 +19,17 @@ from ckptfix.operations.destination import (
     earlier_conversion,
     stale,
 )
+from ckptfix.operations.forward import ForwardOptions
 from ckptfix.operations.integrity import seal_for
 from ckptfix.operations.loading import with_weights
-from ckptfix.operations.options import as_words, check_min_cosine, conversion_options, invocation_of
+from ckptfix.operations.options import as_words, check_min_cosine, conversion_options, invocation_of, unjudged_models
+from ckptfix.operations.output_tokens import with_tokens_run
 from ckptfix.operations.planning import ConversionPlan
 from ckptfix.operations.record import Compared, manifest_of, with_comparison
 from ckptfix.operations.request import ConvertRequest, with_engine
 from ckptfix.operations.rerun import Examined, confirm, examine
 from ckptfix.operations.users_files import UsersFiles
+from ckptfix.remedies import Command
 from ckptfix.reports import ConvertReport, worst_fidelity
 from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.storage.documents import parse_document
@@ -35,6 +38,7 @@ from ckptfix.storage.manifest import Manifest, parse_manifest
 from ckptfix.storage.seal import put_seal
 from ckptfix.storage.sources import PathLike, Source, portable_name
 from ckptfix.storage.staging import Staging, locked_staging
+from ckptfix.storage.writer import may_link
 from ckptfix.targets.options import Options
 
 _NOT_IN_A_DRY_RUN = "the error that lossy steps add, and the comparison with a reference: nothing was written"
@@ -58,6 +62,10 @@ def _with_links(report: ConvertReport, plan: ConversionPlan, folder: Path) -> Co
     )
 
 
+def _left_out(plan: ConversionPlan) -> list[Finding]:
+    return [finding("files-left-out", plan.left_out)] if plan.left_out else []
+
+
 def _commit(
     request: ConvertRequest, plan: ConversionPlan, staging: Staging, old: Manifest | None, manifest: Manifest
 ) -> list[Finding]:
@@ -77,21 +85,31 @@ def _write(
     request: ConvertRequest, job: Job, plan: ConversionPlan, staging: Staging, old: Manifest | None, context: Context
 ) -> ConvertReport:
     team = context.team
-    try:
-        files = execution.write_files(plan.files, staging, job.identity(plan.files), context)
-        measured = execution.check_written(staging.files, plan, context)
-        if team.lead(request.job) != job:
+    originals = [file.original for file in plan.files if file.original and may_link(file)]
+
+    def require_unchanged(before: Job, linked: list[Path]) -> None:
+        if team.lead(partial(request.job, linked)) != before:
             raise EnvironmentFailure(finding("source-changed", request.source.name))
+
+    try:
+        while_linking = team.lead(partial(request.job, originals))
+        require_unchanged(job, [])
+        files = execution.write_files(plan.files, staging, while_linking.identity(plan.files), context)
+        measured = execution.check_written(staging.files, plan, context)
+        planned = _with_added_error(request.planned_report(plan), measured.added_error)
+        compared = Compared.asked_by(job).having(measured.against_reference) if request.reference else None
+        report = with_tokens_run(request, compared.added_to(planned) if compared else planned, staging.files, context)
+        job = team.lead(partial(request.job, [staging.files / name for name in files]))
+        require_unchanged(while_linking, originals)
     except (Refusal, EnvironmentFailure) as error:
         if team.rank == 0 and (isinstance(error, Refusal) or error.findings[0].code == "source-changed"):
             staging.clear()  # These files are no use to a rerun.
         raise
-    report = _with_added_error(request.planned_report(plan), measured.added_error)
-    manifest = manifest_of(job, plan, report, files)
-    if request.reference:
-        compared = Compared.asked_by(job).having(measured.against_reference)
-        report, manifest = compared.added_to(report), with_comparison(manifest, compared)
+    manifest = manifest_of(job, plan, planned, files)
+    if compared:
+        manifest = with_comparison(manifest, replace(compared, stamp=job.source["reference_stamp"]))
     report = report.extended(team.lead(partial(_commit, request, plan, staging, old, manifest)))
+    report = report.extended(_left_out(plan))
     return with_engine(team.lead(partial(_with_links, report, plan, request.destination)), plan.candidate.fleet)
 
 
@@ -119,20 +137,20 @@ def _without_lock(request: ConvertRequest, context: Context) -> Examined | None:
 
 def _convert(request: ConvertRequest, context: Context) -> ConvertReport:
     team, destination = context.team, request.destination
-    job, examined = team.lead(request.job), _without_lock(request, context)
-    if examined and examined.current:
-        return confirm(request, examined, context)
+    job = team.lead(request.job)
+    examined = _without_lock(request, context)
+    if examined and examined.current is not None:
+        return with_tokens_run(request, confirm(request, examined, context), destination, context)
     with ExitStack() as held:
-        waiting = f"Waiting for another ckptfix that is writing {destination}."
-        staging = team.lead(
-            lambda: held.enter_context(locked_staging(destination, lambda: context.progress.note(waiting)))
-        )
+        on_wait = partial(context.progress.note, f"Waiting for another ckptfix that is writing {destination}.")
+        staging = team.lead(lambda: held.enter_context(locked_staging(destination, on_wait, context.patience)))
         old = team.lead(partial(earlier_conversion, destination))
-        if not (examined and examined.plan and examined.manifest == old):
+        planned_from, job = job, team.lead(request.job)
+        if not (examined and examined.plan and examined.manifest == old and planned_from == job):
             examined = examine(request, old, context) if old else None
-        if not (examined and examined.current):
+        if examined is None or examined.current is None:
             return _write(request, job, _plan_to_write(request, examined, context), staging, old, context)
-    return confirm(request, examined, context)
+    return with_tokens_run(request, confirm(request, examined, context), destination, context)
 
 
 def _dry_run(request: ConvertRequest, context: Context) -> ConvertReport:
@@ -140,10 +158,10 @@ def _dry_run(request: ConvertRequest, context: Context) -> ConvertReport:
     destination = request.destination
     old = None if Staging.of(destination).is_committing else earlier_conversion(destination)
     examined = examine(request, old, context) if old else None
-    if examined and examined.current:
+    if examined and examined.current is not None:
         return confirm(request, examined, context)
     plan = _plan_to_write(request, examined, context)
-    report = with_engine(request.planned_report(plan), plan.candidate.fleet)
+    report = with_engine(request.planned_report(plan), plan.candidate.fleet).extended(_left_out(plan))
     return report.extended(
         UsersFiles.in_the_way(destination, old, plan.files).findings if old else (),
         [_NOT_IN_A_DRY_RUN] if report.fidelity == "lossy" or plan.reference else (),
@@ -160,6 +178,8 @@ def run_conversion(
     *,
     force: bool,
     dry_run: bool,
+    forward: ForwardOptions | None = None,
+    tries_inversions: bool = True,
 ) -> ConvertReport:
     """Convert, or find DST current. The report's remedies have no paths in them yet."""
     shown = os.path.expanduser(dst)  # noqa: PTH111 - Path.expanduser raises on an unknown user.
@@ -184,6 +204,8 @@ def run_conversion(
         options=replace(options, reference=portable_name(reference) if reference else None),
         deployment=deployment,
         force=force,
+        forward=forward,
+        tries_inversions=tries_inversions,
         blank=blank,
     )
     try:
@@ -223,6 +245,7 @@ def convert(
     link: bool = False,
     gpu_memory: str | int | None = None,
     engine_flags: str | Iterable[str] = (),
+    forward: bool = False,
 ) -> ConvertReport:
     """Convert the checkpoint `src` into the folder `dst`, with the options of `ckptfix convert`.
 
@@ -246,15 +269,24 @@ def convert(
         link=link,
     )
     refuse_url(dst, "DST")
+    if forward and dry_run:
+        raise usage_error("--forward", "--forward runs the output, and --dry-run writes none.", "Leave one out.")
+    tokens = ForwardOptions(is_asked=True) if forward else None
     with working(dst, workers) as context:
         source = locate(src, "SRC", engine_for(deployment).revision(deployment.engine_flags))
         other = None if reference is None else locate(reference, "REF")
         check_min_cosine(min_cosine, with_weights(other) is not None)
-        report = run_conversion(source, other, dst, options, deployment, context, force=force, dry_run=dry_run)
+        report = run_conversion(
+            source, other, dst, options, deployment, context, force=force, dry_run=dry_run, forward=tokens
+        )
         invocation = replace(
             invocation_of(source, other, options, deployment),
             destination=report.destination,
             is_written=report.ok and not dry_run,
             is_occupied=Path(report.destination, MANIFEST).exists(),
         )
-        return report.for_invocation(invocation)
+        if invocation.is_written:
+            compared = replace(invocation, reference=invocation.reference if with_weights(other) else None)
+            report = replace(report, verify=Command("verify").arguments(compared))
+        unjudged = unjudged_models(deployment, source.name, report.destination)
+        return report.extended(not_checked=unjudged).for_invocation(invocation)

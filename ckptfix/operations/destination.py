@@ -11,7 +11,7 @@ from ckptfix.storage.checkpoint import MODEL_CARD
 from ckptfix.storage.documents import Document, encode_document, section
 from ckptfix.storage.manifest import Manifest, read_manifest
 from ckptfix.storage.plan import PlannedFile
-from ckptfix.storage.sources import Folder, Source, portable_name
+from ckptfix.storage.sources import Folder, Inode, Source, portable_name
 from ckptfix.storage.staging import occupants
 from ckptfix.storage.writer import hash_file
 from ckptfix.targets import RECIPE_REVISION
@@ -27,10 +27,12 @@ class Job:
     deployment: Document
 
     @classmethod
-    def of(cls, source: Source, reference: Source | None, options: Options, deployment: Deployment) -> "Job":
-        described = {"name": portable_name(source), "stamp": source.stamp(bool(options.link))}
+    def of(
+        cls, source: Source, reference: Source | None, options: Options, deployment: Deployment, linked: set[Inode]
+    ) -> "Job":
+        described = {"name": portable_name(source), "stamp": source.stamp(linked)}
         if reference:
-            described["reference_stamp"] = reference.stamp(bool(options.link))
+            described["reference_stamp"] = reference.stamp(linked)
         return cls(described, asdict(options), deployment.settings())
 
     def has_source_of(self, manifest: Manifest) -> bool:

@@ -20,6 +20,7 @@ from ckptfix.storage.writer import hash_planned
 from ckptfix.targets.options import Options
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.difference import measure_all
+from ckptfix.validators.hashes import holds_weights
 from ckptfix.validators.reference import ReferenceCheck, compare
 
 # Room for the manifest, the receipts and the file system's own records.
@@ -46,7 +47,7 @@ def write_files(files: list[PlannedFile], staging: Staging, identity: str, conte
         raise EnvironmentFailure(finding("rank-failed", (), "The ranks planned different outputs from the same paths."))
 
     def resume() -> dict[str, str]:
-        staging.begin(identity)
+        staging.begin(identity, {path.parent for file in files if holds_weights(file.name) for path in file.sources})
         finished = {file.name: digest for file in files if (digest := staging.finished_hash(identity, file))}
         to_write = (file for file in files if file.name not in finished and not staging.can_link(file))
         staging.require_space(sum(file.size for file in to_write) + _SPARE_BYTES)

@@ -1,17 +1,21 @@
-"""The part of `verify` that runs tokens through the checkpoint."""
+"""Run tokens through a checkpoint, for `verify`, `serve` and `convert`."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ckptfix.codes import Severity
 from ckptfix.context import Context
 from ckptfix.engines.interface import Verdict
-from ckptfix.findings import Finding, finding, usage_error
-from ckptfix.forward import choose_device
+from ckptfix.findings import EnvironmentFailure, Finding, Refusal, errors, finding, usage_error
+from ckptfix.formats.schemes import Nvfp4
+from ckptfix.forward import check_device_name, choose_device
 from ckptfix.forward.prompts import Prompts, choose_prompts, read_prompts
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
 from ckptfix.models.slots import Slot
+from ckptfix.remedies import flags_of
 from ckptfix.reports.behaviour import ForwardSummary
 from ckptfix.storage.sources import PathLike, Source
 from ckptfix.transforms.repairs import without_kv_cache
@@ -19,17 +23,18 @@ from ckptfix.transforms.restore import restored
 from ckptfix.validators.kv_cache import is_uninitialized
 from ckptfix.validators.reference_shapes import check_architecture
 
-if TYPE_CHECKING:
-    from ckptfix.forward.outcome import Outcome
+NO_FORWARD = "whether the model makes sense, and its input scales fit real inputs: --no-forward runs no tokens"
 
 
 @dataclass(frozen=True)
 class ForwardOptions:
-    """The options of `verify` that go with --forward."""
+    """The options of the forward pass."""
 
-    device: str
-    prompts: list[Any] | None
-    max_kl: float | None
+    device: str | None = None
+    prompts: list[Any] | None = None
+    max_kl: float | None = None
+    is_asked: bool = False
+    """Whether the user asked for it. It is then an error if it cannot run, and otherwise a warning."""
 
 
 @dataclass(frozen=True)
@@ -43,27 +48,26 @@ class ForwardCheck:
 
 def forward_options(
     *,
-    forward: bool,
-    quick: bool,
-    device: str | None,
-    prompts: PathLike | None,
-    max_kl: float | None,
-    has_reference: bool,
+    forward: bool | None,
+    quick: bool = False,
+    device: str | None = None,
+    prompts: PathLike | None = None,
+    max_kl: float | None = None,
+    has_reference: bool = False,
 ) -> ForwardOptions | None:
     """Check the forward pass's options now, since the pass runs only after every weight has been compared."""
     if max_kl is not None and not (isinstance(max_kl, int | float) and 0 <= max_kl < math.inf):
         raise usage_error("--max-kl", "--max-kl must be a number of nats, 0 or more.")
-    if max_kl is not None and not (forward and has_reference):
-        raise usage_error("--max-kl", "--max-kl needs --forward and --reference.")
-    if not forward:
-        for option, value in (("--device", device), ("--prompts", prompts)):
-            if value is not None:
-                raise usage_error(option, f"{option} needs --forward.")
+    if max_kl is not None and not has_reference:
+        raise usage_error("--max-kl", "--max-kl needs a --reference that has weights.")
+    given = list(flags_of(forward=forward, device=device, prompts=prompts, max_kl=max_kl))
+    if quick or forward is False:
+        if given:
+            detail = f"{given[0]} needs the forward pass, which {'--quick' if quick else '--no-forward'} leaves out."
+            raise usage_error(given[0], detail, "Leave one out.")
         return None
-    if quick:
-        raise usage_error("--forward", "--forward reads the weights, and --quick only the headers.", "Leave one out.")
-    entries = read_prompts(prompts)
-    return ForwardOptions(choose_device(device, "--forward"), entries, max_kl)
+    check_device_name(device)
+    return ForwardOptions(device, read_prompts(prompts), max_kl, is_asked=bool(given))
 
 
 @dataclass(frozen=True)
@@ -87,14 +91,6 @@ class Served:
             "kv_cache": self.verdict.quantizes_kv_cache,
         }
         return tuple(name for name, is_quantized in found.items() if is_quantized)
-
-
-def _check_kl(outcome: "Outcome", max_kl: float | None) -> list[Finding]:
-    if max_kl is None or outcome.logits is None or outcome.logits.kl <= max_kl:
-        return []
-    kl, error = outcome.logits.kl, outcome.logits.kl_standard_error
-    detail = f"The mean KL from the reference is {kl:.3g} nats (standard error {error:.2g}), over --max-kl {max_kl:g}."
-    return [finding("kl-exceeded", [module.name for module in outcome.ranking[:3]], detail)]
 
 
 def _not_checked(model: Model, prompts: Prompts, has_reference: bool) -> list[str]:
@@ -125,8 +121,9 @@ def _run(
     served: Served,
     context: Context,
 ) -> ForwardCheck:
-    from ckptfix.forward import garbage
-    from ckptfix.forward.arithmetic import Kernels
+    device = choose_device(options.device)
+    from ckptfix.forward import allowance, garbage
+    from ckptfix.forward.arithmetic import Kernels, Range
     from ckptfix.forward.comparison import compare
     from ckptfix.forward.outcome import Setting, run_alone
     from ckptfix.forward.ranges import check_cache_ranges, check_input_ranges, most_clipped_first
@@ -136,7 +133,7 @@ def _run(
     vocabulary = model.architecture.number("vocab_size")
     prompts = choose_prompts(options.prompts, sources, vocabulary)
     kernels = Kernels(served.quantizes_inputs, "kv_cache" in quantized) if quantized else None
-    setting = Setting(options.device, context.team, context.progress, kernels)
+    setting = Setting(device, context.team, context.progress, kernels)
     with computing(context.team):
         if reference is None:
             outcome = run_alone(model, prompts, setting)
@@ -144,16 +141,18 @@ def _run(
             outcome.findings += garbage.Judge(reading, built_in, setting).alone(outcome.losses)
         else:
             outcome = compare(model, reference, prompts, setting)
-            outcome.findings += [*garbage.against_reference(outcome), *_check_kl(outcome, options.max_kl)]
+            outcome.findings += garbage.against_reference(outcome)
+            outcome.findings += allowance.check_kl(outcome, model, reference, setting, options.max_kl)
     inputs, cached = ([item for item in outcome.ranges if item.is_cache == is_cache] for is_cache in (False, True))
-    # Random tokens reach states that no calibration saw, so on them clipped inputs are never more than a warning.
-    findings = [
-        *outcome.findings,
-        *check_input_ranges(inputs, lambda item: prompts.is_text and served.quantizes_inputs(item.slot, item.format)),
-        *check_cache_ranges(cached),
-    ]
+
+    def is_fatal(item: Range) -> bool:
+        """Random tokens reach states that no calibration saw, so on them clipped inputs are only a warning."""
+        return prompts.is_text and served.quantizes_inputs(item.slot, item.format)
+
+    has_nvfp4 = any(isinstance(matrix.format, Nvfp4) for matrix in model.matrices.values())
+    findings = [*outcome.findings, *check_input_ranges(inputs, is_fatal, has_nvfp4), *check_cache_ranges(cached)]
     summary = ForwardSummary(
-        device=options.device,
+        device=device,
         prompts=prompts.origin,
         tokens=sum(prompts.lengths),
         layers=tuple(outcome.layers),
@@ -170,6 +169,19 @@ def _run(
     return ForwardCheck(summary, findings, _not_checked(model, prompts, reference is not None))
 
 
+def not_run(options: ForwardOptions, reason: str) -> ForwardCheck:
+    """Return the result of a forward pass that could not run."""
+    severity: Severity = "error" if options.is_asked else "warning"
+    item = finding("check-not-run", "--forward", f"The forward pass did not run: {reason}.", severity=severity)
+    return ForwardCheck(None, [item], [f"the forward pass: {reason}"])
+
+
+def why_tokens_cannot_run(model: Model) -> str | None:
+    """Say why, where ckptfix has no layers for this model."""
+    family = model.architecture.family
+    return None if family.layers_module else f"ckptfix does not know how {family.title}'s layers run"
+
+
 def check_forward(
     reading: Reading,
     reference: Model | None,
@@ -177,14 +189,34 @@ def check_forward(
     options: ForwardOptions,
     verdict: Verdict,
     context: Context,
+    original: Reading | None = None,
 ) -> ForwardCheck:
-    """Run tokens through the checkpoint. The tokenizer is taken from the first of `sources` that has one."""
-    family = reading.model.architecture.family
-    if family.layers_module is None:
-        return ForwardCheck(None, [], [f"the forward pass: ckptfix does not know how {family.title}'s layers run"])
+    """Run tokens through the checkpoint. The tokenizer is taken from the first of `sources` that has one.
+
+    A misreading is named in terms of the `original`, where the checkpoint is a conversion of one.
+    """
+    if reason := why_tokens_cannot_run(reading.model):
+        return not_run(options, reason)
     if reference is not None and check_architecture(restored(reading.model), reference):
-        return ForwardCheck(None, [], ["the forward pass: the reference is another model"])
+        return not_run(options, "the reference is another model")
     if is_uninitialized(reading.model):  # That is reported already, and would hide whatever else the pass can show.
         reading = replace(reading, model=without_kv_cache(reading.model))
     served = Served(reading.model, verdict)
-    return context.team.lead(lambda: _run(reading, reference, sources, options, served, context))
+    try:
+        return context.team.lead(lambda: _run(original or reading, reference, sources, options, served, context))
+    except (Refusal, EnvironmentFailure) as error:
+        if options.is_asked or error.findings[0].code != "forward-failed":
+            raise
+        warnings = [replace(item, severity="warning") for item in error.findings]
+        return ForwardCheck(None, warnings, ["the forward pass: it could not be run"])
+
+
+def settled(findings: Iterable[Finding], result: ForwardCheck) -> tuple[Finding, ...]:
+    """Settle what the weights alone left open, once the forward pass has found no fault."""
+    if not (result.summary and result.summary.logits) or errors(result.findings):
+        return tuple(findings)
+    fix = "Nothing to do: the forward pass found these layers' outputs sound."
+    return tuple(
+        replace(item, severity="info").with_remedy(fix) if item.code == "weights-undecided" else item
+        for item in findings
+    )

@@ -80,6 +80,10 @@ def condition_of(destination: Path, manifest: Manifest, context: Context) -> Con
     findings = check_hashes(folder, manifest, was_sealed, context.team, context.progress)
     if changed := [item for item in findings if item.severity == "error" or item.where[0] in _DESCRIPTIONS]:
         return Condition(f"a file that has since changed ({changed[0].where[0]})")
+    if manifest.options.get("link"):
+        shared = [item.where[0] for item in findings if (destination / item.where[0]).stat().st_nlink > 1]
+        if shared:
+            return Condition(f"a linked file that has since changed ({shared[0]})")
     return Condition(None, findings, seal, was_sealed)
 
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import Finding
+from ckptfix.operations.served_tokenizer import unjudged_tokenizer
 from ckptfix.reports import DeploymentReport
 from ckptfix.storage.sources import Place
 from ckptfix.validators.side_files import TEMPLATES, TOKENIZER_FILES, TOKENIZERS
@@ -34,6 +35,7 @@ def with_launches(report: AnyDeploymentReport, fleet: Fleet, place: Place) -> An
     if fleet.asked.has_engine != report.deployment.has_engine:  # The output is for other engines.
         return replace(report, deployment=fleet.asked)
     launches = fleet.launches(place)
+    report = report.extended(not_checked=unjudged_tokenizer(fleet.asked))
     report = replace(report, deployment=fleet.deployment, fleet=launches, memory=launches[0].memory)
     if not fleet.verdict.is_supported:
         return report

@@ -45,7 +45,7 @@ def _by_flags(report: VerifyReport, fleet: Fleet, place: Place, strict: bool) ->
         return None
     served = with_launches(report, changed, place)
     launches = tuple(replace(new, ok=old.ok) for old, new in zip(report.fleet, served.fleet, strict=True))
-    first = next((launch for launch in launches if not launch.ok), launches[0])
+    first = next((launch for launch in launches if launch.ok is False), launches[0])
     remedy = Mending(command=first.serve, env=first.serve_env)
     return replace(report, serve=served.serve, serve_env=served.serve_env, fleet=launches, remedy=remedy)
 
@@ -103,6 +103,7 @@ def with_one_remedy(
     ):
         return replace(report, findings=tuple(map(without_command, report.findings)))  # convert refuses damage.
     report = replace(report, findings=tuple(_with_targets_that_fit(item, rehearsal) for item in report.findings))
-    if by_flags := _by_flags(report, fleet, place, strict):
+    by_flags = _by_flags(report, fleet, place, strict)
+    if by_flags is not None:
         return replace(by_flags, findings=tuple(rehearsal.with_working_commands(by_flags.findings)))
     return _by_converting(report, _left_by_flags(report, fleet, strict), rehearsal, invocation)

@@ -1,7 +1,9 @@
 """Check and parse the options of the public functions."""
 
+import os
 import shlex
 from collections.abc import Iterable
+from pathlib import Path
 
 from ckptfix.codes import CODES
 from ckptfix.engines.deployment import Deployment
@@ -9,7 +11,8 @@ from ckptfix.engines.registry import RULES, engine_for
 from ckptfix.findings import usage_error
 from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp
 from ckptfix.remedies import Invocation, as_argument, flags_of
-from ckptfix.storage.sources import Source
+from ckptfix.secrecy import without_logins
+from ckptfix.storage.sources import Folder, PathLike, Source
 from ckptfix.targets import TARGETS
 from ckptfix.targets.options import SHARD_BYTES, Options
 from ckptfix.transforms.misreadings import Misreading
@@ -115,3 +118,29 @@ def invocation_of(source: Source, reference: Source | None, options: Options, de
         ),
         engine_flags=engine_for(deployment).flags_by_option(deployment),
     )
+
+
+def other_models(deployment: Deployment, *ours: str) -> list[str]:
+    """Return the models that the engine's flags name, less those that are one of ours."""
+    known = {os.path.realpath(name.partition("@")[0]) for name in ours} | set(map(os.path.realpath, ours))
+    named = engine_for(deployment).named_models(deployment)
+    return [without_logins(name) for name in named if os.path.realpath(os.path.expanduser(name)) not in known]  # noqa: PTH111
+
+
+def unjudged_models(deployment: Deployment, *ours: str) -> list[str]:
+    """Say that a model in the engine's flags was not the one judged."""
+    return [
+        f"{name[:200]}, the model that the engine's flags name: the command here serves this checkpoint in its place"
+        for name in other_models(deployment, *ours)
+    ]
+
+
+def check_report_path(report: PathLike | None, *sources: Source | None) -> None:
+    """Refuse now a --report that cannot be written, and not after minutes of checking."""
+    if report is None:
+        return
+    path, folders = Path(report), [source for source in sources if isinstance(source, Folder)]
+    files = {folder.path(file).resolve() for folder in folders for file in folder.sizes if not file.endswith(".html")}
+    path.parent.stat()
+    if path.is_dir() or path.resolve() in files:
+        raise usage_error("--report", "--report names a folder, or a file of the checkpoint.", "Name a new .html file.")

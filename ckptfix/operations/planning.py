@@ -12,6 +12,7 @@ from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.operations.loading import load, load_reference, with_weights
 from ckptfix.operations.model_card import model_card
 from ckptfix.operations.rehearsal import Rehearsal
+from ckptfix.operations.served_tokenizer import check_served_tokenizer
 from ckptfix.operations.stored_findings import guessed_repairs
 from ckptfix.reports import Step
 from ckptfix.storage.arrays import Stored
@@ -26,6 +27,7 @@ from ckptfix.storage.checkpoint import (
 )
 from ckptfix.storage.documents import Document
 from ckptfix.storage.manifest import Manifest, read_manifest
+from ckptfix.storage.model_files import model_files
 from ckptfix.storage.plan import PlannedFile, plan_checkpoint, plan_copy, unchanged_shards
 from ckptfix.storage.readback import require_readable
 from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source, portable_name
@@ -35,7 +37,7 @@ from ckptfix.targets.conversion import Conversion
 from ckptfix.targets.options import Options
 from ckptfix.validators import side_files
 from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
-from ckptfix.validators.hashes import check_hashes, with_edited_settings
+from ckptfix.validators.hashes import check_hashes, holds_weights, with_edited_settings
 from ckptfix.validators.rereadings import as_compared, order_that_fits
 
 _REWRITTEN = (CONFIG, INDEX, MANIFEST, MODEL_CARD, ORDER_FILE, *QUANTIZATION_FILES)
@@ -47,6 +49,8 @@ class ConversionPlan:
 
     candidate: Candidate
     files: list[PlannedFile]
+    left_out: list[str]
+    """The source's files that are not the model's. The manifest does not name them, as it may be published."""
     baseline: Model
     """The repaired source, against which a lossy step's error is measured."""
     reference: Model | None
@@ -87,18 +91,23 @@ def _folder_above(family: Family, source: Source) -> Source | None:
     return Folder(source.root.absolute().parent) if is_subfolder and isinstance(source, Folder) else None
 
 
+def _copyable_files(source: Source) -> dict[str, Source]:
+    own = model_files(source)
+    return {file: owner for file, owner in side_files.usable_files(source).items() if file in own}
+
+
 def _gather_side_files(conversion: Conversion, source: Source, reference: Source | None) -> dict[str, Source]:
     def is_side_file(file: str) -> bool:
         return file not in _REWRITTEN and not file.endswith((".safetensors", ".safetensors.index.json"))
 
-    files = {file: owner for file, owner in side_files.usable_files(source).items() if is_side_file(file)}
+    files = {file: owner for file, owner in _copyable_files(source).items() if is_side_file(file)}
     wanted = (
         *side_files.TOKENIZER_FILES,
         *side_files.code_files(conversion.source.checkpoint.config),
         GENERATION_CONFIG,
     )
     donor = reference or _folder_above(conversion.family, source)
-    offered = side_files.usable_files(donor) if donor else {}
+    offered = _copyable_files(donor) if donor else {}
     # Custom code may import its neighbours.
     needs_code = any(file not in files for file in side_files.code_files(conversion.source.checkpoint.config))
     taken = {
@@ -112,6 +121,11 @@ def _gather_side_files(conversion: Conversion, source: Source, reference: Source
             Step("side-files", f"Took {', '.join(taken)} from the {'reference' if reference else 'folder above'}")
         )
     files |= taken
+    owner = next((files[name] for name in side_files.TOKENIZER_FILES if name in files), source)
+    faults = check_served_tokenizer(conversion.source, owner, conversion.deployment, quick=False)
+    if conversion.blocking(faults):
+        raise Refusal(*faults)
+    conversion.notes += faults
     conversion.notes += side_files.check_side_files(conversion.source.checkpoint.config, files, source, reference)
     return files
 
@@ -179,19 +193,33 @@ def _require_intact(
 def _original_card(source: Source, edited_card: bytes | None) -> bytes:
     if edited_card is not None:
         return edited_card
-    is_usable = MODEL_CARD in side_files.usable_files(source)
+    is_usable = MODEL_CARD in _copyable_files(source)
     return source.read(MODEL_CARD, 0, source.sizes[MODEL_CARD]) if is_usable else b""
 
 
 def _plan_files(candidate: Candidate, source: Source, reference: Source | None) -> list[PlannedFile]:
     conversion, checkpoint = candidate.conversion, candidate.checkpoint
     documents, copied = checkpoint.documents, _gather_side_files(conversion, source, reference)
-    if generation := _generation_config(conversion, conversion.source.checkpoint.documents, reference):
+    originals = dict(conversion.source.checkpoint.documents)
+    if GENERATION_CONFIG not in model_files(source):
+        originals.pop(GENERATION_CONFIG, None)
+    if generation := _generation_config(conversion, originals, reference):
         documents[GENERATION_CONFIG] = generation
     link = bool(conversion.options.link)
     linked = unchanged_shards(conversion.source.checkpoint, checkpoint) if link else None
     files = plan_checkpoint(checkpoint, conversion.options.max_shard_size, linked)
     return files + [plan_copy(owner, file, link) for file, owner in sorted(copied.items()) if file not in documents]
+
+
+def _with_sources(file: PlannedFile, source: Source) -> PlannedFile:
+    """Note what the file is made from, where it is no mere copy."""
+    if file.sources:
+        return file
+    if holds_weights(file.name):
+        names = list(filter(holds_weights, source.sizes))
+    else:
+        names = [file.name if file.name in source.sizes else CONFIG]
+    return replace(file, sources=tuple(filter(None, map(source.path, names))))
 
 
 def _output_findings(candidate: Candidate, context: Context, scan: bool) -> list[Finding]:
@@ -243,7 +271,8 @@ def plan_conversion(
     unscanned = "block scales and values: a dry run does not scan them, as verify and the run do"
     return ConversionPlan(
         candidate=candidate,
-        files=[*files, PlannedFile.of(MODEL_CARD, card)],
+        files=[_with_sources(file, source) for file in (*files, PlannedFile.of(MODEL_CARD, card))],
+        left_out=sorted(source.sizes.keys() - model_files(source)),
         baseline=base.model,
         reference=reference,
         findings=[

@@ -67,7 +67,7 @@ def _compute(
     from ckptfix.operations.loading import load
 
     order, entries = gate_up_option(gate_up, "--source-gate-up"), read_prompts(prompts)
-    chosen = choose_device(device, "Computing the expected values")
+    chosen = choose_device(device)
     from ckptfix.forward.garbage import Judge
     from ckptfix.forward.outcome import Setting
     from ckptfix.forward.runner import computing

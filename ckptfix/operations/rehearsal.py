@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Finding, Refusal, errors
 from ckptfix.mappers.reading import Reading, read_model
@@ -62,12 +63,13 @@ class Rehearsal:
 
     def _options_under(self, command: Command) -> Options:
         given, options = command.values(), self.options
+        pad_hidden = None if "--pad-hidden" in command.without else options.pad_hidden
         return replace(
             options,
             to=given.get("--to", ["auto" if "--to" in command.without else options.to])[0],
             gate_up=None if "--gate-up" in command.without else options.gate_up,
             source_gate_up=gate_up_option(given.get("--source-gate-up", [options.source_gate_up])[0], ""),
-            pad_hidden=int(given["--pad-hidden"][0]) if "--pad-hidden" in given else options.pad_hidden,
+            pad_hidden=int(given["--pad-hidden"][0]) if "--pad-hidden" in given else pad_hidden,
             weight_only=options.weight_only or "--weight-only" in given,
             allow_lossy=options.allow_lossy or "--allow-lossy" in given,
             undo=[*(options.undo or ()), *given.get("--undo", ())] or None,
@@ -99,11 +101,19 @@ class Rehearsal:
                 self._outcomes[key] = refusal.with_traceback(None)
         return self._outcomes[key]
 
+    def _changes_nothing(self, command: Command, candidate: Candidate) -> bool:
+        """Whether it writes the same checkpoint again, for the same deployment."""
+        has_other_deployment = self._deployment_under(command) != self.deployment
+        has_other_layout = candidate.stored.dialect != self.reading.model.dialect
+        if candidate.conversion.steps or command.needs_reference or has_other_deployment or has_other_layout:
+            return False
+        return not errors([*self.checks.findings, *Fleet.judge(self.reading.model, self.deployment).verdict.findings])
+
     def completed(self, command: Command, retries: int = _MOST_RETRIES) -> Command | None:
-        """Return the command with whatever more its refusals ask for, or None if it never gets through."""
+        """Return the command with whatever more its refusals ask for, or None if that never mends anything."""
         outcome = self.outcome(command)
         if isinstance(outcome, Candidate):
-            return command
+            return None if self._changes_nothing(command, outcome) else command
         offered = filter(None, map(convert_command, errors(outcome.findings))) if retries else ()
         # More GPUs keep the weights exact, where the targets on offer would not.
         for other in sorted(offered, key=lambda other: "--tp" not in other.options):

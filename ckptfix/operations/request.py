@@ -1,5 +1,6 @@
 """One call of `convert`: what was asked for, and the reports that are made of it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,11 +9,12 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import fold
 from ckptfix.operations.destination import Job, edited_card
+from ckptfix.operations.forward import ForwardOptions
 from ckptfix.operations.launching import with_launches
 from ckptfix.operations.planning import ConversionPlan, plan_conversion
 from ckptfix.reports import ConvertReport, OutputFile
 from ckptfix.storage.manifest import Manifest
-from ckptfix.storage.sources import Place, Source
+from ckptfix.storage.sources import Place, Source, inodes_of
 from ckptfix.targets.options import Options
 
 
@@ -26,6 +28,9 @@ class ConvertRequest:
     options: Options
     deployment: Deployment
     force: bool
+    forward: ForwardOptions | None
+    tries_inversions: bool
+    """Whether tokens must bear out an inverted scale, where no forward pass is asked for."""
     blank: ConvertReport
     """A report with only the request filled in."""
 
@@ -38,8 +43,13 @@ class ConvertRequest:
         card = edited_card(self.destination, old)
         return plan_conversion(source, reference, self.options, self.deployment, context, card, scan)
 
-    def job(self) -> Job:
-        return Job.of(self.source, self.reference, self.options, self.deployment)
+    def job(self, linked: Iterable[Path] = ()) -> Job:
+        """Describe the inputs as they are now. The output shares the `linked` files with them."""
+        return Job.of(self.source, self.reference, self.options, self.deployment, inodes_of(linked))
+
+    def job_of_destination(self, old: Manifest) -> Job:
+        files = (self.destination / file for file in old.files)
+        return self.job(filter(Path.exists, files) if old.options.get("link") else ())
 
     def as_stored(self, old: Manifest) -> "ConvertRequest":
         """Whether DST's files are links or copies has no bearing on whether it is current."""

@@ -80,7 +80,7 @@ def _why_other_bytes(job: Job, old: Manifest) -> str:
 def examine(request: ConvertRequest, old: Manifest, context: Context) -> Examined:
     """Judge DST, reading as little as will tell. Nothing is written, so a dry run does the very same."""
     team, request = context.team, request.as_stored(old)
-    job, alone = team.lead(request.job), Context(Team(team.workers), context.progress)
+    job, alone = team.lead(partial(request.job_of_destination, old)), Context(Team(team.workers), context.progress)
     options = {name: value for name, value in job.options.items() if name not in _COMPARISON_OPTIONS}
     if reason := first_difference(old.options, options):
         return Examined(old, reason=reason)
@@ -106,7 +106,8 @@ def _comparison(request: ConvertRequest, old: Manifest, context: Context) -> Com
     """Return the recorded comparison if it was with this reference as it is now. Raises Refusal if a new one fails."""
     if (reference := request.reference) is None:
         return None
-    wanted, last = Compared.asked_by(context.team.lead(request.as_stored(old).job)), last_comparison(old)
+    wanted = Compared.asked_by(context.team.lead(partial(request.job_of_destination, old)))
+    last = last_comparison(old)
     if last and (last.stamp, last.min_cosine) == (wanted.stamp, wanted.min_cosine):
         return last
     if with_weights(reference) is None:
@@ -129,7 +130,7 @@ def _keep(request: ConvertRequest, examined: Examined, compared: Compared | None
 
 def confirm(request: ConvertRequest, examined: Examined, context: Context) -> ConvertReport:
     """Report a current DST, once it has been compared with any reference. Raises Refusal if it differs from that."""
-    assert examined.current
+    assert examined.current is not None
     compared = _comparison(request, examined.manifest, context)
     if not request.blank.dry_run:
         context.team.lead(partial(_keep, request, examined, compared))

@@ -15,20 +15,30 @@ from ckptfix.findings import Finding, Refusal, errors, finding, fold, usage_erro
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.matrix import GateUp
 from ckptfix.models.model import Model
-from ckptfix.operations.forward import ForwardOptions, check_forward, forward_options
+from ckptfix.operations.forward import NO_FORWARD, ForwardOptions, check_forward, forward_options, settled
 from ckptfix.operations.launching import with_launches
 from ckptfix.operations.loading import load, load_reference, with_weights
 from ckptfix.operations.mending import with_one_remedy
-from ckptfix.operations.options import as_words, check_min_cosine, gate_up_option, invocation_of, parse_ignore
+from ckptfix.operations.options import (
+    as_words,
+    check_min_cosine,
+    check_report_path,
+    gate_up_option,
+    invocation_of,
+    parse_ignore,
+    unjudged_models,
+)
 from ckptfix.operations.record import converted_for, was_worked_around
 from ckptfix.operations.rehearsal import Rehearsal, without_command
+from ckptfix.operations.served_tokenizer import check_served_tokenizer, flagged_tokenizer
 from ckptfix.operations.stored_findings import guessed_repairs
 from ckptfix.remedies import by_converting
 from ckptfix.reports import VerifyReport
 from ckptfix.reports.comparison import summarize
+from ckptfix.reports.page import write_page
 from ckptfix.storage.locating import locate, notes_on
 from ckptfix.storage.manifest import Manifest, read_manifest
-from ckptfix.storage.sources import Folder, PathLike, Source
+from ckptfix.storage.sources import PathLike, Source
 from ckptfix.targets.options import Options
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
@@ -42,8 +52,8 @@ from ckptfix.validators.side_files import (
     usable_files,
 )
 
-# With these, the weights are whole, and transformers runs them correctly.
-_FAULTS_ONLY_WHEN_SERVED = ("embeddings-tied", "kv-scales-uncalibrated")
+# With these, the weights are whole, and mean what they should.
+_FAULTS_ONLY_WHEN_SERVED = ("embeddings-tied", "kv-scales-uncalibrated", "json-encoding")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +79,8 @@ class Checked:
     reading: Reading
     checks: FileChecks
     fleet: Fleet
+    damage: list[Finding]
+    """The errors that already say why tokens would come out wrong."""
 
 
 def _against_reference(request: VerifyRequest, reading: Reading, context: Context) -> ReferenceCheck:
@@ -102,37 +114,31 @@ def _known_finite(model: Model, compared: ReferenceCheck) -> set[str]:
     return {item.slot.name for item in compared.differences if item.passes and slots.get(item.slot.name) == item.slot}
 
 
-def _decided(item: Finding) -> Finding:
-    """Settle what the weights alone left open, once the forward pass has found no fault."""
-    if item.code != "weights-undecided":
-        return item
-    return replace(item, severity="info").with_remedy(
-        "Nothing to do: the forward pass found these layers' outputs sound."
-    )
-
-
-def _with_forward(
-    report: VerifyReport, request: VerifyRequest, reading: Reading, verdict: Verdict, context: Context
-) -> VerifyReport:
-    if request.forward is None:
+def _with_forward(report: VerifyReport, request: VerifyRequest, checked: Checked, context: Context) -> VerifyReport:
+    options = request.forward
+    if options is None:
         return report
-    sources: list[Source] = [source.download() for source in (request.source, request.reference) if source]
-    reference = load_reference(sources[1]) if with_weights(request.reference) else None
-    result = check_forward(reading, reference, sources, request.forward, verdict, context)
-    if result.summary and result.summary.logits and not errors(result.findings):
-        report = replace(report, findings=tuple(map(_decided, report.findings)))
-    return replace(report, forward=result.summary).extended(result.findings, result.not_checked)
+    if not options.is_asked and any(not item.named_in(request.ignore) for item in checked.damage):
+        return report.extended(not_checked=["the forward pass: it would only show the faults above again"])
+    places = (flagged_tokenizer(report.deployment), request.source, request.reference)
+    sources: list[Source] = [source.download() for source in places if source]
+    # A model that needs --min-cosine was trained further, and its layers are not meant to match.
+    is_compared = with_weights(request.reference) and (options.is_asked or request.min_cosine is None)
+    reference = load_reference(sources[-1]) if is_compared else None
+    result = check_forward(checked.reading, reference, sources, options, checked.fleet.verdict, context)
+    report = replace(report, findings=settled(report.findings, result), forward=result.summary)
+    return report.extended(result.findings, result.not_checked)
 
 
 def _as_without_engine(item: Finding) -> Finding:
     return replace(item, severity="warning") if item.code in _FAULTS_ONLY_WHEN_SERVED else item
 
 
-def _not_checked(request: VerifyRequest, model: Model, deployment: Deployment, verdict: Verdict) -> Iterator[str]:
+def _not_checked(request: VerifyRequest, deployment: Deployment, verdict: Verdict) -> Iterator[str]:
     if request.quick:
         yield "scales, values and hashes: --quick reads headers and configs only"
-    if request.forward is None and any(matrix.input_scale for matrix in model.matrices.values()):
-        yield "whether the input scales fit real inputs: pass --forward"
+    elif request.forward is None:
+        yield NO_FORWARD
     if not deployment.has_engine:
         yield "any engine: --vllm none judges the files alone"
     yield from verdict.not_checked
@@ -172,11 +178,12 @@ def _check_model(
     findings += _check_given_order(reading, deployment)
     findings += check_against_kernels(model, fleet, context)
     findings += check_side_files(reading.checkpoint.config, usable_files(source), source, request.reference)
+    findings += check_served_tokenizer(reading, source, deployment, request.quick)
     findings += check_this_machine(fleet)
     report = replace(report, kernel=fleet.verdict.kernel, comparison=summarize(compared.differences))
-    report = report.extended(findings, _not_checked(request, model, deployment, fleet.verdict))
+    report = report.extended(findings, _not_checked(request, deployment, fleet.verdict))
     report = with_launches(report.extended(compared.findings, compared.not_checked), fleet, source.place)
-    return report, Checked(reading, checks, fleet)
+    return report, Checked(reading, checks, fleet, [*checks.damage, *errors(compared.findings)])
 
 
 def _stopped(report: VerifyReport, refusal: Refusal) -> VerifyReport:
@@ -199,14 +206,14 @@ def check(request: VerifyRequest, deployment: Deployment, context: Context) -> t
         report = _stopped(report, refusal)
         return replace(report, ok=False, findings=fold(map(without_command, report.findings))), None
     try:
-        report = _with_forward(report, request, checked.reading, checked.fleet.verdict, context)
+        report = _with_forward(report, request, checked, context)
     except Refusal as refusal:
         report = _stopped(report, refusal)
     report = report.ignoring(request.ignore)
     failing = ("error", "warning") if request.strict else ("error",)
     failures = [item for item in report.findings if item.severity in failing]
     has_sound_files = all(item.rule for item in errors(failures))
-    fleet = tuple(replace(launch, ok=launch.ok and has_sound_files) for launch in report.fleet)
+    fleet = tuple(replace(launch, ok=has_sound_files and launch.ok) for launch in report.fleet)
     return replace(report, ok=not failures, findings=fold(report.findings), fleet=fleet), checked
 
 
@@ -250,7 +257,7 @@ def verify(
     no_plugin: bool | None = None,
     source_gate_up: str | None = None,
     quick: bool = False,
-    forward: bool = False,
+    forward: bool | None = None,
     device: str | None = None,
     prompts: PathLike | None = None,
     min_cosine: float | None = None,
@@ -264,7 +271,8 @@ def verify(
 ) -> VerifyReport:
     """Check the checkpoint `ckpt`, with the options of `ckptfix verify`.
 
-    A faulty checkpoint is a report whose `ok` is false. Wrong usage and a failing environment raise CkptfixError.
+    The forward pass runs unless `forward` is false or `quick` is true. A faulty checkpoint is a report whose `ok`
+    is false. Wrong usage and a failing environment raise CkptfixError.
     """
     settings = {"vllm": vllm, "sglang": sglang, "gpu": gpu, "gpu_memory": gpu_memory, "tp": tp, "dp": dp, "ep": ep}
     settings |= {"moe_backend": moe_backend, "no_plugin": no_plugin}
@@ -276,8 +284,11 @@ def verify(
         other = None if reference is None else locate(reference, "REF")
         has_reference = with_weights(other) is not None
         check_min_cosine(min_cosine, has_reference)
-        if report is not None:
-            _check_report_path(Path(report), source, other)
+        if quick and min_cosine is not None:
+            raise usage_error(
+                "--min-cosine", "--min-cosine needs the weights, which --quick leaves out.", "Leave one out."
+            )
+        check_report_path(report, source, other)
         order = gate_up_option(source_gate_up, "--source-gate-up")
         options = forward_options(
             forward=forward, quick=quick, device=device, prompts=prompts, max_kl=max_kl, has_reference=has_reference
@@ -294,16 +305,7 @@ def verify(
         )
         recorded = converted_for(_manifest_of(source)[0])
         result = _with_remedies(request, resolve_deployment(settings, words, recorded), context)
+        result = result.extended(not_checked=unjudged_models(result.deployment, source.name))
         if report is not None:
-            from ckptfix.reports.page import write_page
-
             context.team.lead(lambda: write_page(result, Path(report)))
         return result
-
-
-def _check_report_path(path: Path, *sources: Source | None) -> None:
-    folders = [source for source in sources if isinstance(source, Folder)]
-    files = {folder.path(file).resolve() for folder in folders for file in folder.sizes if not file.endswith(".html")}
-    path.parent.stat()  # A missing folder is said now, and not after minutes of checking.
-    if path.is_dir() or path.resolve() in files:
-        raise usage_error("--report", "--report names a folder, or a file of the checkpoint.", "Name a new .html file.")

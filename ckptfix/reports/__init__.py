@@ -39,9 +39,13 @@ class Report:
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     def extended(self: AnyReport, findings: Iterable[Finding] = (), not_checked: Iterable[str] = ()) -> AnyReport:
         """Return the report with more in it."""
-        return replace(self, findings=fold([*self.findings, *findings]), not_checked=(*self.not_checked, *not_checked))
+        texts = tuple(dict.fromkeys((*self.not_checked, *not_checked)))
+        return replace(self, findings=fold([*self.findings, *findings]), not_checked=texts)
 
     def for_invocation(self: AnyReport, invocation: Invocation) -> AnyReport:
         """Return the report with the run's paths and options in every remedy."""
@@ -161,6 +165,9 @@ class ConvertReport(DeploymentReport):
     linked_bytes: int = 0
     """The part of the output that this run linked to the source, in place of copying it."""
     comparison: Comparison | None = None
+    forward: ForwardSummary | None = None
+    verify: list[str] = field(default_factory=list)
+    """The command that runs tokens through the output."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,6 +268,8 @@ class ServeReport(DeploymentReport):
     converted: bool = False
     """Whether this run wrote the conversion, or in a dry run would."""
     dry_run: bool = False
+    comparison: Comparison | None = None
+    forward: ForwardSummary | None = None
     probe: ProbeReport | None = None
     exit_code: int | None = None
     """The engine's, once it has ended by itself or on a signal."""

@@ -1,5 +1,6 @@
 """Open a checkpoint: its JSON files, and the tensors of all its shards under one set of names."""
 
+import json
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -41,6 +42,14 @@ def read_document(source: Source, file: str) -> Document:
     """Read one of the checkpoint's JSON files."""
     limits.enforce(source.sizes[file], limits.JSON_BYTES, "bytes", file)
     return parse_document(source.read(file, 0, source.sizes[file]), file)
+
+
+def odd_encoding(source: Source, file: str) -> str | None:
+    """Return the encoding of a JSON file or a template, unless that is UTF-8 with no byte-order mark."""
+    if not file.endswith((".json", ".jinja")) or not 0 < source.sizes[file] <= limits.JSON_BYTES:
+        return None
+    encoding = json.detect_encoding(source.read(file, 0, 4))
+    return None if encoding == "utf-8" else encoding
 
 
 def _read_shard(source: Source, file: str) -> list[Stored]:

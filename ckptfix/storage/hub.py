@@ -1,7 +1,8 @@
 """Checkpoints on the Hugging Face Hub. The client library supplies the token, the cache and offline mode."""
 
+import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -13,7 +14,8 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 
 from ckptfix.findings import CkptfixError, EnvironmentFailure, Finding, finding
-from ckptfix.storage.sources import Folder, Place, Source, belongs, name_of
+from ckptfix.secrecy import without_secrets
+from ckptfix.storage.sources import Folder, Inode, Place, Source, belongs, name_of
 
 Result = TypeVar("Result")
 _TIMEOUT = 30
@@ -40,8 +42,18 @@ _EXPLANATIONS: tuple[tuple[type[Exception], str, str], ...] = (
 )
 
 
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_secrets(record.getMessage()), None
+    return True
+
+
+# The client logs each retry with its URL, and HF_ENDPOINT may hold a password.
+for _handler in logging.getLogger(hub.__name__).handlers:
+    _handler.addFilter(_hide_secrets)
+
+
 def _reason(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+    return (without_secrets(str(error)).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
 def _explained(error: Exception) -> tuple[str, str | None]:
@@ -104,7 +116,7 @@ def _hub_failures(name: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno is not None and error.filename:
             raise
         detail, fix = _explained(error)
-        raise EnvironmentFailure(finding("hub-failed", name, detail, fix=fix)) from error
+        raise EnvironmentFailure(finding("hub-failed", name, detail, fix=fix)) from None
 
 
 class HubRepository:
@@ -175,7 +187,7 @@ class HubRepository:
                 raise ConnectionError(f"{file}: asked for {count} bytes and got {len(data)}")
             return data
 
-    def stamp(self, is_linked: bool = False) -> str:
+    def stamp(self, linked: Container[Inode] = ()) -> str:
         return self.commit
 
     def download(self) -> Folder:

@@ -12,6 +12,7 @@ SHARDS = 10_000
 LAYERS = 1_024
 MATRICES = 400_000
 DIMENSION = 1 << 24
+POSITIONS = 1 << 40
 
 
 def enforce(value: int, limit: int, what: str, where: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,9 +14,8 @@ import numpy as np
 
 from ckptfix.formats.floats import CONTAINERS
 from ckptfix.formats.schemes import round_up
-from ckptfix.storage import limits
 from ckptfix.storage.arrays import Array, Computed, Shard, Stored, constant
-from ckptfix.storage.checkpoint import INDEX, ORDER_FILE, Checkpoint
+from ckptfix.storage.checkpoint import INDEX, ORDER_FILE, Checkpoint, odd_encoding
 from ckptfix.storage.documents import encode_document
 from ckptfix.storage.header import encode_entries, frame_header
 from ckptfix.storage.sources import Source
@@ -38,6 +36,8 @@ class PlannedFile:
     """Their bytes, end to end, are the file."""
     original: Path | None = None
     """A file of the source with the very same bytes, where the output may link to that."""
+    sources: tuple[Path, ...] = ()
+    """The files that it is made from. Whoever may not read one of them may not read it."""
 
     @classmethod
     def of(cls, name: str, *parts: Array | bytes) -> PlannedFile:
@@ -199,11 +199,12 @@ def headers_of(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def plan_copy(source: Source, file: str, link: bool = False) -> PlannedFile:
-    """Plan a side file as it is, less the byte-order mark that Python's and Rust's JSON readers refuse."""
-    path, size = source.path(file), source.sizes[file]
-    if path is not None and file.endswith(".json") and size <= limits.JSON_BYTES:
-        start = source.read(file, 0, 3)
-        if start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding = "utf-8-sig" if start == codecs.BOM_UTF8 else "utf-16"
-            return PlannedFile.of(file, path.read_bytes().decode(encoding, "replace").encode())
-    return replace(_whole(file, Shard(file, path), size), original=path if link else None)
+    """Plan a side file as it is, but in the plain UTF-8 that the engines read."""
+    path = source.path(file)
+    if path is None:
+        return _whole(file, Shard(file, None), source.sizes[file])
+    if encoding := odd_encoding(source, file):
+        planned = PlannedFile.of(file, path.read_bytes().decode(encoding, "replace").encode())
+    else:
+        planned = replace(_whole(file, Shard(file, path), source.sizes[file]), original=path if link else None)
+    return replace(planned, sources=(path,))

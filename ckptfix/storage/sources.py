@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -11,6 +12,8 @@ import xxhash
 from ckptfix.findings import Finding
 
 PathLike = str | os.PathLike[str]
+Inode = tuple[int, int]
+"""A file's device and number."""
 TEMPLATE_FOLDER = "additional_chat_templates"
 # Weights in other containers would only bloat the output, and a pickle is never opened.
 FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".onnx", ".h5", ".msgpack", ".bin.index.json")
@@ -38,8 +41,8 @@ class Source(Protocol):
 
     def read(self, file: str, offset: int, count: int) -> bytes: ...
 
-    def stamp(self, is_linked: bool = False) -> str:
-        """Text that changes whenever any file does. `is_linked` says that an output shares some of the files."""
+    def stamp(self, linked: Container[Inode] = ()) -> str:
+        """Text that changes whenever any file does. An output shares the `linked` files, and watches those itself."""
 
     def download(self) -> "Folder":
         """The same checkpoint, whole, on this machine."""
@@ -94,15 +97,22 @@ class Folder:
     def download(self) -> "Folder":
         return self
 
-    def stamp(self, is_linked: bool = False) -> str:
+    def stamp(self, linked: Container[Inode] = ()) -> str:
         if self.commit:
             return self.commit
-        # The change time catches an edit that restored the size and the modification time.
-        statuses = [(file, self.path(file).stat()) for file in self._files() if self.path(file).is_file()]
-        facts = [(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for file, status in statuses]
-        if is_linked:  # Making or removing a link moves the change time.
-            return xxhash.xxh3_128_hexdigest(ascii([fact[:-1] for fact in facts]).encode())
+        facts = []
+        for file in self._files():
+            if self.path(file).is_file():
+                status = self.path(file).stat()
+                # The change time catches an edit that restored the size and the modification time. Linking moves it.
+                changed = () if (status.st_dev, status.st_ino) in linked else (status.st_ctime_ns,)
+                facts.append((file, status.st_size, status.st_mtime_ns, *changed))
         return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+
+def inodes_of(paths: Iterable[Path]) -> set[Inode]:
+    """Identify these files, whatever their names."""
+    return {(status.st_dev, status.st_ino) for status in map(Path.lstat, paths)}
 
 
 def portable_name(source: Source) -> str:

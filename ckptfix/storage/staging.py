@@ -7,22 +7,25 @@ volume, the work folder is inside it and the files are moved one by one, config.
 from __future__ import annotations
 
 import ctypes
+import errno
 import fcntl
 import json
+import math
 import os
 import secrets
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.findings import EnvironmentFailure, finding
+from ckptfix.storage.access import keep_as_private_as
 from ckptfix.storage.checkpoint import CONFIG, MANIFEST
 from ckptfix.storage.plan import PlannedFile
-from ckptfix.storage.writer import Advance, hash_file, sync_folder, write_file
+from ckptfix.storage.writer import Advance, hash_file, may_link, sync_folder, write_file
 from ckptfix.workers import Team
 
 _WORK = ".ckptfix-partial"
@@ -92,13 +95,15 @@ class Staging:
     def _job(self, identity: str) -> Path:
         return self.root / f"job-{identity}"
 
-    def begin(self, identity: str) -> None:
-        """Keep the finished shards of the same job, and nothing else."""
+    def begin(self, identity: str, source_folders: Collection[Path] = ()) -> None:
+        """Keep the finished shards of the same job, and nothing else. A new DST is as private as the sources."""
         if not self._job(identity).exists():
             self.clear()
         shutil.rmtree(self.root / "unfinished", ignore_errors=True)
         for folder in (self.files, self._job(identity), self.root / "unfinished"):
             folder.mkdir(exist_ok=True)
+        for folder in (self.files, self.root / "unfinished"):
+            keep_as_private_as(folder, source_folders)
         if self.destination.exists():  # The new files of a private DST are private while they are written, too.
             with suppress(PermissionError):
                 self.root.chmod(self.destination.stat().st_mode | stat.S_IRWXU)
@@ -120,7 +125,7 @@ class Staging:
         return digest
 
     def can_link(self, file: PlannedFile) -> bool:
-        return file.original is not None and file.original.stat().st_dev == self.root.stat().st_dev
+        return file.original is not None and may_link(file) and file.original.stat().st_dev == self.root.stat().st_dev
 
     def require_space(self, needed: int) -> None:
         free = shutil.disk_usage(self.root).free
@@ -152,6 +157,7 @@ class Staging:
     def write_manifest(self, data: bytes) -> None:
         """Add the manifest to the staged files."""
         _write_whole(self.root / MANIFEST, data.decode())
+        keep_as_private_as(self.root / MANIFEST, [self.files / CONFIG])
         (self.root / MANIFEST).replace(self.files / MANIFEST)
         sync_folder(self.files)
 
@@ -210,7 +216,7 @@ class Staging:
             self.root.rmdir()
 
 
-def _acquire(descriptor: int, on_wait: Callable[[], None]) -> None:
+def _acquire(descriptor: int, on_wait: Callable[[], None], deadline: float) -> None:
     """The kernel drops the lock when its holder dies. Polling keeps signals prompt on network file systems."""
     waited = False
     while True:
@@ -220,12 +226,15 @@ def _acquire(descriptor: int, on_wait: Callable[[], None]) -> None:
             if not waited:
                 on_wait()
             waited = True
+            if time.monotonic() > deadline:
+                raise TimeoutError(errno.ETIMEDOUT, "Another ckptfix is still writing it, and --wait is over") from None
             time.sleep(0.1)
 
 
 @contextmanager
-def locked_staging(destination: Path, on_wait: Callable[[], None]) -> Iterator[Staging]:
-    """Yield the work folder for DST, once no other process is using it."""
+def locked_staging(destination: Path, on_wait: Callable[[], None], patience: float = math.inf) -> Iterator[Staging]:
+    """Yield the work folder for DST, once no other process is using it. That may take `patience` seconds."""
+    deadline = time.monotonic() + patience
     while True:
         staging = Staging.of(destination)
         lock = staging.root / "lock"
@@ -237,7 +246,7 @@ def locked_staging(destination: Path, on_wait: Callable[[], None]) -> Iterator[S
                 raise
             continue  # The last holder was removing the folder.
         with stream:
-            _acquire(stream.fileno(), on_wait)
+            _acquire(stream.fileno(), on_wait, deadline)
             try:
                 # The last holder may have removed this lock file, or changed where the work folder belongs.
                 if not os.path.samestat(os.fstat(stream.fileno()), lock.stat()):

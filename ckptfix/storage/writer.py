@@ -16,6 +16,7 @@ import xxhash
 from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.formats.memory import contiguous
 from ckptfix.mappings import require_whole
+from ckptfix.storage.access import keep_as_private_as
 from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.plan import BLOCK_BYTES, PlannedFile
 from ckptfix.workers import Team
@@ -98,10 +99,17 @@ def hash_planned(file: PlannedFile, team: Team, advance: Advance, descriptor: in
     return digest.hexdigest()
 
 
+def may_link(file: PlannedFile) -> bool:
+    """Never to a blob of a Hub cache, which other programs trust to hold what its name says."""
+    if file.original is None or file.original.is_symlink():
+        return False
+    return not any(folder.name.startswith("models--") for folder in file.original.resolve().parents)
+
+
 def _link(original: Path, path: Path) -> bool:
     """A hard link, so that the output outlives its source. None can cross file systems, or be made on some."""
     try:
-        path.hardlink_to(original.resolve())
+        path.hardlink_to(original)
     except OSError as error:
         if error.errno not in _NO_LINK:
             raise
@@ -111,9 +119,10 @@ def _link(original: Path, path: Path) -> bool:
 
 def write_file(file: PlannedFile, path: Path, team: Team, advance: Advance) -> str:
     """Write and sync a new file, or link it to its original, and return its hash."""
-    if file.original and _link(file.original, path):
+    if file.original and may_link(file) and _link(file.original, path):
         return hash_file(path, advance)
     with path.open("xb", buffering=0) as stream:
+        keep_as_private_as(path, file.sources)
         digest = hash_planned(file, team, advance, stream.fileno())
         os.fsync(stream.fileno())
     return digest

@@ -85,7 +85,9 @@ def repair_side_scales(conversion: Conversion) -> None:
     """Repair the global, input and KV scales, for a target that keeps them all."""
     _share_global_scales(conversion)
     if conversion.options.weight_only:
-        _drop(conversion, repairs.weight_only(conversion.model), "the input scales, and labelled the result W4A16")
+        has_nvfp4 = any(isinstance(matrix.format, Nvfp4) for matrix in conversion.model.matrices.values())
+        what = "the input scales, and labelled the result W4A16" if has_nvfp4 else "the input scales"
+        _drop(conversion, repairs.weight_only(conversion.model), what)
     faults = list(scale_sets.check_input_scales(conversion.model))
     guessed = repairs.with_largest_input_scales(conversion.model, [name for name, _ in faults])
     _guess(

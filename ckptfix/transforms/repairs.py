@@ -55,8 +55,9 @@ def without_input_scales(model: Model, names: Iterable[str]) -> Model:
 
 
 def weight_only(model: Model) -> Model:
-    """Drop NVFP4's input scales. FP8 keeps its own, as the engine has no static FP8 method without them."""
-    return without_input_scales(model, (name for name, m in model.matrices.items() if isinstance(m.format, Nvfp4)))
+    """Drop NVFP4's input scales; in a model with no NVFP4, any. Beside NVFP4, FP8 needs its own to stay quantized."""
+    fp4 = [name for name, matrix in model.matrices.items() if isinstance(matrix.format, Nvfp4)]
+    return without_input_scales(model, fp4 or [name for name, matrix in model.matrices.items() if matrix.input_scale])
 
 
 def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:

@@ -4,19 +4,23 @@ from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
 
+from ckptfix.codes import CODES
 from ckptfix.context import Context
 from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.interface import Verdict
-from ckptfix.findings import Finding, finding
+from ckptfix.findings import Finding, errors, finding
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
+from ckptfix.storage.checkpoint import CONFIG
 from ckptfix.transforms.block_scales import for_marlin
 from ckptfix.transforms.padding import unpadded
 from ckptfix.validators import scale_sets
 from ckptfix.validators.experts import check_copies, check_unquantized
+from ckptfix.validators.holes import check_holes
 from ckptfix.validators.kv_cache import check_kv_cache
 from ckptfix.validators.labels import check_labels
 from ckptfix.validators.side_files import check_stop_tokens
+from ckptfix.validators.tokenizer import check_encodings, check_stop_token_range
 from ckptfix.validators.values import Faults, check_padding, scan_values
 
 
@@ -35,12 +39,24 @@ class FileChecks:
     def findings(self) -> list[Finding]:
         return [*self.structure, *(item for items in self.values.values() for item in items), *self.side_scales]
 
+    @property
+    def damage(self) -> list[Finding]:
+        """The errors with which the model, even as ckptfix reads it, is not the one that was meant."""
+        return [
+            item
+            for item in errors(self.findings)
+            if CODES[item.code].repair != "automatic" or item.code == "scale-inverted"
+        ]
+
 
 def check_files(reading: Reading, context: Context, known_finite: Container[str] = (), scan: bool = True) -> FileChecks:
     """Run those checks. Tensors in `known_finite` are not scanned for NaN, and without `scan` only scalars are read."""
     model, family = reading.model, reading.model.architecture.family
     structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents, family)]
     structure += [*scale_sets.check_act_order(model), *scale_sets.check_input_factors(model), *check_unquantized(model)]
+    structure += check_stop_token_range(reading)
+    if (source := reading.checkpoint.source) and source.path(CONFIG):
+        structure += check_encodings(source)
     side_scales = [item for _, item in scale_sets.check_input_scales(model)]
     side_scales += check_kv_cache(model)
     if model.has_data:
@@ -50,6 +66,7 @@ def check_files(reading: Reading, context: Context, known_finite: Container[str]
         return FileChecks(structure, {}, side_scales)
     for expert_group in model.architecture.expert_groups:
         structure += check_copies(model, expert_group, known_finite)
+    structure += check_holes(reading, context.team, known_finite)
     if original is not model:
         structure += check_padding(model, original)
     return FileChecks(

@@ -125,9 +125,18 @@ class Lines:
         in_all = math.sqrt(2 * float(np.sum(self.energy * np.square(excess))) / total) - 2 * chance
         return in_most / usual, in_all / usual
 
+    def spread_beyond_rounding(self, window: int) -> tuple[float, float]:
+        """The spread among the strong lines. Where most are dead units, the few left set their groups' scales or
+        just miss doing so, and rounding moves those two kinds of slope apart by up to their share of noise.
+        """
+        strong = self.strong(window)
+        in_most, in_all = strong.spread_of_factors()
+        weak_share = 1 - strong.energy.size / self.energy.size
+        return in_most - weak_share * median(strong.residuals() / strong.energy), in_all
+
     def are_uneven(self, window: int) -> bool:
         """Whether the lines have factors of their own, as they do where smoothing reached only one side."""
-        in_most, in_all = self.strong(window).spread_of_factors()
+        in_most, in_all = self.spread_beyond_rounding(window)
         return in_most > MOST_SPREAD_IN_MOST_LINES or in_all > MOST_SPREAD
 
 

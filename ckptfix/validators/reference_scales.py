@@ -7,7 +7,6 @@ import numpy as np
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import from_float32, is_usable_scale, to_float32
 from ckptfix.models.model import Model
-from ckptfix.remedies import by_verifying
 from ckptfix.storage.numeric import floats, scalar
 from ckptfix.validators.difference import Difference
 from ckptfix.validators.kv_cache import is_uninitialized
@@ -15,11 +14,9 @@ from ckptfix.validators.lines import median
 
 _ROUNDING = 0.01
 # Two calibrations of one model see other outliers, so only a large factor says anything.
-MOST_BETWEEN_CALIBRATIONS = 8.0
+MOST_BETWEEN_CALIBRATIONS, _MOST_ON_THE_SAME_WEIGHTS = 8.0, 4.0
 _MOST_OF_SPREAD_LOST = 0.03
-_CALIBRATED_APART = (
-    "Input or KV scales are far from the reference's, which was calibrated separately, so either may be the right one."
-)
+_CALIBRATED_APART = "Input or KV scales differ from the reference's, by no more than another calibration explains."
 
 
 def scale_ratios(model: Model, reference: Model) -> dict[str, float]:
@@ -40,22 +37,26 @@ def scale_ratios(model: Model, reference: Model) -> dict[str, float]:
 
 
 def check_scales(model: Model, reference: Model, differences: list[Difference]) -> Iterator[Finding]:
-    """Report input and KV scales that differ. Where the weights are equal too, it was one calibration, and an error."""
+    """Report input and KV scales that differ: at all in one calibration, or by more than two calibrations do."""
     ratios = scale_ratios(model, reference)
     values = np.array(list(ratios.values()))
     errors = np.array([item.relative_error for item in differences if item.is_matrix])
     has_one_ratio = bool(ratios) and np.isclose(values, median(values), rtol=1e-4).mean() >= 0.5
-    if has_one_ratio and median(errors) < _ROUNDING:
-        yield from (finding("scales-differ", name) for name, ratio in ratios.items() if abs(ratio - 1) > _ROUNDING)
-    elif far := [name for name, ratio in ratios.items() if max(ratio, 1 / ratio) > MOST_BETWEEN_CALIBRATIONS]:
-        fix = by_verifying("To hold them to real activations, run ckptfix verify with --forward.", "--forward")
-        yield finding("scales-differ", far, _CALIBRATED_APART, severity="warning", fix=fix)
+    has_same_weights = median(errors) < _ROUNDING
+    differing = {name: max(ratio, 1 / ratio) for name, ratio in ratios.items() if abs(ratio - 1) > _ROUNDING}
+    most = _MOST_ON_THE_SAME_WEIGHTS if has_same_weights else MOST_BETWEEN_CALIBRATIONS
+    if has_one_ratio and has_same_weights:
+        yield from (finding("scales-differ", name) for name in differing)
+    elif far := [name for name, factor in differing.items() if factor > most]:
+        detail = f"Input or KV scales are over {most:g} times the reference's, or under 1/{most:g} of them."
+        yield finding("scales-differ", far, f"{detail} Two calibrations of one model do not differ so much.")
+    elif has_same_weights and differing:
+        fix = "If it was calibrated again, nothing: the forward pass holds them to real activations."
+        yield finding("scales-differ", differing, _CALIBRATED_APART, severity="warning", fix=fix)
     if model.kv_cache == "fp8" and not model.kv_scales and not is_uninitialized(reference):
         lost = [scale.origin for scale in reference.kv_scales.values() if scalar(scale) != 1]
         detail = "The reference has calibrated KV scales, and this FP8 cache has none, which means scales of 1."
-        fix = by_verifying(
-            "To see whether 1 suits the real keys and values, run ckptfix verify with --forward.", "--forward"
-        )
+        fix = "Export it again with its scales, unless the forward pass finds that 1 suits the keys and values."
         yield from (finding("scales-differ", name, detail, severity="warning", fix=fix) for name in lost)
 
 

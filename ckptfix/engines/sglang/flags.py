@@ -16,7 +16,7 @@ GRAMMAR = Grammar(
     ),
     counts=(
         *(EP_SIZE, "--pipeline-parallel-size", "--attn-dp-size", "--context-length", "--max-running-requests"),
-        *("--max-total-tokens", "--chunked-prefill-size", "--max-mamba-cache-size", "--port"),
+        *("--max-total-tokens", "--chunked-prefill-size", "--max-mamba-cache-size", "--port", "--node-rank"),
     ),
     read_count=lambda text: as_count(text, _SUFFIXES),
     numbers=("--cpu-offload-gb", "--mamba-full-memory-ratio"),
@@ -24,14 +24,14 @@ GRAMMAR = Grammar(
     switches=(
         *("--trust-remote-code", "--skip-tokenizer-init", "--disable-radix-cache", "--disable-hybrid-swa-memory"),
         *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--enable-lora", "--enable-eplb"),
-        *("--enable-unified-memory", "--enable-paged-experts"),
+        *("--enable-unified-memory", "--enable-paged-experts", "--grpc-mode"),
     ),
     texts=(
         *("--dtype", "--kv-cache-dtype", "--quantization", "--mamba-ssm-dtype", "--moe-a2a-backend"),
         *("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend", "--fp4-gemm-backend"),
         *("--cuda-graph-backend-decode", "--cuda-graph-backend-prefill", "--revision", "--tokenizer-path"),
         *("--chat-template", "--served-model-name", "--reasoning-parser", "--tool-call-parser", "--host"),
-        *("--ssl-certfile", "--api-key"),
+        *("--ssl-certfile", "--api-key", "--load-format", "--warmups"),
     ),
     aliases={
         "--model": "--model-path",

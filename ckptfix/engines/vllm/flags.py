@@ -17,6 +17,7 @@ GRAMMAR = Grammar(
     not_judged=(
         *("--hf-overrides", "--hf-config-path", "--quantization-config", "--speculative-config", "--enable-lora"),
         *("--enable-eplb", "--decode-context-parallel-size", "--prefill-context-parallel-size", "--model-impl"),
+        *("--config-format", "--runner", "--convert", "--generation-config", "--override-generation-config"),
     ),
     counts=(
         *("--pipeline-parallel-size", "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"),
@@ -28,13 +29,13 @@ GRAMMAR = Grammar(
     switches=(
         *("--enable-expert-parallel", "--enforce-eager", "--trust-remote-code", "--skip-tokenizer-init", "--headless"),
         *("--enable-prefix-caching", "--enable-mamba-cache-stochastic-rounding", "--enable-auto-tool-choice"),
-        *("--enable-lora", "--enable-eplb", "--enable-extensible-kv-cache"),
+        *("--enable-lora", "--enable-eplb", "--enable-extensible-kv-cache", "--grpc"),
     ),
     texts=(
         *("--dtype", "--kv-cache-dtype", "--quantization", "--mamba-ssm-cache-dtype", "--linear-backend"),
-        *("--attention-backend", "--all2all-backend", "--kernel-config", "--attention-config"),
+        *("--attention-backend", "--all2all-backend", "--kernel-config", "--attention-config", "--logprobs-mode"),
         *("--revision", "--tokenizer", "--chat-template", "--served-model-name", "--reasoning-parser"),
-        *("--tool-call-parser", "--host", "--uds", "--ssl-certfile", "--api-key"),
+        *("--tool-call-parser", "--host", "--uds", "--ssl-certfile", "--api-key", "--load-format"),
     ),
     aliases={
         "-tp": "--tensor-parallel-size",

@@ -9,6 +9,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.layers import Call, attention_sizes, causal_mask, sliding_window
+from ckptfix.storage import limits
 from ckptfix.storage.documents import Document
 
 _ROPE_KEYS = (
@@ -35,7 +36,7 @@ class GptOssLayers:
             },
             **{key: settings[key] for key in ("num_experts_per_tok", "layer_types")},
             sliding_window=sliding_window(settings["sliding_window"]),
-            max_position_embeddings=architecture.number("max_position_embeddings", 131072, most=1 << 40),
+            max_position_embeddings=architecture.number("max_position_embeddings", 131072, most=limits.POSITIONS),
             rope_parameters=rope,
         )
         self.rotary = gpt_oss.GptOssRotaryEmbedding(self.config)

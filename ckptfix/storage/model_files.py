@@ -1,0 +1,77 @@
+"""Which of a folder's files belong to the model. An output is often published, so it gets no others."""
+
+import re
+from pathlib import Path
+
+from ckptfix.storage import limits
+from ckptfix.storage.checkpoint import CONFIG, MANIFEST, MODEL_CARD, ORDER_FILE
+from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source
+
+_KNOWN = re.compile(
+    rf"""
+    .+\.safetensors(\.index\.json)? | {MANIFEST} | {ORDER_FILE} | {MODEL_CARD}
+    | ((generation|tokenizer|(pre|image_|video_pre|audio_)?processor|hf_quant|quantize|quantization)_)?config\.json
+    | (tokenizer|vocab|tekken|added_tokens|special_tokens_map|chat_template|params|dtypes)\.json
+    | (vocab|merges)\.txt | tokenizer\.model(\.v\d+)? | [\w.-]+\.(model|tiktoken)
+    | ({TEMPLATE_FOLDER}/)?[^/]+\.jinja2?
+    | recipe\.yaml | quant_log\.csv
+    | (modeling|configuration|tokenization|\w*processing)_\w+\.py | \w+_parser\w*\.py
+    | (?i:(licen[cs]e|notice|copying|(usage|use)_policy)([-_]\w+)*(\.(md|txt|pdf))?)
+    | (?i:(bias|explainability|privacy|safety)\.md)
+    """,
+    re.VERBOSE,
+)
+_SHOWN_BY_A_CARD = (".md", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".pdf")
+# A class in an auto_map, as "module.Class"; and a neighbour in Python, as `from .module` or `from . import module`.
+_MODULE_IN_JSON = re.compile(r'"(\w+)\.\w+"')
+_MODULE_IN_PYTHON = re.compile(r"^\s*(?:from\s+\.\s+import\s+|from\s+\.?|import\s+\.?)(\w+)", re.MULTILINE)
+
+
+def _text(source: Source, file: str) -> str:
+    return source.read(file, 0, min(source.sizes[file], limits.JSON_BYTES)).decode(errors="replace")
+
+
+def _is_in_a_model_folder(link: Path) -> bool:
+    """Whether the link stands for the file of that name in another model, as a borrowed tokenizer does."""
+    target = link.parent / link.readlink()
+    return target.name == link.name and any((target.parent / name).is_file() for name in (CONFIG, "tokenizer.json"))
+
+
+def _leading_outside(folder: Folder) -> set[str]:
+    """List the links that lead away from the model. In a Hub cache, all its files link into one folder of blobs."""
+    weights = [file for file in folder.sizes if file == CONFIG or file.endswith(".safetensors")]
+    homes = {folder.path(file).resolve().parent for file in weights}
+    root = folder.root.resolve()
+    if root.parent.name == "snapshots":
+        homes.add(root.parent.parent / "blobs")
+
+    def leads_outside(path: Path) -> bool:
+        target = path.resolve()
+        if target.is_relative_to(root):  # A known name must not bring a private file along.
+            return target.parent == root and not _KNOWN.fullmatch(target.name)
+        return target.parent not in homes and not (path.is_symlink() and _is_in_a_model_folder(path))
+
+    return {file for file in folder.sizes if file not in weights and leads_outside(folder.path(file))}
+
+
+def _imported_code(source: Source, known: set[str], present: set[str]) -> set[str]:
+    """Return the Python files that the configs name, and those that they import in turn."""
+    unclaimed = {file for file in present - known if file.endswith(".py")}
+    unread = [file for file in known if file.endswith(("config.json", ".py"))]
+    found: set[str] = set()
+    while unread and unclaimed - found:
+        file = unread.pop()
+        pattern = _MODULE_IN_PYTHON if file.endswith(".py") else _MODULE_IN_JSON
+        named = {f"{module}.py" for module in pattern.findall(_text(source, file))} & unclaimed - found
+        found |= named
+        unread += named
+    return found
+
+
+def model_files(source: Source) -> set[str]:
+    """Return the weights, configs, tokenizer, custom code, licence and model card, with the pages that it shows."""
+    present = set(source.sizes) - (_leading_outside(source) if isinstance(source, Folder) else set())
+    known = set(filter(_KNOWN.fullmatch, present))
+    pages = {file for file in present - known if file.lower().endswith(_SHOWN_BY_A_CARD)}
+    card = _text(source, MODEL_CARD) if pages and MODEL_CARD in known else ""
+    return known | {page for page in pages if page in card} | _imported_code(source, known, present)

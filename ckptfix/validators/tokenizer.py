@@ -1,0 +1,138 @@
+"""Whether the tokenizer, the stop tokens and the chat template parse, and fit the model's vocabulary."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ckptfix.findings import Finding, Refusal, finding
+from ckptfix.mappers.reading import Reading
+from ckptfix.storage.checkpoint import CONFIG, GENERATION_CONFIG, MANIFEST, odd_encoding, read_document
+from ckptfix.storage.documents import section, whole_number
+from ckptfix.storage.model_files import model_files
+from ckptfix.storage.sources import TEMPLATE_FOLDER, Source
+from ckptfix.validators.side_files import TEMPLATES, TOKENIZER_CONFIG, TOKENIZER_FILES, stop_tokens, usable_files
+
+TOKENIZER = "tokenizer.json"
+# transformers adds {% generation %} to Jinja. It compiles as an `if` does.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+
+
+def text_of(source: Source, file: str) -> str:
+    """Read a side file in whatever encoding it has."""
+    return source.read(file, 0, source.sizes[file]).decode(odd_encoding(source, file) or "utf-8", "replace")
+
+
+def _parse_tokenizer(source: Source) -> Any:
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_str(text_of(source, TOKENIZER))
+
+
+def read_tokenizer(source: Source) -> Any:
+    """Return the checkpoint's tokenizer.json, parsed, or None if it has none that parses."""
+    try:
+        return _parse_tokenizer(source) if TOKENIZER in source.sizes else None
+    except Exception:  # The library raises nothing narrower.
+        return None
+
+
+def _vocabulary(reading: Reading) -> int | None:
+    model = reading.model
+    rows = [model.matrices[slot.name].shape[0] for slot in model.slots("embedding")]
+    return whole_number(model.config.get("vocab_size")) or max(rows, default=None)
+
+
+def _check_tokenizer(reading: Reading, source: Source) -> Iterator[Finding]:
+    vocabulary = _vocabulary(reading)
+    try:
+        tokenizer = _parse_tokenizer(source)
+    except OSError:
+        raise
+    except Exception as error:
+        yield finding("tokenizer-invalid", TOKENIZER, f"The tokenizer does not parse: {str(error)[:150]}.")
+        return
+    beyond = [number for number in tokenizer.get_vocab().values() if vocabulary and number >= vocabulary]
+    if beyond:
+        detail = f"The tokenizer has ids up to {max(beyond):,}, and the model has {vocabulary:,} tokens."
+        # A text-only model may keep the tokenizer of its multimodal sibling, with a token for images.
+        added = tokenizer.get_added_tokens_decoder()
+        is_known = reading.model.architecture.family.is_inferred and set(beyond) <= added.keys()
+        yield finding("tokenizer-too-large", TOKENIZER, detail, severity="warning" if is_known else None)
+
+
+def _templates(source: Source, files: list[str]) -> Iterator[tuple[str, Any]]:
+    """Yield each template that the engine would use, with its file. One in a file of its own overrules the config's."""
+    own = [file for file in files if file == TEMPLATES[0] or file.startswith(f"{TEMPLATE_FOLDER}/")]
+    yield from ((file, text_of(source, file)) for file in own)
+    for file in (TOKENIZER_CONFIG, TEMPLATES[1]):
+        template = file in files and TEMPLATES[0] not in own and read_document(source, file).get("chat_template")
+        if isinstance(template, list):
+            yield from ((file, section(entry).get("template")) for entry in template)
+        elif template:
+            yield file, template
+
+
+def _why_unusable(template: Any) -> str | None:
+    """The template is compiled, and never run."""
+    import jinja2
+    from jinja2 import nodes
+
+    if not isinstance(template, str):
+        return "it is not text"
+    plain = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", template)
+    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"], optimized=False)
+    try:
+        tree = environment.parse(plain)
+        reads_messages = any(name.name == "messages" for name in tree.find_all(nodes.Name))
+        environment.compile(tree, raw=True)
+    except (jinja2.TemplateSyntaxError, RecursionError) as error:
+        return f"it does not compile ({str(error).splitlines()[0][:150]})"
+    return None if reads_messages else "it never reads the messages"
+
+
+def _check_documents(source: Source, files: list[str]) -> list[Finding]:
+    found: list[Finding] = []
+    for file in files:
+        if file in TOKENIZER_FILES and file.endswith(".json") and file != TOKENIZER:
+            try:
+                read_document(source, file)
+            except Refusal as refusal:
+                found += refusal.findings
+    return found
+
+
+def check_tokenizer(reading: Reading, source: Source, quick: bool = False) -> Iterator[Finding]:
+    """Report the faults in the tokenizer's files, which are those of `source`. With `quick`, only in the small ones."""
+    files = sorted(usable_files(source))
+    if TOKENIZER in files and not quick:
+        yield from _check_tokenizer(reading, source)
+    if unreadable := _check_documents(
+        source, [file for file in files if not quick or file in (TOKENIZER_CONFIG, *TEMPLATES)]
+    ):
+        yield from unreadable
+        return
+    for file, template in _templates(source, files):
+        if reason := _why_unusable(template):
+            yield finding("chat-template-invalid", file, f"The chat template cannot be used: {reason}.")
+
+
+def _is_token(token: object, vocabulary: int) -> bool:
+    number = whole_number(token)
+    return number is not None and 0 <= number < vocabulary
+
+
+def check_stop_token_range(reading: Reading) -> Iterator[Finding]:
+    """Report stop tokens that the model can never write."""
+    documents, vocabulary = reading.checkpoint.documents, _vocabulary(reading)
+    tokens = stop_tokens(documents)
+    if vocabulary and (wrong := [token for token in tokens if not _is_token(token, vocabulary)]):
+        file = GENERATION_CONFIG if "eos_token_id" in documents.get(GENERATION_CONFIG, {}) else CONFIG
+        detail = f"eos_token_id has {ascii(wrong)[:80]}, and the model's tokens are 0 to {vocabulary - 1}."
+        yield finding("stop-token-invalid", (file, "eos_token_id"), detail)
+
+
+def check_encodings(source: Source) -> Iterator[Finding]:
+    """Report the JSON files that ckptfix reads and an engine does not."""
+    files = [file for file in sorted(model_files(source)) if file.endswith(".json") and file != MANIFEST]
+    if odd := [file for file in files if odd_encoding(source, file)]:
+        yield finding("json-encoding", odd)
