@@ -1,9 +1,12 @@
 """Convert and verify quantized gpt-oss and Nemotron checkpoints so that vLLM or SGLang serves them correctly."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
+# Not typing's: under `python -m`, the working folder is still on the path, and may be a checkpoint with a typing.py.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from ckptfix.findings import CkptfixError, Finding
     from ckptfix.operations.convert import convert
     from ckptfix.operations.inspect import inspect
@@ -12,7 +15,7 @@ if TYPE_CHECKING:
     from ckptfix.operations.verify import verify
     from ckptfix.reports import ConvertReport, InspectReport, ProbeReport, ServeReport, VerifyReport
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CkptfixError",
     "ConvertReport",
@@ -43,7 +46,7 @@ import_module("ckptfix.probe")
 globals().pop("probe", None)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     # vLLM imports this package in each of its processes to find the plugin, so nothing loads until it is used.
     for home, names in _HOMES.items():
         if name in names:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from ckptfix.findings import CkptfixError, EnvironmentFailure, environment_failures, finding, missing_extra
+from ckptfix.findings import CkptfixError, EnvironmentFailure, environment_failures, finding, missing_package
 from ckptfix.workers import Result, Team
 
 # A rank may wait as long as another takes to write its shards. A dead rank closes its sockets, which is seen at once.
@@ -30,7 +30,7 @@ class Ranks(Team):
         try:
             from torch import distributed
         except ImportError as error:
-            raise missing_extra("torch", "A job under torchrun") from error
+            raise missing_package(error) from error
         self._distributed = distributed
         with _lost_ranks():
             distributed.init_process_group("gloo", timeout=_PATIENCE)

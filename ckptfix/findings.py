@@ -120,11 +120,11 @@ def usage_error(option: str, detail: str, fix: Remedy | str | None = None) -> Us
     return UsageError(finding("usage", option, detail, fix=fix))
 
 
-def missing_extra(extra: str, purpose: str) -> EnvironmentFailure:
-    """Build the error for an optional package that is not installed."""
-    detail = f"{purpose} needs packages that are not installed."
-    fix = f"Run: {shlex.quote(sys.executable)} -m pip install 'ckptfix[{extra}]'"
-    return EnvironmentFailure(finding("extra-missing", f"ckptfix[{extra}]", detail, fix=fix))
+def missing_package(error: ImportError) -> EnvironmentFailure:
+    """Build the error for a dependency that an install with --no-deps has left out."""
+    package = (error.name or "transformers").partition(".")[0]
+    fix = f"Run: {shlex.quote(sys.executable)} -m pip install {package}"
+    return EnvironmentFailure(finding("extra-missing", package, fix=fix))
 
 
 @contextmanager

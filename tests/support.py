@@ -1,11 +1,14 @@
 """What the tests share: the corpus, the command line, and checkpoints edited through safetensors itself."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +16,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckptfix
-from ckptfix.forward import runner
+from ckptfix.cli import main
+from ckptfix.forward import choose_device, runner
 from ckptfix.forward.prompts import Prompts
 from ckptfix.operations.loading import load
 from ckptfix.progress import Progress
@@ -58,6 +62,9 @@ TRAINED = [
     "nemotron-trained-llmcompressor015-nvfp4-fp8kv",
 ]
 
+# For the tests of the other checks, which tokens would only slow.
+verify_files = partial(ckptfix.verify, forward=False)
+
 
 def shared(path):
     """A file of the maintainers' larger collection, which a clone does not have."""
@@ -99,9 +106,35 @@ def cli_command(*arguments):
 
 
 def run_cli(*arguments, env=None, **options):
+    """Run the program. A `verify` that runs tokens is forked, unless the test is about its process."""
+    runs_tokens = arguments[:1] == ("verify",) and not {"--quick", "--no-forward"} & set(arguments)
+    if (runs_tokens or "--forward" in arguments) and env is None and options.keys() <= {"cwd"}:
+        return run_forked(*arguments, **options)
     environment = {**os.environ, "COLUMNS": "80", **(env or {})}
     command = cli_command(*arguments)
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300, **options)
+
+
+def run_forked(*arguments, cwd=None, env=None):
+    """As `run_cli`, in a copy of this process, which saves the seconds that importing torch takes."""
+    choose_device("cpu")
+    with tempfile.TemporaryFile("w+") as printed, tempfile.TemporaryFile("w+") as log:
+
+        def run():
+            os.dup2(printed.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+            os.chdir(cwd or ".")
+            os.environ.update({"COLUMNS": "80", **(env or {})})
+            sys.argv = ["ckptfix", *map(str, arguments)]
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+            main()
+
+        process = multiprocessing.get_context("fork").Process(target=run)
+        process.start()
+        process.join()
+        printed.seek(0)
+        log.seek(0)
+        return subprocess.CompletedProcess(arguments, process.exitcode, printed.read(), log.read())
 
 
 def run_json(*arguments, **options):

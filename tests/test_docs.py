@@ -15,7 +15,7 @@ import yaml
 import ckptfix
 from ckptfix.cli.app import app
 from ckptfix.reports.codes_page import page
-from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, TRAINED_EXAMPLE, run_cli, run_json
+from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, TRAINED_EXAMPLE, run_forked, run_json
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = ROOT / "examples"
@@ -59,7 +59,7 @@ def test_the_commands_on_a_page_run_in_order_and_print_what_it_shows(path, workp
         if needs_engine or re.search(r"http://| org/", line):  # test_serve, test_probe and test_hub have servers.
             parse(arguments)
             continue
-        done = run_cli(*arguments, cwd=workplace, env={"PATH": ""})
+        done = run_forked(*arguments, cwd=workplace, env={"PATH": ""})
         assert done.returncode == ("# exits 1" in line or "\nFAILED" in (shown or "")), (line, done.stdout, done.stderr)
         if shown is not None:
             excerpts = re.split(r"^\.\.\.\n", shown, flags=re.MULTILINE)

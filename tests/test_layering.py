@@ -30,7 +30,7 @@ LAYERS = [
     {"validators"},
     {"reports"},
     {"forward", "targets"},
-    {"plugin", "probe"},
+    {"plugin", "probe", "serving"},
     {"operations"},
     {"cli"},
     {"__init__", "__main__", "precompile"},

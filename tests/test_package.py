@@ -45,9 +45,9 @@ def fresh_container(unpacked_wheel, tmp_path):
     return env | dict.fromkeys(("XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "CKPTFIX_CACHE_DIR"), "")
 
 
-def test_the_demo_compiles_nothing_in_a_fresh_container_and_prints_the_same(fresh_container, tmp_path):
+def test_a_small_job_compiles_nothing_in_a_fresh_container_and_prints_the_same(fresh_container, tmp_path):
     converting = run_cli("convert", TRAINED_EXAMPLE, "out", env=fresh_container, cwd=tmp_path)
-    arguments = ("verify", "out", "--reference", TRAINED_REFERENCE, "--json", "--report", "r.html")
+    arguments = ("verify", "out", "--reference", TRAINED_REFERENCE, "--no-forward", "--json", "--report", "r.html")
     cold, warm = (run_cli(*arguments, env=env, cwd=tmp_path) for env in (fresh_container, {}))
     assert (converting.returncode, cold.returncode) == (0, 0) and cold.stdout == warm.stdout
     assert " numpy\n" in cold.stderr and " numba\n" not in converting.stderr + cold.stderr
@@ -66,14 +66,12 @@ def test_kernels_are_cached_where_neither_the_install_nor_the_home_folder_is_wri
     assert compiles()
 
 
-def test_a_missing_extra_gives_the_command_that_installs_it():
+def test_a_missing_package_gives_the_command_that_installs_it():
     script = "import sys, ckptfix.cli; sys.modules['transformers'] = None; ckptfix.cli.main()"
     done = subprocess.run(
         [sys.executable, "-c", script, "verify", EXAMPLE, "--forward"], capture_output=True, text=True
     )
-    assert done.returncode == 3 and f"{sys.executable} -m pip install 'ckptfix[forward]'" in " ".join(
-        done.stderr.split()
-    )
+    assert done.returncode == 3 and f"{sys.executable} -m pip install transformers" in " ".join(done.stderr.split())
 
 
 @pytest.mark.parametrize("first", ["import ckptfix.probe.client", "import ckptfix", "from ckptfix import probe"])

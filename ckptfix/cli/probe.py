@@ -21,13 +21,7 @@ An API key is read from CKPTFIX_API_KEY or VLLM_API_KEY."""
 
 def show_agreement(screen: Screen, agreement: ServerAgreement, positions: int) -> None:
     """Print the server's distances from the checkpoint's weights, beside their limits."""
-    figures = (
-        ("median", agreement.median_distance, agreement.median_limit),
-        ("85th percentile", agreement.tail_distance, agreement.tail_limit),
-        ("worst stretch", agreement.stretch_distance, agreement.stretch_limit),
-        ("generating", agreement.decode_distance, agreement.decode_limit),
-    )
-    measured = [(name, found, limit) for name, found, limit in figures if found is not None and limit is not None]
+    measured = agreement.figures()
     screen.line()
     screen.line(
         ("Against the checkpoint's weights", "bold"),
@@ -85,6 +79,7 @@ def command(
     device: options.Device = None,
     prompts: options.Prompts = None,
     workers: options.Workers = None,
+    report: options.Page = None,
     as_json: options.Json = False,
 ) -> None:
     """Check that a running server gives the checkpoint's numbers."""
@@ -105,5 +100,6 @@ def command(
         device=device,
         prompts=prompts,
         workers=workers,
+        report=report,
     )
     emit(result, as_json, _show)

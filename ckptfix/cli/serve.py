@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ckptfix.cli import options
+from ckptfix.cli.forward_view import show_forward
 from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, print_json
 from ckptfix.cli.probe import show_agreement
@@ -12,12 +13,13 @@ from ckptfix.cli.serving_view import show_memory, show_suggestions
 from ckptfix.cli.streams import keep_output_from_children
 from ckptfix.context import HOST
 from ckptfix.reports import ServeReport
+from ckptfix.reports.behaviour import UNDECIDED
 from ckptfix.reports.words import describe_deployment, tally
 
 EXAMPLES = """\b
 Examples:
   ckptfix serve ./export -- --port 8000
-  ckptfix serve org/model --cache /models/cache --probe -- -tp 2
+  ckptfix serve org/model --cache /models/cache --strict -- -tp 2
   ckptfix serve ./export --dry-run -- --max-model-len 8192"""
 
 
@@ -34,6 +36,7 @@ def _show_start(screen: Screen, report: ServeReport) -> None:
     screen.paragraph(describe_deployment(report.deployment), "Deployment  ")
     screen.paragraph(_describe_checkpoint(report), "Serving     ")
     show_memory(screen, report)
+    show_forward(screen, report.forward)
     screen.findings(item for item in report.findings if item.code != "plugin-needed")
     screen.not_checked(report)
     if not report.ok:
@@ -48,23 +51,26 @@ def _show_start(screen: Screen, report: ServeReport) -> None:
 
 
 def _show_outcome(screen: Screen, report: ServeReport) -> None:
-    if report.probe is None:
+    probe = report.probe
+    if probe is None:
         screen.findings(item for item in report.findings if item.code == "engine-stopped")
         return
-    if report.probe.agreement:
-        show_agreement(screen, report.probe.agreement, report.probe.positions)
-    screen.findings(report.probe.findings)
-    if report.probe.ok:
-        screen.verdict(True, f"OK: the server at {report.probe.url} gives the checkpoint's numbers.")
+    if probe.agreement:
+        show_agreement(screen, probe.agreement, probe.positions)
+    screen.findings(probe.findings)
+    if not report.ok:
+        screen.verdict(False, f"FAILED: {tally(probe)}. The server was stopped.")
+    elif UNDECIDED in probe.not_checked:
+        screen.verdict(False, f"NOT CHECKED: the probe could not tell. The server at {probe.url} now takes clients.")
     else:
-        screen.verdict(False, f"FAILED: {tally(report.probe)}. The server was stopped.")
+        screen.verdict(True, f"OK: the server at {probe.url} gives the checkpoint's numbers, and now takes clients.")
 
 
 class _Announcer:
     """Prints the report as the engine starts and once it is probed; or, as JSON, once, when that is complete."""
 
-    def __init__(self, as_json: bool, probes: bool) -> None:
-        self.as_json, self.probes = as_json, probes
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
         self.has_started = self.is_complete = False
         if as_json:  # The engine inherits descriptor 1, and its log must not follow the JSON.
             keep_output_from_children()
@@ -73,7 +79,7 @@ class _Announcer:
         if self.is_complete:
             return
         HOST.get().progress.finish()
-        self.is_complete = self.has_started or not (self.probes and report.ok and not report.dry_run)
+        self.is_complete = not report.awaits_probe
         if not self.as_json:
             (_show_outcome if self.has_started else _show_start)(Screen(), report)
         elif self.is_complete:
@@ -87,12 +93,25 @@ def command(
     cache: Annotated[
         str | None, option("--cache", "DIR", "Where conversions are kept. Default: ~/.cache/ckptfix/models.")
     ] = None,
+    cache_size: Annotated[
+        str | None, option("--cache-size", "SIZE", "Over this, unused conversions are dropped. Default: 200GB.")
+    ] = None,
+    forward: options.Forward = None,
     probe: Annotated[
-        bool, option("--probe", None, "Check the server once it is up, and stop it if it is wrong.")
-    ] = False,
-    wait: Annotated[float, option("--wait", "SECONDS", "How long --probe waits for the server. Default: 3600.")] = 3600,
+        bool | None,
+        option("--probe/--no-probe", None, "Hold clients back until the server's numbers are right. Default: on."),
+    ] = None,
+    strict: options.Strict = False,
+    max_kl: options.MaxKl = None,
+    expected: Annotated[
+        str | None, option("--expected", "FILE", "Probe against what ckptfix probe --save wrote.")
+    ] = None,
+    report: options.Page = None,
+    wait: Annotated[
+        float, option("--wait", "SECONDS", "For the server, or for another replica's conversion. Default: 3600.")
+    ] = 3600,
     ready_file: Annotated[
-        str | None, option("--ready-file", "FILE", "Exists from when --probe has passed until the server ends.")
+        str | None, option("--ready-file", "FILE", "Exists from when the probe has passed until the server ends.")
     ] = None,
     device: options.Device = None,
     prompts: options.Prompts = None,
@@ -125,12 +144,18 @@ def command(
     """Run vllm serve or sglang serve, converting SRC first if it will not serve as it is."""
     from ckptfix.operations.serve import serve  # HTTP and TLS would slow the start of every other command.
 
-    announce = _Announcer(as_json, probe)
+    announce = _Announcer(as_json)
     result = serve(
         src,
         engine_flags=engine_flags or (),
         cache=cache,
+        cache_size=cache_size,
+        forward=forward,
         probe=probe,
+        strict=strict,
+        max_kl=max_kl,
+        expected=expected,
+        report=report,
         wait=wait,
         ready_file=ready_file,
         device=device,

@@ -146,7 +146,7 @@ FILES: tuple[Code, ...] = (
     Code(
         "chat-template-invalid",
         "error",
-        "The chat template does not compile, or never reads the messages.",
+        "The chat template does not compile.",
         "Every chat request fails, or loses its text.",
         _FROM_THE_ORIGINAL,
     ),

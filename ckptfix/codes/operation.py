@@ -150,9 +150,9 @@ OPERATION: tuple[Code, ...] = (
     Code(
         "extra-missing",
         "error",
-        "An optional package is not installed.",
+        "A package that ckptfix needs is not installed.",
         "",
-        "Install the extra that the message names.",
+        "Install it, or install ckptfix again with its dependencies.",
     ),
     Code(
         "engine-missing",
@@ -167,6 +167,13 @@ OPERATION: tuple[Code, ...] = (
         "The engine stopped before it could be probed.",
         "",
         "Read the engine's own log, above.",
+    ),
+    Code(
+        "ready-file-taken",
+        "error",
+        "The --ready-file exists, and is not one that an ended ckptfix left.",
+        "",
+        "Name another file, or delete this one; ckptfix never replaces what it did not write.",
     ),
     Code(
         "remote-code-needed",

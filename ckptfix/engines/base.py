@@ -14,7 +14,7 @@ from ckptfix.engines.shortage import Shortage
 from ckptfix.engines.trial import Trial
 from ckptfix.engines.unknowns import Release, unknown_gpu, unknown_release
 from ckptfix.engines.workaround import choosing_backend, setting
-from ckptfix.findings import Finding, finding, fold, usage_error
+from ckptfix.findings import Finding, finding, fold
 from ckptfix.models.model import Model
 from ckptfix.remedies import Flags, as_argument, flags_of
 from ckptfix.secrecy import shown_command
@@ -22,6 +22,7 @@ from ckptfix.storage.documents import section
 from ckptfix.storage.sources import Place
 
 _PLAIN_LOAD_FORMATS = (None, "hf", "safetensors")
+_IMITATED_CACHES = (None, "bf16", "bfloat16", "float16", "fp8", "fp8_e4m3")
 _LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -36,6 +37,8 @@ class BaseEngine(Engine):
     kernel_flags: tuple[str, ...]
     """The flags that name other kernels, of which only the known faults are judged."""
     weights_rule: Shortage
+    overrides_flag: str
+    """The flag that changes settings of config.json."""
     default_port: int
     unprobed_flags: tuple[str, ...]
     """With any of these, the server does not answer plain HTTP on its port."""
@@ -163,17 +166,37 @@ class BaseEngine(Engine):
         is_named = flags.has(deployment.engine_flags, "--served-model-name")
         return [] if is_named else ["--served-model-name", as_argument(name)]
 
-    def endpoint(self, deployment: Deployment) -> Endpoint:
-        given = deployment.engine_flags
+    def obstacle_to_probing(self, given: EngineFlags) -> str | None:
+        """Say which flag keeps the probe from asking the server, if one does."""
         for name in self.unprobed_flags:
             if flags.has(given, name):
-                detail = f"--probe asks over plain HTTP on this machine, which the engine's {name} rules out."
-                raise usage_error("--probe", detail, "Leave it out, and run ckptfix probe on the server's public URL.")
+                return f"it asks over plain HTTP on this machine, which the engine's {name} rules out"
+        return None
+
+    def _overrides_positions(self, given: EngineFlags) -> bool:
+        """A longer context is the one common reason to override the config, and moves every number a little."""
+        overrides = [word for flag in given if flag.name == self.overrides_flag for word in flag.words or [flag.value]]
+        return any("rope_" in str(word) for word in overrides)
+
+    def _doubt(self, given: EngineFlags) -> str | None:
+        if self._overrides_positions(given):
+            return f"{self.overrides_flag} changes how positions are encoded"
+        if (cache := flags.choice(given, "--kv-cache-dtype")) not in _IMITATED_CACHES:
+            return f"the probe does not imitate --kv-cache-dtype {cache}"
+        if flags.choice(given, "--logprobs-mode") not in (None, "raw_logprobs"):
+            return "--logprobs-mode changes what the server reports"
+        return None
+
+    def endpoint(self, deployment: Deployment) -> Endpoint:
+        given = deployment.engine_flags
         host = flags.value_of(given, "--host") or ""
-        host = _LOOPBACK.get(host, host)
-        address = f"[{host}]" if ":" in host else host
+        has_port = not any(flags.has(given, name) for name in ("--uds", "--headless"))
         return Endpoint(
-            url=f"http://{address}:{flags.count(given, '--port') or self.default_port}",
+            host=_LOOPBACK.get(host, host),
+            port=(flags.count(given, "--port") or self.default_port) if has_port else None,
+            socket_path=flags.value_of(given, "--uds"),
             api_key=flags.value_of(given, "--api-key"),
             has_fp8_cache=(flags.choice(given, "--kv-cache-dtype") or "").startswith("fp8"),
+            obstacle=self.obstacle_to_probing(given),
+            doubt=self._doubt(given),
         )

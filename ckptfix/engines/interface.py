@@ -66,9 +66,24 @@ class Verdict:
 class Endpoint:
     """How to ask a server that is about to start."""
 
-    url: str
-    api_key: str | None
+    host: str
+    port: int | None
+    """None where it listens on no TCP port."""
+    socket_path: str | None = None
+    api_key: str | None = field(repr=False)
     has_fp8_cache: bool
+    obstacle: str | None
+    """Why the probe cannot ask it at all."""
+    doubt: str | None
+    """Why a right server may give other numbers than the checkpoint's."""
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
+
+HOLD_MODULE = "ckptfix_hold"
+"""The name under which a server's process finds `serving/hold.py`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,7 +226,10 @@ class Engine(Protocol):
         """Return the flags with which the server would parse the model's reasoning and tool calls."""
 
     def endpoint(self, deployment: Deployment) -> Endpoint:
-        """Return where the deployment's server will answer. Raises UsageError if the probe could not ask it."""
+        """Return where the deployment's server will answer."""
+
+    def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:
+        """Return the flags and variables with which the server runs HOLD_MODULE in front of its routes."""
 
     def describe_rules(self) -> list[RuleDescription]:
         """Describe every rule that `judge` applies."""

@@ -6,7 +6,7 @@ Only this file and those that make prompts can be imported without torch and tra
 import re
 from importlib import import_module
 
-from ckptfix.findings import EnvironmentFailure, finding, usage_error
+from ckptfix.findings import EnvironmentFailure, finding, missing_package, usage_error
 from ckptfix.models import known_families
 
 
@@ -24,6 +24,8 @@ def choose_device(name: str | None) -> str:
         for family in known_families():
             if family.layers_module:
                 import_module(family.layers_module)
+    except ModuleNotFoundError as error:
+        raise missing_package(error) from error
     except Exception as error:  # Its optional companions, such as kernels, break transformers in many ways.
         detail = f"torch or transformers cannot be imported ({type(error).__name__}: {str(error)[:200]})."
         fix = "Run: pip install --upgrade torch transformers"

@@ -215,7 +215,8 @@ class _SideBySide:
     def _judge_sublayers(self, outcome: Outcome) -> None:
         name = f"{self.ours.model.architecture.embedding}.weight"
         # No later part would show it, as each is given the reference's states.
-        if name in self.figures and (error := float(self.figures[name]["drift"].median())) > _LEAST_LIMIT:
+        limit = _noise_limit("embedding", [(name, self.ours.embedding)], [(name, self.theirs.embedding)])
+        if name in self.figures and (error := float(self.figures[name]["drift"].median())) > limit:
             outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}, by {error:.0%}.")
         for index, sublayer in enumerate(self.ours.sublayers):
             if sublayer.name in self.figures:

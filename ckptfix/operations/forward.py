@@ -23,6 +23,7 @@ from ckptfix.transforms.restore import restored
 from ckptfix.validators.kv_cache import is_uninitialized
 from ckptfix.validators.reference_shapes import check_architecture
 
+COULD_NOT_RUN = ("forward-failed", "extra-missing")
 NO_FORWARD = "whether the model makes sense, and its input scales fit real inputs: --no-forward runs no tokens"
 
 
@@ -67,7 +68,7 @@ def forward_options(
             raise usage_error(given[0], detail, "Leave one out.")
         return None
     check_device_name(device)
-    return ForwardOptions(device, read_prompts(prompts), max_kl, is_asked=bool(given))
+    return ForwardOptions(device, read_prompts(prompts), max_kl, is_asked=any(option != "--device" for option in given))
 
 
 @dataclass(frozen=True)
@@ -169,9 +170,9 @@ def _run(
     return ForwardCheck(summary, findings, _not_checked(model, prompts, reference is not None))
 
 
-def not_run(options: ForwardOptions, reason: str) -> ForwardCheck:
-    """Return the result of a forward pass that could not run."""
-    severity: Severity = "error" if options.is_asked else "warning"
+def not_run(options: ForwardOptions, reason: str, unasked: Severity = "info") -> ForwardCheck:
+    """Return the result of a forward pass that cannot run on this model: an error, if it was asked for."""
+    severity: Severity = "error" if options.is_asked else unasked
     item = finding("check-not-run", "--forward", f"The forward pass did not run: {reason}.", severity=severity)
     return ForwardCheck(None, [item], [f"the forward pass: {reason}"])
 
@@ -205,7 +206,7 @@ def check_forward(
     try:
         return context.team.lead(lambda: _run(original or reading, reference, sources, options, served, context))
     except (Refusal, EnvironmentFailure) as error:
-        if options.is_asked or error.findings[0].code != "forward-failed":
+        if options.is_asked or error.findings[0].code not in COULD_NOT_RUN:
             raise
         warnings = [replace(item, severity="warning") for item in error.findings]
         return ForwardCheck(None, warnings, ["the forward pass: it could not be run"])

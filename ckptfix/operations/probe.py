@@ -3,12 +3,18 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ckptfix.context import Context, working
 from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.engines.resolution import options_for_server, resolve_deployment
 from ckptfix.findings import Finding, Refusal, environment_failures, errors, finding, fold, usage_error
-from ckptfix.operations.options import gate_up_option
+from ckptfix.forward import choose_device
+from ckptfix.forward.prompts import choose_prompts, read_prompts
+from ckptfix.mappers.reading import Reading
+from ckptfix.operations.forward import why_tokens_cannot_run
+from ckptfix.operations.loading import load
+from ckptfix.operations.options import check_report_path, gate_up_option
 from ckptfix.probe.client import Client
 from ckptfix.probe.connection import Connection, ReplyNotFinite
 from ckptfix.probe.discovery import connect
@@ -16,10 +22,14 @@ from ckptfix.probe.expected import Expected, is_replaceable, read_expected, writ
 from ckptfix.probe.judgement import Setup, blamed, judge, judge_decoding
 from ckptfix.remedies import Invocation, flags_of
 from ckptfix.reports import ProbeReport
+from ckptfix.reports.page import write_page
 from ckptfix.storage.locating import locate, notes_on
 from ckptfix.storage.sources import PathLike, Source
 
-_LONGEST_WAIT = 7 * 86400
+if TYPE_CHECKING:
+    from ckptfix.forward.perplexity import Losses
+
+LONGEST_WAIT = 7 * 86400
 _DECODE_PROMPT, _DECODE_STEPS = 16, 32
 _FEWEST_POSITIONS, _MOST_TOKENS = 16, 8192
 _NOT_CHECKED = "long contexts and large batches, for which the server may choose other kernels"
@@ -36,8 +46,8 @@ def _check_roles(url: object, ckpt: object, save: object, expected: object) -> N
 
 
 def _check_seconds(option: str, value: float, least: float) -> None:
-    if not (isinstance(value, int | float) and least <= value <= _LONGEST_WAIT):
-        raise usage_error(option, f"{option} must be from {least:g} to {_LONGEST_WAIT} seconds.")
+    if not (isinstance(value, int | float) and least <= value <= LONGEST_WAIT):
+        raise usage_error(option, f"{option} must be from {least:g} to {LONGEST_WAIT} seconds.")
 
 
 def _check_save_path(path: Path) -> None:
@@ -58,39 +68,45 @@ def _setup(connection: Connection, gpu: str | None, moe_backend: str | None, kv_
     return Setup(engine_for(deployment), deployment, gpu_is_known=is_known, fp8_cache=cache.startswith("fp8"))
 
 
+def expected_of(
+    reading: Reading, sources: list[Source], entries: list[Any] | None, device: str | None, context: Context
+) -> tuple[Expected, "Losses"]:
+    """Compute what a server of this checkpoint should answer, with the tokenizer of the first source that has one."""
+    if reason := why_tokens_cannot_run(reading.model):
+        detail = f"{reason}, so it cannot compute what is right."
+        raise Refusal(finding("forward-failed", "model_type", detail, fix="Check the server's answers yourself."))
+    chosen = choose_device(device)
+    from ckptfix.probe.computing import compute_expected
+
+    tokens = choose_prompts(entries, sources, reading.model.architecture.number("vocab_size"), _MOST_TOKENS)
+    if sum(tokens.lengths) - len(tokens.ids) < _FEWEST_POSITIONS:
+        detail = f"The prompts have too few tokens to tell noise from a fault; give over {_FEWEST_POSITIONS}."
+        raise usage_error("--prompts", detail)
+    return compute_expected(reading.model, sources[-1].name, tokens, chosen, context.team, context.progress)
+
+
 def _compute(
     source: Source, gate_up: str | None, device: str | None, prompts: PathLike | None, context: Context
 ) -> tuple[Expected, float | None, list[Finding]]:
     """The expected values, the perplexity, and what that says of the checkpoint itself."""
-    from ckptfix.forward import choose_device
-    from ckptfix.forward.prompts import choose_prompts, read_prompts
-    from ckptfix.operations.loading import load
-
     order, entries = gate_up_option(gate_up, "--source-gate-up"), read_prompts(prompts)
     chosen = choose_device(device)
     from ckptfix.forward.garbage import Judge
     from ckptfix.forward.outcome import Setting
     from ckptfix.forward.runner import computing
-    from ckptfix.probe.computing import compute_expected
 
     folder = source.download()
     reading = load(folder, order)
-    if (family := reading.model.architecture.family).layers_module is None:
-        detail = f"ckptfix does not know how {family.title}'s layers run, so it cannot compute what is right."
-        raise Refusal(finding("forward-failed", "model_type", detail, fix="Check the server's answers yourself."))
+    expected, losses = expected_of(reading, [folder], entries, chosen, context)
     vocabulary = reading.model.architecture.number("vocab_size")
-    tokens = choose_prompts(entries, [folder], vocabulary, _MOST_TOKENS)
-    if sum(tokens.lengths) - len(tokens.ids) < _FEWEST_POSITIONS:
-        detail = f"The prompts have too few tokens to tell noise from a fault; give over {_FEWEST_POSITIONS}."
-        raise usage_error("--prompts", detail)
-    expected, losses = compute_expected(reading.model, source.name, tokens, chosen, context.team, context.progress)
-    built_in = tokens if entries is None else choose_prompts(None, [folder], vocabulary)
+    built_in = losses.prompts if entries is None else choose_prompts(None, [folder], vocabulary)
     with computing(context.team):
         findings = Judge(reading, built_in, Setting(chosen, context.team, context.progress)).alone(losses)
     return expected, losses.perplexity(), findings
 
 
-def _examine(report: ProbeReport, client: Client, expected: Expected, setup: Setup) -> ProbeReport:
+def examine_server(report: ProbeReport, client: Client, expected: Expected, setup: Setup) -> ProbeReport:
+    """Ask the server, and return the report with its verdict."""
     url = client.connection.url
     report = replace(
         report, model=client.connection.quoted(client.model), engine=client.engine, server_version=client.version()
@@ -132,6 +148,7 @@ def probe(
     prompts: PathLike | None = None,
     workers: int | None = None,
     api_key: str | None = None,
+    report: PathLike | None = None,
 ) -> ProbeReport:
     """Check the server at `url` against `ckpt` or the file `expected`, with the options of `ckptfix probe`.
 
@@ -151,7 +168,8 @@ def probe(
     with working(ckpt or expected, workers) as context:
         source = None if ckpt is None else locate(ckpt)
         address = connection.url if connection else None
-        report = ProbeReport(ok=False, checkpoint=source.name if source else "", url=address)
+        result = ProbeReport(ok=False, checkpoint=source.name if source else "", url=address)
+        check_report_path(report, source)
         if save is not None:
             _check_save_path(Path(save))
         if connection and source and not (wait or save):
@@ -159,25 +177,29 @@ def probe(
         try:
             if source:
                 values, perplexity, findings = _compute(source, source_gate_up, device, prompts, context)
-                report = replace(report, perplexity=perplexity, findings=fold(findings))
+                result = replace(result, perplexity=perplexity, findings=fold(findings))
             else:
                 values = read_expected(Path(expected or ""))
-            if errors(report.findings):  # A server that gave these numbers would be faithful, and of no use.
-                raise Refusal(*report.findings)
+            if errors(result.findings):  # A server that gave these numbers would be faithful, and of no use.
+                raise Refusal(*result.findings)
         except Refusal as refusal:
-            report = replace(report, findings=refusal.findings, not_checked=("any server: nothing says what is right",))
+            result = replace(result, findings=refusal.findings, not_checked=("any server: nothing says what is right",))
         else:
-            report = replace(report, checkpoint=values.checkpoint, positions=len(values.predictions))
+            result = replace(result, checkpoint=values.checkpoint, positions=len(values.predictions))
             if save is not None:
                 with environment_failures(save):
                     write_expected(values, Path(save))
-                report = replace(report, saved=os.fspath(save))
+                result = replace(result, saved=os.fspath(save))
             if connection and setup:
-                report = _examine(report, connect(connection, model, wait, context.progress), values, setup)
+                result = examine_server(result, connect(connection, model, wait, context.progress), values, setup)
             else:
-                report = replace(report, ok=True, not_checked=("any server: no URL was given",))
-    if source is None:  # The saved values name a checkpoint that may be on another machine.
-        return report
-    engine = options_for_server(report.engine, report.server_version)
-    flags = flags_of(**engine, gpu=gpu, moe_backend=moe_backend, source_gate_up=source_gate_up)
-    return report.extended(notes_on(source)).for_invocation(Invocation(source=source.name, shared_flags=flags))
+                result = replace(result, ok=True, not_checked=("any server: no URL was given",))
+        if source:  # Saved values name a checkpoint that may be on another machine.
+            engine = options_for_server(result.engine, result.server_version)
+            flags = flags_of(**engine, gpu=gpu, moe_backend=moe_backend, source_gate_up=source_gate_up)
+            result = result.extended(notes_on(source)).for_invocation(
+                Invocation(source=source.name, shared_flags=flags)
+            )
+        if report is not None:
+            write_page(result, Path(report))
+    return result

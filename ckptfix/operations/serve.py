@@ -1,46 +1,52 @@
-"""`ckptfix.serve`: judge a checkpoint for this machine, convert it only if it must be, and run the engine."""
+"""`ckptfix.serve`: convert a checkpoint if it must be, run tokens through it, start the engine, and probe that."""
 
 import os
 import shutil
 import sysconfig
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
+from threading import Event
 
-from ckptfix.context import Context, working
+from ckptfix.context import working
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.fleet import Launch
 from ckptfix.engines.gpus import card_named
+from ckptfix.engines.interface import Endpoint
 from ckptfix.engines.registry import engine_for
 from ckptfix.engines.resolution import present_card, resolve_deployment
-from ckptfix.findings import EnvironmentFailure, Refusal, environment_failures, finding, fold, usage_error
-from ckptfix.operations import supervision, verify
-from ckptfix.operations.cache import Cache
-from ckptfix.operations.convert import run_conversion
-from ckptfix.operations.gate import Gate, expected_values
+from ckptfix.findings import EnvironmentFailure, environment_failures, finding, usage_error
+from ckptfix.forward import check_device_name
+from ckptfix.forward.prompts import read_prompts
+from ckptfix.operations.before_start import TokenOptions, check_tokens
+from ckptfix.operations.cache import Cache, by_content
+from ckptfix.operations.forward import forward_options
+from ckptfix.operations.gate import Gate, wait_until_listening
 from ckptfix.operations.loading import with_weights
-from ckptfix.operations.options import as_words, check_min_cosine, conversion_options, invocation_of
-from ckptfix.operations.rehearsal import convert_command
+from ckptfix.operations.options import (
+    as_words,
+    check_min_cosine,
+    check_report_path,
+    conversion_options,
+    invocation_of,
+    other_models,
+)
+from ckptfix.operations.preparing import ServeRequest, prepare
+from ckptfix.operations.probe import LONGEST_WAIT
+from ckptfix.probe.expected import read_expected
 from ckptfix.remedies import flags_of
-from ckptfix.reports import ConvertReport, DeploymentReport, ServeReport
+from ckptfix.reports import DeploymentReport, ProbeReport, ServeReport
+from ckptfix.reports.page import write_page
+from ckptfix.secrecy import HIDDEN, shown_command
+from ckptfix.serving import supervision
+from ckptfix.serving.holding import holding_clients
+from ckptfix.serving.listeners import require_no_stranger
+from ckptfix.serving.ready_file import ReadyFile
 from ckptfix.storage.locating import locate
-from ckptfix.storage.sources import PathLike, Source
-from ckptfix.targets.options import Options
+from ckptfix.storage.sources import Folder, PathLike, Source
 
 Announce = Callable[[ServeReport], None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _ServeRequest:
-    source: Source
-    reference: Source | None
-    name: str
-    """The model as the user spelled it, which is what clients ask for."""
-    options: Options
-    deployment: Deployment
-    cache: Cache
-    dry_run: bool
 
 
 def _find_program(name: str) -> str:
@@ -48,54 +54,6 @@ def _find_program(name: str) -> str:
     if program := shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts")):
         return program
     raise EnvironmentFailure(finding("engine-missing", name))
-
-
-def _asks_for_conversion(options: Options) -> bool:
-    shaping = (options.gate_up, options.pad_hidden, options.pad_intermediate, options.weight_only, options.undo)
-    return options.to != "auto" or any(shaping)
-
-
-def _as_it_is(request: _ServeRequest, context: Context) -> DeploymentReport | None:
-    """Return the verdict on the source if it serves, under corrected flags. Its headers mostly say that it will not."""
-    options, report = request.options, None
-    for quick in (True,) if request.dry_run else (True, False):
-        checks = verify.VerifyRequest(
-            source=request.source,
-            reference=request.reference,
-            gate_up=options.source_gate_up,
-            quick=quick,
-            min_cosine=options.min_cosine,
-            ignore=options.ignore or [],
-            takes_corrections=True,
-        )
-        report, checked = verify.check(checks, request.deployment, context)
-        if checked and checked.fleet.engine.runs_unasked_code(checked.reading.model, request.deployment):
-            raise Refusal(finding("remote-code-needed", "auto_map"))
-        gains_side_files = any(item.code == "side-file-missing" and convert_command(item) for item in report.findings)
-        if not report.ok or gains_side_files or _asks_for_conversion(options):
-            return None
-    return report
-
-
-def _converted(request: _ServeRequest, context: Context) -> ConvertReport:
-    def convert_into(folder: Path, force: bool) -> ConvertReport:
-        return run_conversion(
-            request.source,
-            request.reference,
-            folder,
-            request.options,
-            request.deployment,
-            context,
-            force=force,
-            dry_run=request.dry_run,
-        )
-
-    own = request.cache.conversion(request.source, request.options, request.deployment)
-    for other in [] if own.exists() or request.dry_run else request.cache.others_like(own):
-        with suppress(OSError):
-            if (report := convert_into(other, force=False)).current:
-                return report
-    return convert_into(own, force=True)
 
 
 def _launch_here(report: DeploymentReport) -> Launch:
@@ -110,59 +68,125 @@ def _launch_here(report: DeploymentReport) -> Launch:
     return (named or alike)[0]
 
 
-def _prepare(request: _ServeRequest, context: Context) -> ServeReport:
-    """Settle what the engine will load, and its command."""
-    try:
-        verdict = _as_it_is(request, context) or _converted(request, context)
-    except Refusal as refusal:
-        verdict = DeploymentReport(ok=False, findings=refusal.findings, deployment=request.deployment)
-    shared = {item.name: getattr(verdict, item.name) for item in fields(DeploymentReport)}
-    report = ServeReport(**shared, source=request.source.name, dry_run=request.dry_run)
-    if not report.ok:
-        return report
-    if not report.fleet:
-        raise usage_error("--to", "The engine does not load that layout of this model.", "Leave out --to.")
-    report = replace(report, checkpoint=request.source.name)
-    if isinstance(verdict, ConvertReport):
-        report = replace(report, checkpoint=verdict.destination, target=verdict.target, converted=not verdict.current)
-    launch, engine = _launch_here(report), engine_for(request.deployment)
-    naming = [] if request.name in launch.serve[:3] else engine.naming_flags(request.deployment, request.name)
-    return replace(report, serve=[*launch.serve, *naming], serve_env=launch.serve_env, memory=launch.memory)
+def _as_started(deployment: Deployment, launch: Launch, command: list[str]) -> Deployment:
+    """Return the deployment on this machine's GPU, under the command that will run."""
+    here = next((card for card in deployment.on_each_card() if card.card.name == launch.gpu), deployment)
+    engine = engine_for(deployment)
+    given = engine.read_flags(command)
+    backend = engine.settings_in(given)["moe_backend"][1]
+    return replace(here, engine_flags=given, moe_backend=None if backend == "auto" else backend)
 
 
-def _supervise(
-    report: ServeReport, program: str, gate: Gate | None, ready_file: Path | None, announce: Announce
-) -> ServeReport:
-    with supervision.running(program, report.serve, report.serve_env) as engine:
-        if gate:
-            if (outcome := engine.outlived_by(gate.ask)) is None:
-                status = engine.status(None)
-                if engine.was_signalled:
-                    return replace(report, ok=status == 0, exit_code=status)
-                stopped = finding(
-                    "engine-stopped", report.serve[0], f"The engine ended with status {status}, unprobed."
-                )
-                return replace(report, ok=False, findings=fold([stopped, *report.findings]), exit_code=status)
-            probed = outcome.result()
-            report = replace(report, ok=probed.ok, probe=probed, findings=fold([*probed.findings, *report.findings]))
-            if not probed.ok:
+def _check_engine_flags(words: list[str], deployment: Deployment, source: Source, src: PathLike) -> None:
+    if any(HIDDEN in word for word in words):
+        detail = f"The engine's flags hold {HIDDEN}, which stands for a secret in a printed command."
+        raise usage_error("ENGINE FLAGS", detail, "Put the key or the password back in its place.")
+    if others := other_models(deployment, source.name, os.fspath(src)):
+        detail = f"The engine's flags name another model than SRC: {others[0][:200]}."
+        raise usage_error("--model", detail, "Give the model as SRC alone, and take it out of the flags or their file.")
+
+
+def _judged(report: ServeReport, strict: bool) -> ServeReport:
+    failing = ("error", "warning") if strict else ("error",)
+    ok = report.ok and not any(item.severity in failing for item in report.findings)
+    return replace(report, ok=ok, awaits_probe=report.awaits_probe and ok)
+
+
+def _safe_path(*sources: Source | None) -> dict[str, str]:
+    """The engines start Python with -m, which imports from the working folder."""
+    roots = [source.root.resolve() for source in sources if isinstance(source, Folder)]
+    return {"PYTHONSAFEPATH": "1"} if any(Path.cwd().is_relative_to(root) for root in roots) else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Start:
+    """All that it takes to run the engine as a child."""
+
+    program: str
+    command: list[str]
+    env: dict[str, str]
+    deployment: Deployment
+    endpoint: Endpoint
+    gate: Gate | None
+    ready: ReadyFile | None
+    wait: float
+    strict: bool
+
+
+def _supervise(start: _Start, report: ServeReport, announce: Announce) -> ServeReport:
+    """Run the engine until it ends. It gets its clients and its ready file only once it has passed any probe."""
+    with ExitStack() as stack:
+        command, env, hold = start.command, start.env, None
+        if start.gate:
+            hold = stack.enter_context(holding_clients())
+            hold_flags, hold_env = engine_for(start.deployment).holding(start.deployment)
+            command, env = [*command, *hold_flags], env | hold_env | hold.env
+        engine = stack.enter_context(
+            supervision.running(start.program, command, env, start.ready, hold.folder if hold else None)
+        )
+
+        def come_up(has_ended: Event) -> ProbeReport | None:
+            if start.gate and hold:
+                return start.gate.ask(hold, engine.pid, has_ended)
+            if start.ready:
+                wait_until_listening(start.endpoint, start.wait, engine.pid, has_ended)
+            return None
+
+        outcome = engine.outlived_by(come_up)
+        report = replace(report, awaits_probe=False)
+        if outcome is not None:
+            if (probed := outcome.result()) is not None:
+                report = replace(report, probe=probed).extended(probed.findings, probed.not_checked)
+                report = _judged(report, start.strict)
+            if not report.ok:
                 return report
-            announce(report)
-        try:
-            if ready_file:
-                ready_file.touch()
-            status = engine.status(None)
-        finally:
-            if ready_file:
-                ready_file.unlink(missing_ok=True)
-        return replace(report, ok=status == 0, exit_code=status)
+            if hold:
+                hold.let_clients_in()
+            engine.has_clients = True
+            if start.ready:
+                start.ready.create()
+            if probed is not None:
+                announce(report)
+        status = engine.status(None)
+    report = replace(report, ok=status == 0, exit_code=status)
+    if outcome is None and start.gate and not engine.was_signalled:
+        stopped = finding("engine-stopped", command[0], f"The engine ended with status {status}, unprobed.")
+        return replace(report, ok=False).extended([stopped])
+    return report
 
 
-def _check_probe_options(probe: bool, wait: float, **only_for_probe: object) -> None:
+def _token_options(
+    *,
+    forward: bool | None,
+    probe: bool | None,
+    max_kl: float | None,
+    expected: PathLike | None,
+    ready_file: PathLike | None,
+    device: str | None,
+    prompts: PathLike | None,
+    wait: float,
+    has_reference: bool,
+) -> TokenOptions:
     if not (isinstance(wait, int | float) and wait >= 0):
         raise usage_error("--wait", "--wait must be a number of seconds, 0 or more.")
-    for option in () if probe else flags_of(**only_for_probe):
-        raise usage_error(option, f"{option} needs --probe.")
+    for_probe = flags_of(expected=expected, ready_file=ready_file)
+    if forward is False:
+        for_probe |= flags_of(device=device, prompts=prompts)
+    if probe is False and for_probe:
+        option = next(iter(for_probe))
+        raise usage_error(option, f"{option} needs the probe, which --no-probe leaves out.", "Leave one out.")
+    check_device_name(device)
+    entries = read_prompts(prompts)
+    options = forward_options(forward=forward, max_kl=max_kl, has_reference=has_reference)
+    return TokenOptions(
+        forward=options and replace(options, device=device, prompts=entries),
+        probes=probe is not False,
+        is_probe_asked=bool(probe) or expected is not None,
+        expected=None if expected is None else read_expected(Path(expected)),
+        device=device,
+        prompts=entries,
+        wait=min(wait, LONGEST_WAIT),
+    )
 
 
 def serve(
@@ -170,7 +194,13 @@ def serve(
     *,
     engine_flags: str | Iterable[str] = (),
     cache: PathLike | None = None,
-    probe: bool = False,
+    cache_size: str | int | None = None,
+    forward: bool | None = None,
+    probe: bool | None = None,
+    strict: bool = False,
+    max_kl: float | None = None,
+    expected: PathLike | None = None,
+    report: PathLike | None = None,
     wait: float = 3600,
     ready_file: PathLike | None = None,
     device: str | None = None,
@@ -204,15 +234,16 @@ def serve(
 ) -> ServeReport:
     """Serve the checkpoint `src` until the engine ends, with the options of `ckptfix serve`.
 
+    The forward pass and the probe run unless they are false; where true, it is an error if they cannot.
     `announce` gets the report before the engine starts, and again once the probe has passed it. With
     `replace_process` and no probe, this process becomes the engine, and the call does not return.
     """
     settings = {"vllm": vllm, "sglang": sglang, "gpu": gpu, "gpu_memory": gpu_memory, "tp": tp, "dp": dp, "ep": ep}
     settings |= {"moe_backend": moe_backend, "no_plugin": no_plugin}
-    deployment = resolve_deployment(settings, as_words(engine_flags))
+    words = as_words(engine_flags)
+    deployment = resolve_deployment(settings, words)
     if not deployment.has_engine:
         raise usage_error("--vllm", "serve needs an engine, and --vllm is none.", "Leave it out.")
-    _check_probe_options(probe, wait, ready_file=ready_file, device=device, prompts=prompts)
     options = conversion_options(
         to=to,
         gate_up=gate_up,
@@ -227,50 +258,89 @@ def serve(
         max_shard_size=max_shard_size,
         link=link,
     )
-    engine, gate = engine_for(deployment), None
-    if probe:
-        engine.endpoint(deployment)  # A server that cannot be probed is refused before an hour of converting.
-    with working(src, workers) as context:
-        source = locate(src, "SRC", engine.revision(deployment.engine_flags))
-        other = None if reference is None else locate(reference, "REF")
-        check_min_cosine(min_cosine, with_weights(other) is not None)
-        name = source.place.name if source.place.revision else os.fspath(src)
-        request = _ServeRequest(
-            source=source,
-            reference=other,
-            name=name,
-            options=options,
-            deployment=deployment,
-            cache=Cache.at(cache),
-            dry_run=dry_run,
-        )
-        program = "" if dry_run else _find_program(engine.program)
-        own_flags = flags_of(cache=cache, probe=probe, ready_file=ready_file, device=device, prompts=prompts)
-        invocation = replace(invocation_of(source, other, options, deployment), serve_flags=own_flags)
-        report = _prepare(request, context).for_invocation(invocation)
-        if not report.ok or dry_run:
-            return report
-        if probe:
-            served = locate(report.checkpoint or "")
-            try:
-                expected = expected_values(served, request.cache, device, prompts, context)
-            except Refusal as refusal:
-                return replace(report, ok=False, findings=fold([*refusal.findings, *report.findings]))
-            started = replace(report.deployment, engine_flags=engine.read_flags(report.serve))
-            gate = Gate(
+    engine = engine_for(deployment)
+    ready = ReadyFile(Path(ready_file)) if ready_file else None
+
+    def publish(result: ServeReport) -> ServeReport:
+        if report is not None:
+            with environment_failures(report):
+                write_page(result, Path(report))
+        return result
+
+    def tell(result: ServeReport) -> None:
+        publish(result)
+        if announce:
+            announce(result)
+
+    with ExitStack() as held:
+        with working(src, workers) as context:
+            if ready and not dry_run:
+                ready.prepare()
+            source = locate(src, "SRC", engine.revision(deployment.engine_flags))
+            other = None if reference is None else locate(reference, "REF")
+            has_reference = with_weights(other) is not None
+            check_min_cosine(min_cosine, has_reference)
+            check_report_path(report, source, other)
+            _check_engine_flags(words, deployment, source, src)
+            tokens = _token_options(
+                forward=forward,
+                probe=probe,
+                max_kl=max_kl,
                 expected=expected,
-                endpoint=engine.endpoint(started),
-                deployment=started,
-                invocation=invocation_of(served, None, Options(), started),
+                ready_file=ready_file,
+                device=device,
+                prompts=prompts,
                 wait=wait,
+                has_reference=has_reference,
             )
-            gate.check_length(report.memory.context_length if report.memory else None)
-        if ready_file:
-            Path(ready_file).touch()  # A path that cannot be written is said now, and not once the server is up.
-            Path(ready_file).unlink()
-    announce = announce or (lambda report: None)
-    announce(report)
-    with environment_failures(program):
-        if replace_process and not probe:
-            supervision.become(program, report.serve, report.serve_env)
-        return _supervise(report, program, gate, Path(ready_file) if ready_file else None, announce)
+            tokens.require_probe_possible(engine.endpoint(deployment).obstacle)  # Before an hour of converting.
+            program = "" if dry_run else _find_program(engine.program)
+            context = replace(context, patience=tokens.wait)
+            kept = Cache.at(cache, cache_size, dry_run)
+            request = ServeRequest(
+                source=by_content(source, kept, context),
+                reference=other and by_content(other, kept, context),
+                options=options,
+                deployment=deployment,
+                cache=kept,
+                dry_run=dry_run,
+            )
+            own_flags = flags_of(cache=cache, cache_size=cache_size, ready_file=ready_file, strict=strict)
+            own_flags |= flags_of(forward=forward, no_forward=forward is False, probe=probe, no_probe=probe is False)
+            own_flags |= flags_of(max_kl=max_kl, device=device, prompts=prompts)
+            invocation = replace(invocation_of(source, other, options, deployment), serve_flags=own_flags)
+
+            result = prepare(request, held, context)
+            if not result.ok:
+                return publish(result.for_invocation(invocation))
+            for name in kept.trim():
+                context.progress.note(f"Dropped {name} from the cache, which was over --cache-size.")
+            launch = _launch_here(result)
+            name = source.place.name if source.place.revision else os.fspath(src)
+            command = [*launch.command, *([] if name in launch.command[:3] else engine.naming_flags(deployment, name))]
+            result = replace(result, serve=shown_command(command), serve_env=launch.serve_env, memory=launch.memory)
+            started = _as_started(result.deployment, launch, command)
+            result, gate = check_tokens(result, request, tokens, started, context)
+            result = _judged(replace(result, awaits_probe=gate is not None), strict).for_invocation(invocation)
+            if not result.ok or dry_run:
+                return publish(result)
+            endpoint = engine.endpoint(started)
+            if (gate or ready) and endpoint.port:
+                require_no_stranger(endpoint.host, endpoint.port)
+            env = launch.serve_env | _safe_path(source, other)
+        tell(result)
+        with environment_failures(program):
+            if replace_process and not (gate or ready):
+                supervision.become(program, command, env)
+            start = _Start(
+                program=program,
+                command=command,
+                env=env,
+                deployment=started,
+                endpoint=endpoint,
+                gate=gate,
+                ready=ready,
+                wait=tokens.wait,
+                strict=strict,
+            )
+            return publish(_supervise(start, result, tell))

@@ -52,8 +52,8 @@ from ckptfix.validators.side_files import (
     usable_files,
 )
 
-# With these, the weights are whole, and mean what they should.
-_FAULTS_ONLY_WHEN_SERVED = ("embeddings-tied", "kv-scales-uncalibrated", "json-encoding")
+# With these, the weights are whole, and transformers runs them correctly.
+_FAULTS_ONLY_WHEN_SERVED = ("embeddings-tied", "kv-scales-uncalibrated")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +153,8 @@ def _as_overruled(item: Finding) -> Finding:
 def _file_findings(request: VerifyRequest, checks: FileChecks, fleet: Fleet, is_compared: bool) -> Iterator[Finding]:
     overruled = fleet.overruled_by_commands() if request.takes_corrections else fleet.verdict.overruled_codes
     for item in checks.findings:
+        if item.code == "json-encoding" and not fleet.asked.has_engine:
+            continue
         if not fleet.asked.has_engine:
             item = _as_without_engine(item)
         if is_compared:

@@ -51,6 +51,7 @@ class Connection:
     """Sends JSON requests to one server, and turns each kind of failure into a finding."""
 
     def __init__(self, url: str, timeout: float, api_key: str | None = None) -> None:
+        self.headers: dict[str, str] = {}
         try:
             parts = urlsplit(url)
             self._host, self._port = parts.hostname or "", parts.port
@@ -84,12 +85,17 @@ class Connection:
     def invalid(self, path: str, detail: str) -> EnvironmentFailure:
         return EnvironmentFailure(finding("server-reply-invalid", self.url + path, detail))
 
+    def check_peer(self) -> None:
+        """Called once connected, and before anything is sent."""
+
     def _exchange(self, path: str, body: Any, timeout: float) -> tuple[int, bytes]:
         kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        headers |= self.headers
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
         with closing(kind(self._host, self._port or kind.default_port, timeout=timeout)) as link:
             link.connect()
+            self.check_peer()
             line, expired = link.sock, threading.Event()
 
             def hang_up() -> None:

@@ -30,6 +30,13 @@ def _client_for(connection: Connection, wanted: str | None, timeout: float | Non
     return _CLIENTS.get(owners[model], VllmClient)(connection, model)
 
 
+def ready_client(connection: Connection, wanted: str | None, timeout: float) -> Client:
+    """Return the client for the server's model. Raises NotReady if the server cannot run that yet."""
+    client = _client_for(connection, wanted, timeout)
+    client.require_warm(timeout)
+    return client
+
+
 def connect(connection: Connection, wanted: str | None, wait: float, progress: Progress) -> Client:
     """Return the client for the server's model, once the server is up. Raises NotReady after `wait` seconds."""
     if not wait:
@@ -38,9 +45,7 @@ def connect(connection: Connection, wanted: str | None, wait: float, progress: P
     while True:
         timeout = min(max(deadline - time.monotonic(), LEAST_TIMEOUT), connection.timeout)
         try:
-            client = _client_for(connection, wanted, timeout)
-            client.require_warm(timeout)
-            return client
+            return ready_client(connection, wanted, timeout)
         except NotReady:
             if (left := deadline - time.monotonic()) <= 0:
                 raise

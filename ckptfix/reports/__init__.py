@@ -271,5 +271,7 @@ class ServeReport(DeploymentReport):
     comparison: Comparison | None = None
     forward: ForwardSummary | None = None
     probe: ProbeReport | None = None
+    awaits_probe: bool = field(default=False, metadata={"json": False})
+    """Whether another report will follow, with the probe's outcome."""
     exit_code: int | None = None
     """The engine's, once it has ended by itself or on a signal."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+UNDECIDED = "the server's numbers: the probe could not tell whether they are right"
+
 
 @dataclass(frozen=True)
 class LayerBehaviour:
@@ -108,6 +110,16 @@ class ServerAgreement:
     decode_distance: float | None = None
     """Between the server's generating some tokens and its reading them as a prompt."""
     decode_limit: float | None = None
+
+    def figures(self) -> list[tuple[str, float, float]]:
+        """Return each distance that was measured, with its name and its limit."""
+        figures = (
+            ("median", self.median_distance, self.median_limit),
+            ("85th percentile", self.tail_distance, self.tail_limit),
+            ("worst stretch", self.stretch_distance, self.stretch_limit),
+            ("generating", self.decode_distance, self.decode_limit),
+        )
+        return [(name, found, limit) for name, found, limit in figures if found is not None and limit is not None]
 
 
 FORWARD_HEADINGS = ("layer", "part", "adds", "limit", "settings", "routing", "drift")

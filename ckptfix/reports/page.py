@@ -1,4 +1,4 @@
-"""A verify report as one self-contained HTML page. It has no script, and every name in it is escaped."""
+"""A report as one self-contained HTML page. It has no script, and every name in it is escaped."""
 
 import html
 import shlex
@@ -9,11 +9,12 @@ from pathlib import Path
 from ckptfix import __version__
 from ckptfix.findings import Finding
 from ckptfix.remedies import shell_line
-from ckptfix.reports import Comparison, LayerComparison, MatrixComparison, VerifyReport
+from ckptfix.reports import Comparison, LayerComparison, MatrixComparison, ProbeReport, ServeReport, VerifyReport
 from ckptfix.reports.behaviour import (
     FORWARD_HEADINGS,
     RANKING_HEADINGS,
     ForwardSummary,
+    ServerAgreement,
     describe_tokens,
     forward_notes,
     forward_row,
@@ -27,8 +28,10 @@ from ckptfix.reports.words import (
     describe_memory,
     describe_verdict,
     printable,
+    tally,
 )
 
+PagedReport = VerifyReport | ServeReport | ProbeReport
 _SHADES = 8
 _NAMES_SHOWN = 4
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -115,43 +118,73 @@ def _forward(forward: ForwardSummary) -> Iterator[str]:
         yield from _table(FORWARD_HEADINGS, ((forward_row(layer), layer.ok) for layer in forward.layers))
 
 
-def _body(report: VerifyReport) -> Iterator[str]:
-    yield f'<header class="{"ok" if report.ok else "error"}"><h1>{_text(describe_verdict(report))}</h1><dl>'
-    facts = {
+def _agreement(agreement: ServerAgreement) -> Iterator[str]:
+    yield "<h2>The server against the checkpoint's weights</h2>"
+    rows = (([name, f"{found:.3f}", f"{limit:.3f}"], found <= limit) for name, found, limit in agreement.figures())
+    yield from _table(("distance", "nats", f"limit ({agreement.arithmetic})"), rows)
+
+
+def _facts(report: PagedReport) -> dict[str, str | None]:
+    if isinstance(report, ProbeReport):
+        return {"Checkpoint": report.checkpoint, "Server": report.url, "Model": report.model, "Saved": report.saved}
+    facts: dict[str, str | None] = {
         "Checkpoint": report.checkpoint,
-        "Reference": report.reference,
         "Deployment": describe_deployment(report.deployment),
-        "MoE kernel": report.kernel,
-        "Memory": report.memory and describe_memory(report.memory),
-        "Remedy": report.remedy and shell_line(report.remedy.command, report.remedy.env),
     }
+    facts["Memory"] = describe_memory(report.memory) if report.memory else None
+    if isinstance(report, ServeReport):
+        return {"Source": report.source, **facts, "Command": shell_line(report.serve, report.serve_env)}
+    facts["Reference"] = report.reference
+    facts["MoE kernel"] = report.kernel
+    facts["Remedy"] = shell_line(report.remedy.command, report.remedy.env) if report.remedy else None
     for launch in report.fleet if report.ok and report.deployment.has_engine and report.serve else ():
-        facts["Serve" if len(report.fleet) == 1 else f"Serve on {launch.gpu}"] = shell_line(
-            launch.serve, launch.serve_env
-        )
+        name = "Serve" if len(report.fleet) == 1 else f"Serve on {launch.gpu}"
+        facts[name] = shell_line(launch.serve, launch.serve_env)
+    return facts
+
+
+def _heading(report: PagedReport) -> str:
+    if isinstance(report, VerifyReport):
+        return describe_verdict(report)
+    return f"{'OK' if report.ok else 'FAILED'}: {tally(report) or 'no error found'}."
+
+
+def _figures(report: PagedReport) -> Iterator[str]:
+    probe = report.probe if isinstance(report, ServeReport) else report
+    if isinstance(probe, ProbeReport) and probe.agreement:
+        yield from _agreement(probe.agreement)
+    if isinstance(report, ProbeReport):
+        return
+    if report.forward:
+        yield from _forward(report.forward)
+    if report.comparison and report.comparison.details:
+        yield from _heat_map(report.comparison)
+    if report.comparison:
+        yield from _layer_table(report.comparison)
+
+
+def _body(report: PagedReport) -> Iterator[str]:
+    yield f'<header class="{"ok" if report.ok else "error"}"><h1>{_text(_heading(report))}</h1><dl>'
+    facts = _facts(report)
     yield from (f"<dt>{_text(name)}</dt><dd>{_text(value)}</dd>" for name, value in facts.items() if value)
     yield "</dl></header><h2>Findings</h2>"
     if not report.findings:
         yield "<p>None.</p>"
     for item in report.findings:
         yield from _finding(item)
-    if report.forward:
-        yield from _forward(report.forward)
-    if report.comparison:
-        yield from _heat_map(report.comparison)
-        yield from _layer_table(report.comparison)
+    yield from _figures(report)
     if report.not_checked:
         yield "<h2>Not checked</h2><ul>" + "".join(f"<li>{_text(text)}</li>" for text in report.not_checked) + "</ul>"
     yield f"<footer>ckptfix {__version__}</footer>"
 
 
-def write_page(report: VerifyReport, path: Path) -> None:
+def write_page(report: PagedReport, path: Path) -> None:
     """Write the report as one HTML page."""
     style = resources.files(__package__).joinpath("page.css").read_text()
     head = (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>ckptfix: {_text(report.checkpoint)}</title><style>{style}</style><body>"
+        f"<title>ckptfix: {_text(report.checkpoint or '')}</title><style>{style}</style><body>"
     )
     path.write_text("\n".join([head, *_body(report), "</body></html>\n"]), encoding="utf-8")

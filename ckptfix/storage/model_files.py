@@ -48,7 +48,7 @@ def _leading_outside(folder: Folder) -> set[str]:
     def leads_outside(path: Path) -> bool:
         target = path.resolve()
         if target.is_relative_to(root):  # A known name must not bring a private file along.
-            return target.parent == root and not _KNOWN.fullmatch(target.name)
+            return path.is_symlink() and target.parent == root and not _KNOWN.fullmatch(target.name)
         return target.parent not in homes and not (path.is_symlink() and _is_in_a_model_folder(path))
 
     return {file for file in folder.sizes if file not in weights and leads_outside(folder.path(file))}

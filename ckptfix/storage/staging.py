@@ -38,6 +38,11 @@ def occupants(destination: Path) -> set[str]:
     return {entry.name for entry in destination.iterdir()} - _VOLUME_LITTER if destination.exists() else set()
 
 
+def work_folder_beside(destination: Path) -> Path:
+    """Return where an output is written that can be renamed into place."""
+    return destination.parent / f".{destination.name[:200]}{_WORK}"
+
+
 def _exchange(first: Path, second: Path) -> bool:
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     return rename is not None and not rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
@@ -80,7 +85,7 @@ class Staging:
 
     @classmethod
     def of(cls, destination: Path) -> Staging:
-        beside = destination.parent / f".{destination.name[:200]}{_WORK}"
+        beside = work_folder_beside(destination)
         if not destination.exists() or (beside / "journal").exists():
             return cls(destination, beside)
         fixed = _is_mount_point(destination) or not os.access(destination.parent, os.W_OK)

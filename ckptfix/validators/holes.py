@@ -31,7 +31,7 @@ _NEVER_TRAINED = re.compile(r".|<.+>|\[.+\]", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class _Target:
+class _Scanned:
     """A stored tensor, or one expert's part of it."""
 
     array: Stored
@@ -44,7 +44,7 @@ class _Target:
 
 @dataclass(frozen=True)
 class _Zeros:
-    target: _Target
+    target: _Scanned
     ragged: list[range]
     """The rows of each run that starts or ends within a row of live weights."""
     is_zero_row: np.ndarray
@@ -55,7 +55,7 @@ def _runs(marks: np.ndarray, shortest: int = 1) -> list[range]:
     return [range(start, stop) for start, stop in edges[edges[:, 1] - edges[:, 0] >= shortest].tolist()]
 
 
-def _has_zero_sample(target: _Target) -> bool:
+def _has_zero_sample(target: _Scanned) -> bool:
     """Nearly every tensor is cleared by a few bytes from here and there."""
     data = target.array.read().reshape(-1).view(np.uint8)
     samples = np.lib.stride_tricks.sliding_window_view(data, _SAMPLE_BYTES)[:: target.stride]
@@ -74,7 +74,7 @@ def _is_ragged(is_zero: np.ndarray, run: range, is_live_column: np.ndarray) -> b
     return False
 
 
-def _zeros_in(target: _Target) -> _Zeros | None:
+def _zeros_in(target: _Scanned) -> _Zeros | None:
     if not _has_zero_sample(target):
         return None
     values = target.array.read()
@@ -132,7 +132,7 @@ def _lost_tokens(zeros: _Zeros, others: list[_Zeros], ordinary: Callable[[], lis
         yield _hole(zeros.target, runs)
 
 
-def _hole(target: _Target, runs: list[range], doubt: str = "") -> Finding:
+def _hole(target: _Scanned, runs: list[range], doubt: str = "") -> Finding:
     spans = ", ".join(f"{run.start} to {run.stop - 1}" for run in runs[:3]) + (" and more" if len(runs) > 3 else "")
     detail = f"Rows {spans} hold a run of zero bytes, as a broken download or copy leaves them.{doubt}"
     return finding("zero-run", target.array.origin, detail, severity="warning" if doubt else None)
@@ -150,7 +150,7 @@ def _stride(array: Array, samples: int, least: int, most: int) -> int:
     return min(max(array.nbytes // samples, least), most)
 
 
-def _targets(model: Model, known_sound: Container[str]) -> Iterator[_Target]:
+def _targets(model: Model, known_sound: Container[str]) -> Iterator[_Scanned]:
     """The experts are most of a model's bytes, so they are sampled thinly."""
 
     def stored(array: Array | None) -> list[Stored]:
@@ -161,7 +161,7 @@ def _targets(model: Model, known_sound: Container[str]) -> Iterator[_Target]:
     is_padded = bool(model.record.get("original"))
     for name, array in model.tensors.items():
         if array.dtype in DENSE_WEIGHTS and name not in known_sound and not is_padded:
-            yield from (_Target(source, _SECTOR, _SECTOR // 2) for source in stored(array))
+            yield from (_Scanned(source, _SECTOR, _SECTOR // 2) for source in stored(array))
     for slot in model.slots():
         matrix, has_token_rows = model.matrices[slot.name], slot.kind in ("embedding", "lm_head")
         if slot.name in known_sound or (is_padded and not has_token_rows):
@@ -169,13 +169,13 @@ def _targets(model: Model, known_sound: Container[str]) -> Iterator[_Target]:
         if matrix.is_dense:
             most = _PAGE // 2 if slot.expert is None else _CHUNK
             for source in stored(matrix.codes):
-                yield _Target(source, _SECTOR, _stride(source, 1024, _SECTOR // 2, most), has_token_rows)
+                yield _Scanned(source, _SECTOR, _stride(source, 1024, _SECTOR // 2, most), has_token_rows)
         elif not model.record:
             for source in (*stored(stored_codes(matrix.codes)), *stored(matrix.scales)):
                 if source.nbytes > _PAGE:
-                    yield _Target(source, _PAGE, _stride(source, 4, _PAGE // 2, _CHUNK), has_token_rows)
+                    yield _Scanned(source, _PAGE, _stride(source, 4, _PAGE // 2, _CHUNK), has_token_rows)
         if slot.expert is None:
-            yield from (_Target(source, _SECTOR, _SECTOR // 2) for source in stored(matrix.bias))
+            yield from (_Scanned(source, _SECTOR, _SECTOR // 2) for source in stored(matrix.bias))
 
 
 def check_holes(reading: Reading, team: Team, known_sound: Container[str] = ()) -> Iterator[Finding]:

@@ -21,7 +21,7 @@ from ckptfix.storage.numeric import scalar
 # The largest weight of a trained matrix lies well within the first two, and nearly always within the third.
 ABSURDLY_LARGE, ABSURDLY_SMALL, _ORDINARY = 3e4, 1e-12, (1e-4, 64.0)
 MOST_OVER_NEIGHBOURS, MOST_UNDER_NEIGHBOURS = 30, 100
-_FITS_NEIGHBOURS = 6
+_FITS_NEIGHBOURS, _SLACK_FOR_OTHER_ROLES = 6, 8
 _FEWEST_LAYERS, _NEIGHBOURS_READ, _ROWS_READ = 3, 7, 32
 
 
@@ -42,6 +42,8 @@ class _Neighbours:
 
     matrices: list[Matrix]
     largest: float
+    slack: float
+    """How many times further a sound matrix may be from them: other roles' weights say less."""
 
     @cached_property
     def typical(self) -> float:
@@ -50,7 +52,7 @@ class _Neighbours:
 
 
 def _neighbours(model: Model, largest_weights: Mapping[str, float]) -> dict[tuple[str, str], _Neighbours]:
-    """By kind and role. A role that few layers have is held against all the roles."""
+    """By kind and role. A role that few layers have, or that is out of line in all of them, is held against all."""
     layers: dict[tuple[str, str], dict[str | None, list[str]]] = {}
     for name, largest in largest_weights.items():
         slot = model.architecture.matrices[name]
@@ -66,9 +68,20 @@ def _neighbours(model: Model, largest_weights: Mapping[str, float]) -> dict[tupl
 
     by_role = {role: list(map(middling, by_layer.values())) for role, by_layer in layers.items()}
     everywhere = [name for names in by_role.values() for name in names]
-    chosen = {role: names if len(names) >= _FEWEST_LAYERS else everywhere for role, names in by_role.items()}
+
+    def can_judge_itself(names: list[str]) -> bool:
+        if len(names) < _FEWEST_LAYERS:
+            return False
+        ratio = largest_weights[middling(names)] / largest_weights[middling(everywhere)]
+        return 1 / MOST_UNDER_NEIGHBOURS < ratio < MOST_OVER_NEIGHBOURS * _SLACK_FOR_OTHER_ROLES
+
+    chosen = {role: names if can_judge_itself(names) else everywhere for role, names in by_role.items()}
     return {
-        role: _Neighbours([model.matrices[name] for name in in_order(names)], largest_weights[middling(names)])
+        role: _Neighbours(
+            [model.matrices[name] for name in in_order(names)],
+            largest_weights[middling(names)],
+            _SLACK_FOR_OTHER_ROLES if names is everywhere else 1,
+        )
         for role, names in chosen.items()
         if names
     }
@@ -93,7 +106,9 @@ def _ratio(matrix: Matrix, largest_weight: float, neighbours: _Neighbours | None
     if 1 / MOST_UNDER_NEIGHBOURS < by_largest < MOST_OVER_NEIGHBOURS or not 0 < neighbours.typical < inf:
         return 1.0
     by_typical = typical_weight(matrix) / neighbours.typical
-    return max(1, min(by_largest, by_typical)) if by_largest > 1 else min(1, max(by_largest, by_typical))
+    if by_largest > 1:
+        return max(1, min(by_largest, by_typical) / neighbours.slack)
+    return min(1, max(by_largest, by_typical) * neighbours.slack)
 
 
 def check_magnitudes(model: Model, largest_weights: Mapping[str, float]) -> Iterator[tuple[str, Finding]]:

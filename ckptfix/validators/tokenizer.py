@@ -13,6 +13,7 @@ from ckptfix.storage.sources import TEMPLATE_FOLDER, Source
 from ckptfix.validators.side_files import TEMPLATES, TOKENIZER_CONFIG, TOKENIZER_FILES, stop_tokens, usable_files
 
 TOKENIZER = "tokenizer.json"
+_WEB_PAGE = re.compile(r"\s*<(!doctype |html)", re.IGNORECASE)
 # transformers adds {% generation %} to Jinja. It compiles as an `if` does.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
@@ -72,22 +73,25 @@ def _templates(source: Source, files: list[str]) -> Iterator[tuple[str, Any]]:
             yield file, template
 
 
-def _why_unusable(template: Any) -> str | None:
+def _check_template(file: str, template: Any) -> Iterator[Finding]:
     """The template is compiled, and never run."""
     import jinja2
     from jinja2 import nodes
 
-    if not isinstance(template, str):
-        return "it is not text"
+    if not isinstance(template, str) or _WEB_PAGE.match(template):
+        yield finding("chat-template-invalid", file, "The chat template is a web page, or no text at all.")
+        return
     plain = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", template)
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"], optimized=False)
     try:
         tree = environment.parse(plain)
-        reads_messages = any(name.name == "messages" for name in tree.find_all(nodes.Name))
         environment.compile(tree, raw=True)
     except (jinja2.TemplateSyntaxError, RecursionError) as error:
-        return f"it does not compile ({str(error).splitlines()[0][:150]})"
-    return None if reads_messages else "it never reads the messages"
+        reason = str(error).partition("\n")[0][:150].rstrip(".")
+        yield finding("chat-template-invalid", file, f"The chat template does not compile: {reason}.")
+        return
+    if not any(name.name == "messages" for name in tree.find_all(nodes.Name)):
+        yield finding("chat-template-invalid", file, "The chat template never reads the messages.", severity="warning")
 
 
 def _check_documents(source: Source, files: list[str]) -> list[Finding]:
@@ -112,8 +116,7 @@ def check_tokenizer(reading: Reading, source: Source, quick: bool = False) -> It
         yield from unreadable
         return
     for file, template in _templates(source, files):
-        if reason := _why_unusable(template):
-            yield finding("chat-template-invalid", file, f"The chat template cannot be used: {reason}.")
+        yield from _check_template(file, template)
 
 
 def _is_token(token: object, vocabulary: int) -> bool:
@@ -128,7 +131,10 @@ def check_stop_token_range(reading: Reading) -> Iterator[Finding]:
     if vocabulary and (wrong := [token for token in tokens if not _is_token(token, vocabulary)]):
         file = GENERATION_CONFIG if "eos_token_id" in documents.get(GENERATION_CONFIG, {}) else CONFIG
         detail = f"eos_token_id has {ascii(wrong)[:80]}, and the model's tokens are 0 to {vocabulary - 1}."
-        yield finding("stop-token-invalid", (file, "eos_token_id"), detail)
+        # A model that was cut down for tests keeps its family's stop tokens, and has no tokenizer to go with them.
+        source, usual = reading.checkpoint.source, reading.model.architecture.family.implied_stop_tokens
+        is_cut_down = source and TOKENIZER not in source.sizes and any(token in wrong for token in usual)
+        yield finding("stop-token-invalid", (file, "eos_token_id"), detail, severity="warning" if is_cut_down else None)
 
 
 def check_encodings(source: Source) -> Iterator[Finding]:

@@ -134,7 +134,7 @@ def test_the_same_flag_stays_where_it_works(name, flags, gpu, checkpoints):
 
 def test_convert_corrects_a_flag_aloud_and_stores_none(out):
     report = ckptfix.convert(EXAMPLE, out, engine_flags="--dtype half --api-key s3cret")
-    assert flags_in(report) == "--dtype bfloat16 --api-key s3cret" and "flag-corrected" in codes(report, "warning")
+    assert flags_in(report) == "--dtype bfloat16 --api-key '-***-'" and "flag-corrected" in codes(report, "warning")
     assert not any(b"s3cret" in path.read_bytes() for path in out.iterdir())
     kept = ckptfix.convert(
         EXAMPLE, out, to="nvfp4", engine_flags="--dtype half", ignore="vllm-dtype-refused", force=True

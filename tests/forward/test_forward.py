@@ -208,7 +208,7 @@ def test_padding_that_leaves_the_norms_as_they_were_is_found(out, monkeypatch):
     """Reading undoes the very mistake that writing made, so every weight matches the reference."""
     monkeypatch.setattr(padding, "_norms", lambda model: {})
     assert ckptfix.convert(GPTQ, out, to="int4").ok
-    assert ckptfix.verify(out, reference=REFERENCE, vllm="none").ok
+    assert ckptfix.verify(out, reference=REFERENCE, vllm="none", forward=False).ok
     assert named(forward(out, REFERENCE), "forward-diverges") == {"model.layers.0.self_attn"}
 
 
@@ -295,7 +295,8 @@ def test_unusable_prompts_are_wrong_usage(content, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"device": "cpu"},
+        {"device": "cpu", "forward": False},
+        {"reference": REFERENCE, "min_cosine": 0.9, "quick": True},
         {"forward": True, "quick": True},
         *({"forward": True, "device": d} for d in ("tpu", "cuda:99")),
     ],
@@ -305,10 +306,10 @@ def test_wrong_options(options):
         ckptfix.verify(REFERENCE, **options)
 
 
-def test_a_missing_transformers_names_the_extra(monkeypatch):
+def test_a_missing_transformers_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "ckptfix.models.layers.gpt_oss", raising=False)
     monkeypatch.setitem(sys.modules, "transformers.models.gpt_oss", None)
-    with pytest.raises(EnvironmentFailure, match=r"\[forward\]"):
+    with pytest.raises(EnvironmentFailure, match="pip install transformers"):
         forward(REFERENCE)
 
 

@@ -10,10 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.gpu.bench import find_deployment, outside_pytest
+from tests.gpu.clients import polling
 from tests.gpu.test_probe import ask
+from tests.loopback import free_port
 from tests.support import TRAINED_EXAMPLE, cli_command
 
 pytestmark = pytest.mark.gpu
@@ -24,23 +27,23 @@ SMALL_ENGINE = (
 )
 # The user's line as it might have been written for the export. vLLM would refuse both flags.
 WRITTEN_FOR_THE_EXPORT = ("--quantization", "modelopt_fp4", "--dtype", "float16")
+KEY = "sk-not-for-the-log"
 ONE_EXPERT_TOO_FEW = ("--hf-overrides", '{"num_experts_per_tok": 1}', "--enforce-eager")
 
 
 @contextmanager
 def serving(cache, log, options, flags):
-    """Yields the process, its report and its URL."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    """Yields the process, its report, its URL, and what a client was told until that report."""
+    port = free_port()
     command = cli_command("serve", TRAINED_EXAMPLE, "--cache", cache, "--json", *options)
-    command += ["--", *SMALL_ENGINE.split(), "--port", str(port), *flags]
+    command += ["--", *SMALL_ENGINE.split(), "--port", port, *flags]
     with log.open("w") as output:
         process = subprocess.Popen(command, env=outside_pytest({}), stdout=subprocess.PIPE, stderr=output, text=True)
     try:
-        report = json.loads(process.stdout.readline())
-        log.with_suffix(".json").write_text(json.dumps(report))
-        yield process, report, f"http://127.0.0.1:{port}"
+        with polling(port, TRAINED_EXAMPLE) as statuses:
+            report = json.loads(process.stdout.readline())
+        log.with_suffix(".json").write_text(json.dumps(report | {"polled": statuses}))
+        yield process, report, f"http://127.0.0.1:{port}", statuses
     finally:
         process.terminate()
         process.wait(60)
@@ -55,7 +58,7 @@ def twice(cache, results):
     outcomes = []
     for name, flags in (("first", ("-cc.cudagraph_capture_sizes=[1,2,4]",)), ("second", ("--enforce-eager",))):
         log = results / f"serve-{name}.log"
-        with serving(cache, log, ["--probe"], [*WRITTEN_FOR_THE_EXPORT, *flags]) as (process, report, url):
+        with serving(cache, log, [], [*WRITTEN_FOR_THE_EXPORT, *flags]) as (process, report, url, _):
             body = {"model": str(TRAINED_EXAMPLE), "prompt": "In the beginning", "max_tokens": 24, "temperature": 0}
             reply = ask(url, "/v1/completions", body) if report["ok"] else None
             process.send_signal(signal.SIGTERM)
@@ -66,12 +69,23 @@ def twice(cache, results):
 
 
 def wrong(cache, results):
-    with serving(cache, results / "serve-wrong.log", ["--probe"], ONE_EXPERT_TOO_FEW) as (process, report, url):
-        return report, process.wait(60), is_listening(url)
+    with serving(cache, results / "serve-wrong.log", [], ONE_EXPERT_TOO_FEW) as (process, report, url, statuses):
+        return report, process.wait(60), is_listening(url), statuses
+
+
+def killed(cache, results):
+    ready, log = cache / "ready", results / "serve-killed.log"
+    with serving(cache, log, ["--ready-file", ready], ["--enforce-eager", "--api-key", KEY]) as (process, report, _, _):
+        before = psutil.Process(process.pid).children(recursive=True)
+        was_ready = ready.exists()
+        process.kill()
+        left = psutil.wait_procs(before, timeout=30)[1]
+        left = [child for child in left if child.status() != psutil.STATUS_ZOMBIE]
+        return report, was_ready, ready.exists(), len(before), left, log.read_text()
 
 
 def dying(cache, results):
-    with serving(cache, results / "serve-dying.log", ["--probe"], ["--load-format", "no-such"]) as (process, report, _):
+    with serving(cache, results / "serve-dying.log", [], ["--load-format", "no-such"]) as (process, report, *_):
         return report, process.wait(60)
 
 
@@ -92,6 +106,7 @@ def test_the_export_becomes_a_server_that_answers_and_a_second_start_converts_no
     first, second = outcomes[job].result()
     for report, reply, status, is_left_running, _ in (first, second):
         assert report["ok"] and report["probe"]["ok"] and report["target"] == "nvfp4", report["findings"]
+        assert report["forward"] and not {"clients-not-held", "check-not-run"} & {f["code"] for f in report["findings"]}
         assert reply["status"] == 200 and len(json.loads(reply["reply"])["choices"][0]["text"].split()) > 5
         assert (status, is_left_running) == (0, False)
     assert (first[0]["converted"], second[0]["converted"]) == (True, False)
@@ -99,8 +114,9 @@ def test_the_export_becomes_a_server_that_answers_and_a_second_start_converts_no
 
 
 @pytest.mark.parametrize("job", [wrong])
-def test_a_wrong_server_is_stopped(outcomes, job):
-    report, status, is_left_running = outcomes[job].result()
+def test_a_wrong_server_answers_no_client_and_is_stopped(outcomes, job):
+    report, status, is_left_running, statuses = outcomes[job].result()
+    assert statuses[503] and statuses.keys() == {503, "unreachable"}
     assert [item["code"] for item in report["findings"] if item["severity"] == "error"] == ["server-differs"]
     assert (status, is_left_running) == (1, False)
 
@@ -109,3 +125,11 @@ def test_a_wrong_server_is_stopped(outcomes, job):
 def test_an_engine_that_dies_is_noticed(outcomes, job):
     report, status = outcomes[job].result()
     assert report["findings"][0]["code"] == "engine-stopped" and status == report["exit_code"] != 0
+
+
+@pytest.mark.parametrize("job", [killed])
+def test_nothing_outlives_a_killed_ckptfix_and_the_key_is_not_logged(outcomes, job):
+    report, was_ready, is_ready, processes, left, log = outcomes[job].result()
+    assert report["probe"]["ok"] and processes > 2
+    assert (was_ready, is_ready, left) == (True, False, [])
+    assert KEY not in log + json.dumps(report)

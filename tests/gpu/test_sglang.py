@@ -36,6 +36,7 @@ from ckptfix.transforms.grouping import regrouped
 from ckptfix.workers import Team
 from tests.engines.sglang import memory_cases
 from tests.gpu.bench import HERE, cosines, is_trained, outside_pytest
+from tests.gpu.clients import polling, status_of
 from tests.gpu.test_probe import PROMPTS, START_LIMIT_S, ask
 from tests.loopback import free_port
 from tests.support import cli_command, config_of, corpus, editing_json
@@ -275,11 +276,24 @@ def test_what_a_rule_foresees_happens(outcomes, case):
         assert [item["code"] for item in figures["probe"]["findings"]] == ["server-not-finite"]
 
 
-def test_serve_finds_the_engine_converts_and_probes(sglang, results, tmp_path):
-    ready, log = tmp_path / "ready", results / "serve.log"
-    command = cli_command("serve", corpus(GPT_OSS), "--cache", tmp_path, "--probe", "--ready-file", ready, "--")
-    with running([*command, *f"{PLAIN_KERNELS} {SMALL} {EAGER} --port {free_port()}".split()], log) as process:
-        is_ready = happens(process, ready.exists)
+@pytest.mark.parametrize("overrides", [{}, {"num_experts_per_tok": 1}], ids=["right", "wrong"])
+def test_serve_converts_and_holds_clients_until_the_probe_has_passed(sglang, results, tmp_path, overrides):
+    ready, port, log = tmp_path / "ready", free_port(), results / f"serve-{'wrong' if overrides else 'right'}.log"
+    command = cli_command("serve", corpus(GPT_OSS), "--cache", tmp_path, "--ready-file", ready, "--")
+    command += [*f"{PLAIN_KERNELS} {SMALL} {EAGER} --port {port}".split(), "--json-model-override-args"]
+    with running([*command, json.dumps(overrides)], log) as process:
+        with polling(port, corpus(GPT_OSS)) as statuses:
+            is_ready = happens(process, ready.exists)
+        afterwards = status_of(port, "GET", "/v1/models")
         process.terminate()
         process.wait(60)
-    assert is_ready, log.read_text()[-3000:]
+    log.with_suffix(".json").write_text(json.dumps(statuses))
+    assert statuses[503] and "clients-not-held" not in log.read_text(), log.read_text()[-3000:]
+    if overrides:
+        assert (is_ready, statuses[200], afterwards) == (
+            False,
+            0,
+            "unreachable",
+        ) and "server-differs" in log.read_text()
+    else:
+        assert (is_ready, afterwards) == (True, 200), log.read_text()[-3000:]

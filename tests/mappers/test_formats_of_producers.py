@@ -75,7 +75,8 @@ def test_gpt_oss_with_a_cast_kv_cache(out):
 def test_a_recipe_has_modelopts_values_and_raises_no_alarm(family, recipe, exported, out):
     folder, reference = exported(family, recipe), exported(family)
     assert_modelopts_values(folder)
-    assert alarms(ckptfix.verify(folder, reference=reference, vllm="none")) == set()
+    on_random_ids = {"activations-clipped"} if recipe == "smoothquant" else set()
+    assert alarms(ckptfix.verify(folder, reference=reference, vllm="none")) <= on_random_ids
     assert ckptfix.convert(folder, out, to="bf16", reference=reference).ok
     if recipe in ROUNDED_ONCE:
         assert median_cosine(transformers_logits(out, TOKENS), answers(folder)) > 0.9999

@@ -71,7 +71,7 @@ def test_it_is_inspected_and_what_needs_a_family_is_not_checked(qwen, exported):
     summary = ckptfix.inspect(qwen)
     assert (summary.family, summary.inferred, summary.layers, summary.experts) == ("qwen3_moe", True, 3, 4)
     assert formats_of(qwen) == {"nvfp4 g16 W4A4"}
-    report = ckptfix.verify(qwen, reference=exported("qwen3-moe"), forward=True, tp=8)
+    report = ckptfix.verify(qwen, reference=exported("qwen3-moe"), tp=8)
     assert report.ok and report.serve == [] and report.comparison.min_cosine > 0.99
     assert all(any(words in text for text in report.not_checked) for words in ("engine", "forward pass"))
 

@@ -43,7 +43,7 @@ def test_it_is_read(exported):
 
 
 def test_it_is_compared_with_its_reference_and_the_engine_is_not_judged(exported):
-    report = ckptfix.verify(exported[0], reference=exported[1], forward=True, tp=8)
+    report = ckptfix.verify(exported[0], reference=exported[1], tp=8)
     assert codes(report) == set() and report.comparison.matrices == 32 and report.comparison.min_cosine > 0.99
     assert "engine-not-judged" in codes(report, "info") and (report.serve, report.kernel) == ([], None)
     assert describe_verdict(report).startswith("NOT JUDGED")

@@ -4,13 +4,13 @@ import os
 
 import ckptfix
 from ckptfix.engines import resolution, this_machine
-from tests.support import EXAMPLE, NEMOTRON, codes, files_of, named, run_cli
+from tests.support import EXAMPLE, NEMOTRON, codes, files_of, named, run_cli, verify_files
 
 FLEET = {"gpu": "a100,h100,b200", "vllm": "0.27.0"}
 
 
 def test_each_card_has_its_own_verdict():
-    report = ckptfix.verify(NEMOTRON, quick=True, **FLEET)
+    report = verify_files(NEMOTRON, quick=True, **FLEET)
     assert [(launch.gpu, launch.ok) for launch in report.fleet] == [("a100", True), ("h100", True), ("b200", False)]
     assert not report.ok and report.findings[0].message.startswith("On b200: ")
 
@@ -19,8 +19,8 @@ def test_one_output_serves_on_all_with_each_cards_own_flags(out):
     report = ckptfix.convert(NEMOTRON, out, **FLEET)
     assert [launch.serve[3:] for launch in report.fleet] == [[], [], ["--moe-backend", "flashinfer_cutlass"]]
     for launch in report.fleet:
-        assert ckptfix.verify(out, gpu=launch.gpu, engine_flags=launch.serve).ok
-    assert ckptfix.verify(out).fleet == report.fleet
+        assert verify_files(out, gpu=launch.gpu, engine_flags=launch.serve).ok
+    assert verify_files(out).fleet == report.fleet
     assert "# b200\n" in run_cli("verify", out, "--quick").stdout
 
 
@@ -32,7 +32,7 @@ def test_a_backend_does_not_follow_the_checkpoint_to_another_gpu(out, tmp_path):
     ckptfix.convert(NEMOTRON, out, gpu="b200", vllm="0.27.0")
     ckptfix.convert(NEMOTRON, tmp_path / "named", gpu="b200", vllm="0.27.0", moe_backend="flashinfer_cutlass")
     for output in (out, tmp_path / "named"):
-        at_home, elsewhere = ckptfix.verify(output), ckptfix.verify(output, gpu="a100")
+        at_home, elsewhere = verify_files(output), verify_files(output, gpu="a100")
         assert at_home.ok and at_home.serve[3:] == ["--moe-backend", "flashinfer_cutlass"]
         assert elsewhere.ok and elsewhere.serve[3:] == []
 
@@ -54,14 +54,14 @@ def test_verify_warns_where_the_installed_vllm_would_fail(out, monkeypatch):
     for installed, warns in (("0.22.0", True), ("0.30.0", False)):
         for module in (resolution, this_machine):
             monkeypatch.setattr(module, "installed_version", {"vllm": installed}.get)
-        report = ckptfix.verify(out, quick=True)
+        report = verify_files(out, quick=True)
         assert report.ok and ("deployment-differs" in codes(report, "warning")) == warns
 
 
 def test_verify_warns_where_the_gpu_that_is_here_would_fail(out, on_machine):
     ckptfix.convert(NEMOTRON, out, gpu="h100", vllm="0.27.0")
     on_machine("NVIDIA B200, 10.0, 183359 MiB")
-    (item,) = (item for item in ckptfix.verify(out, quick=True).findings if item.code == "deployment-differs")
+    (item,) = (item for item in verify_files(out, quick=True).findings if item.code == "deployment-differs")
     assert item.command[-2:] == ["--gpu", "b200"]
 
 
@@ -71,7 +71,7 @@ def test_link_reuses_unchanged_files_and_leaves_the_source_alone(copy, out):
     report = ckptfix.convert(source, out, link=True)
     shard = "model.safetensors"
     assert (out / shard).samefile(source / shard) and report.linked_bytes >= len(before[shard])
-    assert ckptfix.verify(out).ok and all(ckptfix.convert(source, out, link=link).current for link in (True, False))
+    assert verify_files(out).ok and all(ckptfix.convert(source, out, link=link).current for link in (True, False))
     assert ckptfix.convert(source, out, to="bf16", link=True, force=True).ok and files_of(source) == before
 
 
@@ -82,4 +82,4 @@ def test_link_copies_what_cannot_be_linked(copy, out, monkeypatch):
     source = copy(NEMOTRON)
     monkeypatch.setattr("pathlib.Path.hardlink_to", across_devices)
     report = ckptfix.convert(source, out, link=True)
-    assert "model.safetensors" in named(report, "files-copied") and ckptfix.verify(out).ok
+    assert "model.safetensors" in named(report, "files-copied") and verify_files(out).ok

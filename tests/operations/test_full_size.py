@@ -11,7 +11,7 @@ import ckptfix
 from benchmarks.checkpoints import NEMOTRON, QUANTIZATION_CONFIGS
 from ckptfix.models import family_of
 from tests import stand_ins
-from tests.support import codes, config_of, fixture, formats_of, named, shared
+from tests.support import codes, config_of, fixture, formats_of, named, shared, verify_files
 
 
 def published(path):
@@ -20,7 +20,7 @@ def published(path):
 
 def assert_no_false_alarm(folder, tp=1):
     for deployment in ({"vllm": "none"}, {"gpu": "h100", "tp": tp}):
-        assert codes(ckptfix.verify(folder, quick=True, **deployment)) == set()
+        assert codes(verify_files(folder, quick=True, **deployment)) == set()
 
 
 @pytest.mark.parametrize(("name", "parameters"), [("gpt-oss-20b", 20.9e9), ("gpt-oss-120b", 116.8e9)])
@@ -49,7 +49,7 @@ def test_gpt_oss_with_other_experts(layout, target, tmp_path):
         dense = [name.removesuffix(".weight") for name in tensors if name.endswith(("_proj.weight", "linear.weight"))]
         config["quantization_config"] = settings | {"group_size": 64, "extra_config": {n: {"bits": 16} for n in dense}}
     folder = stand_ins.write_sparse(tmp_path / layout, config, tensors)
-    assert codes(ckptfix.verify(folder, quick=True, vllm="none")) <= {"tensor-misnamed"}
+    assert codes(verify_files(folder, quick=True, vllm="none")) <= {"tensor-misnamed"}
     assert ckptfix.inspect(folder).parameters == pytest.approx(20.9e9, rel=0.005)
     assert_converts(folder, target)
 
@@ -71,7 +71,7 @@ def test_llama_nemotron(tmp_path):
     assert_no_false_alarm(folder)
     assert ckptfix.inspect(folder).parameters == pytest.approx(49.9e9, rel=0.005)
     del tensors[lost := "model.layers.20.self_attn.k_proj.weight_scale"]
-    report = ckptfix.verify(stand_ins.write_sparse(tmp_path / "damaged", config, tensors), quick=True)
+    report = verify_files(stand_ins.write_sparse(tmp_path / "damaged", config, tensors), quick=True)
     assert named(report, "tensor-missing") == {lost}
 
 
@@ -89,7 +89,7 @@ def test_nano_in_fp8(scaling, tmp_path):
         "block": QUANTIZATION_CONFIGS["fp8-block"],
     }[scaling]
     folder = stand_ins.write_sparse(tmp_path / "nano", config, stand_ins.in_fp8(tensors, scaling))
-    assert codes(ckptfix.verify(folder, quick=True, vllm="none")) == set()
+    assert codes(verify_files(folder, quick=True, vllm="none")) == set()
     assert [text for text in formats_of(folder) if scaling not in text] == []
     assert_converts(folder, "same" if scaling == "channel" else "fp8", tp=2)
 
@@ -99,7 +99,7 @@ def test_nano_beside_a_vision_tower(tmp_path):
     config = {"model_type": "NemotronH_Nano_VL_V2", "architectures": ["NemotronH_Nano_VL_V2"], "llm_config": text}
     tensors = stand_ins.beside_a_vision_tower(tensors, text["hidden_size"])
     folder = stand_ins.write_sparse(tmp_path / "vl", config | {"vision_config": {"patch_size": 16}}, tensors)
-    assert codes(ckptfix.verify(folder, quick=True, vllm="none")) == set()
+    assert codes(verify_files(folder, quick=True, vllm="none")) == set()
     assert ckptfix.inspect(folder).family == "nemotron_h"
     assert_converts(folder, "bf16", pad_hidden=256)
 
@@ -130,7 +130,7 @@ def test_nano(tmp_path):
     folder = stand_ins.write_sparse(tmp_path / "nano", config, tensors)
     (folder / "hf_quant_config.json").write_text(json.dumps(side))
     assert_no_false_alarm(folder)
-    assert "kernel-size" in codes(ckptfix.verify(folder, quick=True, tp=8))
+    assert "kernel-size" in codes(verify_files(folder, quick=True, tp=8))
     assert ckptfix.inspect(folder).tp == (1, 2, 4)
 
 
@@ -149,4 +149,4 @@ def test_400_000_tensors(tmp_path):
         family_of(config).architecture(config), lambda name: name != "lm_head", kv_scales=False
     )
     assert len(tensors) > 400_000
-    assert codes(ckptfix.verify(stand_ins.write_sparse(tmp_path / "ultra", config, tensors), quick=True)) == set()
+    assert codes(verify_files(stand_ins.write_sparse(tmp_path / "ultra", config, tensors), quick=True)) == set()

@@ -25,6 +25,7 @@ from tests.support import (
     files_of,
     run_cli,
     run_json,
+    verify_files,
 )
 
 SHARDED = ("--max-shard-size", "500kB", "--workers", "1")
@@ -219,7 +220,7 @@ def test_a_stale_destination_needs_force(change, copy, out, monkeypatch):
     assert codes(ckptfix.convert(source, out, **options)) == {"destination-stale"}
     assert files_of(out) == before
     assert not ckptfix.convert(source, out, force=True, **options).current
-    assert ckptfix.verify(out).ok and (out / "notes.txt").read_text() == "mine"
+    assert verify_files(out).ok and (out / "notes.txt").read_text() == "mine"
 
 
 def test_a_refused_replacement_keeps_the_old_output(copy, out):

@@ -9,7 +9,7 @@ import ckptfix
 from ckptfix.codes import CODES
 from ckptfix.engines.registry import ENGINES, RULES
 from tests.engines.sources import make_source
-from tests.support import EXAMPLE, GPTQ, NEMOTRON, codes, corpus, editing_tensors, run_cli, run_json
+from tests.support import EXAMPLE, GPTQ, NEMOTRON, codes, corpus, editing_tensors, run_cli, run_json, verify_files
 
 
 def one(report, code):
@@ -24,24 +24,24 @@ def run(command, out):
 
 def test_a_remedy_whose_prose_mentions_tp_keeps_the_tp(tmp_path, out):
     source = make_source("nemotron", "asymmetric", tmp_path / "a source", mamba_num_heads=32)
-    item = next(item for item in ckptfix.verify(source, tp=8).findings if item.rule == "vllm-mamba-zero-points")
+    item = next(item for item in verify_files(source, tp=8).findings if item.rule == "vllm-mamba-zero-points")
     assert item.command == ["ckptfix", "convert", str(source), "DST", "--tp", "8", "--to", "int8"]
     assert item.fix == f"Use a smaller --tp, or run: {shlex.join(item.command)}"
     run(item.command, out)
-    assert ckptfix.verify(out, tp=8).ok
+    assert verify_files(out, tp=8).ok
 
 
 def test_the_deployment_reaches_the_command_from_flags_variables_and_the_manifest(out, monkeypatch):
     monkeypatch.setenv("CKPTFIX_GPU", "a100")
-    assert one(ckptfix.verify(EXAMPLE, ep=True), "keys-skipped").command[4:] == ["--gpu", "a100", "--ep"]
+    assert one(verify_files(EXAMPLE, ep=True), "keys-skipped").command[4:] == ["--gpu", "a100", "--ep"]
     ckptfix.convert(EXAMPLE, out, tp=2)
     monkeypatch.delenv("CKPTFIX_GPU")
-    command = one(ckptfix.verify(out, no_plugin=True), "plugin-missing").command
+    command = one(verify_files(out, no_plugin=True), "plugin-missing").command
     assert command[2:] == [str(out), "DST", "--gpu", "a100", "--tp", "2", "--no-plugin"]
 
 
 def test_a_remedy_can_leave_a_flag_out(out):
-    report = ckptfix.verify(GPTQ, moe_backend="flashinfer_trtllm", tp=2)
+    report = verify_files(GPTQ, moe_backend="flashinfer_trtllm", tp=2)
     (item,) = (item for item in report.findings if item.rule == "vllm-backend-unfit")
     assert item.command[4:] == ["--tp", "2"] and shlex.join(item.command) not in item.fix
     assert shlex.join(item.command) in run_cli("verify", GPTQ, "--moe-backend", "flashinfer_trtllm", "--tp", 2).stdout
@@ -79,13 +79,13 @@ def test_a_command_that_would_need_an_unknown_path_is_null(out):
 def test_a_path_that_looks_like_an_option_stays_a_path(copy, tmp_path, monkeypatch):
     copy(EXAMPLE, "-x")
     monkeypatch.chdir(tmp_path)
-    assert one(ckptfix.verify("-x"), "keys-skipped").command[2] == "./-x"
+    assert one(verify_files("-x"), "keys-skipped").command[2] == "./-x"
 
 
 def test_ignoring_a_rule_leaves_the_others_of_its_code():
-    found = {item.rule for item in ckptfix.verify(EXAMPLE, tp=8).findings if item.code == "parallel-impossible"}
+    found = {item.rule for item in verify_files(EXAMPLE, tp=8).findings if item.code == "parallel-impossible"}
     assert found == {"vllm-attention-heads", "vllm-kv-heads"}
-    report = ckptfix.verify(EXAMPLE, tp=8, ignore="vllm-kv-heads")
+    report = verify_files(EXAMPLE, tp=8, ignore="vllm-kv-heads")
     assert {item.rule for item in report.findings if item.code == "parallel-impossible"} == {"vllm-attention-heads"}
     assert "vllm-kv-heads: found, and ignored as asked" in report.not_checked
 

@@ -23,6 +23,7 @@ from tests.support import (
     editing_tensors,
     files_of,
     named,
+    verify_files,
     writable_copy,
 )
 
@@ -136,7 +137,7 @@ def test_a_dry_run_foresees_the_run_and_what_is_current_passes_verify(case, copy
         report = ckptfix.convert(source, out, **options)
         assert outcome(foreseen) == outcome(report)
         assert (codes(report), report.current) == ({error} - {None}, case.error is None)
-        assert ckptfix.verify(out).ok if report.ok else files_of(out) == before
+        assert verify_files(out).ok if report.ok else files_of(out) == before
         assert count_of_mine(out) == mine
 
 
@@ -248,12 +249,12 @@ EDITS = {
 def test_an_edit_that_changes_the_output_is_an_error(edit, quick, padded, copy):
     with editing_json((folder := copy(padded)) / "config.json") as config:
         edit(config)
-    assert "setting-edited" in codes(ckptfix.verify(folder, quick=quick))
+    assert "setting-edited" in codes(verify_files(folder, quick=quick))
 
 
 def test_an_edit_that_does_not_is_a_warning(padded, copy):
     set_in_config(folder := copy(padded), "_name_or_path", "mine")
-    report = ckptfix.verify(folder)
+    report = verify_files(folder)
     assert report.ok and "side-file-changed" in codes(report, "warning")
 
 
@@ -289,7 +290,7 @@ def test_a_wrong_type_anywhere_in_the_manifest_is_no_crash(padded, copy):
         others = [value for value in ([[]], {"a": {}}, 7, "text", None) if type(value) is not type(inner[path[-1]])]
         inner[path[-1]] = others[number % len(others)]
         (folder / "ckptfix.json").write_text(json.dumps(document))
-        is_refused = "manifest-invalid" in codes(ckptfix.verify(folder, quick=True))
+        is_refused = "manifest-invalid" in codes(verify_files(folder, quick=True))
         refused += is_refused
         again = ckptfix.convert(EXAMPLE, folder, pad_hidden=512, reference=REFERENCE, dry_run=True)
         assert ("manifest-invalid" in codes(again)) == is_refused, path

@@ -17,7 +17,16 @@ from ckptfix.storage.arrays import Shard, Stored, join_rows, pad, stack
 from ckptfix.storage.documents import parse_document
 from ckptfix.workers import available_cpus
 from tests import fuzz
-from tests.support import EXAMPLE, NEMOTRON, assert_same_model, codes, editing_json, editing_tensors, reshard
+from tests.support import (
+    EXAMPLE,
+    NEMOTRON,
+    assert_same_model,
+    codes,
+    editing_json,
+    editing_tensors,
+    reshard,
+    verify_files,
+)
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 ENTRY = '"t":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}'
@@ -71,7 +80,7 @@ def test_codes_stored_as_f4_are_read_as_their_bytes(copy):
     with editing_tensors(folder) as tensors:
         packed = [name for name, tensor in tensors.items() if tensor.dtype == torch.uint8]
         tensors |= {name: tensors[name].view(torch.float4_e2m1fn_x2) for name in packed}
-    assert packed and ckptfix.verify(folder, vllm="none").ok
+    assert packed and verify_files(folder, vllm="none").ok
     assert_same_model(folder, NEMOTRON)
 
 
@@ -95,7 +104,7 @@ def test_an_index_cannot_point_outside(file, copy):
     folder = reshard(copy(EXAMPLE))
     with editing_json(folder / "model.safetensors.index.json") as index:
         index["weight_map"]["lm_head.weight"] = file
-    assert codes(ckptfix.verify(folder)) == {"index-unsafe"}
+    assert codes(verify_files(folder)) == {"index-unsafe"}
 
 
 def test_a_config_cannot_make_us_read_or_write_outside(copy, tmp_path, out):
@@ -120,7 +129,7 @@ def test_absurd_sizes_are_refused(settings, copy):
     folder = copy(EXAMPLE)
     with editing_json(folder / "config.json") as config:
         config |= settings
-    assert codes(ckptfix.verify(folder)) == {"limit-exceeded"}
+    assert codes(verify_files(folder)) == {"limit-exceeded"}
 
 
 @pytest.mark.parametrize(

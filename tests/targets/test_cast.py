@@ -4,7 +4,17 @@ import pytest
 import torch
 
 import ckptfix
-from tests.support import assert_same_model, codes, decoded, editing_tensors, fixture, formats_of, named, tensors_of
+from tests.support import (
+    assert_same_model,
+    codes,
+    decoded,
+    editing_tensors,
+    fixture,
+    formats_of,
+    named,
+    tensors_of,
+    verify_files,
+)
 from tests.validators.checking import assert_needs_consent
 
 SOURCE = fixture("gptoss-original")
@@ -46,7 +56,7 @@ def test_exponents_that_e4m3_can_hold_stay_exact(span, is_empty, with_span, out)
     source = with_span(span, is_empty)
     assert ckptfix.convert(source, out, to="nvfp4").fidelity == "exact"
     assert_same_model(out, source)
-    assert codes(ckptfix.verify(out)) == set()
+    assert codes(verify_files(out)) == set()
 
 
 @pytest.mark.parametrize("span", [18, 20, 30])

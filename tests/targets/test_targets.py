@@ -26,6 +26,7 @@ from tests.support import (
     files_of,
     named,
     reference_of,
+    verify_files,
 )
 
 KINDS = {
@@ -85,7 +86,7 @@ def test_every_source_against_every_target(name, tmp_path):
             continue
         assert report.ok and RANKS[report.fidelity] <= RANKS[table[target]], (target, report.findings)
         assert_fidelity(report, before, decoded(tmp_path / target))
-        assert codes(ckptfix.verify(tmp_path / target, reference=reference_of(name))) == set(), target
+        assert codes(verify_files(tmp_path / target, reference=reference_of(name))) == set(), target
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_every_source_against_every_target(name, tmp_path):
 def test_auto_follows_the_deployment(source, deployment, target, out):
     report = ckptfix.convert(source, out, **deployment)
     assert report.target == target and report.fidelity != "lossy"
-    assert ckptfix.verify(out).ok
+    assert verify_files(out).ok
     assert ("plugin-needed" in codes(report, "info")) == (target in ("nvfp4", "marlin"))
     if target == "bf16":
         (offer,) = (item for item in report.findings if item.code == "smaller-targets")
@@ -126,7 +127,7 @@ def test_no_output_has_an_error_on_its_deployment(family, scheme, deployment, sy
         if (report := ckptfix.convert(source, tmp_path / target, to=target, pad_hidden=128, **deployment)).ok:
             written.append(target)
             assert_fidelity(report, before, decoded(tmp_path / target))
-            assert codes(ckptfix.verify(tmp_path / target, reference=synthetic(family, "bf16", **extras))) == set(), (
+            assert codes(verify_files(tmp_path / target, reference=synthetic(family, "bf16", **extras))) == set(), (
                 target
             )
     assert {"marlin", "int8", "bf16", "nvfp4" if scheme == "nvfp4" else "int4"} <= set(written)

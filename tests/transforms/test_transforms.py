@@ -14,7 +14,15 @@ from ckptfix.storage.plan import plan_checkpoint
 from ckptfix.storage.writer import write_file
 from ckptfix.workers import Team
 from tests.gptq_writer import repack_gptq
-from tests.support import assert_same_model, codes, editing_tensors, median_cosine, tensors_of, transformers_logits
+from tests.support import (
+    assert_same_model,
+    codes,
+    editing_tensors,
+    median_cosine,
+    tensors_of,
+    transformers_logits,
+    verify_files,
+)
 
 TOKENS = torch.randint(256, (2, 24), generator=torch.Generator().manual_seed(0))
 FAMILIES = ["gpt-oss", "nemotron"]
@@ -68,7 +76,7 @@ def test_padding_that_is_not_zero_is_found(synthetic, out):
     (out / "ckptfix.json").unlink()
     with editing_tensors(out) as tensors:
         tensors["model.layers.0.mlp.experts.w13_bias"][1, -2] = 1
-    assert codes(ckptfix.verify(out)) == {"padding-not-zero"}
+    assert codes(verify_files(out)) == {"padding-not-zero"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,11 +1,11 @@
 """What each fault test asserts: the fault is found by code and name, and is repaired or refused."""
 
 import ckptfix
-from tests.support import assert_same_model, codes, named
+from tests.support import assert_same_model, codes, named, verify_files
 
 
 def assert_found(folder, code, name, severity="error", **options):
-    report = ckptfix.verify(folder, **{"vllm": "none", **options})
+    report = verify_files(folder, **{"vllm": "none", **options})
     assert code in codes(report, severity), report.findings
     assert name in named(report, code)
     assert report.ok == (severity != "error")
@@ -15,7 +15,7 @@ def assert_found(folder, code, name, severity="error", **options):
 def assert_repaired(folder, healthy, out, **options):
     report = ckptfix.convert(folder, out, **options)
     assert report.ok, report.findings
-    assert codes(ckptfix.verify(out)) == set()
+    assert codes(verify_files(out)) == set()
     if healthy:
         assert_same_model(out, healthy)
     return report

@@ -17,6 +17,7 @@ from tests.support import (
     corpus,
     editing_json,
     editing_tensors,
+    verify_files,
 )
 from tests.validators.checking import assert_found, assert_refused, assert_repaired
 
@@ -105,7 +106,7 @@ def test_a_kilobyte_of_damage_is_found_at_full_size(scheme, suffix, synthetic, c
     }
     folder, name = copy(synthetic("gpt-oss", scheme, **sizes)), f"model.layers.0.mlp.experts.{suffix}"
     reference = synthetic("gpt-oss", "bf16", **sizes)
-    assert ckptfix.verify(folder, reference=reference, vllm="none").ok
+    assert verify_files(folder, reference=reference, vllm="none").ok
     with editing_tensors(folder) as tensors:
         overwrite(name, 2_000_001, 1024)(tensors)
     assert assert_found(folder, "rows-damaged", name, reference=reference).comparison.min_cosine > 0.99
@@ -156,8 +157,8 @@ def test_a_reference_settles_gptqmodels_halves(copy, out):
 
 
 def test_min_cosine_replaces_the_formats_threshold():
-    assert not ckptfix.verify(EXAMPLE, reference=REFERENCE, vllm="none", min_cosine=0.999).ok
-    assert ckptfix.verify(EXAMPLE, reference=REFERENCE, vllm="none", min_cosine=0.99).ok
+    assert not verify_files(EXAMPLE, reference=REFERENCE, vllm="none", min_cosine=0.999).ok
+    assert verify_files(EXAMPLE, reference=REFERENCE, vllm="none", min_cosine=0.99).ok
 
 
 @pytest.mark.parametrize(("factors", "said"), [((6,), r"about 5\.9\d"), ((0.5, 2, 3), r"0\.49\d to 2\.99")])
@@ -167,7 +168,7 @@ def test_wrong_scales_are_one_finding(factors, said, copy):
         scales = [name for name in tensors if name.endswith("weight_scale_2")]
         for name, factor in zip(scales, cycle(factors), strict=False):
             tensors[name] *= factor
-    findings = ckptfix.verify(folder, reference=TRAINED_REFERENCE, vllm="none").findings
+    findings = verify_files(folder, reference=TRAINED_REFERENCE, vllm="none").findings
     (item,) = (item for item in findings if item.code == "scale-factor")
     assert set(scales) <= set(item.where)
     assert re.match(f"The weights are {said} times", item.message)
@@ -181,5 +182,5 @@ def test_a_damaged_tensor_is_named_once_and_a_stacked_one_with_its_expert(name, 
     folder = copy(EXAMPLE)
     with editing_tensors(folder) as tensors:
         tensors[name][row] ^= 0x88
-    (item,) = ckptfix.verify(folder, reference=REFERENCE, vllm="none", ignore=["side-file-missing"]).findings
+    (item,) = verify_files(folder, reference=REFERENCE, vllm="none", ignore=["side-file-missing"]).findings
     assert (item.code, item.where) == ("rows-damaged", (name, *expert))

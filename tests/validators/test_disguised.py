@@ -4,7 +4,18 @@ import pytest
 import torch
 
 import ckptfix
-from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, codes, corpus, editing_json, editing_tensors, tensors_of
+from tests.support import (
+    EXAMPLE,
+    GPTQ,
+    NEMOTRON,
+    REFERENCE,
+    codes,
+    corpus,
+    editing_json,
+    editing_tensors,
+    tensors_of,
+    verify_files,
+)
 from tests.validators.checking import assert_found, assert_refused, assert_repaired
 
 EXPERTS = "model.layers.0.mlp.experts"
@@ -15,8 +26,8 @@ def test_an_order_that_only_the_user_knows_does_not_serve(copy, out):
     folder, halves = copy(REFERENCE), torch.cat([torch.arange(0, 384, 2), torch.arange(1, 384, 2)])
     with editing_tensors(folder) as tensors:
         tensors |= {name: tensor[..., halves] for name, tensor in tensors.items() if "gate_up_proj" in name}
-    assert ckptfix.verify(folder, reference=REFERENCE, source_gate_up="gate-first", vllm="none").ok
-    assert codes(ckptfix.verify(folder, reference=REFERENCE, source_gate_up="gate-first")) == {"gate-up-misordered"}
+    assert verify_files(folder, reference=REFERENCE, source_gate_up="gate-first", vllm="none").ok
+    assert codes(verify_files(folder, reference=REFERENCE, source_gate_up="gate-first")) == {"gate-up-misordered"}
     assert assert_repaired(folder, REFERENCE, out, source_gate_up="gate-first").changed
 
 
@@ -116,13 +127,13 @@ def test_settings_that_no_shape_shows(source, edit, code, copy):
     folder = copy(source)
     with editing_json(folder / "config.json") as config:
         config |= edit
-    assert codes(ckptfix.verify(folder, reference=source, vllm="none")) == {code}
+    assert codes(verify_files(folder, reference=source, vllm="none")) == {code}
 
 
 def test_a_damaged_index_makes_the_output_stale(out):
     ckptfix.convert(NEMOTRON, out)
     (out / "model.safetensors.index.json").write_text("{}")
-    assert not ckptfix.convert(NEMOTRON, out, force=True).current and ckptfix.verify(out).ok
+    assert not ckptfix.convert(NEMOTRON, out, force=True).current and verify_files(out).ok
 
 
 def test_force_keeps_a_users_file_among_the_templates(copy, out):
@@ -137,5 +148,5 @@ def test_force_keeps_a_users_file_among_the_templates(copy, out):
 
 def test_integer_rows_that_humming_cannot_unpack(out):
     source = corpus("nemotron-llmcompressor015-w4a16-g16")
-    assert "kernel-size" in codes(ckptfix.verify(source, vllm="0.34.0", gpu="h100"))
+    assert "kernel-size" in codes(verify_files(source, vllm="0.34.0", gpu="h100"))
     assert_repaired(source, source, out, vllm="0.34.0", gpu="h100")

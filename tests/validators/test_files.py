@@ -18,6 +18,7 @@ from tests.support import (
     reshard,
     shared,
     tensors_of,
+    verify_files,
 )
 from tests.validators.checking import assert_found, assert_refused, assert_repaired
 
@@ -154,7 +155,7 @@ def test_side_files_are_taken_from_the_reference(copy, out):
     with editing_json(source / "config.json") as config:
         config["auto_map"] = {"AutoConfig": "configuration_nemotron_h.NemotronHConfig"}
     wanted = {
-        "tokenizer.json": "{}",
+        "tokenizer.json": (GPTQ / "tokenizer.json").read_text(),
         "chat_template.jinja": "{{ messages }}",
         "configuration_nemotron_h.py": "raise SystemExit",
     }
@@ -163,7 +164,7 @@ def test_side_files_are_taken_from_the_reference(copy, out):
         (reference / name).write_text(text)
     assert_repaired(source, NEMOTRON, out, reference=reference)
     assert {name: (out / name).read_text() for name in wanted} == wanted
-    assert "side-file-missing" not in codes(ckptfix.verify(out), "warning")
+    assert "side-file-missing" not in codes(verify_files(out), "warning")
 
 
 def test_the_tool_call_stop_token_is_added(copy, out):
@@ -233,8 +234,8 @@ def _read_only(folder):
 def test_what_is_no_fault(habit, copy, out):
     folder = reshard(copy(NEMOTRON, "мой [model] 模型"))
     habit(folder)
-    assert ckptfix.verify(folder / "config.json").findings == ckptfix.verify(folder).findings
-    assert {item.code for item in ckptfix.verify(folder, vllm="none").findings} == {"side-file-missing"}
+    assert verify_files(folder / "config.json").findings == verify_files(folder).findings
+    assert {item.code for item in verify_files(folder, vllm="none").findings} == {"side-file-missing"}
     assert not assert_repaired(folder, NEMOTRON, out).changed
     assert tensors_of(out).keys() == tensors_of(NEMOTRON).keys()
     assert all(json.loads(path.read_text()) for path in out.glob("*.json"))

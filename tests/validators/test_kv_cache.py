@@ -17,6 +17,7 @@ from tests.support import (
     named,
     shared,
     tensors_of,
+    verify_files,
 )
 from tests.validators.checking import assert_found, assert_needs_consent, assert_repaired
 
@@ -51,7 +52,7 @@ def test_modelopts_calibrated_scales_are_kept(to, out):
 
 def test_an_fp8_label_with_no_scales_is_sound_and_kept(out):
     source = corpus("nemotron-trained-modelopt049-nvfp4-kvcast")
-    assert ckptfix.verify(source, strict=True).serve[-2:] == FP8_FLAG
+    assert verify_files(source, strict=True).serve[-2:] == FP8_FLAG
     report = assert_repaired(source, source, out)
     assert report.serve[-2:] == FP8_FLAG and not report.changed and tensors_of(out).keys() == tensors_of(source).keys()
     assert json.loads((out / "hf_quant_config.json").read_text())["quantization"]["kv_cache_quant_algo"] == "FP8"
@@ -75,7 +76,7 @@ def test_compressed_tensors_scales_on_the_attention_are_kept(to, tmp_path, out):
         names = [f"model.layers.{layer}.self_attn.{letter}_scale" for layer in (0, 1) for letter in "kv"]
         tensors |= {name: torch.tensor([2**-6], dtype=torch.bfloat16) for name in names}
         config["quantization_config"]["kv_cache_scheme"] = SCHEME
-    assert codes(ckptfix.verify(folder)) == set()
+    assert codes(verify_files(folder)) == set()
     assert assert_repaired(folder, GPTQ if to == "int4" else None, out, to=to).serve[-2:] == FP8_FLAG
     assert tensors_of(out)[names[0] if to == "int4" else KEY.replace("3", "0")] == 2**-6
 
@@ -91,7 +92,7 @@ def test_scales_that_are_uninitialized_memory_are_left_out(out):
 
 def test_an_nvfp4_cache_is_not_taken_for_fp8(out):
     source = shared("exports/nemotron-nvfp4-kv")
-    assert ckptfix.verify(source).serve[-2:] == ["--kv-cache-dtype", "bfloat16"]
+    assert verify_files(source).serve[-2:] == ["--kv-cache-dtype", "bfloat16"]
     report = assert_repaired(source, source, out)
     assert report.changed and ckptfix.inspect(out).kv_cache is None
     assert any("KV cache" in step.description for step in report.steps)
@@ -111,7 +112,7 @@ def test_bad_scales_are_dropped_with_consent(factor, code, calibrated, out):
 @pytest.mark.parametrize("name", [KEY, "model.layers.3.mlp.experts.down_proj_input_scale"])
 def test_a_scale_that_differs_from_the_same_calibration(name, calibrated, copy):
     folder = copy(calibrated, "changed")
-    assert ckptfix.verify(folder, reference=calibrated, vllm="none", strict=True).ok
+    assert verify_files(folder, reference=calibrated, vllm="none", strict=True).ok
     with editing_tensors(folder) as tensors:
         tensors[name] *= 1.5
     assert named(assert_found(folder, "scales-differ", name, reference=calibrated), "scales-differ") == {name}
@@ -121,7 +122,7 @@ def test_two_calibrations_may_differ():
     ours, theirs = (
         corpus(f"nemotron-trained-{name}") for name in ("modelopt049-nvfp4-kvcast", "llmcompressor015-gptq-nvfp4")
     )
-    assert ckptfix.verify(ours, reference=theirs, vllm="none", strict=True).ok
+    assert verify_files(ours, reference=theirs, vllm="none", strict=True).ok
 
 
 def test_the_forward_pass_holds_scales_to_the_real_keys(calibrated):
@@ -134,6 +135,6 @@ def test_the_forward_pass_holds_scales_to_the_real_keys(calibrated):
     )
     with editing_tensors(calibrated) as tensors:
         tensors[KEY] /= 15
-    assert ckptfix.verify(calibrated, vllm="none").ok  # The weights alone do not show this much.
+    assert verify_files(calibrated, vllm="none").ok  # The weights alone do not show this much.
     report = run()
     assert codes(report) == {"kv-scale-unfit"} and named(report, "kv-scale-unfit") == {KEY}

@@ -15,6 +15,7 @@ from tests.support import (
     editing_tensors,
     named,
     tensors_of,
+    verify_files,
 )
 from tests.validators.checking import assert_found, assert_refused, assert_repaired
 
@@ -123,7 +124,7 @@ def test_scales_in_another_dtype_are_reencoded(scheme, name, recode, synthetic, 
 
 
 def test_a_group_cut_by_the_tp_split(out):
-    assert "kernel-size" in codes(ckptfix.verify(NEMOTRON, tp=2, quick=True))
+    assert "kernel-size" in codes(verify_files(NEMOTRON, tp=2, quick=True))
     assert_repaired(NEMOTRON, NEMOTRON, out, tp=2)
     assert ckptfix.inspect(out).sizes["moe_intermediate_size"] == 224
 
@@ -234,4 +235,4 @@ def test_older_and_newer_spellings_of_rope_agree(copy):
         config["rope_scaling"] = config.pop("rope_parameters")
         config["rope_theta"] = int(config["rope_scaling"].pop("rope_theta"))
         del config["swiglu_alpha"]
-    assert ckptfix.verify(folder, reference=REFERENCE, vllm="none").ok
+    assert verify_files(folder, reference=REFERENCE, vllm="none").ok

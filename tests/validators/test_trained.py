@@ -31,6 +31,7 @@ from tests.support import (
     named,
     reference_of,
     run_cli,
+    verify_files,
 )
 from tests.validators.checking import assert_found, assert_refused
 from tests.validators.planting import FAULTS
@@ -53,7 +54,7 @@ def test_a_sound_quantization_passes(name, out):
     assert ("smoothing-undone" in codes(report, "info")) == (name == AWQ)
     assert all(layer.added_error < 0.7 * layer.limit <= 0.7 * 0.7 for layer in report.forward.layers)
     assert ckptfix.convert(corpus(name), out, reference=reference_of(name)).ok
-    assert ckptfix.verify(out, reference=reference_of(name)).ok
+    assert verify_files(out, reference=reference_of(name)).ok
 
 
 @pytest.mark.parametrize(("name", "fault"), PLANTED)
@@ -61,7 +62,7 @@ def test_a_planted_fault_is_named(name, fault, copy):
     entry, folder = FAULTS[fault], copy(corpus(name))
     reference = copy(reference_of(name), "reference") if entry.needs_reference else None
     code, where = entry.plant(Victim(folder, reference, zlib.crc32(f"{name} {fault}".encode())))
-    report = ckptfix.verify(folder, reference=reference, vllm="none")
+    report = verify_files(folder, reference=reference, vllm="none")
     assert where in named(report, code), report.findings
     if reference:  # It is named for its cause, and for nothing else.
         assert codes(report) - {"zero-point-implausible"} <= {code}
@@ -72,7 +73,7 @@ def test_a_planted_fault_is_named(name, fault, copy):
 def test_the_remedy_for_a_misreading_in_one_layer_runs(name, fault, copy, tmp_path):
     folder = copy(corpus(name))
     code, _ = FAULTS[fault].plant(Victim(folder, None, 0))
-    (found,) = (item for item in ckptfix.verify(folder, reference=TRAINED_REFERENCE).findings if item.code == code)
+    (found,) = (item for item in verify_files(folder, reference=TRAINED_REFERENCE).findings if item.code == code)
     assert run_cli(*shlex.split(found.fix.removeprefix("Run: ckptfix ")), cwd=tmp_path).returncode == 0
     assert ckptfix.convert(corpus(name), tmp_path / "healthy").ok
     assert_same_model(tmp_path / "DST", tmp_path / "healthy")
@@ -158,7 +159,7 @@ def test_that_much_noise_among_plainly_rounded_matrices_is_a_fault(copy):
     with editing_tensors(reference) as tensors:
         noise = torch.randn(tensors[name].shape, generator=torch.Generator().manual_seed(0))
         tensors[name] += 0.15 * tensors[name].std() * noise
-    assert not ckptfix.verify(TRAINED_EXAMPLE, reference=reference, vllm="none").ok
+    assert not verify_files(TRAINED_EXAMPLE, reference=reference, vllm="none").ok
 
 
 def test_one_matrix_that_leans_does_not_change_the_zero_point_convention(copy, tmp_path, out):
@@ -166,7 +167,7 @@ def test_one_matrix_that_leans_does_not_change_the_zero_point_convention(copy, t
     with editing_tensors(reference) as tensors:
         tensors[name] -= 0.3 * tensors[name].std()
     repack_gptq(reference, tmp_path / "gptq", bits=4, symmetric=False, v2=False)
-    assert codes(ckptfix.verify(tmp_path / "gptq", reference=reference, vllm="none")) == set()
+    assert codes(verify_files(tmp_path / "gptq", reference=reference, vllm="none")) == set()
     report = ckptfix.convert(tmp_path / "gptq", out, reference=reference)
     assert report.ok and report.comparison.max_relative_error < 0.12
 
@@ -190,12 +191,12 @@ def test_stop_tokens_are_taken_from_the_reference(copy, out):
     folder, reference = copy(TRAINED_EXAMPLE), copy(TRAINED_REFERENCE, "reference")
     FAULTS["stop_tokens_gone"].plant(Victim(folder, reference, 0))
     assert ckptfix.convert(folder, out, reference=reference).ok
-    assert ckptfix.verify(out, reference=reference, strict=True).ok
+    assert verify_files(out, reference=reference, strict=True).ok
 
 
 def test_experts_that_calibration_never_reached(tmp_path):
     source = corpus(ONECOMP)
-    assert any("dense" in item.message for item in ckptfix.verify(source).findings if item.code == "engine-cannot-load")
+    assert any("dense" in item.message for item in verify_files(source).findings if item.code == "engine-cannot-load")
     exact, lossy = (ckptfix.convert(source, tmp_path / str(flag), allow_lossy=flag) for flag in (False, True))
     assert (exact.target, exact.fidelity, lossy.target, lossy.fidelity) == ("int4", "rounding", "int4", "lossy")
     assert lossy.output_bytes < exact.output_bytes < ckptfix.convert(source, tmp_path / "bf16", to="bf16").output_bytes
@@ -220,7 +221,7 @@ def test_a_dense_expert_in_the_other_formats(name, allow_lossy, copy, out):
             del tensors[key]
         tensors |= {f"{EXPERT}.{r}.weight": original[f"{EXPERT}.{r}"].bfloat16() for r in ("up_proj", "down_proj")}
     report = ckptfix.convert(folder, out, allow_lossy=allow_lossy, reference=reference_of(name))
-    assert report.ok and report.target != "bf16" and ckptfix.verify(out).ok
+    assert report.ok and report.target != "bf16" and verify_files(out).ok
     dense = [matrix for matrix in model_of(out).served_experts() if matrix.is_dense]
     assert len(dense) == (0 if allow_lossy else 16)
 
@@ -230,4 +231,4 @@ def test_nvfp4_requantized_to_mxfp4_passes_against_its_source_until_a_scale_is_h
     assert ckptfix.convert(TRAINED_EXAMPLE, out, to="mxfp4", allow_lossy=True, reference=TRAINED_EXAMPLE).ok
     with editing_tensors(out) as tensors:
         tensors["model.layers.3.mlp.experts.down_proj_scales"][6] -= 1
-    assert "scale-factor" in codes(ckptfix.verify(out, reference=TRAINED_EXAMPLE))
+    assert "scale-factor" in codes(verify_files(out, reference=TRAINED_EXAMPLE))

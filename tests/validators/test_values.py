@@ -16,6 +16,7 @@ from tests.support import (
     editing_tensors,
     named,
     tensors_of,
+    verify_files,
 )
 from tests.validators.checking import assert_found, assert_needs_consent, assert_refused, assert_repaired
 
@@ -84,7 +85,7 @@ def test_thousands_of_like_faults_fold_into_one_finding(synthetic, copy):
         tensors |= {
             name: torch.tensor(float("nan")) for name in tensors if ".experts." in name and "input_scale" in name
         }
-    (fault,) = (item for item in ckptfix.verify(folder, vllm="none").findings if item.severity == "error")
+    (fault,) = (item for item in verify_files(folder, vllm="none").findings if item.severity == "error")
     assert len(fault.where) == 200
 
 
@@ -141,8 +142,10 @@ def test_an_inverted_scale_that_only_a_reference_shows(copy, out):
     for side, value in ((folder, 4.0), (reference, 0.25)):
         with editing_tensors(side) as tensors:
             tensors |= {name: torch.tensor(0.25) for name in tensors if name.endswith("weight_scale_2")}
+            fp8 = [name for name in tensors if name.endswith("weight_scale") and tensors[name].ndim == 0]
+            tensors |= dict.fromkeys(fp8, torch.tensor(1.5))
             tensors[f"{UP}.weight_scale_2"].fill_(value)
-    assert ckptfix.verify(folder).ok
+    assert verify_files(folder).ok
     assert_repaired(folder, reference, out, reference=reference)
 
 
@@ -230,4 +233,4 @@ def test_scales_that_marlin_would_lose_are_counted(copy, out, tmp_path):
     assert [item.message[:14] for item in report.findings if item.code == "scale-flushed"] == ["5 block scales"]
     before, after = decoded(folder), decoded(out)
     assert sum(int((before[key] != after[key]).any(-1).sum()) for key in before) == 5
-    assert "scale-flushed" not in codes(ckptfix.verify(out), "warning")
+    assert "scale-flushed" not in codes(verify_files(out), "warning")

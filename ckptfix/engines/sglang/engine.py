@@ -1,5 +1,6 @@
 """SGLang behind the engine interface."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +8,10 @@ from ckptfix.engines import flags
 from ckptfix.engines.base import BaseEngine
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.flags import EngineFlags
-from ckptfix.engines.interface import CheckpointTraits, Requirements, RuleDescription, Suspect
+from ckptfix.engines.interface import HOLD_MODULE, CheckpointTraits, Requirements, RuleDescription, Suspect
 from ckptfix.engines.kernel_sizes import HUMMING, MARLIN, NVFP4_GROUP
 from ckptfix.engines.sglang import memory
-from ckptfix.engines.sglang.flags import EP_SIZE, GRAMMAR, RUNNER
+from ckptfix.engines.sglang.flags import EP_SIZE, GRAMMAR, OVERRIDES, RUNNER
 from ckptfix.engines.sglang.profile import SglangProfile
 from ckptfix.engines.sglang.profiles import PROFILES
 from ckptfix.engines.sglang.rule import RELEASE
@@ -22,6 +23,8 @@ from ckptfix.engines.sglang.trial import SglangTrial
 from ckptfix.models.architecture import Family
 from ckptfix.models.model import Model
 from ckptfix.remedies import Remedy, by_converting, by_verifying
+
+_PLUGINS = "SGLANG_PLUGINS"
 
 
 class Sglang(BaseEngine):
@@ -35,8 +38,9 @@ class Sglang(BaseEngine):
     backends = RUNNERS
     kernel_flags = ("--attention-backend", "--fp4-gemm-backend", "--moe-a2a-backend")
     weights_rule = memory.WEIGHTS
+    overrides_flag = OVERRIDES
     default_port = 30000
-    unprobed_flags = ("--ssl-certfile",)
+    unprobed_flags = ("--ssl-certfile", "--grpc-mode")
 
     def supports(self, family: Family) -> bool:
         return family.name in PROFILES and not family.is_inferred
@@ -103,6 +107,18 @@ class Sglang(BaseEngine):
             return []
         parsers = {"--reasoning-parser": profile.reasoning_parser, "--tool-call-parser": profile.tool_parser}
         return [word for flag in parsers.items() if not flags.has(deployment.engine_flags, flag[0]) for word in flag]
+
+    def obstacle_to_probing(self, given: EngineFlags) -> str | None:
+        if flags.count(given, "--node-rank"):
+            return "only the node of rank 0 answers requests"
+        return super().obstacle_to_probing(given)
+
+    def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:
+        """Its own warm-up comes through the port, and would be held too. The probe warms it as well."""
+        warmups = filter(None, (HOLD_MODULE, flags.value_of(deployment.engine_flags, "--warmups")))
+        allowed = os.environ.get(_PLUGINS)
+        env = {_PLUGINS: f"{allowed},{HOLD_MODULE}"} if allowed else {}
+        return ["--warmups", ",".join(warmups), "--skip-server-warmup"], env
 
     def describe_rules(self) -> list[RuleDescription]:
         rules = dict.fromkeys(rule for profile in PROFILES.values() for rule in profile.rules)

@@ -1,11 +1,12 @@
 """vLLM behind the engine interface."""
 
+import os
 from collections.abc import Mapping
 
 from ckptfix.engines import flags
 from ckptfix.engines.base import BaseEngine
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.interface import CheckpointTraits, Endpoint, Requirements, RuleDescription, Suspect
+from ckptfix.engines.interface import HOLD_MODULE, CheckpointTraits, Requirements, RuleDescription, Suspect
 from ckptfix.engines.vllm import fitting, suspects
 from ckptfix.engines.vllm.flags import GRAMMAR
 from ckptfix.engines.vllm.kernels import BACKENDS
@@ -17,11 +18,11 @@ from ckptfix.engines.vllm.requirements import requirements_of
 from ckptfix.engines.vllm.server import declared_cache_flag
 from ckptfix.engines.vllm.settings import ALLOWS_LONG_CONTEXT, PLUGINS
 from ckptfix.engines.vllm.trial import VllmTrial
-from ckptfix.findings import usage_error
 from ckptfix.models.architecture import Family
 from ckptfix.models.model import Model
 
 _DEFAULT_LOGPROBS = 20
+_RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"
 
 
 class Vllm(BaseEngine):
@@ -35,8 +36,9 @@ class Vllm(BaseEngine):
     backends = BACKENDS
     kernel_flags = ("--attention-backend", "--linear-backend", "--all2all-backend")
     weights_rule = fitting.WEIGHTS
+    overrides_flag = "--hf-overrides"
     default_port = 8000
-    unprobed_flags = ("--uds", "--ssl-certfile", "--headless")
+    unprobed_flags = ("--uds", "--ssl-certfile", "--headless", "--grpc")
 
     def supports(self, family: Family) -> bool:
         return family.name in PROFILES and not family.is_inferred
@@ -90,11 +92,15 @@ class Vllm(BaseEngine):
             suggested += [] if flags.has(given, "--enable-auto-tool-choice") else ["--enable-auto-tool-choice"]
         return suggested
 
-    def endpoint(self, deployment: Deployment) -> Endpoint:
-        if flags.count(deployment.engine_flags, "--max-logprobs") in range(_DEFAULT_LOGPROBS):
-            detail = f"--probe needs {_DEFAULT_LOGPROBS} log-probabilities for each token."
-            raise usage_error("--probe", detail, "Leave out the engine's --max-logprobs.")
-        return super().endpoint(deployment)
+    def obstacle_to_probing(self, given: flags.EngineFlags) -> str | None:
+        if flags.count(given, "--max-logprobs") in range(_DEFAULT_LOGPROBS):
+            return f"it needs {_DEFAULT_LOGPROBS} log-probabilities for each token, and --max-logprobs allows fewer"
+        return super().obstacle_to_probing(given)
+
+    def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:
+        if os.environ.get(_RUST_FRONTEND) == "1":  # It takes no middleware, and the user has asked for it.
+            return [], {}
+        return ["--middleware", f"{HOLD_MODULE}.HoldClients"], {_RUST_FRONTEND: "0"}
 
     def describe_rules(self) -> list[RuleDescription]:
         rules = dict.fromkeys(rule for profile in PROFILES.values() for rule in profile.rules)

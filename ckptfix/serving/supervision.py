@@ -1,6 +1,5 @@
 """Run the engine: in this process's place, or as a child that gets its signals and never outlives it."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -9,16 +8,17 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn, TypeVar
 
+from ckptfix.serving import guardian
+from ckptfix.serving.ready_file import ReadyFile
+
 Result = TypeVar("Result")
 
-_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_GRACE_SECONDS = 10
+_GRACE_SECONDS, _GRACE_WITH_NO_CLIENTS = 10, 1
 _POLL_SECONDS = 0.05
-_PR_SET_PDEATHSIG = 1
-_prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
 
 def become(program: str, command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
@@ -30,19 +30,36 @@ def become(program: str, command: Sequence[str], env: Mapping[str, str]) -> NoRe
     os.execve(program, list(command), {**os.environ, **env})
 
 
-def _end_with_parent() -> None:
-    if _prctl is not None:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+def _block_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, guardian.FORWARDED)
 
 
 class EngineProcess:
-    """The engine and its workers. They have a session of their own, so that Ctrl-C reaches them only once."""
+    """The engine under its guardian. They have a session of their own, so that Ctrl-C reaches them only once."""
 
-    def __init__(self, program: str, command: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(
+        self, program: str, command: Sequence[str], env: Mapping[str, str], ready: ReadyFile | None, folder: Path | None
+    ) -> None:
+        """The guardian removes the ready file and the folder, should this process be killed."""
         self.was_signalled = False
-        self._process = subprocess.Popen(
-            command, executable=program, env={**os.environ, **env}, start_new_session=True, preexec_fn=_end_with_parent
-        )
+        self.has_clients = False
+        lifeline, self._lifeline = os.pipe()
+        to_remove = [str(ready.path) if ready else "", ready.text if ready else "", str(folder or "")]
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", guardian.__file__, str(lifeline), *to_remove, program, *command],
+                env={**os.environ, **env},
+                pass_fds=[lifeline],
+                start_new_session=True,
+                preexec_fn=_block_signals,
+            )
+        finally:
+            os.close(lifeline)
+
+    @property
+    def pid(self) -> int:
+        """The guardian's. Every process of the engine is below it."""
+        return self._process.pid
 
     def forward(self, number: int, frame: FrameType | None) -> None:
         """Pass a signal on."""
@@ -81,21 +98,27 @@ class EngineProcess:
     def stop(self) -> None:
         """End the engine, by force if it lingers, and any worker that it leaves behind."""
         self._process.terminate()
+        self.status(_GRACE_SECONDS if self.has_clients else _GRACE_WITH_NO_CLIENTS)
+        os.close(self._lifeline)
         self.status(_GRACE_SECONDS)
         with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
         self.status(None)
 
 
 @contextmanager
-def running(program: str, command: Sequence[str], env: Mapping[str, str]) -> Iterator[EngineProcess]:
+def running(
+    program: str, command: Sequence[str], env: Mapping[str, str], ready: ReadyFile | None, folder: Path | None
+) -> Iterator[EngineProcess]:
     """Run the engine for as long as the block lasts."""
-    engine = EngineProcess(program, command, env)
-    numbers = _FORWARDED if threading.current_thread() is threading.main_thread() else ()
+    engine = EngineProcess(program, command, env, ready, folder)
+    numbers = guardian.FORWARDED if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: signal.signal(number, engine.forward) for number in numbers}
     try:
         yield engine
     finally:
+        if ready:
+            ready.remove()
         engine.stop()
         for number, handler in handlers.items():
             signal.signal(number, handler)

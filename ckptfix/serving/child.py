@@ -1,0 +1,85 @@
+"""Call a function in a process of its own, so that neither torch nor a share of the GPU stays with this one."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from ckptfix.context import HOST, Context, Host, working
+from ckptfix.findings import CkptfixError, EnvironmentFailure, finding
+from ckptfix.progress import Progress
+from ckptfix.serving.guardian import die_with_parent
+from ckptfix.workers import Team
+
+Result = TypeVar("Result")
+# The path is set before any import, as `python -c` would look in the working folder, which may be a checkpoint.
+_START = "import sys; sys.path[:] = sys.argv[1:]; from ckptfix.serving.child import main; main()"
+
+
+class _Relay(Progress):
+    """Sends each call to the parent."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._pipe, self._one_at_a_time = pipe, threading.Lock()
+
+    def send(self, *message: Any) -> None:
+        with self._one_at_a_time:
+            self._pipe.write(pickle.dumps(message))
+            self._pipe.flush()
+
+    def start(self, activity: str, total_bytes: int) -> None:
+        self.send("start", activity, total_bytes)
+
+    def advance(self, count: int) -> None:
+        self.send("advance", count)
+
+    def note(self, message: str) -> None:
+        self.send("note", message)
+
+
+def main() -> None:
+    """Be the child."""
+    relay = _Relay(os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)  # What a library prints must not get among the messages.
+    function, workers = pickle.load(sys.stdin.buffer)
+    HOST.set(Host(Team, relay))
+    try:
+        with working("the forward pass", workers) as context:
+            relay.send("return", function(context))
+    except CkptfixError as error:
+        relay.send("raise", error)
+
+
+def call_in_child(function: Callable[[Context], Result], context: Context) -> Result:
+    """Return what the function returns there, or raise its CkptfixError. It must be one that can be pickled."""
+    path = [*filter(os.path.isabs, sys.path), str(Path(__file__).parents[2])]
+    with subprocess.Popen(
+        [sys.executable, "-c", _START, *path],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=die_with_parent,
+    ) as child:
+        assert child.stdin and child.stdout
+        try:
+            with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+                with child.stdin:
+                    pickle.dump((function, context.team.workers), child.stdin)
+                while True:
+                    kind, *values = pickle.load(child.stdout)
+                    if kind == "return":
+                        result: Result = values[0]
+                        return result
+                    if kind == "raise":
+                        raise values[0]
+                    getattr(context.progress, kind)(*values)
+            detail = f"The process that runs the tokens ended with status {child.wait()}."
+        finally:
+            child.kill()
+    fix = "Allow it more memory, or read its error above. To do without, pass --no-forward --no-probe."
+    raise EnvironmentFailure(finding("forward-failed", (), detail, fix=fix))
