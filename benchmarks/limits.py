@@ -3,7 +3,7 @@
     python -m benchmarks.limits CKPT:REF [CKPT:REF ...]
 
 Each CKPT is a sound quantization of the trained model REF. Faults are planted in memory, in a seeded sample of its
-matrices and in those whose errors are largest. The forward pass needs the `forward` extra.
+matrices and in those whose errors are largest.
 """
 
 import argparse
@@ -18,6 +18,8 @@ import ckptfix
 from ckptfix.formats.floats import is_column_major
 from ckptfix.formats.layouts import swizzle
 from ckptfix.formats.schemes import Integer, Nvfp4
+from ckptfix.forward.allowance import allowed_kl
+from ckptfix.forward.arithmetic import Kernels
 from ckptfix.forward.comparison import compare
 from ckptfix.forward.outcome import Setting, run_alone
 from ckptfix.forward.prompts import choose_prompts
@@ -35,6 +37,7 @@ from ckptfix.validators.compensation import share_out_of_order
 from ckptfix.validators.difference import Difference, Packing, Tolerance, measure, sums_of
 from ckptfix.validators.kv_cache import typical_output
 from ckptfix.validators.lines import Lines
+from ckptfix.validators.magnitudes import typical_weight
 from ckptfix.validators.reference import measure_against
 from ckptfix.validators.rereadings import rereadings
 from ckptfix.workers import Team
@@ -111,13 +114,23 @@ def weight_figures(model: Model, original: Model, team: Team) -> Figures:
         if any(item.slot.name in readers for readers in smoothing.readers.values()):
             spreads["its norm not smoothed"] = original.matrices[item.slot.name]
         for case, other in spreads.items():
-            in_most, in_all = Lines.columns(sums_of(ours, other)).strong(window).spread_of_factors()
+            in_most, in_all = Lines.columns(sums_of(ours, other)).spread_beyond_rounding(window)
             yield from (("spread of factors, most columns", case, in_most), ("spread of factors, all", case, in_all))
     random = np.random.default_rng(0)
     hardest = sorted(items, key=lambda item: -item.relative_error)[:_HARDEST]
     for item in [*hardest, *(items[index] for index in random.choice(len(items), _SAMPLE))]:
         name = item.slot.name
         yield from matrix_figures(item, model.matrices[name], smoothing.reference.matrices[name], random)
+
+
+def magnitude_figures(model: Model) -> Figures:
+    """Each matrix against the median of its role."""
+    by_role: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for slot in model.slots():
+        if not model.matrices[slot.name].is_dense:
+            by_role[slot.kind, slot.role].append(typical_weight(model.matrices[slot.name]))
+    for sizes in by_role.values():
+        yield from (("typical weight over its role's", "sound", size / np.median(sizes)) for size in sizes)
 
 
 def with_small_scales(model: Model) -> Model:
@@ -149,7 +162,12 @@ def forward_figures(checkpoint: str, reference: str, team: Team) -> Figures:
     with computing(team):
         sound = run_alone(replace(reading.model, kv_cache="fp8"), prompts, setting)
         misread = [compare(item.model, original, prompts, setting) for item in rereadings(reading)]
+        kernels = Kernels(lambda slot, scheme: True, fp8_cache="kv_cache" in summary.quantized)
+        served = replace(setting, kernels=kernels if "activations" in summary.quantized else None)
+        allowed = allowed_kl(reading.model, original, prompts, served)
         clipped = run_alone(with_small_scales(reading.model), prompts, setting)
+    yield "KL over what the formats allow", "sound", summary.logits.kl / allowed
+    yield from (("KL over what the formats allow", "misread", outcome.logits.kl / allowed) for outcome in misread)
     for outcome in misread:
         worst = max(layer.added_error / layer.limit for layer in outcome.layers)
         yield "adds: the worst part, over its limit", "misread", worst
@@ -181,6 +199,7 @@ def main() -> None:
     values: dict[tuple[str, str], list[float]] = defaultdict(list)
     for checkpoint, reference in (pair.split(":") for pair in arguments.pairs):
         figures = [*weight_figures(load(locate(checkpoint)).model, load(locate(reference)).model, team)]
+        figures += magnitude_figures(load(locate(checkpoint)).model)
         figures += [] if arguments.no_forward else forward_figures(checkpoint, reference, team)
         for statistic, case, value in figures:
             values[statistic, case].append(value)

@@ -13,7 +13,7 @@ from benchmarks.tables import heading, megabytes, row
 def _row(name: str, source: Path, out: Path, *verifying: object) -> None:
     size = f"{size_of(source) / 1e9:.1f} GB", f"{ckptfix.inspect(source).tensors:,}"
     try:
-        commands = (("convert", source, out), ("verify", out, *verifying))
+        commands = (("convert", source, out), ("verify", out, "--no-forward", *verifying))
         costs = [run([*CKPTFIX, *command, "--workers", 2], then_sync=True) for command in commands]
     finally:
         for folder in (source, out):

@@ -40,7 +40,8 @@ def _demo(site: Path) -> Cost:
         shutil.copytree(site / "ckptfix", Path(home, "ckptfix"))
         options = {"cwd": home, "env": {"PATH": os.environ["PATH"], "HOME": home, "TMPDIR": home}}
         first = run([*CKPTFIX, "convert", _EXAMPLES / "gptoss-trained-nvfp4", "out"], **options)
-        second = run([*CKPTFIX, "verify", "out", "--reference", _EXAMPLES / "gptoss-trained-bf16"], **options)
+        comparing = ["--reference", _EXAMPLES / "gptoss-trained-bf16", "--no-forward"]
+        second = run([*CKPTFIX, "verify", "out", *comparing], **options)
     return Cost(first.seconds + second.seconds, first.cpu_seconds + second.cpu_seconds, second.private_bytes)
 
 
@@ -50,7 +51,7 @@ def _fresh_container(bench: Bench, scratch: Path) -> None:
         shutil.copytree(Path(ckptfix.__file__).parent, site / "ckptfix", ignore=shutil.ignore_patterns("*.kernel"))
     building = run([sys.executable, "-m", "ckptfix.precompile"], cwd=image, env={"HOME": scratch, "TMPDIR": scratch})
     jobs = {"With the kernels precompiled, as in the image": partial(_demo, image), "With none": partial(_demo, bare)}
-    heading("The demo's `convert` and `verify --reference`, in a fresh container:", "Installation", "Time")
+    heading("The demo's `convert` and `verify --reference --no-forward`, in a fresh container:", "Installation", "Time")
     for name, cost in in_turn(jobs, bench.repeats).items():
         row(name, f"{cost.seconds:.1f} s")
     row("Precompiling, once for an image", f"{building.seconds:.0f} s")

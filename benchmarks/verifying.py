@@ -20,13 +20,14 @@ def _modelopt_rate(bench: Bench, family: str) -> float:
 
 def tables(bench: Bench) -> None:
     cells = ("Checkpoint", "Time", "CPU time", "Of `cat`", "Ratio", "Times ModelOpt's rate", "Private memory")
-    heading("`verify --reference`, against bf16:", *cells)
+    heading("`verify --reference --no-forward`, against bf16:", *cells)
     for family, schemes in _SCHEMES.items():
         theirs = _modelopt_rate(bench, family)
         for scheme in schemes:
             source, truth = folders = [bench.source(family, name) for name in (scheme, "bf16")]
             cache_only(folders, bench.work)
-            verifying = [*CKPTFIX, "verify", source, "--reference", truth, "--vllm", "none", "--workers", 2]
+            verifying = [*CKPTFIX, "verify", source, "--reference", truth, "--no-forward", "--vllm", "none"]
+            verifying += ["--workers", 2]
             reading = ["cat", *(file for folder in folders for file in folder.iterdir())]
             floor, ours = in_turn(
                 {"cat": partial(run, reading), "verify": partial(run, verifying)}, bench.repeats

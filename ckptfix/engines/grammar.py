@@ -15,8 +15,9 @@ from ckptfix.secrecy import without_secrets
 
 _CONFIG = "--config"
 _FLAG = re.compile(r"--?[A-Za-z]")
-_NUMBER = re.compile(r"\d{0,6}\.?\d+|\d+\.", re.ASCII)
+_NUMBER = re.compile(r"\d{1,9}(\.\d{0,30})?|\.\d{1,30}", re.ASCII)
 _COUNT = re.compile(r"(-1|\d{1,15}(?:\.\d+)?)([A-Za-z]*)", re.ASCII)
+_NO_ARGUMENT = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 _PYTHON = re.compile(r"python[\d.]*")
 
 
@@ -138,6 +139,8 @@ class Grammar:
         name, text = flag.name, (flag.value or "").strip()
         if meant := self.misspellings.get(name):
             raise usage_error(name, f"The engine has no {name}.", f"Write {meant}, or put {name} before --.")
+        if _NO_ARGUMENT.search(text):
+            raise usage_error(name, f"The engine's {name} holds a character that no command line can.")
         count = self.read_count(text) if name in self.counts else None
         is_bad_number = name in (*self.numbers, *self.shares) and not _NUMBER.fullmatch(text)
         if is_bad_number or (name in self.counts and count is None):

@@ -16,7 +16,7 @@ from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.runner import Runner
 from ckptfix.models.model import Model
 
-MOST_OVER_ALLOWED = 3.0
+MOST_OVER_ALLOWED = 2.0
 # In nats. A KL below this harms no answer, and is not worth a second pass.
 _HARMLESS_KL = 0.02
 

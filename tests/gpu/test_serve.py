@@ -27,6 +27,8 @@ SMALL_ENGINE = (
 )
 # The user's line as it might have been written for the export. vLLM would refuse both flags.
 WRITTEN_FOR_THE_EXPORT = ("--quantization", "modelopt_fp4", "--dtype", "float16")
+# With no torch.compile, which needs the very torch that vLLM was built for.
+GRAPHS = ("-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY", "-cc.cudagraph_capture_sizes=[1,2,4]")
 KEY = "sk-not-for-the-log"
 ONE_EXPERT_TOO_FEW = ("--hf-overrides", '{"num_experts_per_tok": 1}', "--enforce-eager")
 
@@ -56,7 +58,7 @@ def is_listening(url):
 
 def twice(cache, results):
     outcomes = []
-    for name, flags in (("first", ("-cc.cudagraph_capture_sizes=[1,2,4]",)), ("second", ("--enforce-eager",))):
+    for name, flags in (("first", GRAPHS), ("second", ("--enforce-eager",))):
         log = results / f"serve-{name}.log"
         with serving(cache, log, [], [*WRITTEN_FOR_THE_EXPORT, *flags]) as (process, report, url, _):
             body = {"model": str(TRAINED_EXAMPLE), "prompt": "In the beginning", "max_tokens": 24, "temperature": 0}

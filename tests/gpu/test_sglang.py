@@ -276,7 +276,7 @@ def test_what_a_rule_foresees_happens(outcomes, case):
         assert [item["code"] for item in figures["probe"]["findings"]] == ["server-not-finite"]
 
 
-@pytest.mark.parametrize("overrides", [{}, {"num_experts_per_tok": 1}], ids=["right", "wrong"])
+@pytest.mark.parametrize("overrides", [{}, {"sliding_window": 2}], ids=["right", "wrong"])
 def test_serve_converts_and_holds_clients_until_the_probe_has_passed(sglang, results, tmp_path, overrides):
     ready, port, log = tmp_path / "ready", free_port(), results / f"serve-{'wrong' if overrides else 'right'}.log"
     command = cli_command("serve", corpus(GPT_OSS), "--cache", tmp_path, "--ready-file", ready, "--")

@@ -171,7 +171,16 @@ def test_the_hidden_size_is_not_padded_under_lora(out, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["revision: 2024-13-45", "? [a]\n: 1", "a: &x [*x]", "port: " + "9" * 5000, "a: {2024-01-01: 1}"]
+    "text",
+    [
+        "revision: 2024-13-45",
+        "? [a]\n: 1",
+        "a: &x [*x]",
+        "port: " + "9" * 5000,
+        "a: {2024-01-01: 1}",
+        'model: "a\\0"',
+        "cpu-offload-gb: " + "9" * 400,
+    ],
 )
 def test_a_bad_config_file_is_a_usage_error(text, tmp_path):
     (tmp_path / "config.yaml").write_text(text)
