@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Convert and verify a large checkpoint on several nodes that share a file system. It needs ckptfix's torch extra.
+# Convert and verify a large checkpoint on several nodes that share a file system.
 #
 #   sbatch examples/convert.slurm SRC DST [deployment options, such as --gpu b200 --tp 8]
 #
@@ -8,7 +8,7 @@
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=16
-#SBATCH --mem=8G
+#SBATCH --mem=16G
 #SBATCH --requeue
 set -euo pipefail
 source=$1 served=$2

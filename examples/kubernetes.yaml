@@ -18,7 +18,6 @@ spec:
           args:
             - /models/export
             - --cache=/models/ckptfix
-            - --probe
             - --ready-file=/tmp/ready
             - --
             # From here on, the flags of your `vllm serve` line.

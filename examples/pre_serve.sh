@@ -3,10 +3,10 @@
 #
 #   examples/pre_serve.sh SRC CACHE [ckptfix's options] [-- vLLM's flags]
 #
-# It needs ckptfix with its forward extra beside vLLM. READY names a file that exists while the server may get traffic.
+# It needs ckptfix beside vLLM. READY names a file that exists while the server may get traffic.
 set -euo pipefail
 source=$1 cache=$2
 shift 2
 
 # With exec, the service manager's signals reach vLLM, and vLLM's exit status is the script's.
-exec ckptfix serve "$source" --cache "$cache" --probe ${READY:+--ready-file "$READY"} "$@"
+exec ckptfix serve "$source" --cache "$cache" ${READY:+--ready-file "$READY"} "$@"

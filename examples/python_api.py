@@ -10,6 +10,9 @@ import ckptfix
 
 
 def announce(report: ckptfix.ServeReport) -> None:
+    if report.probe is not None:
+        print(f"The server at {report.probe.url} takes clients.", flush=True)
+        return
     print(f"Converted to {report.target}." if report.converted else "Nothing to convert.")
     print(shlex.join(report.serve), flush=True)
 

@@ -25,6 +25,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
+      # torch's default build brings gigabytes of CUDA, which this runner cannot use.
+      - run: pip install torch --index-url https://download.pytorch.org/whl/cpu
       - run: pip install "$REQUIREMENT"
         env:
           REQUIREMENT: ${{ vars.CKPTFIX_REQUIREMENT }}

@@ -15,9 +15,10 @@ import yaml
 import ckptfix
 from ckptfix.cli.app import app
 from ckptfix.reports.codes_page import page
+from tests.loopback import free_port
 from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, TRAINED_EXAMPLE, run_forked, run_json
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = ROOT / "examples"
 
 
@@ -91,12 +92,12 @@ def test_links_lead_somewhere(path):
 
 
 def test_the_python_example(tmp_path, out):
-    command = [sys.executable, EXAMPLES / "python_api.py", EXAMPLE, out, "--port", "9000"]
+    command = [sys.executable, EXAMPLES / "python_api.py", EXAMPLE, out, "--port", port := free_port()]
     done = subprocess.run(
         command, env=with_programs(tmp_path, vllm='echo "$3 $4"; exit 5'), capture_output=True, text=True
     )
     converted, started, from_the_engine = done.stdout.splitlines()
-    assert (done.returncode, converted, from_the_engine) == (5, "Converted to nvfp4.", "--port 9000")
+    assert (done.returncode, converted, from_the_engine) == (5, "Converted to nvfp4.", f"--port {port}")
     assert started.startswith(f"vllm serve {out}")
 
 
