@@ -7,7 +7,7 @@ HIDDEN = "-***-"
 """The engines refuse a value that starts with a hyphen, so a pasted command cannot start with this as its key."""
 
 _SECRET_NAME = (
-    r"(?:(?:api|access|secret|private|account)[-_]?keys?|(?:hf|hub|auth|access|api|bearer|session)[-_]?token"
+    r"(?:(?:api|access|secret|private|account)[-_]?keys?|(?:hf|hub|auth|access|api|bearer|session|sas|security|refresh)[-_]?token"
     r"|(?<![\w-])token|password|passwd|secret|authorization)"
 )
 # The engines take any start of a flag's name that is not ambiguous. Each is listed with its shortest.
@@ -44,14 +44,22 @@ def _takes_secret(flag: str) -> bool:
     return is_abbreviation or bool(re.search(rf"{_SECRET_NAME}$", flag, re.IGNORECASE))
 
 
+def shown_word(word: str) -> str:
+    """Return one argument as it may be printed. A slip in quoting may have put a whole command line into it."""
+    parts = word.split()
+    if len(parts) > 1 and any(_FLAG.match(part) and _takes_secret(part.partition("=")[0]) for part in parts):
+        return " ".join(shown_command(parts))
+    return without_secrets(word)
+
+
 def shown_command(words: Iterable[str]) -> list[str]:
     """Return a command line as it may be printed."""
     shown, is_secret = [], False
     for word in words:
         if not _FLAG.match(word):
-            shown.append(HIDDEN if is_secret else without_secrets(word))
+            shown.append(HIDDEN if is_secret else shown_word(word))
             continue
         flag, equals, _ = word.partition("=")
         is_secret = _takes_secret(flag)
-        shown += [flag, HIDDEN] if is_secret and equals else [without_secrets(word)]
+        shown += [flag, HIDDEN] if is_secret and equals else [shown_word(word)]
     return shown

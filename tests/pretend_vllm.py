@@ -2,6 +2,7 @@
 
 PRETEND_NOTES is the file for its notes. PRETEND_AS is a recording's name, `silent`, `stubborn`, or an exit status.
 With PRETEND_WORKER it starts a worker that leaves its session, and with PRETEND_NO_MIDDLEWARE it runs none.
+PRETEND_STATUS is its answer to every completion.
 """
 
 import asyncio
@@ -56,7 +57,9 @@ def main():
     def refuse_other_keys(request):
         if middleware and (held := held_by(middleware, request)):
             return request.answer(*held)
-        key = flags.get("--api-key")
+        if "PRETEND_STATUS" in os.environ and request.body:
+            return request.answer(int(os.environ["PRETEND_STATUS"]), "{}")
+        key = flags.get("--api-key") or os.environ.get("VLLM_API_KEY")
         return key and request.headers["Authorization"] != f"Bearer {key}" and request.answer(401, "{}")
 
     with replaying(recording(role), refuse_other_keys, int(flags["--port"])):

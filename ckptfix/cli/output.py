@@ -82,7 +82,8 @@ class Screen:
             evidence = f"  ({describe_evidence(item)})" if item.evidence else ""
             self.line((item.severity, SEVERITY_STYLES[item.severity]), " ", (item.code, "bold"), (evidence, "dim"))
             self.paragraph(item.message, "  ")
-            shown = item.where if len(item.where) <= _NAMES_SHOWN + 1 else item.where[:_NAMES_SHOWN]
+            is_whole = len(item.where) <= _NAMES_SHOWN + 1 or item.code == "files-left-out"
+            shown = item.where if is_whole else item.where[:_NAMES_SHOWN]
             more = [f"and {len(item.where) - len(shown):,} more"] if len(shown) < len(item.where) else []
             self.paragraph(", ".join([*(name[:300] for name in shown), *more]), "  in:  ")
             self._remedy(item)

@@ -51,7 +51,7 @@ FILES: tuple[Code, ...] = (
     Code(
         "json-encoding",
         "error",
-        "The JSON file starts with a byte-order mark, or is not UTF-8.",
+        "The JSON file or template starts with a byte-order mark, or is not UTF-8.",
         "The engine stops when it reads it.",
         CONVERT,
         "automatic",

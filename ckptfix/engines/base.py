@@ -1,5 +1,6 @@
 """What the engines do alike, once each has stated its flags, its rules and its use of memory."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -39,6 +40,8 @@ class BaseEngine(Engine):
     weights_rule: Shortage
     overrides_flag: str
     """The flag that changes settings of config.json."""
+    key_variable: str | None = None
+    """The variable from which it takes its API key."""
     default_port: int
     unprobed_flags: tuple[str, ...]
     """With any of these, the server does not answer plain HTTP on its port."""
@@ -171,7 +174,7 @@ class BaseEngine(Engine):
         for name in self.unprobed_flags:
             if flags.has(given, name):
                 return f"it asks over plain HTTP on this machine, which the engine's {name} rules out"
-        return None
+        return "the engine chooses its port itself" if flags.count(given, "--port") == 0 else None
 
     def _overrides_positions(self, given: EngineFlags) -> bool:
         """A longer context is the one common reason to override the config, and moves every number a little."""
@@ -183,6 +186,8 @@ class BaseEngine(Engine):
             return f"{self.overrides_flag} changes how positions are encoded"
         if (cache := flags.choice(given, "--kv-cache-dtype")) not in _IMITATED_CACHES:
             return f"the probe does not imitate --kv-cache-dtype {cache}"
+        if flags.choice(given, "--load-format") == "dummy":
+            return "--load-format dummy loads no weights"
         if flags.choice(given, "--logprobs-mode") not in (None, "raw_logprobs"):
             return "--logprobs-mode changes what the server reports"
         return None
@@ -190,12 +195,13 @@ class BaseEngine(Engine):
     def endpoint(self, deployment: Deployment) -> Endpoint:
         given = deployment.engine_flags
         host = flags.value_of(given, "--host") or ""
-        has_port = not any(flags.has(given, name) for name in ("--uds", "--headless"))
+        port = flags.count(given, "--port")
+        has_port = port != 0 and not any(flags.has(given, name) for name in ("--uds", "--headless"))
         return Endpoint(
             host=_LOOPBACK.get(host, host),
-            port=(flags.count(given, "--port") or self.default_port) if has_port else None,
+            port=(port or self.default_port) if has_port else None,
             socket_path=flags.value_of(given, "--uds"),
-            api_key=flags.value_of(given, "--api-key"),
+            api_key=flags.value_of(given, "--api-key") or os.environ.get(self.key_variable or ""),
             has_fp8_cache=(flags.choice(given, "--kv-cache-dtype") or "").startswith("fp8"),
             obstacle=self.obstacle_to_probing(given),
             doubt=self._doubt(given),

@@ -11,7 +11,7 @@ from typing import Any
 from ckptfix.engines.deployment import EngineFlag
 from ckptfix.engines.flags import OFF, ON, EngineFlags
 from ckptfix.findings import usage_error
-from ckptfix.secrecy import without_secrets
+from ckptfix.secrecy import shown_word
 
 _CONFIG = "--config"
 _FLAG = re.compile(r"--?[A-Za-z]")
@@ -111,7 +111,7 @@ class Grammar:
         starts = [place for place, word in enumerate(words) if _FLAG.match(word)]
         leading = words[: starts[0]] if starts else words
         if extra := leading[1:] if program else leading:
-            detail = f"{without_secrets(extra[0])[:60]!r} is one argument too many."
+            detail = f"{shown_word(extra[0])[:60]!r} is one argument too many."
             fix = "A reference goes after --reference, and the engine's flags after --, as in: -- --port 8000"
             raise usage_error("ENGINE FLAGS", detail, fix)
         if leading:
@@ -144,7 +144,9 @@ class Grammar:
         count = self.read_count(text) if name in self.counts else None
         is_bad_number = name in (*self.numbers, *self.shares) and not _NUMBER.fullmatch(text)
         if is_bad_number or (name in self.counts and count is None):
-            raise usage_error(name, f"The engine's {name} is {text[:40]!r}; it must be a number.")
+            raise usage_error(name, f"The engine's {name} is {shown_word(text)[:40]!r}; it must be a number.")
+        if name == "--port" and count not in range(1 << 16):
+            raise usage_error(name, f"The engine's --port is {count}; it must be from 0 to 65535.")
         if name in self.shares and not 0 < float(text) <= 1:
             raise usage_error(name, f"The engine's {name} is {text}; it must be a share, such as 0.9.")
         if flag.value is None and name in (_CONFIG, *self.texts, *self.setting_flags.values()):

@@ -162,13 +162,15 @@ class Cache:
 class _ByContent(Folder):
     """A folder whose stamp is a hash of the model's files. They are read again only once one has been touched."""
 
+    follows_links = True
+
     def __init__(self, folder: Folder, cache: Cache, context: Context) -> None:
         super().__init__(folder.root, folder.place)
         self._cache, self._context = cache, context
         self._known: dict[str, str] = {}
 
     def _hash(self) -> str:
-        now, progress = Folder(self.root), self._context.progress
+        now, progress = _ByContent(self, self._cache, self._context), self._context.progress
         files = sorted(model_files(now))
         total = sum(now.sizes[file] for file in files)
         if self._cache.dry_run and total > _MOST_READ_IN_A_DRY_RUN:

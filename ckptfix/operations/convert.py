@@ -35,6 +35,7 @@ from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.storage.documents import parse_document
 from ckptfix.storage.locating import locate, notes_on, refuse_url
 from ckptfix.storage.manifest import Manifest, parse_manifest
+from ckptfix.storage.model_files import is_read_by_engines
 from ckptfix.storage.seal import put_seal
 from ckptfix.storage.sources import PathLike, Source, portable_name
 from ckptfix.storage.staging import Staging, locked_staging
@@ -63,7 +64,13 @@ def _with_links(report: ConvertReport, plan: ConversionPlan, folder: Path) -> Co
 
 
 def _left_out(plan: ConversionPlan) -> list[Finding]:
-    return [finding("files-left-out", plan.left_out)] if plan.left_out else []
+    detail = "The engine would read these files, but they are links that lead outside the source, and were not copied."
+    return [
+        finding("files-left-out", file, detail, severity="warning")
+        if is_read_by_engines(file)
+        else finding("files-left-out", file)
+        for file in plan.left_out
+    ]
 
 
 def _commit(

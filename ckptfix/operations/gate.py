@@ -10,7 +10,7 @@ from ckptfix.engines.interface import Endpoint
 from ckptfix.engines.registry import engine_for
 from ckptfix.findings import EnvironmentFailure, Finding, errors, finding, fold
 from ckptfix.operations.probe import examine_server
-from ckptfix.probe.connection import Connection, NotReady
+from ckptfix.probe.connection import Connection, NotReady, ServerFailed
 from ckptfix.probe.discovery import ready_client
 from ckptfix.probe.expected import Expected
 from ckptfix.probe.judgement import Setup
@@ -103,7 +103,7 @@ class Gate:
             report = report.extended(self._check_hold(parent, deadline))
             return examine_server(report, client, self.expected, self._setup())
         except EnvironmentFailure as error:
-            if isinstance(error, NotReady) or self.is_asked or error.findings[0].code not in _UNCLEAR:
+            if isinstance(error, NotReady | ServerFailed) or self.is_asked or error.findings[0].code not in _UNCLEAR:
                 raise
             return report.extended(error.findings)
 

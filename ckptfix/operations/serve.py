@@ -152,6 +152,10 @@ def _supervise(start: _Start, report: ServeReport, announce: Announce) -> ServeR
     if outcome is None and start.gate and not engine.was_signalled:
         stopped = finding("engine-stopped", command[0], f"The engine ended with status {status}, unprobed.")
         return replace(report, ok=False).extended([stopped])
+    if outcome is None and start.gate:
+        detail = "A signal ended the engine before it was probed."
+        unprobed = finding("check-not-run", "--probe", detail, severity="error" if start.gate.is_asked else None)
+        return _judged(report.extended([unprobed]), start.strict)
     return report
 
 

@@ -25,6 +25,10 @@ class NotReady(EnvironmentFailure):
     """As a server that is still starting would fail."""
 
 
+class ServerFailed(EnvironmentFailure):
+    """It took the request, and failed at it."""
+
+
 class ReplyNotFinite(Exception):
     """The server computed NaN: it sent some, or could not put it in JSON."""
 
@@ -130,7 +134,7 @@ class Connection:
         elif status == 400 and "vocabulary" in text:
             fix = "The server has another model than the one expected; check the URL and --model."
         detail = f"The server answered {status}: {self.quoted(text).rstrip('.') or 'no reason given'}."
-        kind = NotReady if status in _STARTING else EnvironmentFailure
+        kind = NotReady if status in _STARTING else ServerFailed if status == 500 else EnvironmentFailure
         return kind(finding("server-refused", self.url + path, detail, fix=fix))
 
     def fetch(self, path: str, body: Any = None, timeout: float | None = None) -> bytes:

@@ -10,13 +10,14 @@ from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source
 _KNOWN = re.compile(
     rf"""
     .+\.safetensors(\.index\.json)? | {MANIFEST} | {ORDER_FILE} | {MODEL_CARD}
-    | ((generation|tokenizer|(pre|image_|video_pre|audio_)?processor|hf_quant|quantize|quantization)_)?config\.json
+    | ((generation|tokenizer|(pre|image_|video_pre|audio_)?processor|hf_quant|quant|quantize|quantization)_)?config\.json
     | (tokenizer|vocab|tekken|added_tokens|special_tokens_map|chat_template|params|dtypes)\.json
-    | (vocab|merges)\.txt | tokenizer\.model(\.v\d+)? | [\w.-]+\.(model|tiktoken)
+    | (modules|sentence_bert_config|config_sentence_transformers)\.json
+    | (vocab|merges|SYSTEM_PROMPT)\.txt | tokenizer\.model(\.v\d+)? | [\w.-]+\.(model|tiktoken)
     | ({TEMPLATE_FOLDER}/)?[^/]+\.jinja2?
     | recipe\.yaml | quant_log\.csv
     | (modeling|configuration|tokenization|\w*processing)_\w+\.py | \w+_parser\w*\.py
-    | (?i:(licen[cs]e|notice|copying|(usage|use)_policy)([-_]\w+)*(\.(md|txt|pdf))?)
+    | (?i:(licen[cs]e|notice|copying|(usage|use)_policy)([-_]\w+)*(\.(?!bak$|part$|tmp$|orig$)[a-z]+)?)
     | (?i:(bias|explainability|privacy|safety)\.md)
     """,
     re.VERBOSE,
@@ -31,27 +32,35 @@ def _text(source: Source, file: str) -> str:
     return source.read(file, 0, min(source.sizes[file], limits.JSON_BYTES)).decode(errors="replace")
 
 
-def _is_in_a_model_folder(link: Path) -> bool:
-    """Whether the link stands for the file of that name in another model, as a borrowed tokenizer does."""
-    target = link.parent / link.readlink()
-    return target.name == link.name and any((target.parent / name).is_file() for name in (CONFIG, "tokenizer.json"))
+def _stays_with_a_model(link: Path, root: Path, homes: set[Path]) -> bool:
+    """Whether a link may be followed. `homes` are the folders in which the weights lie."""
+    first, last = link.parent / link.readlink(), link.resolve()
+    if last.is_relative_to(root):  # A known name must not bring a private file along.
+        is_annexed = last.is_relative_to(root / ".git" / "annex")
+        return is_annexed or last.name == link.name or bool(_KNOWN.fullmatch(last.name))
+    folder = first.parent.resolve()
+    is_hub_blob = folder.name == "blobs" and folder.parent.name.startswith("models--")  # It may be a link in turn.
+    is_borrowed = first.name == link.name and any((folder / name).is_file() for name in (CONFIG, "tokenizer.json"))
+    return is_hub_blob or is_borrowed or last.parent in homes
 
 
 def _leading_outside(folder: Folder) -> set[str]:
-    """List the links that lead away from the model. In a Hub cache, all its files link into one folder of blobs."""
-    weights = [file for file in folder.sizes if file == CONFIG or file.endswith(".safetensors")]
+    """List the files that are, or lie in, a link that leads away from the model."""
+    weights = {file for file in folder.sizes if file == CONFIG or file.endswith(".safetensors")}
     homes = {folder.path(file).resolve().parent for file in weights}
     root = folder.root.resolve()
-    if root.parent.name == "snapshots":
-        homes.add(root.parent.parent / "blobs")
 
     def leads_outside(path: Path) -> bool:
-        target = path.resolve()
-        if target.is_relative_to(root):  # A known name must not bring a private file along.
-            return path.is_symlink() and target.parent == root and not _KNOWN.fullmatch(target.name)
-        return target.parent not in homes and not (path.is_symlink() and _is_in_a_model_folder(path))
+        links = [link for link in (path, path.parent) if link != folder.root and link.is_symlink()]
+        return not all(_stays_with_a_model(link, root, homes) for link in links)
 
-    return {file for file in folder.sizes if file not in weights and leads_outside(folder.path(file))}
+    outside = {file for file in folder.sizes.keys() - weights if leads_outside(folder.path(file))}
+    return {file for file in outside if not (folder.follows_links and is_read_by_engines(file))}
+
+
+def is_read_by_engines(file: str) -> bool:
+    """Whether a side file of this name bears on what is served, as the licence and the model card do not."""
+    return bool(_KNOWN.fullmatch(file)) and file.endswith((".json", ".jinja", ".model", ".tiktoken", "merges.txt"))
 
 
 def _imported_code(source: Source, known: set[str], present: set[str]) -> set[str]:

@@ -62,6 +62,9 @@ def belongs(file: str) -> bool:
 class Folder:
     """A checkpoint on this machine."""
 
+    follows_links = False
+    """Whether a copy gets what the engine reads, wherever a link to it leads. That is for a copy that stays private."""
+
     def __init__(
         self, root: Path, place: Place | None = None, commit: str | None = None, note: Finding | None = None
     ) -> None:

@@ -16,6 +16,7 @@ from ckptfix.formats.floats import DENSE_WEIGHTS
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array, Stored
+from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.validators.tokenizer import read_tokenizer
 from ckptfix.validators.values import stored_codes
 from ckptfix.workers import Team
@@ -26,6 +27,8 @@ _BYTES_AT_ONCE = 1 << 24
 _FEWEST_LOST = 32
 _FEWEST_ROWS, _FEWEST_ROWS_OF_UNKNOWN_TOKENS, _CHANCE = 4, 16, 1e-6
 _ARRAYS_IN_A_TASK = 256
+# Their padding does not lie in rows and columns.
+_TILED = ("marlin", "cutlass")
 # Single bytes that UTF-8 never has, and names such as <unused12> and [control_7].
 _NEVER_TRAINED = re.compile(r".|<.+>|\[.+\]", re.DOTALL)
 
@@ -48,6 +51,8 @@ class _Zeros:
     ragged: list[range]
     """The rows of each run that starts or ends within a row of live weights."""
     is_zero_row: np.ndarray
+    ends_in_zeros: bool
+    """Whether its last row or column is zero, as padding leaves it."""
 
 
 def _runs(marks: np.ndarray, shortest: int = 1) -> list[range]:
@@ -90,8 +95,8 @@ def _zeros_in(target: _Scanned) -> _Zeros | None:
         for run in _runs(is_zero.reshape(-1), target.shortest // values.itemsize):
             if _is_ragged(is_zero, run, is_live_column):
                 ragged.append(range(first + run.start // width, first + (run.stop - 1) // width + 1))
-    is_a_pattern = len(ragged) > max(8, rows // 8)  # As in a block-diagonal or a pruned matrix.
-    return _Zeros(target, [] if is_a_pattern else ragged, is_zero_row)
+    is_a_pattern = len(ragged) > max(8, rows // 8) and not target.has_token_rows  # As in a block-diagonal matrix.
+    return _Zeros(target, [] if is_a_pattern else ragged, is_zero_row, bool(is_zero_row[-1] or not is_live_column[-1]))
 
 
 def _unlikely_runs(is_lost: np.ndarray, fewest: int) -> list[range]:
@@ -106,12 +111,12 @@ def _unlikely_runs(is_lost: np.ndarray, fewest: int) -> list[range]:
     return [run for run in runs if len(run) >= fewest and chance(run) < _CHANCE]
 
 
-def _lost_units(zeros: _Zeros) -> list[range]:
+def _lost_units(zeros: _Zeros, is_model_padded: bool) -> list[range]:
     """Whole rows at the end are padding, as are those at the end of the first half of a fused matrix."""
     rows, array = zeros.is_zero_row.size, zeros.target.array
     fewest = max(_FEWEST_ROWS, zeros.target.shortest * rows // array.nbytes)
     runs = _unlikely_runs(zeros.is_zero_row, fewest)
-    is_padded = bool(zeros.is_zero_row[-1])
+    is_padded = is_model_padded and bool(zeros.is_zero_row[-1])
     return [run for run in runs if not (is_padded and rows % run.stop == 0)]
 
 
@@ -150,7 +155,7 @@ def _stride(array: Array, samples: int, least: int, most: int) -> int:
     return min(max(array.nbytes // samples, least), most)
 
 
-def _targets(model: Model, known_sound: Container[str]) -> Iterator[_Scanned]:
+def _targets(model: Model, known_sound: Container[str], has_hashes: bool) -> Iterator[_Scanned]:
     """The experts are most of a model's bytes, so they are sampled thinly."""
 
     def stored(array: Array | None) -> list[Stored]:
@@ -158,7 +163,7 @@ def _targets(model: Model, known_sound: Container[str]) -> Iterator[_Scanned]:
         return [source for source in sources if isinstance(source, Stored) and source.nbytes >= _SECTOR]
 
     # An output's padding would send every matrix to the slow look, and its hashes stand guard already.
-    is_padded = bool(model.record.get("original"))
+    is_padded = has_hashes and bool(model.record.get("original"))
     for name, array in model.tensors.items():
         if array.dtype in DENSE_WEIGHTS and name not in known_sound and not is_padded:
             yield from (_Scanned(source, _SECTOR, _SECTOR // 2) for source in stored(array))
@@ -170,7 +175,7 @@ def _targets(model: Model, known_sound: Container[str]) -> Iterator[_Scanned]:
             most = _PAGE // 2 if slot.expert is None else _CHUNK
             for source in stored(matrix.codes):
                 yield _Scanned(source, _SECTOR, _stride(source, 1024, _SECTOR // 2, most), has_token_rows)
-        elif not model.record:
+        elif not has_hashes and model.dialect not in _TILED:
             for source in (*stored(stored_codes(matrix.codes)), *stored(matrix.scales)):
                 if source.nbytes > _PAGE:
                     yield _Scanned(source, _PAGE, _stride(source, 4, _PAGE // 2, _CHUNK), has_token_rows)
@@ -180,18 +185,22 @@ def _targets(model: Model, known_sound: Container[str]) -> Iterator[_Scanned]:
 
 def check_holes(reading: Reading, team: Team, known_sound: Container[str] = ()) -> Iterator[Finding]:
     """Report runs of zeros that no training left. Tensors in `known_sound` have matched a reference."""
+    source = reading.checkpoint.source
+    scanned = _targets(reading.model, known_sound, has_hashes=source is not None and MANIFEST in source.sizes)
     # Gate and up usually lie in the same bytes.
-    distinct = {(target.array.shard, target.array.offset): target for target in _targets(reading.model, known_sound)}
+    distinct = {(target.array.shard, target.array.offset): target for target in scanned}
     targets = list(distinct.values())
     tasks = [targets[start : start + _ARRAYS_IN_A_TASK] for start in range(0, len(targets), _ARRAYS_IN_A_TASK)]
     shares = team.map(lambda task: list(filter(None, map(_zeros_in, task))), tasks)
     found = [zeros for share in shares for zeros in share if not zeros.is_zero_row.all()]  # That is `matrix-blank`.
     ordinary = cache(partial(_ordinary_tokens, reading))
+    # Padding comes in pairs: one matrix's rows are another's columns, and the layers are alike.
+    is_model_padded = sum(zeros.ends_in_zeros and not zeros.target.has_token_rows for zeros in found) > 1
     for zeros in found:
         if zeros.ragged:
             yield _hole(zeros.target, zeros.ragged)
         elif zeros.target.has_token_rows:
             others = [other for other in found if other.target.has_token_rows and other is not zeros]
             yield from _lost_tokens(zeros, others, ordinary)
-        elif runs := _lost_units(zeros):
+        elif runs := _lost_units(zeros, is_model_padded):
             yield _hole(zeros.target, runs)

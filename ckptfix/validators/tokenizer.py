@@ -7,10 +7,17 @@ from typing import Any
 from ckptfix.findings import Finding, Refusal, finding
 from ckptfix.mappers.reading import Reading
 from ckptfix.storage.checkpoint import CONFIG, GENERATION_CONFIG, MANIFEST, odd_encoding, read_document
-from ckptfix.storage.documents import section, whole_number
+from ckptfix.storage.documents import section, texts, whole_number
 from ckptfix.storage.model_files import model_files
 from ckptfix.storage.sources import TEMPLATE_FOLDER, Source
-from ckptfix.validators.side_files import TEMPLATES, TOKENIZER_CONFIG, TOKENIZER_FILES, stop_tokens, usable_files
+from ckptfix.validators.side_files import (
+    TEMPLATES,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    TOKENIZERS,
+    stop_tokens,
+    usable_files,
+)
 
 TOKENIZER = "tokenizer.json"
 _WEB_PAGE = re.compile(r"\s*<(!doctype |html)", re.IGNORECASE)
@@ -43,6 +50,13 @@ def _vocabulary(reading: Reading) -> int | None:
     return whole_number(model.config.get("vocab_size")) or max(rows, default=None)
 
 
+def _tokens_in_settings(source: Source) -> set[str]:
+    """Return those that tokenizer_config.json adds, and those with which each prompt or answer may start or end."""
+    settings = read_document(source, TOKENIZER_CONFIG) if TOKENIZER_CONFIG in usable_files(source) else {}
+    tokens = [*section(settings, "added_tokens_decoder").values(), settings.get("bos_token"), settings.get("eos_token")]
+    return set(texts([section(token).get("content", token) for token in tokens]))
+
+
 def _check_tokenizer(reading: Reading, source: Source) -> Iterator[Finding]:
     vocabulary = _vocabulary(reading)
     try:
@@ -52,19 +66,25 @@ def _check_tokenizer(reading: Reading, source: Source) -> Iterator[Finding]:
     except Exception as error:
         yield finding("tokenizer-invalid", TOKENIZER, f"The tokenizer does not parse: {str(error)[:150]}.")
         return
-    beyond = [number for number in tokenizer.get_vocab().values() if vocabulary and number >= vocabulary]
+    known = tokenizer.get_vocab()
+    added = _tokens_in_settings(source) - known.keys()  # transformers gives these the next ids.
+    numbers = [*known.values(), *range(len(known), len(known) + len(added))]
+    beyond = [number for number in numbers if vocabulary and number >= vocabulary]
     if beyond:
         detail = f"The tokenizer has ids up to {max(beyond):,}, and the model has {vocabulary:,} tokens."
         # A text-only model may keep the tokenizer of its multimodal sibling, with a token for images.
-        added = tokenizer.get_added_tokens_decoder()
-        is_known = reading.model.architecture.family.is_inferred and set(beyond) <= added.keys()
+        is_known = reading.model.architecture.family.is_inferred and min(beyond) >= tokenizer.get_vocab_size(False)
         yield finding("tokenizer-too-large", TOKENIZER, detail, severity="warning" if is_known else None)
 
 
 def _templates(source: Source, files: list[str]) -> Iterator[tuple[str, Any]]:
     """Yield each template that the engine would use, with its file. One in a file of its own overrules the config's."""
     own = [file for file in files if file == TEMPLATES[0] or file.startswith(f"{TEMPLATE_FOLDER}/")]
-    yield from ((file, text_of(source, file)) for file in own)
+    for file in own:
+        try:
+            yield file, source.read(file, 0, source.sizes[file]).decode(odd_encoding(source, file) or "utf-8")
+        except UnicodeDecodeError:
+            yield file, None
     for file in (TOKENIZER_CONFIG, TEMPLATES[1]):
         template = file in files and TEMPLATES[0] not in own and read_document(source, file).get("chat_template")
         if isinstance(template, list):
@@ -79,14 +99,14 @@ def _check_template(file: str, template: Any) -> Iterator[Finding]:
     from jinja2 import nodes
 
     if not isinstance(template, str) or _WEB_PAGE.match(template):
-        yield finding("chat-template-invalid", file, "The chat template is a web page, or no text at all.")
+        yield finding("chat-template-invalid", file, "The chat template is a web page, or is not text in UTF-8.")
         return
     plain = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", template)
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"], optimized=False)
     try:
         tree = environment.parse(plain)
-        environment.compile(tree, raw=True)
-    except (jinja2.TemplateSyntaxError, RecursionError) as error:
+        environment.compile(tree)
+    except (jinja2.TemplateSyntaxError, SyntaxError, ValueError, RecursionError) as error:
         reason = str(error).partition("\n")[0][:150].rstrip(".")
         yield finding("chat-template-invalid", file, f"The chat template does not compile: {reason}.")
         return
@@ -108,13 +128,21 @@ def _check_documents(source: Source, files: list[str]) -> list[Finding]:
 def check_tokenizer(reading: Reading, source: Source, quick: bool = False) -> Iterator[Finding]:
     """Report the faults in the tokenizer's files, which are those of `source`. With `quick`, only in the small ones."""
     files = sorted(usable_files(source))
-    if TOKENIZER in files and not quick:
-        yield from _check_tokenizer(reading, source)
+    used = next((file for file in TOKENIZERS if file in source.sizes), None)
+    if (
+        used
+        and source.path(used)
+        and (used not in files or _WEB_PAGE.match(source.read(used, 0, 100).decode("latin-1")))
+    ):
+        yield finding("tokenizer-invalid", used, "The tokenizer is empty, a Git LFS pointer or a web page.")
+        return
     if unreadable := _check_documents(
         source, [file for file in files if not quick or file in (TOKENIZER_CONFIG, *TEMPLATES)]
     ):
         yield from unreadable
         return
+    if TOKENIZER in files and not quick:
+        yield from _check_tokenizer(reading, source)
     for file, template in _templates(source, files):
         yield from _check_template(file, template)
 
@@ -138,7 +166,7 @@ def check_stop_token_range(reading: Reading) -> Iterator[Finding]:
 
 
 def check_encodings(source: Source) -> Iterator[Finding]:
-    """Report the JSON files that ckptfix reads and an engine does not."""
-    files = [file for file in sorted(model_files(source)) if file.endswith(".json") and file != MANIFEST]
+    """Report the JSON files and templates that ckptfix reads and an engine does not."""
+    files = [file for file in sorted(model_files(source)) if file != MANIFEST]
     if odd := [file for file in files if odd_encoding(source, file)]:
         yield finding("json-encoding", odd)

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,7 @@ FLAGS = [
     *("--tokenizer", f"s3://bucket/tokenizer?X-Amz-Signature={SECRET}"),
     *("--model-loader-extra-config", f'{{"s3": {{"aws_secret_access_key": "a\\"{SECRET}"}}}}'),
     *(f"--kv-transfer-config.extra.password={SECRET}", "--port", "9000"),
+    *(f"--seed 1 --api-key {SECRET}", "--additional-config", f'{{"sas_token": "{SECRET}"}}'),
 ]
 
 
@@ -51,7 +53,14 @@ def test_a_pasted_command_does_not_serve_with_the_placeholder_as_its_key(engine)
 
 
 @pytest.mark.parametrize(
-    "arguments", [["acme/model"], [f"https://me:{SECRET}@localhost/model"], [EXAMPLE, "--", f"HF_TOKEN={SECRET}"]]
+    "arguments",
+    [
+        ["acme/model"],
+        [f"https://me:{SECRET}@localhost/model"],
+        [EXAMPLE, "--", f"HF_TOKEN={SECRET}"],
+        [EXAMPLE, "--", f"vllm serve x --api-key {SECRET}"],
+        [EXAMPLE, "--", f"--port=1 --api-key {SECRET}"],
+    ],
 )
 def test_no_error_shows_a_secret(arguments, tmp_path):
     env = {"HF_ENDPOINT": f"http://me:{SECRET}@127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path), "CKPTFIX_DEBUG": "1"}
@@ -69,7 +78,9 @@ def test_only_the_models_files_are_copied_and_the_rest_are_listed(copy, tmp_path
     for name, text in (kept | dict.fromkeys(private, SECRET)).items():
         (source / name).write_text(text)
     (tmp_path / "id_rsa").write_text(SECRET)
-    links = {"NOTICE": tmp_path / "id_rsa", "merges.txt": source / "secrets.env"}
+    (source / ".git").mkdir()
+    (source / ".git" / "config").write_text(SECRET)
+    links = {"NOTICE": tmp_path / "id_rsa", "COPYING": source / ".git" / "config", "merges.txt": source / "secrets.env"}
     for name, target in links.items():
         (source / name).symlink_to(target)
     report = ckptfix.convert(source, out)
@@ -77,6 +88,16 @@ def test_only_the_models_files_are_copied_and_the_rest_are_listed(copy, tmp_path
     written = files_of(out)
     assert written.keys() >= {*kept, "tokenizer.json"}
     assert not any(SECRET.encode() in data or b"hf_token" in data for data in written.values())
+
+
+def test_a_linked_template_is_served_and_its_absence_from_an_output_is_a_warning(engine, copy, tmp_path, out):
+    source, entries = copy(EXAMPLE), set()
+    (source / "chat_template.jinja").symlink_to(tmp_path / "fixed.jinja")
+    for text in ("{{ messages }}", "{{ messages }}!"):
+        (tmp_path / "fixed.jinja").write_text(text)
+        entries.add(entry := Path(engine.serve_unchecked(source).checkpoint))
+        assert (entry / "chat_template.jinja").read_text() == text
+    assert len(entries) == 2 and "files-left-out" in codes(ckptfix.convert(source, out), "warning")
 
 
 def mode_of(path):
@@ -104,6 +125,11 @@ def test_a_hub_blob_is_never_linked(tmp_path, out):
     for number, (name, data) in enumerate(files_of(NEMOTRON).items()):
         (blobs / str(number)).write_bytes(data)
         (snapshot / name).symlink_to(f"../../blobs/{number}")
+    store = tmp_path / "blobs" / "7f"  # Where the client keeps the files that several repositories share.
+    store.mkdir(parents=True)
+    (store / "7f00").write_bytes((GPTQ / "tokenizer.json").read_bytes())
+    (blobs / "shared").symlink_to(store / "7f00")
+    (snapshot / "tokenizer.json").symlink_to("../../blobs/shared")
     report = ckptfix.convert(snapshot, out, link=True)
     assert "files-copied" in codes(report, "warning") and not named(report, "files-left-out")
     assert {file.stat().st_nlink for file in out.iterdir()} == {1}

@@ -207,3 +207,29 @@ def test_no_python_is_imported_from_the_checkpoints_folder(engine, copy, tmp_pat
         printed = process.communicate()
     assert process.returncode == 4 and not (tmp_path / "imported").exists(), printed
     assert engine.notes()["env"]["PYTHONSAFEPATH"] == "1"
+
+
+def test_a_server_that_fails_at_every_request_is_stopped_and_one_that_declines_is_not(probing, monkeypatch):
+    probing.acts_as("gptoss-int4")
+    monkeypatch.setenv("PRETEND_STATUS", "500")
+    with pytest.raises(ckptfix.CkptfixError, match="answered 500"):
+        until_probed(probing)
+    monkeypatch.setenv("PRETEND_STATUS", "400")
+    report = until_probed(probing)
+    assert report.ok and "server-refused" in codes(report, "warning") and "could not tell" in str(report.not_checked)
+
+
+def test_the_probe_has_its_own_engines_key(probing, monkeypatch):
+    probing.acts_as("gptoss-unpadded")
+    monkeypatch.setenv("CKPTFIX_API_KEY", "another server's")
+    monkeypatch.setenv("VLLM_API_KEY", "own")
+    assert codes(until_probed(probing)) == {"server-differs"}
+
+
+def test_a_probe_that_was_asked_for_and_cut_short_is_no_pass(probing):
+    probing.acts_as("silent")
+    with probing.start(GPTQ, "--probe", "--json", "--", "--port", free_port()) as process:
+        assert probing.is_running()
+        process.terminate()
+        report = json.loads(process.communicate()[0])
+    assert (process.returncode, report["findings"][0]["code"]) == (1, "check-not-run")

@@ -58,5 +58,25 @@ def test_dead_units_padding_and_pruning_are_no_fault(copy):
         tensors[EXPERTS][0, torch.rand(128, generator=generator) < 0.8] = 0
         tensors[EXPERTS][1, 96:] = 0
         tensors[EXPERTS][1, :, 150:] = 0
+        tensors[EXPERTS.replace("down", "gate_up")][1, :, 192:] = 0
         tensors[QUERY][torch.rand(256, 192, generator=generator) < 0.9] = 0
     assert alarms_of(folder) == set()
+
+
+def test_the_last_rows_of_one_matrix_alone_are_not_padding(copy):
+    with editing_tensors(folder := copy(TRAINED_REFERENCE)) as tensors:
+        tensors[QUERY][128:] = 0
+    assert_found(folder, "zero-run", QUERY)
+
+
+def test_many_small_holes_in_the_head_are_not_a_pattern(copy):
+    with editing_tensors(folder := copy(TRAINED_REFERENCE)) as tensors:
+        tensors[TABLES[0]].view(-1, 6 * 64 * 4)[:, 50:350] = 0
+    assert_found(folder, "zero-run", TABLES[0])
+
+
+@pytest.mark.parametrize("target", ["nvfp4", "marlin", "cutlass", "humming", "mxfp4", "int8", "bf16"])
+def test_a_padded_output_that_has_lost_its_manifest_is_sound(target, out):
+    assert ckptfix.convert(TRAINED_EXAMPLE, out, to=target, pad_hidden=512, pad_intermediate=256, allow_lossy=True)
+    (out / "ckptfix.json").unlink()
+    assert alarms_of(out) == set()

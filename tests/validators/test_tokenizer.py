@@ -11,6 +11,9 @@ BROKEN = [
     ("tokenizer.json", lambda text: text[: len(text) // 2], "tokenizer-invalid"),
     ("tokenizer.json", lambda text: PAGE, "tokenizer-invalid"),
     ("tokenizer.json", lambda text: "{}", "tokenizer-invalid"),
+    ("tokenizer.json", lambda text: "", "tokenizer-invalid"),
+    ("chat_template.jinja", lambda text: text + "{% break %}", "chat-template-invalid"),
+    ("chat_template.jinja", lambda text: text + "{{ " + "9" * 5000 + " }}", "chat-template-invalid"),
     ("tokenizer_config.json", lambda text: PAGE, "json-invalid"),
     ("chat_template.jinja", lambda text: text + "{% if messages %}", "chat-template-invalid"),
     ("chat_template.jinja", lambda text: text + "{{ messages | no_such_filter }}", "chat-template-invalid"),
@@ -34,6 +37,20 @@ def test_a_tokenizer_with_more_tokens_than_the_model(copy):
     assert_found(folder, "tokenizer-too-large", "tokenizer.json", forward=False)
     flagged = ckptfix.verify(TRAINED_REFERENCE, forward=False, engine_flags=["--tokenizer", folder])
     assert codes(flagged) == {"tokenizer-too-large"}
+
+
+def test_a_token_that_only_the_tokenizers_config_adds(copy):
+    folder = copy(TRAINED_REFERENCE)
+    with editing_json(folder / "tokenizer_config.json") as settings:
+        settings["eos_token"] = "<|end|>"
+    assert_found(folder, "tokenizer-too-large", "tokenizer.json", forward=False)
+
+
+@pytest.mark.parametrize(("encoding", "code"), [("utf-16", "json-encoding"), ("latin-1", "chat-template-invalid")])
+def test_a_template_that_is_not_utf8(encoding, code, copy):
+    path = copy(TRAINED_REFERENCE) / "chat_template.jinja"
+    path.write_text(path.read_text() + "{# caf\u00e9 #}", encoding)
+    assert codes(ckptfix.verify(path.parent, quick=True)) == {code}
 
 
 @pytest.mark.parametrize("token", [2048, [2, 200002], -1, "</s>"])

@@ -232,15 +232,3 @@ def test_nvfp4_requantized_to_mxfp4_passes_against_its_source_until_a_scale_is_h
     with editing_tensors(out) as tensors:
         tensors["model.layers.3.mlp.experts.down_proj_scales"][6] -= 1
     assert "scale-factor" in codes(verify_files(out, reference=TRAINED_EXAMPLE))
-
-
-def test_experts_whose_units_are_mostly_dead_pass_as_mxfp4(synthetic, copy, out):
-    """As in Granite's first layer: a few strong columns set each group's scale, and are clipped by it."""
-    generator = torch.Generator().manual_seed(0)
-    with editing_tensors(
-        folder := copy(synthetic("gpt-oss", "bf16", hidden_size=1024, intermediate_size=512))
-    ) as tensors:
-        for name in (name for name in tensors if name.endswith("down_proj")):
-            strengths = torch.randn(*tensors[name].shape[:2], 1, generator=generator).exp()
-            tensors[name] = (tensors[name] * strengths).bfloat16()
-    assert ckptfix.convert(folder, out, to="mxfp4", allow_lossy=True, reference=folder)

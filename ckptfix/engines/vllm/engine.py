@@ -37,6 +37,7 @@ class Vllm(BaseEngine):
     kernel_flags = ("--attention-backend", "--linear-backend", "--all2all-backend")
     weights_rule = fitting.WEIGHTS
     overrides_flag = "--hf-overrides"
+    key_variable = "VLLM_API_KEY"
     default_port = 8000
     unprobed_flags = ("--uds", "--ssl-certfile", "--headless", "--grpc")
 

@@ -18,6 +18,7 @@ GRAMMAR = Grammar(
         *("--hf-overrides", "--hf-config-path", "--quantization-config", "--speculative-config", "--enable-lora"),
         *("--enable-eplb", "--decode-context-parallel-size", "--prefill-context-parallel-size", "--model-impl"),
         *("--config-format", "--runner", "--convert", "--generation-config", "--override-generation-config"),
+        *("--tokenizer-mode", "--lora-modules", "--model-weights"),
     ),
     counts=(
         *("--pipeline-parallel-size", "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"),
