@@ -29,7 +29,7 @@ test-vllm: $(VLLM:%=test-vllm-%)
 test-vllm-%: $(VENV)/vllm/installed $(VENV)/vllm-%/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/vllm-$* $(VENV)/vllm/bin/pytest -m vllm $(SIDE_BY_SIDE) $(ARGS)
 
-# Downloads SmolLM2-135M-Instruct, and quantizes it with the real producers; and one tensor of Granite.
+# Downloads SmolLM2-135M-Instruct, and quantizes it with the real producers.
 test-hub: $(VENV)/development $(VENV)/llmcompressor/installed
 	LLMCOMPRESSOR_PYTHON=$(abspath $(VENV))/llmcompressor/bin/python $(BIN)/pytest -m hub tests/producers
 

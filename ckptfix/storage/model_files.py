@@ -10,7 +10,8 @@ from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Source
 _KNOWN = re.compile(
     rf"""
     .+\.safetensors(\.index\.json)? | {MANIFEST} | {ORDER_FILE} | {MODEL_CARD}
-    | ((generation|tokenizer|(pre|image_|video_pre|audio_)?processor|hf_quant|quant|quantize|quantization)_)?config\.json
+    | ((generation|tokenizer|hf_quant|quant|quantize|quantization)_)?config\.json
+    | (pre|image_|video_pre|audio_)?processor_config\.json
     | (tokenizer|vocab|tekken|added_tokens|special_tokens_map|chat_template|params|dtypes)\.json
     | (modules|sentence_bert_config|config_sentence_transformers)\.json
     | (vocab|merges|SYSTEM_PROMPT)\.txt | tokenizer\.model(\.v\d+)? | [\w.-]+\.(model|tiktoken)
