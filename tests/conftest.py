@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from collections import Counter
@@ -33,6 +34,7 @@ _SMALL = {
         "chunk_size": 16,
     },
 }
+_frozen = {"modules": 0}
 _COMMON = {"vocab_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 
 
@@ -40,6 +42,14 @@ def pytest_sessionstart(session):
     """Small jobs compile nothing, so without this the tests would run only the plain definitions."""
     if not hasattr(session.config, "workerinput"):
         subprocess.run([sys.executable, "-m", "ckptfix.precompile"], check=True, stdout=subprocess.DEVNULL)
+
+
+def pytest_runtest_setup():
+    """torch and transformers are millions of objects, which the collector would walk again and again."""
+    if len(sys.modules) > _frozen["modules"] + 100:
+        _frozen["modules"] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

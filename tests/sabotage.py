@@ -20,8 +20,9 @@ _CALLS = [(os, "pwrite"), (os, "copy_file_range"), (os, "fsync"), (staging, "_ex
 _CALLS += [(pathlib.Path, name) for name in ("rename", "replace", "unlink")]
 
 
-def sabotage(how, at, kind):
-    counter = itertools.count(1)
+def sabotage(how, place):
+    count, _, kind = place.partition(":")
+    at, counter = int(count), itertools.count(1)
 
     def wrap(function):
         def call(*arguments, **named):
@@ -47,5 +48,5 @@ def sabotage(how, at, kind):
 if __name__ == "__main__":
     how, at, *sys.argv[1:] = sys.argv[1:]
     if os.environ.get("RANK", "1") == "1":
-        sabotage(how, int(at.partition(":")[0]), at.partition(":")[2])
+        sabotage(how, at)
     main()

@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckptfix
+import ckptfix.cli.app
 from ckptfix.cli import main
 from ckptfix.forward import choose_device, runner
 from ckptfix.forward.prompts import Prompts
@@ -106,17 +107,16 @@ def cli_command(*arguments):
 
 
 def run_cli(*arguments, env=None, **options):
-    """Run the program. A `verify` that runs tokens is forked, unless the test is about its process."""
-    runs_tokens = arguments[:1] == ("verify",) and not {"--quick", "--no-forward"} & set(arguments)
-    if (runs_tokens or "--forward" in arguments) and env is None and options.keys() <= {"cwd"}:
+    """Run the program. It is started anew only where its environment or its process matters."""
+    if env is None and options.keys() <= {"cwd"}:
         return run_forked(*arguments, **options)
     environment = {**os.environ, "COLUMNS": "80", **(env or {})}
     command = cli_command(*arguments)
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300, **options)
 
 
-def run_forked(*arguments, cwd=None, env=None):
-    """As `run_cli`, in a copy of this process, which saves the seconds that importing torch takes."""
+def run_forked(*arguments, cwd=None, env=None, before=lambda: None):
+    """As `run_cli`, in a copy of this process, which saves the seconds that the imports take."""
     choose_device("cpu")
     with tempfile.TemporaryFile("w+") as printed, tempfile.TemporaryFile("w+") as log:
 
@@ -127,6 +127,7 @@ def run_forked(*arguments, cwd=None, env=None):
             os.environ.update({"COLUMNS": "80", **(env or {})})
             sys.argv = ["ckptfix", *map(str, arguments)]
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+            before()
             main()
 
         process = multiprocessing.get_context("fork").Process(target=run)

@@ -151,12 +151,12 @@ def test_the_example_workflow_passes_a_converted_model_and_fails_its_export(copy
     job = yaml.safe_load((EXAMPLES / "verify-model.yml").read_text())["jobs"]["verify"]
     (line,) = (step["run"] for step in job["steps"] if step.get("run", "").startswith("ckptfix "))
     assert ckptfix.convert(TRAINED_EXAMPLE, out).ok
-    env = with_programs(tmp_path) | job["env"] | {"RUNNER_TEMP": str(tmp_path)}
     for repository, status, verdict in ((out, 0, "<h1>OK"), (copy(TRAINED_EXAMPLE), 1, "<h1>FAILED")):
         (repository / ".github" / "workflows").mkdir(parents=True)
         shutil.copy(EXAMPLES / "verify-model.yml", repository / ".github" / "workflows")
         (repository / ".gitattributes").write_text("*.safetensors filter=lfs diff=lfs merge=lfs -text\n")
-        assert subprocess.run(["bash", "-c", line], cwd=repository, env=env).returncode == status
+        arguments = shlex.split(line.replace("$RUNNER_TEMP", str(tmp_path)))[1:]
+        assert run_forked(*arguments, cwd=repository, env=job["env"]).returncode == status
         assert verdict in (tmp_path / "report.html").read_text()
 
 

@@ -187,7 +187,8 @@ class Arithmetic:
     ) -> torch.Tensor:
         # The check of the values reports the scales that are not usable.
         if matrix.input_scale and is_usable_scale(allowed := matrix.largest_input()):
-            self._measure(Range(slot, scheme), matrix.input_scale.origin, allowed, rows[owners == 0])
+            if self.ranges is not None:
+                self._measure(Range(slot, scheme), matrix.input_scale.origin, allowed, rows[owners == 0])
             served = [bool(v.kernels and v.kernels.quantizes_inputs(slot, scheme)) for v in self.variants]
             rows = self._rounded(rows, owners, served, scheme, allowed)
         # With a scale that fits, not the stored one: the harm of a wrong scale is no noise to be allowed for.

@@ -53,7 +53,7 @@ class Judge:
 
     def _run(self, model: Model, prompts: Prompts, activity: str) -> Losses:
         """Input and KV scales are left out: they have their own checks, and fit only one reading."""
-        return run_alone(model, prompts, replace(self.setting, kernels=None), activity).losses
+        return run_alone(model, prompts, replace(self.setting, kernels=None), activity, measures_ranges=False).losses
 
     def _restores(self, before: float, after: Losses) -> bool:
         if (perplexity := after.perplexity()) is None:

@@ -73,10 +73,16 @@ def _run_batch(runner: Runner, losses: Losses, progress: Progress) -> None:
         losses.add(require_finite("lm_head", logits[0]))
 
 
-def run_alone(model: Model, prompts: Prompts, setting: Setting, activity: str = "Running the forward pass") -> Outcome:
+def run_alone(
+    model: Model,
+    prompts: Prompts,
+    setting: Setting,
+    activity: str = "Running the forward pass",
+    measures_ranges: bool = True,
+) -> Outcome:
     """Run a model with no reference, for NaN, the perplexity, and the ranges of its inputs, keys and values."""
     variants = [Variant(kernels=setting.kernels)]
-    runner = Runner(model, prompts, setting.device, setting.team, variants, measures_ranges=True)
+    runner = Runner(model, prompts, setting.device, setting.team, variants, measures_ranges=measures_ranges)
     outcome, batches = Outcome(Losses(prompts)), list(prompts.batches(BATCH_TOKENS))
     setting.progress.start(activity, runner.total_bytes() * len(batches))
     try:

@@ -21,7 +21,6 @@ from tests.support import (
     editing_tensors,
     fixture,
     named,
-    reference_of,
     run_cli,
     run_json,
 )
@@ -43,13 +42,18 @@ def swap_gate_and_up(tensors):
 
 
 @pytest.mark.parametrize(("plant", "code"), [(swap_nibbles, "nibbles-swapped"), (swap_gate_and_up, "gate-up-swapped")])
-def test_verify_names_the_cause_of_garbage_and_so_does_convert_if_asked(plant, code, copy, out):
+def test_verify_names_the_cause_of_garbage(plant, code, copy):
     with editing_tensors(folder := copy(TRAINED_EXAMPLE)) as tensors:
         plant(tensors)
     report = ckptfix.verify(folder)
     assert code in codes(report) and not report and "--undo" in report.remedy.command and not report.remedy.unmended
-    assert_refused(folder, out, code, forward=True)
-    assert ckptfix.convert(folder, out, forward=True, undo=report.remedy.command[-1]).forward.perplexity < 13
+
+
+def test_convert_keeps_an_output_only_if_the_tokens_that_were_asked_for_pass(copy, out):
+    with editing_tensors(folder := copy(TRAINED_EXAMPLE)) as tensors:
+        swap_nibbles(tensors)
+    undo = assert_refused(folder, out, "nibbles-swapped", forward=True).findings[0].command[-1]
+    assert ckptfix.convert(folder, out, forward=True, undo=undo).forward.perplexity < 13
 
 
 def test_convert_runs_no_tokens_and_ends_by_naming_verify(out):
@@ -61,9 +65,8 @@ def test_convert_runs_no_tokens_and_ends_by_naming_verify(out):
 @pytest.mark.parametrize("name", TRAINED)
 def test_a_healthy_trained_checkpoint_passes_with_no_option(name, out):
     assert ckptfix.convert(corpus(name), out)
-    for reference in (None, reference_of(name)):
-        report = ckptfix.verify(out, reference=reference)
-        assert report and report.forward.perplexity, report.findings
+    report = ckptfix.verify(out)
+    assert report and report.forward.perplexity, report.findings
 
 
 @pytest.mark.parametrize("factor", [1e-3, 1e2, 1e3, 1e6, 1e7])

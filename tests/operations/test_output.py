@@ -14,6 +14,7 @@ import pytest
 import ckptfix
 from ckptfix.storage import staging
 from ckptfix.storage.header import encode_entries
+from tests.sabotage import sabotage
 from tests.support import (
     EXAMPLE,
     GPTQ,
@@ -24,6 +25,7 @@ from tests.support import (
     editing_tensors,
     files_of,
     run_cli,
+    run_forked,
     run_json,
     verify_files,
 )
@@ -37,7 +39,7 @@ def sabotaged(how, at, *arguments):
 
 
 def run_sabotaged(how, at, *arguments):
-    return subprocess.run(sabotaged(how, at, *arguments), capture_output=True, text=True, cwd=ROOT, timeout=120)
+    return run_forked("convert", *arguments, before=lambda: sabotage(how, str(at)))
 
 
 def visible(folder):

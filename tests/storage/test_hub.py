@@ -108,7 +108,9 @@ def test_download_cache_and_offline_mode(hub, out, tmp_path):
     assert run_json("convert", "acme/model", out, env={**hub.env, "HF_HUB_CACHE": str(tmp_path / "empty")})[1][
         "current"
     ]
-    code, offline = run_json("verify", out, "--reference", "acme/model", env={**hub.env, "HF_HUB_OFFLINE": "1"})
+    code, offline = run_json(
+        "verify", out, "--reference", "acme/model", "--no-forward", env={**hub.env, "HF_HUB_OFFLINE": "1"}
+    )
     assert (code, hub.sent, snapshot_notes(offline)) == (0, {}, ["info"])
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

@@ -236,7 +236,7 @@ def test_what_is_no_fault(habit, copy, out):
     habit(folder)
     assert verify_files(folder / "config.json").findings == verify_files(folder).findings
     assert {item.code for item in verify_files(folder, vllm="none").findings} == {"side-file-missing"}
-    assert not assert_repaired(folder, NEMOTRON, out).changed
+    assert assert_repaired(folder, NEMOTRON, out).changed == (habit is _windows_json)
     assert tensors_of(out).keys() == tensors_of(NEMOTRON).keys()
     assert all(json.loads(path.read_text()) for path in out.glob("*.json"))
     assert not [path for path in out.iterdir() if path.is_dir() or path.is_symlink() or path.name.startswith(".")]

@@ -71,7 +71,7 @@ def test_the_last_rows_of_one_matrix_alone_are_not_padding(copy):
 
 def test_many_small_holes_in_the_head_are_not_a_pattern(copy):
     with editing_tensors(folder := copy(TRAINED_REFERENCE)) as tensors:
-        tensors[TABLES[0]].view(-1, 6 * 64 * 4)[:, 50:350] = 0
+        tensors[TABLES[0]].view(-1, 6 * 64 * 4)[:, 250:550] = 0
     assert_found(folder, "zero-run", TABLES[0])
 
 

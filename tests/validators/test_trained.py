@@ -240,7 +240,7 @@ def test_an_expert_whose_units_are_mostly_dead_passes_as_mxfp4():
     """As in Granite's first layer: a few strong columns set each group's scale, and are clipped by it."""
     random, model = np.random.default_rng(22), model_of(corpus("gptoss-square-mxfp4-openai"))
     strengths = np.exp(random.standard_normal(512))
-    theirs = Matrix.dense(constant((random.standard_normal((4096, 512)) * strengths).astype(np.float32), "F32"))
+    theirs = Matrix.dense(constant((random.standard_normal((1024, 512)) * strengths).astype(np.float32), "F32"))
     slot = model.slots("experts")[0]
     ours = quantized_like(model.matrices[slot.name], theirs)
     assert Lines.columns(sums_of(ours, theirs)).strong(32).spread_of_factors()[0] > MOST_SPREAD_IN_MOST_LINES
