@@ -68,6 +68,15 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line("\n".join(lines))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_waiting_for_the_disk():
+    """Only a power cut could tell, and it is a third of a small conversion's time."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("os.fsync", lambda descriptor: None)
+        monkeypatch.setattr("ckptfix.storage.writer._sync_file_range", None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_deployment_from_outside(monkeypatch):
     for name in ("VLLM", "SGLANG", "GPU", "GPU_MEMORY", "TP", "DP", "EP", "MOE_BACKEND", "NO_PLUGIN"):
