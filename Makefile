@@ -10,18 +10,24 @@ SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 # The last numpy for Python 3.10 has no defaults for its type parameters, so mypy is less strict there.
 FOR_OLD_NUMPY = $(if $(wildcard $(VENV)/lib/python3.10),--allow-any-generics --no-warn-return-any)
 
-.PHONY: demo test test-vllm test-hub benchmark docs
+.PHONY: demo test lint compile test-vllm test-hub benchmark docs
 
 demo: $(VENV)/product
 	$(BIN)/ckptfix convert examples/gptoss-trained-nvfp4 build/demo --force
 	$(BIN)/ckptfix verify build/demo --reference examples/gptoss-trained-bf16
 
 test: $(VENV)/development
+	$(MAKE) --jobs 2 lint compile
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(SIDE_BY_SIDE)
+
+lint: $(VENV)/development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(FOR_OLD_NUMPY)
+
+compile: $(VENV)/development
 	$(BIN)/python -m compileall -q ckptfix
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(SIDE_BY_SIDE)
+	$(BIN)/python -m ckptfix.precompile
 
 # Holds the rules and the plugin against vLLM's own flag parser, kernel choice and loaders, with no GPU.
 test-vllm: $(VLLM:%=test-vllm-%)

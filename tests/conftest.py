@@ -1,4 +1,5 @@
 import gc
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -42,6 +43,9 @@ def pytest_sessionstart(session):
     """Small jobs compile nothing, so without this the tests would run only the plain definitions."""
     if not hasattr(session.config, "workerinput"):
         subprocess.run([sys.executable, "-m", "ckptfix.precompile"], check=True, stdout=subprocess.DEVNULL)
+    elif session.config.workerinput["workercount"] == len(cores := sorted(os.sched_getaffinity(0))):
+        # Threads that hand small jobs from one busy core to another cost a tenth of the run.
+        os.sched_setaffinity(0, {cores[int(session.config.workerinput["workerid"].removeprefix("gw"))]})
 
 
 def pytest_runtest_setup():
@@ -71,8 +75,12 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(autouse=True, scope="session")
 def _no_waiting_for_the_disk():
     """Only a power cut could tell, and it is a third of a small conversion's time."""
+
+    def fsync(descriptor):
+        pass
+
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr("os.fsync", lambda descriptor: None)
+        monkeypatch.setattr("os.fsync", fsync)
         monkeypatch.setattr("ckptfix.storage.writer._sync_file_range", None)
         yield
 

@@ -42,17 +42,22 @@ class TokenOptions:
 
     forward: ForwardOptions | None
     probes: bool
-    is_probe_asked: bool
+    must_decide: bool
+    """From --probe: a probe that cannot tell stops the server."""
     expected: Expected | None
     """From --expected."""
     device: str | None
     prompts: list[Any] | None
     wait: float
 
+    @property
+    def is_probe_asked(self) -> bool:
+        return self.must_decide or self.expected is not None
+
     def require_probe_possible(self, obstacle: str | None) -> None:
         """Raise UsageError if the probe was asked for and something rules it out."""
         if obstacle and self.is_probe_asked:
-            raise usage_error("--probe", f"--probe cannot run: {obstacle}.", "Change that, or leave --probe out.")
+            raise usage_error("--probe", f"--probe cannot run: {obstacle}.", "Change that, or pass --no-probe.")
 
     def without_probe(self, report: ServeReport, reason: str) -> ServeReport:
         """Say that the probe cannot run. Raises UsageError if it was asked for."""
@@ -157,7 +162,7 @@ def check_tokens(
         deployment=started,
         invocation=invocation_of(served, None, Options(), started),
         doubt=_doubt(model, started),
-        is_asked=options.is_probe_asked,
+        is_asked=options.must_decide,
         ignored=request.options.ignore or [],
         wait=options.wait,
     )

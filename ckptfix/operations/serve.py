@@ -185,7 +185,7 @@ def _token_options(
     return TokenOptions(
         forward=options and replace(options, device=device, prompts=entries),
         probes=probe is not False,
-        is_probe_asked=bool(probe) or expected is not None,
+        must_decide=bool(probe),
         expected=None if expected is None else read_expected(Path(expected)),
         device=device,
         prompts=entries,

@@ -1,8 +1,13 @@
 import pytest
 
+from ckptfix.operations import token_checks
 from tests.loopback import free_port
 from tests.pretending import Engine
 from tests.support import GPTQ, codes
+
+
+def run_here(function, context):
+    return function(context)
 
 
 @pytest.fixture
@@ -16,6 +21,7 @@ def probed_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("probed")
     with pytest.MonkeyPatch.context() as monkeypatch:
         engine = Engine(folder, monkeypatch)
+        monkeypatch.setattr(token_checks, "call_in_child", run_here)
         assert codes(engine.serve(GPTQ, device="cpu", engine_flags=["--port", free_port()])) == {"engine-stopped"}
     return engine.cache
 
@@ -24,3 +30,9 @@ def probed_cache(tmp_path_factory):
 def probing(engine, probed_cache):
     engine.cache = probed_cache
     return engine
+
+
+@pytest.fixture
+def tokens_in_this_process(monkeypatch):
+    """For tests that are not about the child, which takes seconds to import torch."""
+    monkeypatch.setattr(token_checks, "call_in_child", run_here)

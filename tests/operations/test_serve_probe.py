@@ -10,17 +10,18 @@ import pytest
 import ckptfix
 from ckptfix.operations import token_checks
 from tests.gpu.clients import polling, status_of
-from tests.loopback import free_port, recording, replaying
+from tests.loopback import free_port, recording, replaying, saved_values
 from tests.pretending import is_alive, wait_for
 from tests.support import (
     GPTQ,
     REFERENCE,
     TRAINED_EXAMPLE,
-    cli_command,
     codes,
+    editing_json,
     editing_tensors,
     fixture,
     named,
+    run_cli,
 )
 
 LLAMA = fixture("llama-llmcompressor015-fp8-dynamic")
@@ -83,7 +84,7 @@ def test_the_remedy_for_a_wrong_server_names_what_it_served(probing):
     report = probing.serve(GPTQ, engine_flags=["--port", free_port()])
     command = report.findings[0].command
     assert command[:3] == ["ckptfix", "verify", report.checkpoint] and "--port" in command
-    assert subprocess.run(cli_command(*command[1:]), capture_output=True).returncode == 0
+    assert run_cli(*command[1:]).returncode == 0
 
 
 @pytest.mark.parametrize(("role", "status"), [("3", 3), ("0", 1)])
@@ -101,7 +102,7 @@ def test_an_engine_that_never_answers_is_stopped_even_if_it_lingers(probing):
     assert not probing.is_running()
 
 
-def test_garbage_is_not_started_and_its_remedy_is_one_of_serve(engine, copy):
+def test_garbage_is_not_started_and_its_remedy_is_one_of_serve(engine, copy, tokens_in_this_process):
     source = copy(TRAINED_EXAMPLE)
     with editing_tensors(source) as tensors:
         for name, packed in tensors.items():
@@ -126,7 +127,7 @@ def test_the_supervisor_imports_no_torch(engine):
     subprocess.run([sys.executable, "-c", script + "assert 'torch' not in sys.modules", GPTQ, engine.cache], check=True)
 
 
-def test_max_kl_and_saved_values(probing, tmp_path):
+def test_max_kl_and_saved_values(probing, tmp_path, tokens_in_this_process):
     assert codes(probing.serve(GPTQ, reference=REFERENCE, max_kl=1e-7, probe=False)) == {"kl-exceeded"}
     assert not probing.notes_file.exists()
     assert ckptfix.probe(REFERENCE, save=tmp_path / "other.json", report=tmp_path / "page.html").ok
@@ -233,3 +234,15 @@ def test_a_probe_that_was_asked_for_and_cut_short_is_no_pass(probing):
         process.terminate()
         report = json.loads(process.communicate()[0])
     assert (process.returncode, report["findings"][0]["code"]) == (1, "check-not-run")
+
+
+def test_an_inconclusive_probe_is_said_loudly_and_stops_the_server_only_if_asked(probing, tmp_path):
+    probing.acts_as("gptoss-int4")
+    with editing_json(values := saved_values("gptoss-int4", tmp_path)) as saved:
+        saved["noise"] = {name: [100.0] * len(noise) for name, noise in saved["noise"].items()}
+    report = until_probed(probing, expected=values)
+    assert report.ok and "probe-inconclusive" in codes(report, "warning")
+    others = codes(report, "warning") - {"probe-inconclusive"}
+    strict = until_probed(probing, expected=values, strict=True, ignore=others)
+    assert not strict.ok and strict.probe is not None and not probing.is_running()
+    assert codes(until_probed(probing, expected=values, probe=True)) == {"probe-inconclusive"}

@@ -58,7 +58,7 @@ def _settings(config: Document) -> Document:
     rope.setdefault("rope_type", rope.pop("type", "default"))
     defaults = {"rms_norm_eps": 1e-5, "swiglu_limit": SWIGLU_LIMIT, "swiglu_alpha": SWIGLU_ALPHA}
     defaults |= {"sliding_window": 128, "num_experts_per_tok": config.get("experts_per_token", 4)}
-    alternating = [("sliding_attention", "full_attention")[index % 2] for index in range(limits.LAYERS)]
+    alternating = ["sliding_attention", "full_attention"] * (limits.LAYERS // 2)
     layer_types = config.get("layer_types") or alternating[: int(config["num_hidden_layers"])]
     rope_defaults: Document = {"rope_type": None, "factor": None, "original_max_position_embeddings": None}
     rope_defaults |= {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None}
