@@ -7,7 +7,8 @@ HIDDEN = "-***-"
 """The engines refuse a value that starts with a hyphen, so a pasted command cannot start with this as its key."""
 
 _SECRET_NAME = (
-    r"(?:(?:api|access|secret|private|account)[-_]?keys?|(?:hf|hub|auth|access|api|bearer|session|sas|security|refresh)[-_]?token"
+    r"(?:(?:api|access|secret|private|account)[-_]?keys?"
+    r"|(?:hf|hub|auth|access|api|bearer|session|sas|security|refresh)[-_]?token"
     r"|(?<![\w-])token|password|passwd|secret|authorization)"
 )
 # The engines take any start of a flag's name that is not ambiguous. Each is listed with its shortest.
