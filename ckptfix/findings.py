@@ -82,6 +82,12 @@ def errors(findings: Iterable[Finding]) -> list[Finding]:
     return [item for item in findings if item.severity == "error"]
 
 
+def failures(findings: Iterable[Finding], ignored: Container[str] | None = None, strict: bool = False) -> list[Finding]:
+    """Return the errors, and under `strict` the warnings, that --ignore does not name."""
+    severities = ("error", "warning") if strict else ("error",)
+    return [item for item in findings if item.severity in severities and not item.named_in(ignored or ())]
+
+
 class CkptfixError(Exception):
     """Work stopped. `findings` say why, and `exit_code` is what the command line exits with."""
 

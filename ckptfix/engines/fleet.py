@@ -9,7 +9,7 @@ from functools import cached_property
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import Engine, Memory, Verdict
 from ckptfix.engines.registry import engine_for
-from ckptfix.findings import Finding, errors
+from ckptfix.findings import Finding, failures
 from ckptfix.models.model import Model
 from ckptfix.secrecy import shown_command
 from ckptfix.storage.sources import Place
@@ -111,7 +111,7 @@ class Fleet:
     def _launch(self, card: CardVerdict, place: Place) -> Launch:
         corrected = self._corrected(card)
         command = self.engine.serve_command(self.model, corrected.deployment, place)
-        ok: bool | None = all(item.named_in(self.ignored) for item in errors(card.verdict.findings))
+        ok: bool | None = not failures(card.verdict.findings, self.ignored)
         if ok and not (card.verdict.is_supported and card.deployment.has_engine and card.deployment.has_capability):
             ok = None
         return Launch(

@@ -125,8 +125,7 @@ def check_tokens(
             report, options = report.extended(skipped.findings, skipped.not_checked), replace(options, forward=None)
         if options.probes and not options.expected:
             report, options = options.without_probe(report, reason), replace(options, probes=False)
-    # A model that needs --min-cosine was trained further, and its layers are not meant to match.
-    is_compared = options.forward and (options.forward.is_asked or request.options.min_cosine is None)
+    is_compared = options.forward and options.forward.takes_reference(request.options.min_cosine)
     job = TokenJob(
         served=served,
         source=source if is_converted else None,

@@ -37,6 +37,10 @@ class ForwardOptions:
     is_asked: bool = False
     """Whether the user asked for it. It is then an error if it cannot run, and otherwise a warning."""
 
+    def takes_reference(self, min_cosine: float | None) -> bool:
+        """A model that needs --min-cosine was trained further, and its layers are not meant to match."""
+        return self.is_asked or min_cosine is None
+
 
 @dataclass(frozen=True)
 class ForwardCheck:

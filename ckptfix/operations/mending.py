@@ -6,7 +6,7 @@ from functools import reduce
 
 from ckptfix.codes import CODES
 from ckptfix.engines.fleet import Fleet
-from ckptfix.findings import Finding, Refusal, errors, fold
+from ckptfix.findings import Finding, Refusal, errors, failures, fold
 from ckptfix.operations.launching import with_launches
 from ckptfix.operations.rehearsal import Rehearsal, convert_command, without_command
 from ckptfix.remedies import Command, Invocation
@@ -18,9 +18,7 @@ _CONVERT = Command("convert")
 
 
 def _failing(findings: Sequence[Finding], fleet: Fleet, strict: bool) -> list[Finding]:
-    severities = ("error", "warning") if strict else ("error",)
-    failing = (item for item in findings if item.severity in severities and not item.named_in(fleet.ignored))
-    return [item for item in failing if item.code != "flag-corrected"]
+    return [item for item in failures(findings, fleet.ignored, strict) if item.code != "flag-corrected"]
 
 
 def _left_by_flags(report: VerifyReport, fleet: Fleet, strict: bool) -> list[Finding]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ckptfix.context import Context
 from ckptfix.engines.fleet import Fleet
-from ckptfix.findings import Finding, Refusal, errors, finding
+from ckptfix.findings import Finding, Refusal, failures, finding
 from ckptfix.mappers.reading import Reading
 from ckptfix.operations.forward import ForwardCheck, ForwardOptions, check_forward, settled
 from ckptfix.operations.loading import load, load_reference, with_weights
@@ -47,7 +47,7 @@ def with_tokens_run(request: ConvertRequest, report: ConvertReport, folder: Path
         return report
     result = _run(request, folder, request.forward or ForwardOptions(), context)
     found = [*_against_inversion(report, result), *result.findings]
-    if errors(item for item in found if not item.named_in(request.options.ignore or ())):
+    if failures(found, request.options.ignore):
         raise Refusal(*found)
     report = replace(report, findings=settled(report.findings, result), forward=result.summary)
     return report.extended(found, result.not_checked)

@@ -91,23 +91,24 @@ def _folder_above(family: Family, source: Source) -> Source | None:
     return Folder(source.root.absolute().parent) if is_subfolder and isinstance(source, Folder) else None
 
 
-def _copyable_files(source: Source) -> dict[str, Source]:
-    own = model_files(source)
+def _copyable_files(source: Source, own: set[str]) -> dict[str, Source]:
     return {file: owner for file, owner in side_files.usable_files(source).items() if file in own}
 
 
-def _gather_side_files(conversion: Conversion, source: Source, reference: Source | None) -> dict[str, Source]:
+def _gather_side_files(
+    conversion: Conversion, source: Source, own: set[str], reference: Source | None
+) -> dict[str, Source]:
     def is_side_file(file: str) -> bool:
         return file not in _REWRITTEN and not file.endswith((".safetensors", ".safetensors.index.json"))
 
-    files = {file: owner for file, owner in _copyable_files(source).items() if is_side_file(file)}
+    files = {file: owner for file, owner in _copyable_files(source, own).items() if is_side_file(file)}
     wanted = (
         *side_files.TOKENIZER_FILES,
         *side_files.code_files(conversion.source.checkpoint.config),
         GENERATION_CONFIG,
     )
     donor = reference or _folder_above(conversion.family, source)
-    offered = _copyable_files(donor) if donor else {}
+    offered = _copyable_files(donor, model_files(donor)) if donor else {}
     # Custom code may import its neighbours.
     needs_code = any(file not in files for file in side_files.code_files(conversion.source.checkpoint.config))
     taken = {
@@ -190,18 +191,18 @@ def _require_intact(
         raise Refusal(*damage)
 
 
-def _original_card(source: Source, edited_card: bytes | None) -> bytes:
+def _original_card(source: Source, own: set[str], edited_card: bytes | None) -> bytes:
     if edited_card is not None:
         return edited_card
-    is_usable = MODEL_CARD in _copyable_files(source)
+    is_usable = MODEL_CARD in _copyable_files(source, own)
     return source.read(MODEL_CARD, 0, source.sizes[MODEL_CARD]) if is_usable else b""
 
 
-def _plan_files(candidate: Candidate, source: Source, reference: Source | None) -> list[PlannedFile]:
+def _plan_files(candidate: Candidate, source: Source, own: set[str], reference: Source | None) -> list[PlannedFile]:
     conversion, checkpoint = candidate.conversion, candidate.checkpoint
-    documents, copied = checkpoint.documents, _gather_side_files(conversion, source, reference)
+    documents, copied = checkpoint.documents, _gather_side_files(conversion, source, own, reference)
     originals = dict(conversion.source.checkpoint.documents)
-    if GENERATION_CONFIG not in model_files(source):
+    if GENERATION_CONFIG not in own:
         originals.pop(GENERATION_CONFIG, None)
     if generation := _generation_config(conversion, originals, reference):
         documents[GENERATION_CONFIG] = generation
@@ -263,8 +264,9 @@ def plan_conversion(
     except Refusal as refusal:
         raise Refusal(*rehearsal.with_working_commands(refusal.findings)) from None
     offer_smaller_targets(base, candidate)
-    files = _plan_files(candidate, source, reference_source)
-    card = model_card(candidate, portable_name(source), _original_card(source, edited_card))
+    own = model_files(source)
+    files = _plan_files(candidate, source, own, reference_source)
+    card = model_card(candidate, portable_name(source), _original_card(source, own, edited_card))
     is_readable = all(part.shard.path for file in files for part in file.parts if isinstance(part, Stored))
     require_readable(files, len(candidate.checkpoint.tensors))
     guesses = [*guessed_repairs(manifest), *candidate.conversion.guessed_repairs]
@@ -272,7 +274,7 @@ def plan_conversion(
     return ConversionPlan(
         candidate=candidate,
         files=[_with_sources(file, source) for file in (*files, PlannedFile.of(MODEL_CARD, card))],
-        left_out=sorted(source.sizes.keys() - model_files(source)),
+        left_out=sorted(source.sizes.keys() - own),
         baseline=base.model,
         reference=reference,
         findings=[

@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptfix.context import Context
 from ckptfix.engines.deployment import ENGINE_TITLES, engine_named_in
 from ckptfix.engines.fleet import Fleet
-from ckptfix.findings import Refusal, errors
+from ckptfix.findings import Refusal, failures
 from ckptfix.operations import execution
 from ckptfix.operations.destination import Job, earlier_conversion, first_difference
 from ckptfix.operations.integrity import condition_of
@@ -45,7 +45,7 @@ def _if_it_serves(request: ConvertRequest, old: Manifest) -> ConvertReport | Non
     if was_for_no_engine(old):
         deployment = deployment.without_engine()
     fleet = Fleet.judge(load(Folder(request.destination), headers_only=True).model, deployment, ignored).corrected()
-    if any(not item.named_in(ignored) for item in errors(fleet.verdict.findings)):
+    if failures(fleet.verdict.findings, ignored):
         return None
     return with_engine(recorded_report(request.blank, old), fleet)
 

@@ -16,7 +16,7 @@ from ckptfix.engines.gpus import card_named
 from ckptfix.engines.interface import Endpoint
 from ckptfix.engines.registry import engine_for
 from ckptfix.engines.resolution import present_card, resolve_deployment
-from ckptfix.findings import EnvironmentFailure, environment_failures, finding, usage_error
+from ckptfix.findings import EnvironmentFailure, environment_failures, failures, finding, usage_error
 from ckptfix.forward import check_device_name
 from ckptfix.forward.prompts import read_prompts
 from ckptfix.operations.before_start import TokenOptions, check_tokens
@@ -87,8 +87,7 @@ def _check_engine_flags(words: list[str], deployment: Deployment, source: Source
 
 
 def _judged(report: ServeReport, strict: bool) -> ServeReport:
-    failing = ("error", "warning") if strict else ("error",)
-    ok = report.ok and not any(item.severity in failing for item in report.findings)
+    ok = report.ok and not failures(report.findings, strict=strict)
     return replace(report, ok=ok, awaits_probe=report.awaits_probe and ok)
 
 

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from ckptfix import __version__
 from ckptfix.context import Context
 from ckptfix.engines.interface import Verdict
-from ckptfix.findings import EnvironmentFailure, Finding, Refusal, errors
+from ckptfix.findings import EnvironmentFailure, Finding, Refusal, failures
 from ckptfix.operations.cache import Cache, digest
 from ckptfix.operations.forward import COULD_NOT_RUN, ForwardCheck, ForwardOptions, check_forward
 from ckptfix.operations.loading import load, load_reference
@@ -51,7 +51,7 @@ class TokenJob:
     prompts: list[Any] | None
 
     def passes(self, forward: ForwardCheck | None) -> bool:
-        return forward is None or all(item.named_in(self.options.ignore or ()) for item in errors(forward.findings))
+        return forward is None or not failures(forward.findings, self.options.ignore)
 
     def __call__(self, context: Context) -> TokenResults:
         reading = load(self.served, None if self.source else self.options.source_gate_up)

@@ -11,7 +11,7 @@ from ckptfix.engines.interface import Verdict
 from ckptfix.engines.registry import engine_for
 from ckptfix.engines.resolution import resolve_deployment, resolve_engine
 from ckptfix.engines.this_machine import check_this_machine
-from ckptfix.findings import Finding, Refusal, errors, finding, fold, usage_error
+from ckptfix.findings import Finding, Refusal, errors, failures, finding, fold, usage_error
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.matrix import GateUp
 from ckptfix.models.model import Model
@@ -118,12 +118,11 @@ def _with_forward(report: VerifyReport, request: VerifyRequest, checked: Checked
     options = request.forward
     if options is None:
         return report
-    if not options.is_asked and any(not item.named_in(request.ignore) for item in checked.damage):
+    if not options.is_asked and failures(checked.damage, request.ignore):
         return report.extended(not_checked=["the forward pass: it would only show the faults above again"])
     places = (flagged_tokenizer(report.deployment), request.source, request.reference)
     sources: list[Source] = [source.download() for source in places if source]
-    # A model that needs --min-cosine was trained further, and its layers are not meant to match.
-    is_compared = with_weights(request.reference) and (options.is_asked or request.min_cosine is None)
+    is_compared = with_weights(request.reference) and options.takes_reference(request.min_cosine)
     reference = load_reference(sources[-1]) if is_compared else None
     result = check_forward(checked.reading, reference, sources, options, checked.fleet.verdict, context)
     report = replace(report, findings=settled(report.findings, result), forward=result.summary)
@@ -212,11 +211,10 @@ def check(request: VerifyRequest, deployment: Deployment, context: Context) -> t
     except Refusal as refusal:
         report = _stopped(report, refusal)
     report = report.ignoring(request.ignore)
-    failing = ("error", "warning") if request.strict else ("error",)
-    failures = [item for item in report.findings if item.severity in failing]
-    has_sound_files = all(item.rule for item in errors(failures))
+    has_sound_files = all(item.rule for item in errors(report.findings))
     fleet = tuple(replace(launch, ok=has_sound_files and launch.ok) for launch in report.fleet)
-    return replace(report, ok=not failures, findings=fold(report.findings), fleet=fleet), checked
+    ok = not failures(report.findings, strict=request.strict)
+    return replace(report, ok=ok, findings=fold(report.findings), fleet=fleet), checked
 
 
 def _manifest_of(source: Source) -> tuple[Manifest | None, tuple[Finding, ...]]:

@@ -10,7 +10,7 @@ from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import Engine, Requirements
 from ckptfix.engines.registry import engine_for
-from ckptfix.findings import Finding, errors
+from ckptfix.findings import Finding, failures
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.architecture import Family
 from ckptfix.models.model import Model
@@ -88,7 +88,7 @@ class Conversion:
 
     def blocking(self, findings: Iterable[Finding]) -> list[Finding]:
         """Return the findings that stop the conversion: the errors that --ignore does not name."""
-        return self.not_ignored(errors(findings))
+        return failures(findings, self.options.ignore)
 
     def note_source_faults(self, faults: Iterable[Finding], severity: Severity, outcome: str) -> None:
         """Report faults that the source has and the output will not."""
