@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from ckptfix.findings import environment_failures
-from ckptfix.mappings import watching_mappings
 from ckptfix.progress import Progress
 from ckptfix.workers import Team
 
@@ -41,7 +40,7 @@ def working(place: object, workers: int | None = None) -> Iterator[Context]:
     # A large model is a million small objects with no cycles, which the collector would walk again and again.
     gc.set_threshold(max(thresholds[0], 100_000), *thresholds[1:])
     try:
-        with watching_mappings(), environment_failures(place), closing(host.make_team(workers)) as team:
+        with environment_failures(place), closing(host.make_team(workers)) as team:
             yield Context(team, host.progress)
     finally:
         gc.set_threshold(*thresholds)

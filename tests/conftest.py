@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 
 from benchmarks.checkpoints import make_checkpoint
+from ckptfix.formats import kernels
 from tests import stand_ins
 from tests.support import writable_copy
 
@@ -40,7 +41,8 @@ _COMMON = {"vocab_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2
 
 
 def pytest_sessionstart(session):
-    """Small jobs compile nothing, so without this the tests would run only the plain definitions."""
+    """Small jobs load no kernel, so without this the tests would run only the plain definitions."""
+    kernels._LARGE_PIECE = 0
     if not hasattr(session.config, "workerinput"):
         subprocess.run([sys.executable, "-m", "ckptfix.precompile"], check=True, stdout=subprocess.DEVNULL)
     elif session.config.workerinput["workercount"] == len(cores := sorted(os.sched_getaffinity(0))):

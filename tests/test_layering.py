@@ -23,7 +23,7 @@ LAYERS = [
     {"remedies", "units", "progress", "secrecy"},
     {"codes"},
     {"findings"},
-    {"workers", "formats", "mappings"},
+    {"workers", "formats"},
     {"context", "distributed", "storage"},
     {"models"},
     {"mappers", "transforms", "engines"},

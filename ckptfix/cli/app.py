@@ -1,8 +1,10 @@
 """The program: its commands, and one place where every failure becomes a message and an exit code."""
 
+import ctypes
 import os
 import signal
 import sys
+import threading
 import traceback
 from itertools import takewhile
 from types import FrameType
@@ -16,8 +18,9 @@ from ckptfix.cli.output import emit_failure
 from ckptfix.cli.progress import progress_display
 from ckptfix.cli.streams import lost_output, take_over_streams
 from ckptfix.context import HOST, Host
-from ckptfix.findings import CkptfixError, Finding, finding
+from ckptfix.findings import CkptfixError, EnvironmentFailure, Finding, finding
 from ckptfix.secrecy import without_secrets
+from ckptfix.storage.arrays import CUT_SHORT
 from ckptfix.workers import Team, launched_rank
 
 app = typer.Typer(
@@ -68,6 +71,20 @@ def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
     raise _Interrupted(number)
 
 
+def _report_bus_errors(as_json: bool) -> object:
+    """Touching a mapped file past its new end raises SIGBUS, for which Python's own handlers run too late."""
+    first_thread = threading.Lock()
+
+    def report(number: int) -> None:
+        with first_thread:
+            emit_failure((finding("source-changed", (), CUT_SHORT),), as_json)
+            os._exit(EnvironmentFailure.exit_code)
+
+    handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(report)
+    ctypes.CDLL(None).signal(signal.SIGBUS, handler)
+    return handler
+
+
 def _make_team(workers: int | None) -> Team:
     if launched_rank() is None:
         return Team(workers)
@@ -109,6 +126,7 @@ def run() -> NoReturn:
     take_over_streams()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    _handler = _report_bus_errors(as_json)  # It must stay alive.
     code, findings = _dispatch(arguments or ["--help"])
     if findings:
         emit_failure(findings, as_json=as_json)

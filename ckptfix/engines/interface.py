@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from ckptfix.codes import Severity
+from ckptfix.codes.entry import Severity
 from ckptfix.engines.deployment import Deployment, EngineFlag
 from ckptfix.engines.kernel_sizes import KernelSizes
 from ckptfix.findings import Finding

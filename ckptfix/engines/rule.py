@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Generic, Literal
 
-from ckptfix.codes import CODES, Severity
+from ckptfix.codes import CODES
+from ckptfix.codes.entry import Severity
 from ckptfix.engines.case import AnyCase, Case
 from ckptfix.engines.interface import RuleDescription
 from ckptfix.engines.workaround import Workaround

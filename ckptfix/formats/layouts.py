@@ -42,8 +42,8 @@ def _move_tiles(lines: np.ndarray, tiles: np.ndarray, inverse: bool) -> None:
     inputs, outputs = 2 * lines.shape[0], lines.shape[1]
     if inputs % 16 or outputs % 64 or tiles.nbytes != lines.nbytes:
         raise ValueError(f"{outputs} x {inputs} is not a whole number of Marlin tiles")
-    if kernels.available("marlin.move_tiles", inputs * outputs):
-        kernels.run("marlin.move_tiles", lines, tiles, inputs, outputs, inverse)
+    if kernels.available("shuffles.move_marlin_tiles", inputs * outputs):
+        kernels.run("shuffles.move_marlin_tiles", lines, tiles, inputs, outputs, inverse)
     else:
         _move_tiles_plainly(lines, tiles, inverse)
 

@@ -128,7 +128,7 @@ def _lines(matrix: Packed, by_column: bool) -> tuple[np.ndarray, list[np.ndarray
     codes_at, scales_at, zeros_at, order_at = (0 if part is None else kernels.address_of(part) for part in parts)
     scale_pitch = 0 if parts[1] is None else 4 * parts[1].shape[1]
     layout = (codes_at, codes.strides[0], scales_at, scale_pitch, zeros_at, group_size, order_at)
-    return np.array([_kernel_kind(scheme), by_column, *layout, kernels.entry(kernels.DECODER)], np.int64), parts
+    return np.array([_kernel_kind(scheme), by_column, *layout, kernels.load(kernels.DECODER).address], np.int64), parts
 
 
 def _aligned_zeros(size: int) -> np.ndarray:
@@ -165,7 +165,7 @@ def _sum_in_kernel(ours: Packed, theirs: Packed, by_column: bool) -> tuple[np.nd
     (first, _alive), (second, _also_alive) = _lines(ours, by_column), _lines(theirs, by_column)
     along = np.zeros((count, 3), np.float64)
     across = _aligned_zeros(12 * round_up(length, kernels.STEP)).view(np.float32).reshape(3, -1)
-    kernels.run(kernels.summing(), first, second, count, length, along, across, _scratch())
+    kernels.run("differences.sum_differences", first, second, count, length, along, across, _scratch())
     return along.T, across[:, :length]
 
 
@@ -175,7 +175,7 @@ def sum_differences(ours: Packed, theirs: Packed) -> Sums:
         raise ValueError(f"cannot compare {ours.shape} with {theirs.shape}")
     # Where the memory orders differ, the side with fewer bytes is the one transposed.
     by_column = is_column_major(max(theirs.codes, ours.codes, key=lambda codes: codes.nbytes))
-    if kernels.available(kernels.summing(), math.prod(ours.shape)):
+    if kernels.available("differences.sum_differences", math.prod(ours.shape)):
         along, across = _sum_in_kernel(ours, theirs, by_column)
     else:
         sides = (decode_plainly(side) for side in (ours, theirs))

@@ -150,7 +150,7 @@ def _convert(request: ConvertRequest, context: Context) -> ConvertReport:
         return with_tokens_run(request, confirm(request, examined, context), destination, context)
     with ExitStack() as held:
         on_wait = partial(context.progress.note, f"Waiting for another ckptfix that is writing {destination}.")
-        staging = team.lead(lambda: held.enter_context(locked_staging(destination, on_wait, context.patience)))
+        staging = team.lead(lambda: held.enter_context(locked_staging(destination, context.patience, on_wait)))
         old = team.lead(partial(earlier_conversion, destination))
         planned_from, job = job, team.lead(request.job)
         if not (examined and examined.plan and examined.manifest == old and planned_from == job):

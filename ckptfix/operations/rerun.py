@@ -20,7 +20,7 @@ from ckptfix.reports import ConvertReport
 from ckptfix.storage.manifest import Manifest
 from ckptfix.storage.seal import put_seal
 from ckptfix.storage.sources import Folder
-from ckptfix.storage.staging import give_up, locked_staging, sweep
+from ckptfix.storage.staging import locked_staging, sweep
 from ckptfix.workers import Team
 
 # These decide what the output is compared with. Where a reference changes the bytes too, the bytes show it.
@@ -122,7 +122,7 @@ def _keep(request: ConvertRequest, examined: Examined, compared: Compared | None
     destination, old = request.destination, examined.manifest
     sweep(destination)
     if compared and compared != last_comparison(old):
-        with suppress(OSError, Refusal), locked_staging(destination, give_up) as staging:
+        with suppress(OSError, Refusal), locked_staging(destination) as staging:
             if earlier_conversion(destination) == old:
                 staging.replace_manifest(with_comparison(old, compared).encode())
     put_seal(destination, examined.seal)

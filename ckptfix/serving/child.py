@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +15,7 @@ from ckptfix.context import HOST, Context, Host, working
 from ckptfix.findings import CkptfixError, EnvironmentFailure, finding
 from ckptfix.progress import Progress
 from ckptfix.serving.guardian import die_with_parent
+from ckptfix.storage.arrays import CUT_SHORT
 from ckptfix.workers import Team
 
 Result = TypeVar("Result")
@@ -78,7 +80,9 @@ def call_in_child(function: Callable[[Context], Result], context: Context) -> Re
                     if kind == "raise":
                         raise values[0]
                     getattr(context.progress, kind)(*values)
-            detail = f"The process that runs the tokens ended with status {child.wait()}."
+            if child.wait() == -signal.SIGBUS:
+                raise EnvironmentFailure(finding("source-changed", (), CUT_SHORT))
+            detail = f"The process that runs the tokens ended with status {child.returncode}."
         finally:
             child.kill()
     fix = "Allow it more memory, or read its error above. To do without, pass --no-forward --no-probe."

@@ -6,6 +6,7 @@ Slicing and transposing cost nothing, and undoing them gives the stored array ba
 from __future__ import annotations
 
 import math
+import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,9 +18,9 @@ import numpy as np
 from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.formats.floats import CONTAINERS
 from ckptfix.formats.memory import contiguous, empty_like
-from ckptfix.mappings import map_bytes
 
 Shape = tuple[int, ...]
+CUT_SHORT = "A file was cut short, or could no longer be read, while ckptfix was reading it."
 # Mapping a file saves a copy, but costs more than reading below this size.
 _SMALLEST_MAPPED = 1 << 17
 # Large pages of the file cache are mapped whole, at one fault each, only where the mapping covers them.
@@ -112,7 +113,8 @@ class Shard:
             if size < _SMALLEST_MAPPED:
                 return np.frombuffer(os.pread(descriptor, size, offset), np.uint8, size)
             lead = offset % _LARGE_PAGE
-            return map_bytes(descriptor, offset - lead, lead + size, self.name)[lead:]
+            mapping = mmap.mmap(descriptor, lead + size, prot=mmap.PROT_READ, offset=offset - lead)
+            return np.frombuffer(mapping, np.uint8)[lead:]
         except ValueError as error:  # The file is now shorter than when its header was read.
             raise EnvironmentFailure(finding("source-changed", self.name)) from error
         finally:

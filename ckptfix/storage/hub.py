@@ -1,25 +1,19 @@
 """Checkpoints on the Hugging Face Hub. The client library supplies the token, the cache and offline mode."""
 
 import logging
-import threading
-from collections.abc import Callable, Container, Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from glob import escape
 from pathlib import Path
-from typing import Any, TypeVar
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors
 
 from ckptfix.findings import CkptfixError, EnvironmentFailure, Finding, finding
 from ckptfix.secrecy import without_secrets
 from ckptfix.storage.sources import Folder, Inode, Place, Source, belongs, name_of
 
-Result = TypeVar("Result")
 _TIMEOUT = 30
-_SLOWEST_BYTES_A_SECOND = 50_000
 _BUSY = (408, 429, 500, 502, 503, 504)
 # The more specific kinds come first: a gated repository is also one that is "not found".
 _EXPLANATIONS: tuple[tuple[type[Exception], str, str], ...] = (
@@ -62,48 +56,7 @@ def _explained(error: Exception) -> tuple[str, str | None]:
             return detail, fix
     if (status := getattr(getattr(error, "response", None), "status_code", None)) in _BUSY:
         return f"The Hub is busy or failing (HTTP {status}).", "Wait a while, and run the command again."
-    if isinstance(error, TimeoutError):
-        return f"The Hub is too slow: {error}.", "Check the network, and run the command again."
     return f"The Hub could not be reached, or refused: {_reason(error)}", None
-
-
-def _in_time(size: int, fetch: Callable[[], Result]) -> Result:
-    """Give a whole reply a deadline. The client's timeout is for each read, and a trickle never reaches it."""
-    seconds, outcome = _TIMEOUT + size / _SLOWEST_BYTES_A_SECOND, Future[Result]()
-
-    def run() -> None:
-        try:
-            outcome.set_result(fetch())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if not outcome.done():
-        raise TimeoutError(f"a reply was not complete after {seconds:.0f} s")
-    return outcome.result()
-
-
-@contextmanager
-def _streamed(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
-    """Yield a reply and its body in pieces, after the client's own retries. Before 1.0 it was built on requests."""
-    options: Any = {"headers": headers, "timeout": _TIMEOUT, "retry_on_status_codes": _BUSY}
-    if hasattr(utils, "http_stream_backoff"):
-        with utils.http_stream_backoff("GET", url, **options) as reply:
-            yield reply, reply.iter_bytes()
-    else:
-        with closing(utils.http_backoff("GET", url, stream=True, **options)) as old_reply:
-            yield old_reply, old_reply.iter_content(1 << 16)  # type: ignore[attr-defined]
-
-
-def _first_bytes(pieces: Iterator[bytes], count: int, connection: ExitStack) -> bytes:
-    """The reader closes the connection itself: another thread would wait for it, deadline or not."""
-    data = bytearray()
-    with connection:
-        while len(data) < count and (piece := next(pieces, None)) is not None:
-            data += piece
-    return bytes(data[:count])
 
 
 @contextmanager
@@ -157,15 +110,14 @@ class HubRepository:
     def _list_files(self) -> None:
         if constants.HF_HUB_OFFLINE:
             raise errors.OfflineModeIsEnabled
-        listing = _in_time(0, partial(hub.model_info, self.repository, revision=self.revision, files_metadata=True))
+        listing = hub.model_info(self.repository, revision=self.revision, files_metadata=True, timeout=_TIMEOUT)
         self.commit = listing.sha or self.revision or "main"
         for file in listing.siblings or ():
-            if belongs(file.rfilename):
-                size = hub.get_hf_file_metadata(self._url(file.rfilename)).size if file.size is None else file.size
-                self.sizes[file.rfilename] = size or 0
+            if belongs(name := file.rfilename):
+                self.sizes[name] = hub.HfFileSystem().size(self._hub_path(name)) if file.size is None else file.size
 
-    def _url(self, file: str) -> str:
-        return hub.hf_hub_url(self.repository, file, revision=self.commit)
+    def _hub_path(self, file: str) -> str:
+        return f"{self.repository}@{self.commit}/{file}"
 
     def path(self, file: str) -> None:
         return None
@@ -173,18 +125,13 @@ class HubRepository:
     def read(self, file: str, offset: int, count: int) -> bytes:
         with _hub_failures(self.name):
             if not file.endswith(".safetensors"):
-                download = partial(hub.hf_hub_download, self.repository, file, revision=self.commit)
-                return Path(_in_time(self.sizes[file], download)).read_bytes()[offset : offset + count]
-            headers = {**utils.build_hf_headers(), "Range": f"bytes={offset}-{offset + count - 1}"}
-            with ExitStack() as held:
-                reply, pieces = held.enter_context(_streamed(self._url(file), headers))
-                utils.hf_raise_for_status(reply)
-                # A server that ignores Range sends the file from its start, where the header is.
-                skipped = 0 if reply.status_code == 206 else offset
-                receive = partial(_first_bytes, pieces, skipped + count, held.pop_all())
-            data = _in_time(skipped + count, receive)[skipped:]
+                cached = Path(hub.hf_hub_download(self.repository, file, revision=self.commit))
+                return cached.read_bytes()[offset : offset + count]
+            with hub.HfFileSystem().open(self._hub_path(file), cache_type="none", size=self.sizes[file]) as stream:
+                stream.seek(offset)
+                data: bytes = stream.read(count)
             if len(data) != count:
-                raise ConnectionError(f"{file}: asked for {count} bytes and got {len(data)}")
+                raise ConnectionError(f"{file}: asked for a range of {count} bytes and got {len(data)}")
             return data
 
     def stamp(self, linked: Container[Inode] = ()) -> str:

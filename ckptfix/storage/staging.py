@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import fcntl
 import json
-import math
 import os
 import secrets
 import shutil
@@ -20,6 +18,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.storage.access import keep_as_private_as
@@ -212,7 +212,7 @@ class Staging:
             elif entry.name != "lock":
                 entry.unlink()
 
-    def _tidy(self) -> None:
+    def tidy(self) -> None:
         """Leave nothing behind, unless a rerun could use it."""
         shutil.rmtree(self.root / "unfinished", ignore_errors=True)
         if not self.is_committing and not any(self.root.glob("job-*/*.safetensors")):
@@ -221,61 +221,47 @@ class Staging:
             self.root.rmdir()
 
 
-def _acquire(descriptor: int, on_wait: Callable[[], None], deadline: float) -> None:
-    """The kernel drops the lock when its holder dies. Polling keeps signals prompt on network file systems."""
-    waited = False
-    while True:
+def _wait_for(lock: FileLock, on_wait: Callable[[], None], deadline: float) -> None:
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        on_wait()
         try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if not waited:
-                on_wait()
-            waited = True
-            if time.monotonic() > deadline:
-                raise TimeoutError(errno.ETIMEDOUT, "Another ckptfix is still writing it, and --wait is over") from None
-            time.sleep(0.1)
+            lock.acquire(timeout=max(0, deadline - time.monotonic()))
+        except Timeout:
+            raise TimeoutError(errno.ETIMEDOUT, "Another ckptfix is still writing it, and --wait is over") from None
 
 
 @contextmanager
-def locked_staging(destination: Path, on_wait: Callable[[], None], patience: float = math.inf) -> Iterator[Staging]:
-    """Yield the work folder for DST, once no other process is using it. That may take `patience` seconds."""
+def locked_staging(
+    destination: Path, patience: float = 0, on_wait: Callable[[], None] = lambda: None
+) -> Iterator[Staging]:
+    """Yield the work folder for DST, once no other process uses it. Raises TimeoutError after `patience` seconds."""
     deadline = time.monotonic() + patience
     while True:
         staging = Staging.of(destination)
-        lock = staging.root / "lock"
+        lock = FileLock(staging.root / "lock")
         try:
             staging.root.mkdir(parents=True, exist_ok=True)
-            stream = lock.open("a")
+            _wait_for(lock, on_wait, deadline)
         except (FileNotFoundError, FileExistsError):
             if not staging.root.parent.is_dir() or staging.root.is_file() or staging.root.is_symlink():
                 raise
             continue  # The last holder was removing the folder.
-        with stream:
-            _acquire(stream.fileno(), on_wait, deadline)
-            try:
-                # The last holder may have removed this lock file, or changed where the work folder belongs.
-                if not os.path.samestat(os.fstat(stream.fileno()), lock.stat()):
-                    continue
-            except FileNotFoundError:
-                continue
-            try:
-                if Staging.of(destination) == staging:
-                    staging.finish_commit()
-                    yield staging
-                    return
-            finally:
-                with suppress(OSError):
-                    staging._tidy()
-
-
-def give_up() -> None:
-    """Do not wait for the lock: for work that can as well be left to another run."""
-    raise BlockingIOError
+        try:
+            if Staging.of(destination) == staging:  # The last holder may have changed where the work folder belongs.
+                staging.finish_commit()
+                yield staging
+                return
+        finally:
+            with suppress(OSError):
+                staging.tidy()
+            lock.release()
 
 
 def sweep(destination: Path) -> None:
     """Clear what a run that died after its commit left behind, which may be a whole replaced checkpoint."""
     with suppress(OSError):
         if Staging.of(destination).root.exists():
-            with locked_staging(destination, give_up):
+            with locked_staging(destination):
                 pass

@@ -15,7 +15,6 @@ import xxhash
 
 from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.formats.memory import contiguous
-from ckptfix.mappings import require_whole
 from ckptfix.storage.access import keep_as_private_as
 from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.plan import BLOCK_BYTES, PlannedFile
@@ -95,7 +94,6 @@ def hash_planned(file: PlannedFile, team: Team, advance: Advance, descriptor: in
             for data in produced:
                 digest.update(data.data)
             advance(sum(data.size for data in produced))
-    require_whole()
     return digest.hexdigest()
 
 

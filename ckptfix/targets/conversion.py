@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from ckptfix.codes import Severity
+from ckptfix.codes.entry import Severity
 from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.interface import Engine, Requirements

@@ -1,10 +1,8 @@
 """Streams that fail and files that shrink end in a message and the right exit code."""
 
-import ctypes
 import json
 import os
 import shlex
-import signal
 import subprocess
 import sys
 
@@ -52,9 +50,9 @@ from ckptfix.cli import main
 from ckptfix.storage import arrays, staging
 
 shard, armed = sys.argv.pop(1), [sys.argv.pop(1) == "checking"]
-map_bytes, write_file = arrays.map_bytes, staging.write_file
+map_bytes, write_file = arrays.mmap.mmap, staging.write_file
 arrays._SMALLEST_MAPPED = 1
-arrays.map_bytes = lambda *given: (map_bytes(*given), any(armed) and os.truncate(shard, 100))[0]
+arrays.mmap.mmap = lambda *given, **more: (map_bytes(*given, **more), any(armed) and os.truncate(shard, 100))[0]
 staging.write_file = lambda *given: (armed.append(True), write_file(*given))[1]
 main()
 """
@@ -66,27 +64,4 @@ def test_a_source_cut_short_under_a_mapping_is_source_changed(when, target, copy
     arguments = [source / "model.safetensors", when, "convert", source, out, "--to", target, "--workers", "1", "--json"]
     done = subprocess.run([sys.executable, "-c", CUTTING, *arguments], capture_output=True, text=True, timeout=120)
     assert (done.returncode, json.loads(done.stdout)["findings"][0]["code"]) == (3, "source-changed")
-    assert [path.name for path in out.parent.iterdir()] == ["source"]
-
-
-def test_a_bus_error_that_is_not_ours_still_ends_the_process(tmp_path):
-    script = """
-import mmap, sys
-from ckptfix.mappings import watching_mappings
-with open(sys.argv[1], "w+b") as file, watching_mappings():
-    file.truncate(1 << 16)
-    mapping = mmap.mmap(file.fileno(), 0)
-    file.truncate(0)
-    mapping[-1]
-"""
-    assert subprocess.run([sys.executable, "-c", script, tmp_path / "file"], timeout=60).returncode == -signal.SIGBUS
-
-
-def test_the_callers_handler_is_put_back():
-    def handler():
-        action = ctypes.create_string_buffer(256)
-        ctypes.CDLL(None).sigaction(signal.SIGBUS, None, action)
-        return action.raw[:8]
-
-    before = handler()
-    assert ckptfix.verify(EXAMPLE, vllm="none").ok and handler() == before
+    assert not out.exists()

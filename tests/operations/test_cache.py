@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ckptfix
-from ckptfix.storage.staging import give_up, locked_staging
+from ckptfix.storage.staging import locked_staging
 from tests.support import EXAMPLE, GPTQ, editing_tensors, files_of
 
 
@@ -71,6 +71,6 @@ def test_an_entry_is_kept_while_an_engine_that_took_over_the_process_runs(engine
 
 def test_wait_bounds_the_wait_for_another_replica(engine):
     entry = Path(engine.serve_unchecked(EXAMPLE, dry_run=True).checkpoint)
-    with locked_staging(entry, give_up), pytest.raises(ckptfix.CkptfixError, match="--wait"):
+    with locked_staging(entry), pytest.raises(ckptfix.CkptfixError, match="--wait"):
         engine.serve_unchecked(EXAMPLE, wait=0.2)
     assert engine.serve_unchecked(EXAMPLE).checkpoint == str(entry)

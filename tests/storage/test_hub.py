@@ -8,8 +8,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -143,27 +141,10 @@ def test_a_hub_that_stays_busy_is_not_blamed_on_the_token(hub):
     assert code == 3 and "HTTP 503" in report["findings"][0]["message"] and "TOKEN" not in json.dumps(report)
 
 
-def send_slowly(handler, status, pieces, pause=0):
-    """Count what the client takes before it hangs up."""
-    handler.send_response(status)
-    handler.send_header("Content-Length", str(sum(map(len, pieces))))
-    handler.end_headers()
-    with suppress(OSError):
-        for piece in pieces:
-            handler.wfile.write(piece)
-            handler.server.sent["unasked"] = handler.server.sent.get("unasked", 0) + len(piece)
-            time.sleep(pause)
-
-
-def test_a_server_that_ignores_range_is_not_read_to_the_end(hub):
-    hub.troubles += [lambda handler, data: send_slowly(handler, 200, [data, *[bytes(1 << 20)] * 1000])] * 50
-    assert run_json("inspect", "acme/model", env=hub.env)[0] == 0 and hub.sent["unasked"] < 100 << 20
-
-
-def test_a_reply_that_trickles_has_a_deadline(hub):
-    hub.troubles.append(lambda handler, data: send_slowly(handler, 206, [b"0"] * 1000, pause=0.9))
-    code, report = inspect_after("hub._TIMEOUT = 3", hub)
-    assert code == 3 and "too slow" in report["findings"][0]["message"]
+def test_a_server_that_ignores_range_is_named_and_not_believed(hub):
+    hub.troubles.append(lambda handler, data: handler.reply(200, data))
+    code, report = run_json("inspect", "acme/model", env=hub.env)
+    assert code == 3 and "asked for a range" in report["findings"][0]["message"]
 
 
 def test_a_revision_and_a_token(hub):

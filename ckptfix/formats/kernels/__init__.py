@@ -1,16 +1,13 @@
-"""The hot loops: written for numba, compiled once for each kind of CPU, and from then on loaded as machine code.
+"""The hot loops, which numba compiles and caches.
 
-Importing numba and starting its compiler takes a second, which is as long as checking two billion weights. So the
-modules beside this one are imported only when the cache lacks a kernel that has much to do. A kernel takes whole
-numbers alone: sizes, and the addresses of arrays. Each has a plain definition in numpy that gives the same bits, which
-its caller takes where it is not `available`.
+A kernel takes whole numbers alone: sizes, and the addresses of arrays. Each has a plain definition in numpy that gives
+the same bits. Small jobs use that, since importing numba takes half a second and compiling takes several.
 """
 
-import ctypes
-import functools
+import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -29,15 +26,28 @@ INT8_LANDINGS = (127.0, 126.0, 125.0, 123.5, 120.0)
 SMALLEST_SCALE = 2.0**-120
 
 DECODER = "lines.decode_stretch"
-SUMS = ("differences.sum_by_8", "differences.sum_by_16")
-# The plain definitions take about a second for so many weights, and compiling takes several.
-_WORTH_COMPILING = 1 << 24
+"""The other kernels of `lines` and `differences` call this one."""
+KERNELS = (
+    DECODER,
+    "lines.decode_float32",
+    "lines.decode_bfloat16",
+    "differences.sum_differences",
+    "rounding.search_scales",
+    "rounding.round_to_fp4",
+    "rounding.round_to_int8",
+    "shuffles.transpose",
+    "shuffles.join_byte_lines",
+    "shuffles.split_word_lines",
+    "shuffles.move_marlin_tiles",
+)
+# Only a full-size model has so many weights in one piece. The plain definitions take a second for the second figure.
+_LARGE_PIECE = 1 << 19
+_LARGE_JOB = 1 << 24
 
 _loading = threading.Lock()
-_available: dict[str, bool] = {}
-_work: dict[str, int] = {}
-_entries: dict[str, int] = {}
-_only: list[Mapping[str, int]] = []
+_loaded: dict[str, Any] = {}
+_weights_so_far: Counter[str] = Counter()
+_failed = threading.Event()
 
 
 def address_of(values: np.ndarray) -> int:
@@ -45,59 +55,35 @@ def address_of(values: np.ndarray) -> int:
     return int(values.__array_interface__["data"][0])
 
 
-def summing() -> str:
-    """Name the kernel that compares matrices, for the width of this CPU."""
-    if _only:
-        return next((name for name in _only[-1] if name in SUMS), SUMS[0])
-    from ckptfix.formats.kernels.machine import AVX512, this_machine
+def load(name: str) -> Any:
+    """Return the kernel `module.function`, from the cache or newly compiled."""
+    if name not in _loaded:
+        with _loading:
+            from ckptfix.formats.kernels.compiler import compile_kernel
 
-    return SUMS[this_machine() == AVX512]
-
-
-def needed_for(name: str) -> tuple[str, ...]:
-    """Return the kernels that this one calls, and then itself."""
-    return (DECODER, name) if name.startswith(("lines.", "differences.")) else (name,)
+            if name not in _loaded:
+                _loaded[name] = compile_kernel(name)
+    return _loaded[name]
 
 
 def available(name: str, weights: int) -> bool:
-    """Whether the kernel `module.function` should do this much work. It is compiled once there has been enough."""
-    if _only:
-        return name in _only[-1]
-    if name not in _available:
-        from ckptfix.formats.kernels.cache import load
-
-        with _loading:
-            is_first, _work[name] = name not in _work, _work.get(name, 0) + weights
-            is_worth_compiling = _work[name] >= _WORTH_COMPILING
-            if name not in _available and (is_first or is_worth_compiling):
-                entries = load(needed_for(name), is_worth_compiling)
-                _entries.update(entries)
-                if entries or is_worth_compiling:
-                    _available[name] = bool(entries)
-    return _available.get(name, False)
-
-
-def entry(name: str) -> int:
-    """Return the address of a kernel that is available."""
-    return (_only[-1] if _only else _entries)[name]
-
-
-@contextmanager
-def only(entries: Mapping[str, int]) -> Iterator[None]:
-    """Let the whole process use the kernels at these addresses, and the plain definitions of all others."""
-    _only.append(entries)
+    """Whether to give this many weights to the kernel, and not to its plain definition."""
+    if name in _loaded:
+        return True
+    _weights_so_far[name] += weights
+    if _failed.is_set() or (weights < _LARGE_PIECE and _weights_so_far[name] < _LARGE_JOB):
+        return False
     try:
-        yield
-    finally:
-        _only.pop()
-
-
-@functools.cache
-def _function(address: int, arity: int) -> Callable[..., None]:
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arity)(address)
+        load(name)
+    except Exception as error:
+        if not _failed.is_set():
+            _failed.set()
+            logging.getLogger("ckptfix").warning("ckptfix runs without its kernels, and so more slowly: %s", error)
+        return False
+    return True
 
 
 def run(name: str, *arguments: int | np.ndarray) -> None:
-    """Call a kernel that is available, free of the GIL. An array is passed as its address."""
+    """Call a kernel, free of the GIL. An array is passed as its address."""
     numbers = [address_of(value) if isinstance(value, np.ndarray) else value for value in arguments]
-    _function(entry(name), len(numbers))(*numbers)
+    load(name).ctypes(*numbers)

@@ -1,9 +1,9 @@
 """Compare two matrices of any formats line by line, decoding no more of them into memory than is needed."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba.core.codegen import get_host_cpu_features
 
 from ckptfix.formats.kernels import BF16, E4M3, FP4, INT4, LANES, STEP, STRETCH
 from ckptfix.formats.kernels.compiler import part
@@ -20,6 +20,8 @@ from ckptfix.formats.kernels.sums import BYTES, FLOATS, GROUPED_BYTES, HALVES, N
 from ckptfix.formats.kernels.vectors import array_at
 
 _BAND = 4
+REGISTER_FLOATS = 16 if "+avx512f" in get_host_cpu_features() else 8
+add_up_two_lines = two_line_adder(REGISTER_FLOATS)
 
 
 @part
@@ -77,31 +79,23 @@ def _ahead(lines: MatrixInMemory, index: int, start: int, length: int) -> tuple[
     return lines.codes + (index + _BAND) * per_line + start // LANES * step, step
 
 
-def _summer(width: int) -> Callable[..., None]:
-    add_up_two_lines = two_line_adder(width)
+def sum_differences(first: int, second: int, total: int, length: int, by_line: int, across: int, scratch: int) -> None:
+    """With miss = ours - theirs, add up theirs², miss² and miss x theirs along each line and across the lines.
 
-    def kernel(first: int, second: int, total: int, length: int, by_line: int, across: int, scratch: int) -> None:
-        """With miss = ours - theirs, add up theirs², miss² and miss x theirs along each line and across the lines.
-
-        `by_line` is float64 [total, 3], and `across` float32 [3, length rounded up to STEP]. Two lines go at once,
-        which halves the traffic to `across`, and a band of them before the next stretch, which keeps it in cache.
-        """
-        ours, theirs, along = lines_at(first), lines_at(second), array_at(by_line, (total, 3), np.float64)
-        encodings = _encoding(ours), _encoding(theirs)
-        for band in range(0, total, _BAND):
-            for start in range(0, length, STRETCH):
-                count = min(STRETCH, length - start)
-                totals = across + 4 * start, 4 * STEP * ((length + STEP - 1) // STEP)
-                for index in range(band, min(band + _BAND, total), 2):
-                    present = min(2, total - index)
-                    mine = _two_runs(ours, encodings[0], index, present, start, count, scratch)
-                    wanted = _two_runs(theirs, encodings[1], index, present, start, count, scratch + 9 * STRETCH)
-                    ahead = _ahead(ours, index, start, length), _ahead(theirs, index, start, length)
-                    sums = add_up_two_lines((count + STEP - 1) // STEP * (STEP // LANES), mine, wanted, totals, ahead)
-                    for term in range(3 * present):
-                        along[index + term // 3, term % 3] += sums[term]
-
-    return kernel
-
-
-sum_by_8, sum_by_16 = _summer(8), _summer(16)
+    `by_line` is float64 [total, 3], and `across` float32 [3, length rounded up to STEP]. Two lines go at once,
+    which halves the traffic to `across`, and a band of them before the next stretch, which keeps it in cache.
+    """
+    ours, theirs, along = lines_at(first), lines_at(second), array_at(by_line, (total, 3), np.float64)
+    encodings = _encoding(ours), _encoding(theirs)
+    for band in range(0, total, _BAND):
+        for start in range(0, length, STRETCH):
+            count = min(STRETCH, length - start)
+            totals = across + 4 * start, 4 * STEP * ((length + STEP - 1) // STEP)
+            for index in range(band, min(band + _BAND, total), 2):
+                present = min(2, total - index)
+                mine = _two_runs(ours, encodings[0], index, present, start, count, scratch)
+                wanted = _two_runs(theirs, encodings[1], index, present, start, count, scratch + 9 * STRETCH)
+                ahead = _ahead(ours, index, start, length), _ahead(theirs, index, start, length)
+                sums = add_up_two_lines((count + STEP - 1) // STEP * (STEP // LANES), mine, wanted, totals, ahead)
+                for term in range(3 * present):
+                    along[index + term // 3, term % 3] += sums[term]
