@@ -103,14 +103,14 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
     started = time.perf_counter()
     import torch
 
+    from ckptfix.context import Progress
     from ckptfix.forward import choose_device
     from ckptfix.forward.comparison import compare
     from ckptfix.forward.outcome import Setting, run_alone
     from ckptfix.forward.prompts import choose_prompts
     from ckptfix.forward.runner import Runner, computing
+    from ckptfix.live.computing import compute_expected
     from ckptfix.operations.loading import load
-    from ckptfix.probe.computing import compute_expected
-    from ckptfix.progress import Progress
     from ckptfix.storage.locating import locate
     from ckptfix.workers import Team
 

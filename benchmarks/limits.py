@@ -15,6 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 import ckptfix
+from ckptfix.context import Progress
 from ckptfix.formats.floats import is_column_major
 from ckptfix.formats.layouts import swizzle
 from ckptfix.formats.schemes import Integer, Nvfp4
@@ -28,7 +29,6 @@ from ckptfix.forward.runner import computing
 from ckptfix.models.matrix import Matrix, scaled
 from ckptfix.models.model import Model
 from ckptfix.operations.loading import load
-from ckptfix.progress import Progress
 from ckptfix.storage.arrays import constant
 from ckptfix.storage.locating import locate
 from ckptfix.storage.numeric import scalar, with_value

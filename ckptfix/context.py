@@ -1,4 +1,4 @@
-"""What the command line adds to a call of a public function: a progress display, and the ranks of a torchrun job."""
+"""What an operation works with: its threads or the ranks of a torchrun job, and a progress display."""
 
 import gc
 import math
@@ -8,8 +8,23 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from ckptfix.findings import environment_failures
-from ckptfix.progress import Progress
 from ckptfix.workers import Team
+
+
+class Progress:
+    """Receives an operation's progress, and shows nothing. The command line puts a display in its place."""
+
+    def start(self, activity: str, total_bytes: int) -> None:
+        """A new stage begins."""
+
+    def advance(self, count: int) -> None:
+        """So many more bytes are done. Any thread may call this."""
+
+    def note(self, message: str) -> None:
+        """Something worth a line in the log."""
+
+    def finish(self) -> None:
+        """The current stage is over."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from ckptfix.codes import CODES, Severity
-from ckptfix.remedies import Invocation, Remedy
+from ckptfix.remedies import Invocation, Remedy, as_remedy
 from ckptfix.secrecy import without_logins, without_secrets
 
 _RANK = {"error": 0, "warning": 1, "info": 2}
@@ -29,20 +29,21 @@ class Finding:
     """For a claim about the engine: the id of its rule, which `explain` and `--ignore` take."""
     command: list[str] | None = field(default=None, compare=False)
     """The remedy as arguments to run. Its only placeholder is DST, where the user has named none."""
-    remedy: Remedy | None = field(default=None, repr=False, compare=False, metadata={"json": False})
+    how_to_fix: Remedy = field(default=Remedy(""), repr=False, compare=False, metadata={"json": False})
     """What `fix` and `command` are made from."""
 
     def with_remedy(self, fix: Remedy | str) -> "Finding":
         """Return this finding with another remedy."""
-        remedy = Remedy(fix) if isinstance(fix, str) else fix
-        return replace(self, fix=remedy.text(), command=None, remedy=remedy)
+        remedy = as_remedy(fix)
+        return replace(self, fix=remedy.text(), command=None, how_to_fix=remedy)
 
     def for_invocation(self, invocation: Invocation) -> "Finding":
         """Return this finding with the run's paths and options in its remedy."""
-        if self.remedy is None or self.remedy.command is None:
+        remedy = self.how_to_fix
+        if remedy.command is None:
             return self
-        command = self.remedy.arguments(invocation) if self.remedy.command.can_run(invocation) else None
-        return replace(self, fix=self.remedy.text(invocation), command=command)
+        command = remedy.arguments(invocation) if remedy.command.can_run(invocation) else None
+        return replace(self, fix=remedy.text(invocation), command=command)
 
     def named_in(self, names: Container[str]) -> str | None:
         """Return its code or its rule, if `names` has one of them."""
@@ -63,9 +64,8 @@ def finding(
     entry = CODES[code]
     names = tuple(map(without_logins, (where,) if isinstance(where, str) else where))
     message = f"{without_secrets(detail) if detail else entry.summary} {entry.effect}".strip()
-    return Finding(code, severity or entry.severity, names, message, "", evidence, rule).with_remedy(
-        fix or entry.remedy
-    )
+    remedy = as_remedy(fix or entry.remedy)
+    return Finding(code, severity or entry.severity, names, message, remedy.text(), evidence, rule, None, remedy)
 
 
 def fold(findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -82,10 +82,10 @@ def errors(findings: Iterable[Finding]) -> list[Finding]:
     return [item for item in findings if item.severity == "error"]
 
 
-def failures(findings: Iterable[Finding], ignored: Container[str] | None = None, strict: bool = False) -> list[Finding]:
+def failures(findings: Iterable[Finding], ignored: Container[str] = (), strict: bool = False) -> list[Finding]:
     """Return the errors, and under `strict` the warnings, that --ignore does not name."""
     severities = ("error", "warning") if strict else ("error",)
-    return [item for item in findings if item.severity in severities and not item.named_in(ignored or ())]
+    return [item for item in findings if item.severity in severities and not item.named_in(ignored)]
 
 
 class CkptfixError(Exception):

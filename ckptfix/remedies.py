@@ -1,11 +1,12 @@
-"""What to do about a finding: prose, and a command that is filled in with the real paths and deployment."""
+"""What to do about a finding: prose, and a command that is spelled out last, with the run's paths and options."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-Flags = Mapping[str, tuple[str, ...]]
-"""The words on a command line for each option that was given, such as {"--tp": ("--tp", "8")}."""
+Keywords = Mapping[str, Any]
+"""Options by their Python keywords, such as {"tp": 8}."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,23 +20,22 @@ class Invocation:
     is_occupied: bool = False
     """Whether it holds any output, which another conversion has to replace."""
     reference: str | None = None
-    shared_flags: Flags = field(default_factory=dict)
+    options: Keywords = field(default_factory=dict)
     """The deployment, and any other option that both `convert` and `verify` take."""
-    convert_flags: Flags = field(default_factory=dict)
-    engine_flags: Flags = field(default_factory=dict)
+    convert_options: Keywords = field(default_factory=dict)
+    serve_options: Keywords | None = None
+    """Those of `serve`, if that was the command. It then converts by itself."""
+    engine_flags: Mapping[str, list[str]] = field(default_factory=dict)
     """What followed `--`, each under the option of ckptfix that takes its place."""
-    serve_flags: Flags | None = None
-    """The options of `serve`, if that was the command. It then converts by itself."""
 
 
 @dataclass(frozen=True)
 class Command:
     """A ckptfix command, less the paths and options that an invocation supplies."""
 
-    verb: str
-    options: tuple[str, ...] = ()
-    without: tuple[str, ...] = ()
-    """The options of the invocation that it leaves out."""
+    verb: Literal["convert", "verify"]
+    changes: Keywords = field(default_factory=dict, hash=False)
+    """The options that it sets. None leaves one out, and a list adds to what the invocation has."""
     needs_reference: bool = False
     needs_original: bool = False
     """It is run on the checkpoint that this one was converted from, whose path is not known."""
@@ -44,64 +44,52 @@ class Command:
         """Whether the invocation gives every path that it needs, but for DST."""
         return not self.needs_original and not (self.needs_reference and invocation.reference is None)
 
-    def values(self) -> dict[str, list[str]]:
-        """Return each of its options with the values given for it."""
-        values: dict[str, list[str]] = {}
-        for word in self.options:
-            if word.startswith("--"):
-                current = values.setdefault(word, [])
-            else:
-                current.append(word)
-        return values
+    def applied_to(self, options: Keywords) -> dict[str, Any]:
+        """Return the options with these changes made. Those that it sets come last."""
+        changed = dict(options)
+        for name, value in self.changes.items():
+            before = changed.pop(name, None)
+            changed[name] = list(dict.fromkeys([*(before or ()), *value])) if isinstance(value, list) else value
+        return changed
 
     def merged_with(self, other: "Command") -> "Command":
-        """Return the command that does what both do. Where they set one option, the other's value holds."""
-        values = self.values() | other.values()
-        if "--undo" in values:
-            values["--undo"] = list(dict.fromkeys([*self.values().get("--undo", ()), *values["--undo"]]))
-        words = ([word for value in given for word in (name, value)] or [name] for name, given in values.items())
-        return replace(
-            self,
-            options=tuple(word for group in words for word in group),
-            without=tuple(dict.fromkeys((*self.without, *other.without))),
-            needs_reference=self.needs_reference or other.needs_reference,
-        )
+        """Return the command that does what both do. Where both set an option, the other's value holds."""
+        changes = other.applied_to(self.changes)
+        for name, value in self.changes.items():
+            if changes[name] is None:
+                changes[name] = value
+        return replace(self, changes=changes, needs_reference=self.needs_reference or other.needs_reference)
 
     def template(self) -> list[str]:
         """Return its arguments with placeholders for the paths."""
         paths = ["SRC", "DST"] if self.verb == "convert" else ["CKPT"]
         reference = ["--reference", "REF"] if self.needs_reference else []
-        return ["ckptfix", self.verb, *paths, *reference, *self.options]
+        return ["ckptfix", self.verb, *paths, *reference, *as_flags(self.changes)]
 
     def arguments(self, invocation: Invocation) -> list[str]:
-        """Return its arguments for this run. Its own options take the place of the invocation's."""
-        flags, verb = dict(invocation.shared_flags), self.verb
-        if verb == "convert" and invocation.serve_flags is not None:
-            paths, verb = [invocation.source], "serve"
-            flags |= {**invocation.serve_flags, **invocation.convert_flags}
+        """Return its arguments for this run."""
+        verb: str = self.verb
+        paths = [invocation.source]
+        options = dict(invocation.options)
+        if verb == "convert" and invocation.serve_options is not None:
+            verb = "serve"
+            options |= {**invocation.serve_options, **invocation.convert_options}
         elif verb == "convert":
-            paths = [invocation.source, invocation.destination or "DST"]
-            flags |= invocation.convert_flags
+            paths.append(invocation.destination or "DST")
+            options |= invocation.convert_options
             if invocation.is_occupied:
-                flags["--force"] = ("--force",)
+                options["force"] = True
         elif invocation.is_written and invocation.destination:
             paths = [invocation.destination]
-            flags.pop("--source-gate-up", None)
-        else:
-            paths = [invocation.source]
-        if self.needs_reference or (self.verb == "verify" and invocation.reference):
-            flags["--reference"] = ("--reference", as_argument(invocation.reference or "REF"))
-        replaced = {*self.without, *self.options} - {"--undo"}  # A second misreading adds to the first.
-        kept = [word for option, words in flags.items() if option not in replaced for word in words]
-        engine = [word for option, words in invocation.engine_flags.items() if option not in replaced for word in words]
-        return [
-            "ckptfix",
-            verb,
-            *map(as_argument, paths),
-            *kept,
-            *self.options,
-            *(["--", *engine] if engine else []),
-        ]
+            options.pop("source_gate_up", None)
+        if self.needs_reference or (verb == "verify" and invocation.reference):
+            options["reference"] = as_argument(invocation.reference or "REF")
+
+        arguments = ["ckptfix", verb, *map(as_argument, paths), *as_flags(self.applied_to(options))]
+        kept = [words for option, words in invocation.engine_flags.items() if option not in self.changes]
+        if any(kept):
+            arguments += ["--", *(word for words in kept for word in words)]
+        return arguments
 
 
 @dataclass(frozen=True)
@@ -137,14 +125,37 @@ class Remedy:
         return Remedy(f"{sentence} {self.prose}".strip(), self.command, self.choices)
 
 
-def by_converting(prose: str, *options: str, without: tuple[str, ...] = ()) -> Remedy:
-    """Return a remedy that converts the checkpoint, with these options added."""
-    return Remedy(prose, Command("convert", options, without))
+def as_remedy(fix: Remedy | str) -> Remedy:
+    """Return prose as a remedy with no command."""
+    return Remedy(fix) if isinstance(fix, str) else fix
 
 
-def by_verifying(prose: str, *options: str, without: tuple[str, ...] = ()) -> Remedy:
-    """Return a remedy that verifies the checkpoint, with these options added."""
-    return Remedy(prose, Command("verify", options, without))
+def by_converting(prose: str, **changes: Any) -> Remedy:
+    """Return a remedy that converts the checkpoint, with these options changed."""
+    return Remedy(prose, Command("convert", changes))
+
+
+def by_verifying(prose: str, **changes: Any) -> Remedy:
+    """Return a remedy that verifies the checkpoint, with these options changed."""
+    return Remedy(prose, Command("verify", changes))
+
+
+def flag_name(keyword: str) -> str:
+    """Spell a keyword as its flag."""
+    return f"--{keyword.replace('_', '-')}"
+
+
+def as_flags(options: Keywords) -> list[str]:
+    """Spell options as a command line. None is left out, and a list repeats its flag."""
+    words = []
+    for name, value in options.items():
+        if isinstance(value, bool):
+            words.append(flag_name(name if value else f"no_{name}"))
+        elif isinstance(value, list | tuple):
+            words += [word for item in value for word in (flag_name(name), str(item))]
+        elif value is not None:
+            words += [flag_name(name), str(value)]
+    return words
 
 
 def shell_line(arguments: Sequence[str], env: Mapping[str, str] | None = None) -> str:
@@ -155,17 +166,3 @@ def shell_line(arguments: Sequence[str], env: Mapping[str, str] | None = None) -
 def as_argument(path: str) -> str:
     """Spell a path so that no command takes it for an option."""
     return f"./{path}" if path.startswith("-") else path
-
-
-def flags_of(**values: object) -> dict[str, tuple[str, ...]]:
-    """Spell keyword options as flags. None and False are left out, and a list repeats its flag."""
-    flags: dict[str, tuple[str, ...]] = {}
-    for name, value in values.items():
-        option = f"--{name.replace('_', '-')}"
-        if value is True:
-            flags[option] = (option,)
-        elif isinstance(value, list):
-            flags[option] = tuple(word for item in value for word in (option, str(item)))
-        elif value is not None and value is not False:
-            flags[option] = (option, str(value))
-    return flags

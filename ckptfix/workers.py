@@ -72,7 +72,7 @@ class Team:
         """Run `work` on each rank and give all the results to all. If one fails, all do."""
         return [work()]
 
-    def lead(self, work: Callable[[], Result]) -> Result:
+    def on_rank_zero(self, work: Callable[[], Result]) -> Result:
         """Run `work` on rank 0, and give its result to all."""
         return self.gather(lambda: [work()] if self.rank == 0 else [])[0][0]
 

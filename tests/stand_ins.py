@@ -8,7 +8,7 @@ import ckptfix
 from benchmarks.checkpoints import GPT_OSS, NANO_PATTERN, NEMOTRON, QUANTIZATION_CONFIGS
 from benchmarks.many_tensors import nemotron_tensors, write_sparse
 from ckptfix.models import family_of
-from ckptfix.operations import planning, request
+from ckptfix.operations import convert, planning
 from ckptfix.operations.loading import load
 
 
@@ -185,7 +185,7 @@ def converted(source, destination, **options):
         plans.append(planning.plan_conversion(*arguments))
         return plans[-1]
 
-    with mock.patch.object(request, "plan_conversion", keeping):
+    with mock.patch.object(convert, "plan_conversion", keeping):
         report = planned(source, destination, **options)
     assert report.ok, report.findings
     checkpoint = plans[0].candidate.checkpoint

@@ -18,10 +18,10 @@ from safetensors.torch import load_file, save_file
 import ckptfix
 import ckptfix.cli.app
 from ckptfix.cli import main
+from ckptfix.context import Progress
 from ckptfix.forward import choose_device, runner
 from ckptfix.forward.prompts import Prompts
 from ckptfix.operations.loading import load
-from ckptfix.progress import Progress
 from ckptfix.storage.locating import locate
 from ckptfix.storage.numeric import floats
 from ckptfix.transforms.restore import restored

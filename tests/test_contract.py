@@ -6,7 +6,7 @@ import json
 import pytest
 
 import ckptfix
-from ckptfix.probe.expected import read_expected
+from ckptfix.live.expected import read_expected
 from ckptfix.targets import TARGETS
 from tests import contract
 from tests.support import DATA, EXAMPLE, REFERENCE, codes, decoded, run_json

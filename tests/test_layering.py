@@ -20,19 +20,20 @@ TREES = {file: ast.parse(text) for file, text in SOURCES.items()}
 
 # Each place may import only those on earlier lines.
 LAYERS = [
-    {"remedies", "units", "progress", "secrecy"},
+    {"remedies", "units", "secrecy"},
     {"codes"},
     {"findings"},
     {"workers", "formats"},
     {"context", "distributed", "storage"},
     {"models"},
     {"mappers", "transforms", "engines"},
+    {"reports", "options"},
+    {"manifest"},
     {"validators"},
-    {"reports"},
     {"forward", "targets"},
-    {"plugin", "probe", "serving"},
+    {"plugin", "live", "serving"},
     {"operations"},
-    {"cli"},
+    {"cli", "api"},
     {"__init__", "__main__", "precompile"},
 ]
 HOMES = {

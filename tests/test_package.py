@@ -65,9 +65,3 @@ def test_a_missing_package_gives_the_command_that_installs_it():
         [sys.executable, "-c", script, "verify", EXAMPLE, "--forward"], capture_output=True, text=True
     )
     assert done.returncode == 3 and f"{sys.executable} -m pip install transformers" in " ".join(done.stderr.split())
-
-
-@pytest.mark.parametrize("first", ["import ckptfix.probe.client", "import ckptfix", "from ckptfix import probe"])
-def test_probe_is_the_function_whatever_was_imported_first(first):
-    script = f"{first}; import ckptfix.operations.probe; assert ckptfix.probe is ckptfix.operations.probe.probe"
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -14,11 +14,13 @@ import typer
 
 from ckptfix import __version__
 from ckptfix.cli import convert, explain, inspect, probe, serve, verify
+from ckptfix.cli.options import as_command
 from ckptfix.cli.output import emit_failure
 from ckptfix.cli.progress import progress_display
 from ckptfix.cli.streams import lost_output, take_over_streams
 from ckptfix.context import HOST, Host
 from ckptfix.findings import CkptfixError, EnvironmentFailure, Finding, finding
+from ckptfix.options import ConvertOptions, InspectOptions, ProbeOptions, ServeOptions, VerifyOptions
 from ckptfix.secrecy import without_secrets
 from ckptfix.storage.arrays import CUT_SHORT
 from ckptfix.workers import Team, launched_rank
@@ -39,8 +41,12 @@ Exit codes:
   0 fine   1 faulty checkpoint, or conversion refused   2 wrong usage
   3 disk, network or permissions failed   4 a bug in ckptfix""",
 )
-for module in (serve, convert, verify, inspect, probe, explain):
-    app.command(module.__name__.rpartition(".")[2], epilog=module.EXAMPLES)(module.command)
+app.command("serve", epilog=serve.EXAMPLES)(as_command(ServeOptions, serve.command))
+app.command("convert", epilog=convert.EXAMPLES)(as_command(ConvertOptions, convert.command))
+app.command("verify", epilog=verify.EXAMPLES)(as_command(VerifyOptions, verify.command))
+app.command("inspect", epilog=inspect.EXAMPLES)(as_command(InspectOptions, inspect.command))
+app.command("probe", epilog=probe.EXAMPLES)(as_command(ProbeOptions, probe.command))
+app.command("explain", epilog=explain.EXAMPLES)(explain.command)
 
 # Typer takes this class from click or from its own copy of click, by version, and exports only a subclass.
 _UsageError: type[Exception] = next(kind for kind in typer.BadParameter.__mro__ if kind.__name__ == "UsageError")

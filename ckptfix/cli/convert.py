@@ -1,15 +1,11 @@
 """ckptfix convert"""
 
 from collections.abc import Sequence
-from typing import Annotated
 
-from ckptfix.cli import options
-from ckptfix.cli.comparison_view import show_comparison
-from ckptfix.cli.forward_view import show_forward
-from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, emit
-from ckptfix.cli.serving_view import show_how_to_serve, show_memory
-from ckptfix.operations.convert import convert
+from ckptfix.cli.sections import show_comparison, show_forward, show_how_to_serve, show_memory
+from ckptfix.operations.convert import run_convert
+from ckptfix.options import ConvertOptions
 from ckptfix.reports import ConvertReport, OutputFile
 from ckptfix.reports.words import counted, describe_deployment, tally
 from ckptfix.units import format_bytes
@@ -88,70 +84,6 @@ def _show(screen: Screen, report: ConvertReport) -> None:
         screen.command(report.verify)
 
 
-def command(
-    src: Annotated[str, place("SRC")],
-    dst: Annotated[str, place("DST", "The folder to write. It appears whole or not at all.")],
-    engine_flags: options.EngineFlags = None,
-    to: options.To = "auto",
-    vllm: options.Vllm = None,
-    sglang: options.Sglang = None,
-    gpu: options.Gpu = None,
-    gpu_memory: options.GpuMemory = None,
-    tp: options.Tp = None,
-    dp: options.Dp = None,
-    ep: options.Ep = None,
-    moe_backend: options.MoeBackend = None,
-    no_plugin: options.NoPlugin = None,
-    gate_up: options.GateUp = None,
-    source_gate_up: options.SourceGateUp = None,
-    pad_hidden: options.PadHidden = None,
-    pad_intermediate: options.PadIntermediate = None,
-    weight_only: options.WeightOnly = False,
-    reference: options.Donor = None,
-    allow_lossy: options.AllowLossy = False,
-    undo: options.Undo = None,
-    min_cosine: options.MinCosine = None,
-    ignore: options.Ignore = None,
-    max_shard_size: options.MaxShardSize = "5GB",
-    link: options.Link = False,
-    workers: options.Workers = None,
-    dry_run: Annotated[bool, option("--dry-run", None, "Print the plan and the output size; write nothing.")] = False,
-    force: Annotated[bool, option("--force", None, "Replace a stale DST that ckptfix wrote.")] = False,
-    forward: Annotated[
-        bool, option("--forward", None, "Run tokens through the output; keep it only if it passes.")
-    ] = False,
-    as_json: options.Json = False,
-) -> None:
+def command(options: ConvertOptions, as_json: bool) -> None:
     """Write a checkpoint that serves correctly."""
-    result = convert(
-        src,
-        dst,
-        engine_flags=engine_flags or (),
-        to=to,
-        vllm=vllm,
-        sglang=sglang,
-        gpu=gpu,
-        gpu_memory=gpu_memory,
-        tp=tp,
-        dp=dp,
-        ep=ep,
-        moe_backend=moe_backend,
-        no_plugin=no_plugin,
-        gate_up=gate_up,
-        source_gate_up=source_gate_up,
-        pad_hidden=pad_hidden,
-        pad_intermediate=pad_intermediate,
-        weight_only=weight_only,
-        reference=reference,
-        allow_lossy=allow_lossy,
-        undo=undo or (),
-        min_cosine=min_cosine,
-        ignore=ignore or (),
-        max_shard_size=max_shard_size,
-        link=link,
-        workers=workers,
-        dry_run=dry_run,
-        force=force,
-        forward=forward,
-    )
-    emit(result, as_json, _show)
+    emit(run_convert(options), as_json, _show)

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from ckptfix.cli import options
+from ckptfix.cli.options import Json, offering
 from ckptfix.cli.output import SEVERITY_STYLES, Screen, emit
 from ckptfix.codes import CODES, GROUPS, Code, Severity
 from ckptfix.codes.entry import REPAIRS
-from ckptfix.engines.interface import RuleDescription
 from ckptfix.engines.registry import RULES
+from ckptfix.engines.rules import RuleDescription
 from ckptfix.findings import usage_error
 from ckptfix.reports import Report
 
@@ -78,10 +78,10 @@ def command(
         typer.Argument(
             metavar="[CODE]",
             help="A finding code, or an engine rule. Default: list the codes.",
-            autocompletion=options.offering(_NAMES),
+            autocompletion=offering(_NAMES),
         ),
     ] = None,
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Explain a finding code or an engine rule, or list the codes."""
     if code is None:

@@ -1,10 +1,8 @@
 """ckptfix inspect"""
 
-from typing import Annotated
-
-from ckptfix.cli import options
 from ckptfix.cli.output import Screen, emit
-from ckptfix.operations.inspect import inspect
+from ckptfix.operations.inspect import run_inspect
+from ckptfix.options import InspectOptions
 from ckptfix.reports import InspectReport
 from ckptfix.reports.words import counted
 from ckptfix.units import format_bytes, format_count
@@ -54,10 +52,6 @@ def _show(screen: Screen, report: InspectReport) -> None:
     screen.findings(report.findings)
 
 
-def command(
-    ckpt: Annotated[str, options.place("CKPT")],
-    source_gate_up: options.SourceGateUp = None,
-    as_json: options.Json = False,
-) -> None:
+def command(options: InspectOptions, as_json: bool) -> None:
     """Show a checkpoint's producer, formats and sizes."""
-    emit(inspect(ckpt, source_gate_up=source_gate_up), as_json, _show)
+    emit(run_inspect(options), as_json, _show)

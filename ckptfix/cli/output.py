@@ -13,7 +13,7 @@ import typer
 
 from ckptfix.context import HOST
 from ckptfix.findings import Finding
-from ckptfix.remedies import Remedy, shell_line
+from ckptfix.remedies import shell_line
 from ckptfix.reports import AnyReport, Report
 from ckptfix.reports.words import describe_evidence, printable
 from ckptfix.workers import launched_rank
@@ -90,7 +90,8 @@ class Screen:
 
     def _remedy(self, item: Finding) -> None:
         """Print a command on one line, so that it can be pasted, and each of a list of choices on its own."""
-        remedy, indent = item.remedy or Remedy(item.fix), " " * len(_FIX)
+        remedy = item.how_to_fix
+        indent = " " * len(_FIX)
         command = shlex.join(item.command or remedy.arguments())
         fits = len(_FIX) + len(item.fix) <= self.width
         if remedy.choices:

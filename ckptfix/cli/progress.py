@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from ckptfix.cli.output import plain_console
-from ckptfix.progress import Progress
+from ckptfix.context import Progress
 from ckptfix.reports.words import printable
 from ckptfix.units import format_bytes
 from ckptfix.workers import launched_rank

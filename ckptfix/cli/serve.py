@@ -1,17 +1,12 @@
 """ckptfix serve"""
 
-from typing import Annotated
-
 import typer
 
-from ckptfix.cli import options
-from ckptfix.cli.forward_view import show_forward
-from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, print_json
-from ckptfix.cli.probe import show_agreement
-from ckptfix.cli.serving_view import show_memory, show_suggestions
+from ckptfix.cli.sections import show_agreement, show_forward, show_memory, show_suggestions
 from ckptfix.cli.streams import keep_output_from_children
 from ckptfix.context import HOST
+from ckptfix.options import ServeOptions
 from ckptfix.reports import ServeReport
 from ckptfix.reports.behaviour import UNDECIDED
 from ckptfix.reports.words import describe_deployment, tally
@@ -87,105 +82,9 @@ class _Announcer:
         self.has_started = True
 
 
-def command(
-    src: Annotated[str, place("SRC")],
-    engine_flags: options.EngineFlags = None,
-    cache: Annotated[
-        str | None, option("--cache", "DIR", "Where conversions are kept. Default: ~/.cache/ckptfix/models.")
-    ] = None,
-    cache_size: Annotated[
-        str | None, option("--cache-size", "SIZE", "Over this, unused conversions are dropped. Default: 200GB.")
-    ] = None,
-    forward: options.Forward = None,
-    probe: Annotated[
-        bool | None,
-        option("--probe/--no-probe", None, "Hold clients back until the server's numbers are right. Default: on."),
-    ] = None,
-    strict: options.Strict = False,
-    max_kl: options.MaxKl = None,
-    expected: Annotated[
-        str | None, option("--expected", "FILE", "Probe against what ckptfix probe --save wrote.")
-    ] = None,
-    report: options.Page = None,
-    wait: Annotated[
-        float, option("--wait", "SECONDS", "For the server, or for another replica's conversion. Default: 3600.")
-    ] = 3600,
-    ready_file: Annotated[
-        str | None, option("--ready-file", "FILE", "Exists from when the probe has passed until the server ends.")
-    ] = None,
-    device: options.Device = None,
-    prompts: options.Prompts = None,
-    to: options.To = "auto",
-    vllm: options.Vllm = None,
-    sglang: options.Sglang = None,
-    gpu: options.Gpu = None,
-    gpu_memory: options.GpuMemory = None,
-    tp: options.Tp = None,
-    dp: options.Dp = None,
-    ep: options.Ep = None,
-    moe_backend: options.MoeBackend = None,
-    no_plugin: options.NoPlugin = None,
-    gate_up: options.GateUp = None,
-    source_gate_up: options.SourceGateUp = None,
-    pad_hidden: options.PadHidden = None,
-    pad_intermediate: options.PadIntermediate = None,
-    weight_only: options.WeightOnly = False,
-    reference: options.Donor = None,
-    allow_lossy: options.AllowLossy = False,
-    undo: options.Undo = None,
-    min_cosine: options.MinCosine = None,
-    ignore: options.Ignore = None,
-    max_shard_size: options.MaxShardSize = "5GB",
-    link: options.Link = False,
-    workers: options.Workers = None,
-    dry_run: Annotated[bool, option("--dry-run", None, "Print the command; convert and start nothing.")] = False,
-    as_json: options.Json = False,
-) -> None:
+def command(options: ServeOptions, as_json: bool) -> None:
     """Run vllm serve or sglang serve, converting SRC first if it will not serve as it is."""
-    from ckptfix.operations.serve import serve  # HTTP and TLS would slow the start of every other command.
+    from ckptfix.operations.serve import run_serve  # HTTP and TLS would slow the start of every other command.
 
-    announce = _Announcer(as_json)
-    result = serve(
-        src,
-        engine_flags=engine_flags or (),
-        cache=cache,
-        cache_size=cache_size,
-        forward=forward,
-        probe=probe,
-        strict=strict,
-        max_kl=max_kl,
-        expected=expected,
-        report=report,
-        wait=wait,
-        ready_file=ready_file,
-        device=device,
-        prompts=prompts,
-        to=to,
-        vllm=vllm,
-        sglang=sglang,
-        gpu=gpu,
-        gpu_memory=gpu_memory,
-        tp=tp,
-        dp=dp,
-        ep=ep,
-        moe_backend=moe_backend,
-        no_plugin=no_plugin,
-        gate_up=gate_up,
-        source_gate_up=source_gate_up,
-        pad_hidden=pad_hidden,
-        pad_intermediate=pad_intermediate,
-        weight_only=weight_only,
-        reference=reference,
-        allow_lossy=allow_lossy,
-        undo=undo or (),
-        min_cosine=min_cosine,
-        ignore=ignore or (),
-        max_shard_size=max_shard_size,
-        link=link,
-        workers=workers,
-        dry_run=dry_run,
-        announce=announce,
-        replace_process=True,
-    )
-    announce(result)
-    raise typer.Exit(result.exit_code or (0 if result.ok else 1))
+    report = run_serve(options, announce=_Announcer(as_json), replace_process=True)
+    raise typer.Exit(report.exit_code or (0 if report.ok else 1))

@@ -1,16 +1,11 @@
 """ckptfix verify"""
 
-from typing import Annotated
-
-from ckptfix.cli import options
-from ckptfix.cli.comparison_view import show_comparison
-from ckptfix.cli.forward_view import show_forward
-from ckptfix.cli.options import option, place
 from ckptfix.cli.output import Screen, emit
-from ckptfix.cli.serving_view import show_commands, show_how_to_serve, show_memory
-from ckptfix.operations.verify import verify
+from ckptfix.cli.sections import show_commands, show_comparison, show_forward, show_how_to_serve, show_memory
+from ckptfix.operations.verify import run_verify
+from ckptfix.options import VerifyOptions
 from ckptfix.reports import VerifyReport
-from ckptfix.reports.words import describe_deployment, describe_mending, describe_verdict
+from ckptfix.reports.words import describe_deployment, describe_fix, describe_verdict
 
 EXAMPLES = """\b
 Examples:
@@ -36,7 +31,7 @@ def _show(screen: Screen, report: VerifyReport) -> None:
     if report.ok and report.deployment.has_engine and report.serve:
         show_how_to_serve(screen, report, describe_verdict(report))
     elif report.remedy:
-        screen.verdict(False, f"{describe_verdict(report)} {describe_mending(report.remedy)}")
+        screen.verdict(False, f"{describe_verdict(report)} {describe_fix(report.remedy)}")
         if report.remedy.target is None:
             show_commands(screen, report)
         else:
@@ -45,56 +40,6 @@ def _show(screen: Screen, report: VerifyReport) -> None:
         screen.verdict(report.ok, describe_verdict(report))
 
 
-def command(
-    ckpt: Annotated[str, place("CKPT")],
-    engine_flags: options.EngineFlags = None,
-    reference: Annotated[str | None, option("--reference", "REF", "Compare every weight with this checkpoint.")] = None,
-    vllm: options.Vllm = None,
-    sglang: options.Sglang = None,
-    gpu: options.Gpu = None,
-    gpu_memory: options.GpuMemory = None,
-    tp: options.Tp = None,
-    dp: options.Dp = None,
-    ep: options.Ep = None,
-    moe_backend: options.MoeBackend = None,
-    no_plugin: options.NoPlugin = None,
-    source_gate_up: options.SourceGateUp = None,
-    quick: Annotated[bool, option("--quick", None, "Read only headers and configs.")] = False,
-    forward: options.Forward = None,
-    device: options.Device = None,
-    prompts: options.Prompts = None,
-    min_cosine: options.MinCosine = None,
-    max_kl: options.MaxKl = None,
-    strict: options.Strict = False,
-    ignore: options.Ignore = None,
-    workers: options.Workers = None,
-    report: options.Page = None,
-    as_json: options.Json = False,
-) -> None:
+def command(options: VerifyOptions, as_json: bool) -> None:
     """Say whether a checkpoint will serve, and why not."""
-    result = verify(
-        ckpt,
-        engine_flags=engine_flags or (),
-        reference=reference,
-        vllm=vllm,
-        sglang=sglang,
-        gpu=gpu,
-        gpu_memory=gpu_memory,
-        tp=tp,
-        dp=dp,
-        ep=ep,
-        moe_backend=moe_backend,
-        no_plugin=no_plugin,
-        source_gate_up=source_gate_up,
-        quick=quick,
-        forward=forward,
-        device=device,
-        prompts=prompts,
-        min_cosine=min_cosine,
-        max_kl=max_kl,
-        strict=strict,
-        ignore=ignore or (),
-        workers=workers,
-        report=report,
-    )
-    emit(result, as_json, _show)
+    emit(run_verify(options), as_json, _show)

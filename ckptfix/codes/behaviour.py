@@ -6,7 +6,7 @@ from ckptfix.remedies import by_converting, by_verifying
 _WRONG = "It serves wrong numbers with no error."
 _ASK_VERIFY = by_verifying("For the known faults of the deployment, add its --gpu, and --vllm or --sglang, to:")
 _BETTER_PROMPTS = "Compute the expected values with --prompts, on text that the model predicts well."
-_CALIBRATE = by_converting("Calibrate the model again, or drop the input scales:", "--weight-only")
+_CALIBRATE = by_converting("Calibrate the model again, or drop the input scales:", weight_only=True)
 
 BEHAVIOUR: tuple[Code, ...] = (
     Code(

@@ -31,7 +31,7 @@ NAMES: tuple[Code, ...] = (
         "error",
         "The config has no place for these tensors.",
         "The engine skips them or refuses to load.",
-        by_converting("If the model does not need them, drop them:", "--allow-lossy"),
+        by_converting("If the model does not need them, drop them:", allow_lossy=True),
         "lossy",
     ),
     Code(
@@ -70,7 +70,7 @@ NAMES: tuple[Code, ...] = (
         "info",
         "Nothing in the tensors says which rows are gate and which are up.",
         "",
-        "To check the reading, pass --reference REF; to override it, --source-gate-up ORDER.",
+        "A comparison with --reference checks the order, and --source-gate-up ORDER overrides it.",
     ),
 )
 
@@ -127,14 +127,14 @@ VALUES: tuple[Code, ...] = (
         "warning",
         "Some block scales are too small for Marlin, which sets them to zero.",
         "Those blocks of weights are lost.",
-        by_converting("To keep them, use --to humming where the family has that layout, or run:", "--to", "bf16"),
+        by_converting("To keep them, use --to humming where the family has that layout, or run:", to="bf16"),
     ),
     Code(
         "scale-range-exceeded",
         "warning",
         "The exponents of an MXFP4 matrix span more than NVFP4's block scales can hold.",
         "Its smallest blocks are rounded, most of them to zero.",
-        by_converting("To keep them, use --to mxfp4 or --to bf16. To accept the loss, run:", "--allow-lossy"),
+        by_converting("To keep them, use --to mxfp4 or --to bf16. To accept the loss, run:", allow_lossy=True),
     ),
     Code(
         "input-scale-missing",
@@ -157,7 +157,7 @@ VALUES: tuple[Code, ...] = (
         "warning",
         "The down projection's input scale is a copy of the gate and up projection's, not calibrated.",
         "A kernel that quantizes activations clips them.",
-        by_converting("Run:", "--weight-only"),
+        by_converting("Run:", weight_only=True),
     ),
     Code(
         "kv-scale-too-small",
@@ -187,7 +187,7 @@ VALUES: tuple[Code, ...] = (
         "warning",
         "Some experts are dense among quantized ones, as when calibration never reached them.",
         "An engine needs one format for all the experts of a layer.",
-        by_converting("To quantize just those, run:", "--allow-lossy"),
+        by_converting("To quantize just those, run:", allow_lossy=True),
         "lossy",
     ),
     Code(
@@ -303,7 +303,7 @@ CONFIG: tuple[Code, ...] = (
         "error",
         "Some layers have scales for the FP8 KV cache, and others have lost theirs.",
         "Those layers would be cached with a scale of 1, or with another tensor's.",
-        by_converting("Export the model again, or drop the KV scales:", "--allow-lossy"),
+        by_converting("Export the model again, or drop the KV scales:", allow_lossy=True),
         "lossy",
     ),
     Code(

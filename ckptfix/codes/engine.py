@@ -26,7 +26,7 @@ ENGINE: tuple[Code, ...] = (
         "error",
         "The checkpoint needs the ckptfix plugin.",
         "vLLM without it refuses the method by name.",
-        by_converting("Install ckptfix beside vLLM, or run:", "--no-plugin", without=("--to",)),
+        by_converting("Install ckptfix beside vLLM, or run:", no_plugin=True, to=None),
         "automatic",
     ),
     Code(
@@ -64,9 +64,7 @@ ENGINE: tuple[Code, ...] = (
         "error",
         "The hidden size is padded, and the engine is to load LoRA adapters.",
         "Adapters made for the original size do not fit.",
-        by_converting(
-            "Leave out --enable-lora, or write an output that keeps the size:", without=("--to", "--pad-hidden")
-        ),
+        by_converting("Leave out --enable-lora, or write an output that keeps the size:", to=None, pad_hidden=None),
     ),
     Code(
         "engine-fault",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ckptfix.remedies import Command, Remedy, by_converting
+from ckptfix.remedies import Command, Remedy, as_remedy, by_converting
 
 Severity = Literal["error", "warning", "info"]
 
@@ -25,16 +25,16 @@ class Code:
     @property
     def fix(self) -> str:
         """The remedy as one line, with placeholders for the paths."""
-        return self.remedy if isinstance(self.remedy, str) else self.remedy.text()
+        return as_remedy(self.remedy).text()
 
 
 # A target that was asked for and failed is left out, so that `auto` finds one that serves.
-CONVERT = by_converting("Run:", without=("--to",))
-CONVERT_ORIGINAL = Command("convert", ("--force",), needs_original=True)
-CONVERT_LOSSY = by_converting("Export the model again, or accept a guess:", "--allow-lossy")
+CONVERT = by_converting("Run:", to=None)
+CONVERT_ORIGINAL = Command("convert", {"force": True}, needs_original=True)
+CONVERT_LOSSY = by_converting("Export the model again, or accept a guess:", allow_lossy=True)
 EXPORT_AGAIN = "Download or export the checkpoint again."
-DROP_KV_SCALES = by_converting("Calibrate the KV cache again, or drop its scales:", "--allow-lossy")
+DROP_KV_SCALES = by_converting("Calibrate the KV cache again, or drop its scales:", allow_lossy=True)
 DROP_OR_GUESS_INPUT_SCALES = by_converting(
-    "Run ckptfix convert with --weight-only, or with --allow-lossy to take the layer's largest.", "--weight-only"
+    "Run ckptfix convert with --weight-only, or with --allow-lossy to take the layer's largest.", weight_only=True
 )
 REPAIRS = {"none": "", "automatic": "Repairs it.", "lossy": "Repairs it with --allow-lossy, where a repair exists."}

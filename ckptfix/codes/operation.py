@@ -17,7 +17,7 @@ OPERATION: tuple[Code, ...] = (
         "error",
         "The conversion would guess or lose precision.",
         "",
-        by_converting("Pass --allow-lossy, or choose an exact target.", "--allow-lossy"),
+        by_converting("Pass --allow-lossy, or choose an exact target.", allow_lossy=True),
     ),
     Code(
         "modules-dequantized",
@@ -61,14 +61,14 @@ OPERATION: tuple[Code, ...] = (
         "warning",
         "The engine does not serve this layout of this model; it is for others.",
         "",
-        by_converting("For an output that it serves, leave out --to.", without=("--to",)),
+        by_converting("For an output that it serves, leave out --to.", to=None),
     ),
     Code(
         "scale-per-expert",
         "warning",
         "The experts' global scales differ, so they are written one for each expert where ModelOpt writes a scalar.",
         "An engine that expects the scalar fails to load them.",
-        by_converting("For vLLM, use --to nvfp4.", "--to", "nvfp4"),
+        by_converting("For vLLM, use --to nvfp4.", to="nvfp4"),
     ),
     Code(
         "hidden-size-padded",
@@ -89,7 +89,7 @@ OPERATION: tuple[Code, ...] = (
         "error",
         "DST holds a conversion that is not current.",
         "",
-        by_converting("Pass --force to replace it, or choose another DST.", "--force"),
+        by_converting("Pass --force to replace it, or choose another DST.", force=True),
     ),
     Code(
         "destination-occupied",

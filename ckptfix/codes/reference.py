@@ -107,7 +107,7 @@ REFERENCE: tuple[Code, ...] = (
         "warning",
         "Matrices are further from the reference than GPTQ's error compensation usually takes them, and no fault fits.",
         "The weights alone cannot say whether that does harm.",
-        by_verifying("To decide on real activations, run ckptfix verify with --reference and --forward.", "--forward"),
+        by_verifying("To decide on real activations, run ckptfix verify with --reference and --forward.", forward=True),
     ),
     Code(
         "scales-differ",

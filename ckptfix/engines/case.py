@@ -1,38 +1,43 @@
 """One kind of module on one deployment: what kernel choice and every rule are asked about."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TypeVar
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.gpus import generation_of
 from ckptfix.engines.modules import ModuleClass, ModuleTraits
-from ckptfix.engines.server import Server
+from ckptfix.engines.settings import EngineSettings, Loader
 from ckptfix.formats.schemes import Dense, Fp8, Integer
 from ckptfix.models.architecture import Family
 from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
+from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.models.slots import ROW_PARALLEL_ROLES
 
 
 @dataclass(frozen=True)
-class Case(ABC):
+class Case:
     """One class of modules, in one model, on one deployment."""
 
-    server: Server
+    settings: EngineSettings
     module_class: ModuleClass
     kernel: str | None = None
     """The MoE kernel, for routed experts that have one."""
 
     @property
-    @abstractmethod
-    def judged_as(self) -> str:
-        """The engine's name, and the release whose rules apply."""
+    def release(self) -> int:
+        return self.settings.release
 
     @property
-    @abstractmethod
+    def loader(self) -> Loader:
+        return self.settings.loader
+
+    @property
     def ranks(self) -> int:
         """How many ranks share each of this module's matrices."""
+        return self.settings.ranks.get(self.traits.kind, self.deployment.tp)
+
+    @property
+    def by_plugin(self) -> bool:
+        return self.quantized and self.dialect in PLUGIN_DIALECTS
 
     @property
     def generation(self) -> int:
@@ -45,11 +50,11 @@ class Case(ABC):
 
     @property
     def model(self) -> Model:
-        return self.server.model
+        return self.settings.model
 
     @property
     def deployment(self) -> Deployment:
-        return self.server.deployment
+        return self.settings.deployment
 
     @property
     def traits(self) -> ModuleTraits:
@@ -80,7 +85,7 @@ class Case(ABC):
         return self.traits.role == "qkv_proj"
 
     @property
-    def is_once(self) -> bool:
+    def is_whole_model(self) -> bool:
         """True for one class in each model, which stands for the whole of it."""
         return self.traits.kind == "lm_head"
 
@@ -150,6 +155,3 @@ class Case(ABC):
     def share_is_multiple_of(self, multiple: int) -> bool:
         """Whether each rank's part of the split axis is a whole multiple of this."""
         return self.split_size % (self.ranks * multiple) == 0
-
-
-AnyCase = TypeVar("AnyCase", bound=Case)

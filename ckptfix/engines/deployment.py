@@ -1,13 +1,14 @@
 """Where a checkpoint will be served: the engine, the GPUs, the parallel sizes and the engine's own flags."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+from packaging.version import Version
+
+from ckptfix.engines.flags import EngineFlag
 from ckptfix.engines.gpus import AMD, GIB, MIB, UNKNOWN, Card
-from ckptfix.remedies import Flags, flags_of
 
 ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 """By the setting that holds each one's release. Where several are installed, the first is taken."""
@@ -19,16 +20,6 @@ ENGINE_SETTINGS = ("tp", "dp", "ep", "moe_backend")
 """The settings that the engine has flags of its own for."""
 _FIRST_SM_TO_QUANTIZE_INPUTS = {"fp8": 89, "nvfp4": 100}
 _SPELLINGS_OF_NONE = {**dict.fromkeys(ENGINE_TITLES, "none"), "moe_backend": "auto"}
-
-
-class EngineFlag(NamedTuple):
-    """One flag of the engine's command line."""
-
-    name: str
-    """In its long form, however it was spelled."""
-    value: str | None
-    words: tuple[str, ...]
-    """As typed. Empty for a setting that lies within another flag's value or file."""
 
 
 @dataclass(frozen=True)
@@ -77,15 +68,22 @@ class Deployment:
     @cached_property
     def version(self) -> tuple[int, int, int]:
         """The engine's; the newest known one where there is no telling, and the first engine's where there is none."""
-        newest = NEWEST_VERSIONS[self.engine or DEFAULT_ENGINE]
-        text = newest if self.is_unnumbered_build else self.engine_version or newest
-        numbers = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", text)
-        assert numbers is not None
-        return int(numbers[1]), int(numbers[2]), int(numbers[3] or 0)
+        text = self.engine_version
+        if text is None or self.is_unnumbered_build:
+            text = NEWEST_VERSIONS[self.engine or DEFAULT_ENGINE]
+        version = parse_version(text)
+        return version.major, version.minor, version.micro
 
     @property
-    def release(self) -> tuple[int, int]:
-        return self.version[:2]
+    def release(self) -> int:
+        """The version as the rules number it: 0.34 is 34, and 1.0 is 100."""
+        major, minor, _ = self.version
+        return 100 * major + min(minor, 99)
+
+    @property
+    def exchanges_tokens(self) -> bool:
+        """DP with EP sends tokens between ranks, for which vLLM has other kernels and buffers."""
+        return self.ep and self.dp > 1
 
     @property
     def card(self) -> Card:
@@ -181,21 +179,31 @@ class Deployment:
         """Whether the user chose this setting for this run."""
         return self.origins.get(name) in ("flag", "engine flags", "environment")
 
-    def flags(self) -> Flags:
+    def given_options(self) -> dict[str, Any]:
         """Return the options with which another ckptfix command has the same deployment, less the engine's flags."""
         values = self.settings()
         values["gpu"] = values.pop("cards")
         if self.gpu_memory:
             values["gpu_memory"] = _spelled_memory(self.gpu_memory)
-        chosen = {}
+        given = {}
         for name, value in values.items():
             origin = self.origins.get(name)
             is_default = name not in DETECTABLE and value == getattr(Deployment, name)
             # The user's command may have named the engine, and only its flags are repeated.
             is_implied = name == self.engine and name != DEFAULT_ENGINE and self.has_users_command
             if origin in ("flag", "environment") or (origin == "recorded" and not is_default) or is_implied:
-                chosen[name] = _SPELLINGS_OF_NONE.get(name) if value is None else value
-        return flags_of(**chosen)
+                given[name] = value or _SPELLINGS_OF_NONE.get(name)
+        return given
+
+
+def parse_version(text: str) -> Version:
+    """Read an engine's version, less what an image's tag adds, as in 0.34.0-cu129. Raises ValueError."""
+    return Version(text.partition("-")[0])
+
+
+def spell_release(release: int) -> str:
+    """Undo `Deployment.release`."""
+    return f"{release // 100}.{release % 100}"
 
 
 def engine_named_in(settings: Mapping[str, Any]) -> str | None:

@@ -1,6 +1,17 @@
 """An engine's command line once it has been read: look a flag up, or change it."""
 
-from ckptfix.engines.deployment import EngineFlag
+from typing import NamedTuple
+
+
+class EngineFlag(NamedTuple):
+    """One flag of the engine's command line."""
+
+    name: str
+    """In its long form, however it was spelled."""
+    value: str | None
+    words: tuple[str, ...]
+    """As typed. Empty for a setting that lies within another flag's value or file."""
+
 
 EngineFlags = tuple[EngineFlag, ...]
 ON, OFF = "true", "false"

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.interface import Engine, Memory, Verdict
-from ckptfix.engines.registry import engine_for
-from ckptfix.findings import Finding, failures
+from ckptfix.engines.engine import Engine
+from ckptfix.engines.memory import Memory
+from ckptfix.engines.prediction import Verdict, judge
+from ckptfix.engines.registry import ENGINES, engine_for
+from ckptfix.engines.resolution import installed_version, present_card
+from ckptfix.findings import Finding, errors, failures, finding
 from ckptfix.models.model import Model
+from ckptfix.remedies import by_verifying, flag_name
 from ckptfix.secrecy import shown_command
 from ckptfix.storage.sources import Place
 
@@ -51,8 +55,7 @@ class Fleet:
     @classmethod
     def judge(cls, model: Model, deployment: Deployment, ignored: Container[str] = ()) -> Fleet:
         """Judge the model on the deployment as it is given."""
-        engine = engine_for(deployment)
-        cards = (CardVerdict(card, engine.judge(model, card, ignored)) for card in deployment.on_each_card())
+        cards = (CardVerdict(card, judge(model, card, ignored)) for card in deployment.on_each_card())
         return cls(model, deployment, tuple(cards), ignored)
 
     @property
@@ -67,7 +70,7 @@ class Fleet:
     def _corrected(self, card: CardVerdict) -> CardVerdict:
         if (deployment := card.verdict.workaround) is None:
             return card
-        verdict = self.engine.judge(self.model, deployment, self.ignored)
+        verdict = judge(self.model, deployment, self.ignored)
         findings = (*verdict.findings, *card.verdict.corrections)
         return CardVerdict(deployment, replace(verdict, findings=findings, corrections=card.verdict.corrections))
 
@@ -104,8 +107,8 @@ class Fleet:
         codes = []
         for card in map(self._corrected, self.cards):
             command = self.engine.serve_command(self.model, card.deployment, Place("."))
-            as_printed = replace(card.deployment, engine_flags=self.engine.read_flags(command))
-            codes.append(set(self.engine.judge(self.model, as_printed).overruled_codes))
+            as_printed = replace(card.deployment, engine_flags=self.engine.command_line.read(command))
+            codes.append(set(judge(self.model, as_printed).overruled_codes))
         return set.intersection(*codes)
 
     def _launch(self, card: CardVerdict, place: Place) -> Launch:
@@ -127,3 +130,42 @@ class Fleet:
     def launches(self, place: Place) -> tuple[Launch, ...]:
         """Return each card's verdict, with its corrected command and what that needs of memory."""
         return tuple(self._launch(card, place) for card in self.cards)
+
+
+def _other_engine(asked: Deployment) -> Deployment | None:
+    """Return the deployment on the engine that is installed here, unless that is the one recorded."""
+    if asked.engine is None or asked.origins.get(asked.engine) != "recorded":
+        return None
+    if version := installed_version(asked.engine):
+        return None if version == asked.engine_version else asked.on_engine(asked.engine, version)
+    plain = replace(asked.without_engine_flags(), moe_backend=None)
+    return next((plain.on_engine(name, version) for name in ENGINES if (version := installed_version(name))), None)
+
+
+def check_this_machine(fleet: Fleet) -> Iterator[Finding]:
+    """Warn where the verdict is for what the manifest records, and the engine or GPU that is here would fail."""
+    asked = here = fleet.asked
+    if asked.engine is None:
+        return
+    found = []
+    options: dict[str, str | None] = {}
+    if other := _other_engine(asked):
+        here = other
+        found.append(f"{other.engine_title} {other.engine_version}")
+        options[str(other.engine)] = other.engine_version
+    card = present_card(asked.gpus) if asked.origins.get("gpu") == "recorded" else None
+    if card and card.name not in {known.name for known in asked.cards}:
+        backend = asked.moe_backend if card.gpu == asked.gpu else None
+        here = replace(here, gpu=card.gpu, cards=(card,), moe_backend=backend)
+        found.append(f"the GPU {card.name}")
+        options["gpu"] = card.name
+    if not found:
+        return
+
+    # The workarounds that convert printed for these GPUs are in the user's command already.
+    known = {item.rule for card in fleet.cards if card.deployment.gpu == here.gpu for item in card.verdict.corrections}
+    if faults := [item for item in errors(Fleet.judge(fleet.model, here).verdict.findings) if item.rule not in known]:
+        detail = f"This machine has {' and '.join(found)}, which it was not converted for. Here: {faults[0].message}"
+        dropped = ["gpu_memory"] if here.engine == asked.engine else ["gpu_memory", asked.engine, "moe_backend"]
+        fix = by_verifying("For the verdict and its fix here, run:", **options, **dict.fromkeys(dropped))
+        yield finding("deployment-differs", map(flag_name, options), detail, fix=fix)

@@ -1,12 +1,26 @@
 """The engines that ckptfix knows, and which of them a deployment runs."""
 
-from ckptfix.engines.deployment import DEFAULT_ENGINE, Deployment
-from ckptfix.engines.interface import Engine, RuleDescription
+from ckptfix.engines.deployment import DEFAULT_ENGINE, ENGINE_TITLES, Deployment
+from ckptfix.engines.engine import Engine
+from ckptfix.engines.rules import RuleDescription, describe_releases
 from ckptfix.engines.sglang.engine import Sglang
 from ckptfix.engines.vllm.engine import Vllm
 
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Vllm(), Sglang())}
-RULES: dict[str, RuleDescription] = {rule.name: rule for engine in ENGINES.values() for rule in engine.describe_rules()}
+
+
+def describe_rules(engine: Engine) -> list[RuleDescription]:
+    """Describe every rule that is applied for this engine."""
+    title = ENGINE_TITLES[engine.name]
+    rules = dict.fromkeys(rule for profile in engine.profiles.values() for rule in engine.rules(profile))
+    releases = f"{title} {describe_releases(engine.releases, engine.releases)}"
+    return [
+        *(rule.describe(title, engine.releases) for rule in rules),
+        *(rule.describe(releases) for rule in engine.memory_rules),
+    ]
+
+
+RULES = {rule.name: rule for engine in ENGINES.values() for rule in describe_rules(engine)}
 
 
 def engine_for(deployment: Deployment) -> Engine:

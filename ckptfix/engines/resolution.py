@@ -9,6 +9,8 @@ from functools import partial
 from importlib import metadata
 from typing import Any
 
+from packaging.version import InvalidVersion
+
 from ckptfix.engines.deployment import (
     DEFAULT_ENGINE,
     ENGINE_SETTINGS,
@@ -17,24 +19,29 @@ from ckptfix.engines.deployment import (
     NIGHTLY,
     Deployment,
     engine_named_in,
+    parse_version,
 )
 from ckptfix.engines.gpus import GIB, Card, card_named, present_cards
 from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.findings import usage_error
 from ckptfix.units import parse_bytes
 
-_VERSION = re.compile(r"v?(\d{1,3}\.\d{1,3})((?:\.\d{1,4})?)([\w.+-]{0,60})", re.ASCII)
+_PLAIN_TEXT = re.compile(r"[\w.+-]{1,70}", re.ASCII)
 _TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _LARGEST_BARE_GB = 1024
 
 
 def _version(value: Any) -> str | None:
-    text = str(value).strip().lower()
-    if text in ("none", NIGHTLY, "main"):
-        return None if text == "none" else NIGHTLY
-    if not (match := _VERSION.fullmatch(text)):
-        raise ValueError("a release such as 0.34.0 or 1.0.1, nightly, or none")
-    return text.removeprefix("v") if match[2] or "dev" in match[3] else f"{match[1]}.0"
+    text = str(value).strip().lower().removeprefix("v")
+    if text == "none":
+        return None
+    if text in (NIGHTLY, "main"):
+        return NIGHTLY
+    with suppress(InvalidVersion):
+        version = parse_version(text)
+        if len(version.release) > 1 and _PLAIN_TEXT.fullmatch(text):
+            return text if len(version.release) > 2 or version.is_devrelease else f"{version.base_version}.0"
+    raise ValueError("a release such as 0.34.0 or 1.0.1, nightly, or none")
 
 
 def _cards(value: Any, any_name: bool) -> tuple[Card, ...]:
@@ -190,13 +197,13 @@ def resolve_engine(
     options: Mapping[str, Any], words: Sequence[str] = (), recorded: Mapping[str, Any] | None = None
 ) -> Deployment:
     """Return a deployment with only its engine, that engine's release and the user's flags settled."""
-    started = [name for name, engine in ENGINES.items() if engine.is_started_by(words)]
+    started = [name for name, engine in ENGINES.items() if engine.command_line.program_in(words)]
     name, version, origin = _given_engine(options) or _engine_here(started or list(ENGINES), recorded or {})
     if started and version and name not in started:
         detail = f"The engine is {ENGINE_TITLES[name]}, and the command after -- starts {ENGINE_TITLES[started[0]]}."
         raise usage_error(f"--{name}", detail, f"Give --{started[0]} in its place.")
     deployment = Deployment(origins={name: origin}).on_engine(name if version else None, version)
-    return replace(deployment, engine_flags=ENGINES[started[0] if started else name].read_flags(words))
+    return replace(deployment, engine_flags=ENGINES[started[0] if started else name].command_line.read(words))
 
 
 def resolve_deployment(
@@ -207,7 +214,7 @@ def resolve_deployment(
     engine = engine_for(chosen)
     if words:  # The user's command is whole, and what it leaves out has the engine's default.
         recorded = {name: value for name, value in recorded.items() if name not in ENGINE_SETTINGS}
-    settings = _Settings(options, engine.settings_in(chosen.engine_flags))
+    settings = _Settings(options, engine.command_line.settings_in(chosen.engine_flags))
     for name, parse in _PARSERS.items():
         settings.take_given(name, parse)
     for name in ("tp", "dp", "ep", "no_plugin"):
@@ -232,4 +239,6 @@ def options_for_server(engine: str | None, version: str | None) -> dict[str, str
     """Return the option with which a command is for a running server's engine, unless that is the usual one."""
     if engine is None or engine == DEFAULT_ENGINE:
         return {}
-    return {engine: version if version and _VERSION.fullmatch(version) else NEWEST_VERSIONS[engine]}
+    with suppress(ValueError):
+        return {engine: _version(version) or NEWEST_VERSIONS[engine]}
+    return {engine: NEWEST_VERSIONS[engine]}

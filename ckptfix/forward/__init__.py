@@ -3,22 +3,14 @@
 Only this file and those that make prompts can be imported without torch and transformers.
 """
 
-import re
 from importlib import import_module
 
 from ckptfix.findings import EnvironmentFailure, finding, missing_package, usage_error
 from ckptfix.models import known_families
 
 
-def check_device_name(name: str | None) -> None:
-    """Refuse a --device that is misspelled, with no need of torch."""
-    if name is not None and not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", str(name), re.ASCII):
-        raise usage_error("--device", f"--device is {str(name)[:40]!r}; it must be auto, cpu, cuda or cuda:N.")
-
-
 def choose_device(name: str | None) -> str:
     """Return the device to run on. Raises if torch or transformers is missing or broken."""
-    check_device_name(name)
     try:
         torch = import_module("torch")
         for family in known_families():

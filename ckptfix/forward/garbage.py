@@ -12,6 +12,7 @@ from ckptfix.forward.perplexity import Losses
 from ckptfix.forward.prompts import Prompts
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
+from ckptfix.remedies import as_flags
 from ckptfix.validators.rereadings import rereadings
 
 # A model that does better on the built-in texts is taken to be sound, and no misreading is tried.
@@ -66,7 +67,7 @@ class Judge:
         """The one that restores the model best."""
         best, lowest = None, perplexity
         for rereading in rereadings(self.reading):
-            losses = self._run(rereading.model, prompts, f"Trying {' '.join(rereading.options)}")
+            losses = self._run(rereading.model, prompts, f"Trying {' '.join(as_flags(rereading.options))}")
             if self._restores(perplexity, losses) and (found := losses.perplexity() or lowest) < lowest:
                 best, lowest = rereading, found
                 if lowest <= min(SUSPICIOUS_PERPLEXITY, perplexity / RESTORATION):

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ckptfix.context import Progress
 from ckptfix.findings import Finding, finding
 from ckptfix.forward.arithmetic import Kernels, Range, Variant
 from ckptfix.forward.perplexity import Losses
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.runner import Runner
 from ckptfix.models.model import Model
-from ckptfix.progress import Progress
 from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement, ModuleError
 from ckptfix.workers import Team
 

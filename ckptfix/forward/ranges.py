@@ -16,7 +16,7 @@ _GROSS_ERROR = 0.45
 _NOTABLE_CACHE_ERROR = 0.1
 _GROSS_CACHE_ERROR = 0.25
 # Beside NVFP4, --weight-only leaves FP8's input scales as they are.
-_DEQUANTIZE = by_converting("Calibrate the model again, or serve its weights unquantized:", "--to", "bf16")
+_DEQUANTIZE = by_converting("Calibrate the model again, or serve its weights unquantized:", to="bf16")
 
 
 def summarized(item: Range) -> InputRange:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from ckptfix.context import Progress
 from ckptfix.findings import CkptfixError, EnvironmentFailure, Refusal, finding
 from ckptfix.forward.arithmetic import EXACT, Arithmetic, Range, Variant, to_bf16
 from ckptfix.forward.experts import StreamedExperts
@@ -17,7 +18,6 @@ from ckptfix.models.layers import build_layers
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.models.slots import QKV_ROLES
-from ckptfix.progress import Progress
 from ckptfix.storage.documents import Document
 from ckptfix.workers import Team
 

@@ -8,7 +8,7 @@ import shutil
 import time
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -18,6 +18,7 @@ import xxhash
 from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import usage_error
+from ckptfix.options import ConversionOptions
 from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.storage.documents import encode_document
 from ckptfix.storage.locating import refuse_url
@@ -26,7 +27,6 @@ from ckptfix.storage.sources import Folder, Inode, PathLike, Source, portable_na
 from ckptfix.storage.staging import work_folder_beside
 from ckptfix.storage.writer import hash_file
 from ckptfix.targets import RECIPE_REVISION
-from ckptfix.targets.options import Options
 from ckptfix.units import parse_bytes
 
 DEFAULT_SIZE = "200GB"
@@ -96,11 +96,11 @@ class Cache:
             unfinished.replace(self._records / name)
 
     def conversions(
-        self, source: Source, reference: Source | None, options: Options, deployment: Deployment
+        self, source: Source, reference: Source | None, options: ConversionOptions, deployment: Deployment
     ) -> Iterator[Path]:
         """Yield the conversions of these very bytes under these options, and then names for a new one, without end."""
         inputs = {"source": source.stamp(), "compared": reference.stamp() if reference else None}
-        content = digest(**inputs, **asdict(options), recipe=RECIPE_REVISION)
+        content = digest(**inputs, **options.recorded(None), recipe=RECIPE_REVISION)
         readable = re.sub(r"[^A-Za-z0-9]+", "-", portable_name(source)).strip("-")[:80] or "model"
 
         def name(attempt: int) -> Path:

@@ -1,58 +1,37 @@
-"""What DST holds, and whether it is the conversion that is being asked for."""
+"""What DST holds: an earlier conversion, the state of its files, and what the user has put there."""
 
-from dataclasses import asdict, dataclass
+import errno
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
-import xxhash
-
-from ckptfix.engines.deployment import Deployment
-from ckptfix.findings import Refusal, finding, usage_error
-from ckptfix.storage.checkpoint import MODEL_CARD
-from ckptfix.storage.documents import Document, encode_document, section
-from ckptfix.storage.manifest import Manifest, read_manifest
+from ckptfix.context import Context, Progress
+from ckptfix.findings import Finding, Refusal, errors, finding, usage_error
+from ckptfix.manifest import Manifest, read_manifest
+from ckptfix.operations.loading import load
+from ckptfix.storage.checkpoint import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    MODEL_CARD,
+    ORDER_FILE,
+    QUANTIZATION_FILES,
+    open_checkpoint,
+)
 from ckptfix.storage.plan import PlannedFile
-from ckptfix.storage.sources import Folder, Inode, Source, portable_name
+from ckptfix.storage.seal import has_seal, seal_of
+from ckptfix.storage.sources import Folder, Source
 from ckptfix.storage.staging import occupants
-from ckptfix.storage.writer import hash_file
+from ckptfix.storage.writer import hash_file, hash_planned
 from ckptfix.targets import RECIPE_REVISION
-from ckptfix.targets.options import Options
+from ckptfix.validators.hashes import check_hashes, holds_weights, is_broken
+from ckptfix.workers import Team
 
-
-@dataclass(frozen=True)
-class Job:
-    """Everything that decides the output's bytes."""
-
-    source: Document
-    options: Document
-    deployment: Document
-
-    @classmethod
-    def of(
-        cls, source: Source, reference: Source | None, options: Options, deployment: Deployment, linked: set[Inode]
-    ) -> "Job":
-        described = {"name": portable_name(source), "stamp": source.stamp(linked)}
-        if reference:
-            described["reference_stamp"] = reference.stamp(linked)
-        return cls(described, asdict(options), deployment.settings())
-
-    def has_source_of(self, manifest: Manifest) -> bool:
-        """Whether the source is the manifest's, as it was then."""
-        return all(manifest.source[key] == self.source[key] for key in ("name", "stamp"))
-
-    def has_inputs_of(self, manifest: Manifest) -> bool:
-        """Whether the reference is known too: one that was compared later was found to give the same bytes."""
-        compared = section(manifest.result, "comparison", "reference").get("stamp")
-        known = (manifest.source.get("reference_stamp"), *filter(None, [compared]))
-        return self.has_source_of(manifest) and self.source.get("reference_stamp") in known
-
-    def is_recorded_in(self, manifest: Manifest) -> bool:
-        """Whether the inputs and the recipe are the manifest's. If not, the bytes may still come out the same."""
-        return self.has_inputs_of(manifest) and manifest.recipe_revision == RECIPE_REVISION
-
-    def identity(self, files: list[PlannedFile]) -> str:
-        """Name this job for a rerun that resumes it. The engine's flags are not in a job, and can change its plan."""
-        planned = {file.name: file.size for file in files}
-        return xxhash.xxh3_128_hexdigest(encode_document({**asdict(self), "recipe": RECIPE_REVISION, "files": planned}))
+_DESCRIPTIONS = (CONFIG, INDEX, ORDER_FILE, *QUANTIZATION_FILES)
+"""The files that say what the weights are. With one of them changed or added, DST is another checkpoint."""
 
 
 def check_separate(destination: Path, source: Source, role: str) -> None:
@@ -75,15 +54,6 @@ def earlier_conversion(destination: Path) -> Manifest | None:
     return manifest
 
 
-def first_difference(before: Document, now: Document) -> str | None:
-    """Name an option that had another value before, with that value."""
-    for key in now:
-        if before.get(key) != now[key]:
-            option = "gpu" if key == "cards" else key.replace("_", "-")
-            return f"another --{option} ({str(before.get(key))[:60]})"
-    return None
-
-
 def edited_card(destination: Path, manifest: Manifest | None) -> bytes | None:
     """Return DST's model card if the user wrote or changed it, so that a new conversion keeps their text."""
     if manifest is None or not (path := destination / MODEL_CARD).is_file():
@@ -92,6 +62,126 @@ def edited_card(destination: Path, manifest: Manifest | None) -> bytes | None:
     return None if record and hash_file(path) == record.xxh3_128 else path.read_bytes()
 
 
-def stale(destination: Path, reason: str) -> Refusal:
-    """Build the error for a DST that holds another conversion."""
-    return Refusal(finding("destination-stale", str(destination), f"DST holds a conversion with {reason}."))
+@dataclass(frozen=True)
+class Condition:
+    """The state of an output's files."""
+
+    damage: str | None = None
+    """Why they are no longer that output."""
+    edits: list[Finding] = field(default_factory=list)
+    """Warnings of the side files that the user has edited, and may."""
+    seal: int = 0
+    was_sealed: bool = False
+    """Whether an earlier run of this recipe found these very files current."""
+
+
+def seal_for(destination: Path, manifest: Manifest) -> int:
+    """Return the seal of an output as it is now. The other files are small, and are hashed at every rerun."""
+    return seal_of(destination, filter(holds_weights, manifest.files), (manifest.files, RECIPE_REVISION))
+
+
+def _misleading_strays(folder: Folder, manifest: Manifest) -> list[str]:
+    """List the files that ckptfix did not write, and that a loader could take for part of the checkpoint."""
+
+    def could_mislead(file: str) -> bool:
+        if file == GENERATION_CONFIG:
+            return is_broken(folder, file)
+        return file in _DESCRIPTIONS or (file.startswith("model") and holds_weights(file))
+
+    return [file for file in folder.sizes if file not in manifest.files and could_mislead(file)]
+
+
+def _misleads(folder: Folder, stray: str) -> bool:
+    """Another export's shard is ignored where the index has all its tensors, and taken in where it has not."""
+    try:
+        return not stray.endswith(".safetensors") or bool(errors(open_checkpoint(folder, headers_only=True).findings))
+    except Refusal:
+        return True
+
+
+def condition_of(destination: Path, manifest: Manifest, context: Context) -> Condition:
+    """Check DST's files. The weights are hashed unless their seal shows that nothing has touched them."""
+    folder = Folder(destination)
+    if gone := [file for file in manifest.files if file not in folder.sizes and file != MODEL_CARD]:
+        return Condition(f"a file that is gone ({gone[0]})")
+    if strays := [file for file in _misleading_strays(folder, manifest) if _misleads(folder, file)]:
+        return Condition(f"an added file that a loader would read ({strays[0]})")
+    seal = seal_for(destination, manifest)
+    was_sealed = has_seal(destination, seal)
+    findings = check_hashes(folder, manifest, None, was_sealed, context)
+    if changed := [item for item in findings if item.severity == "error" or item.where[0] in _DESCRIPTIONS]:
+        return Condition(f"a file that has since changed ({changed[0].where[0]})")
+    if manifest.options.get("link"):
+        shared = [item.where[0] for item in findings if (destination / item.where[0]).stat().st_nlink > 1]
+        if shared:
+            return Condition(f"a linked file that has since changed ({shared[0]})")
+    return Condition(None, findings, seal, was_sealed)
+
+
+def _edited_files(folder: Folder, manifest: Manifest) -> list[str]:
+    """List the files of an output that were changed with no harm, which makes them the user's work."""
+    model = None
+    with suppress(Refusal):
+        model = load(folder, headers_only=True).model
+    findings = check_hashes(folder, manifest, model, True, Context(Team(1), Progress()))
+    damaged = {item.where[0] for item in errors(findings)}
+    return sorted({item.where[0] for item in findings} & folder.sizes.keys() - damaged)
+
+
+def _holds(path: Path, file: PlannedFile | None) -> bool:
+    """Whether the user's file is just what would be written, as a tokenizer copied from the original model is."""
+    if file is None or not path.is_file() or path.stat().st_size != file.size:
+        return False
+    return hash_file(path) == hash_planned(file, Team(1), lambda count: None)
+
+
+def _free_name(destination: Path, file: str) -> str:
+    names = (f"{file}.yours" + (f".{number}" if number > 1 else "") for number in count(1))
+    return next(name for name in names if not os.path.lexists(destination / name))
+
+
+@dataclass(frozen=True)
+class UsersFiles:
+    """The user's files that are in the way of a new conversion, each with the name that it is kept under."""
+
+    destination: Path
+    strays: dict[str, str]
+    edited: dict[str, str]
+
+    @classmethod
+    def in_the_way(cls, destination: Path, old: Manifest, files: list[PlannedFile]) -> "UsersFiles":
+        """Raises Refusal where one has the name of a new file: only the user knows which of the two should serve."""
+        if not os.access(destination, os.W_OK):
+            raise PermissionError(errno.EACCES, "DST is read-only", str(destination))
+        folder, planned = Folder(destination), {file.name: file for file in files}
+        strays = _misleading_strays(folder, old)
+        replaceable = {*old.files, *strays, MODEL_CARD}  # The new card has the user's text in it.
+
+        def is_taken(name: str) -> bool:
+            path = destination / name
+            if path.is_dir() or (os.path.lexists(path.parent) and not path.parent.is_dir()):
+                return True
+            return os.path.lexists(path) and name not in replaceable and not _holds(path, planned[name])
+
+        if taken := list(filter(is_taken, planned)):
+            detail = "DST holds files or folders of yours under names that the new conversion needs."
+            fix = "Move them out of DST, and run the command again; ckptfix never deletes what it did not write."
+            raise Refusal(finding("destination-occupied", taken, detail, fix=fix))
+
+        def kept_as(names: list[str]) -> dict[str, str]:
+            differing = (name for name in names if not _holds(destination / name, planned.get(name)))
+            return {name: _free_name(destination, name) for name in differing}
+
+        return cls(destination, kept_as(strays), kept_as(_edited_files(folder, old)))
+
+    @property
+    def findings(self) -> list[Finding]:
+        names = [*self.strays.values(), *self.edited.values()]
+        return [finding("files-set-aside", names)] if names else []
+
+    def set_aside(self) -> None:
+        """An edited file is copied, so that the old output stays whole until the commit."""
+        for name, kept in self.strays.items():
+            (self.destination / name).rename(self.destination / kept)
+        for name, kept in self.edited.items():
+            shutil.copy2(self.destination / name, self.destination / kept)

@@ -1,35 +1,36 @@
 """Run tokens through a checkpoint, for `verify`, `serve` and `convert`."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ckptfix.codes import Severity
 from ckptfix.context import Context
-from ckptfix.engines.interface import Verdict
-from ckptfix.findings import EnvironmentFailure, Finding, Refusal, errors, finding, usage_error
+from ckptfix.engines.prediction import Verdict
+from ckptfix.findings import EnvironmentFailure, Finding, Refusal, errors, finding
 from ckptfix.formats.schemes import Nvfp4
-from ckptfix.forward import check_device_name, choose_device
-from ckptfix.forward.prompts import Prompts, choose_prompts, read_prompts
+from ckptfix.forward import choose_device
+from ckptfix.forward.prompts import Prompts, choose_prompts
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
 from ckptfix.models.slots import Slot
-from ckptfix.remedies import flags_of
+from ckptfix.operations.loading import load
+from ckptfix.options import ConversionOptions
+from ckptfix.reports import ConvertReport, ServeReport, VerifyReport
 from ckptfix.reports.behaviour import ForwardSummary
-from ckptfix.storage.sources import PathLike, Source
+from ckptfix.storage.sources import Source
 from ckptfix.transforms.repairs import without_kv_cache
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.kv_cache import is_uninitialized
 from ckptfix.validators.reference_shapes import check_architecture
 
+WithForward = TypeVar("WithForward", ConvertReport, ServeReport, VerifyReport)
 COULD_NOT_RUN = ("forward-failed", "extra-missing")
 NO_FORWARD = "whether the model makes sense, and its input scales fit real inputs: --no-forward runs no tokens"
 
 
 @dataclass(frozen=True)
-class ForwardOptions:
-    """The options of the forward pass."""
+class ForwardRequest:
+    """How to run the forward pass."""
 
     device: str | None = None
     prompts: list[Any] | None = None
@@ -50,29 +51,15 @@ class ForwardCheck:
     findings: list[Finding]
     not_checked: list[str]
 
-
-def forward_options(
-    *,
-    forward: bool | None,
-    quick: bool = False,
-    device: str | None = None,
-    prompts: PathLike | None = None,
-    max_kl: float | None = None,
-    has_reference: bool = False,
-) -> ForwardOptions | None:
-    """Check the forward pass's options now, since the pass runs only after every weight has been compared."""
-    if max_kl is not None and not (isinstance(max_kl, int | float) and 0 <= max_kl < math.inf):
-        raise usage_error("--max-kl", "--max-kl must be a number of nats, 0 or more.")
-    if max_kl is not None and not has_reference:
-        raise usage_error("--max-kl", "--max-kl needs a --reference that has weights.")
-    given = list(flags_of(forward=forward, device=device, prompts=prompts, max_kl=max_kl))
-    if quick or forward is False:
-        if given:
-            detail = f"{given[0]} needs the forward pass, which {'--quick' if quick else '--no-forward'} leaves out."
-            raise usage_error(given[0], detail, "Leave one out.")
-        return None
-    check_device_name(device)
-    return ForwardOptions(device, read_prompts(prompts), max_kl, is_asked=any(option != "--device" for option in given))
+    def added_to(self, report: WithForward) -> WithForward:
+        """Return the report with this in it. A pass that found no fault settles what the weights alone left open."""
+        findings = list(report.findings)
+        if self.summary and self.summary.logits and not errors(self.findings):
+            fix = "Nothing to do: the forward pass found these layers' outputs sound."
+            for place, item in enumerate(findings):
+                if item.code == "weights-undecided":
+                    findings[place] = replace(item, severity="info").with_remedy(fix)
+        return replace(report, findings=tuple(findings), forward=self.summary).extended(self.findings, self.not_checked)
 
 
 @dataclass(frozen=True)
@@ -122,7 +109,7 @@ def _run(
     reading: Reading,
     reference: Model | None,
     sources: list[Source],
-    options: ForwardOptions,
+    options: ForwardRequest,
     served: Served,
     context: Context,
 ) -> ForwardCheck:
@@ -174,7 +161,7 @@ def _run(
     return ForwardCheck(summary, findings, _not_checked(model, prompts, reference is not None))
 
 
-def not_run(options: ForwardOptions, reason: str, unasked: Severity = "info") -> ForwardCheck:
+def not_run(options: ForwardRequest, reason: str, unasked: Severity = "info") -> ForwardCheck:
     """Return the result of a forward pass that cannot run on this model: an error, if it was asked for."""
     severity: Severity = "error" if options.is_asked else unasked
     item = finding("check-not-run", "--forward", f"The forward pass did not run: {reason}.", severity=severity)
@@ -187,11 +174,16 @@ def why_tokens_cannot_run(model: Model) -> str | None:
     return None if family.layers_module else f"ckptfix does not know how {family.title}'s layers run"
 
 
+def original_reading(source: Source, options: ConversionOptions) -> Reading | None:
+    """Return the source as a remedy's options would meet it; None once --undo has changed it."""
+    return None if options.undo else load(source, options.source_gate_up)
+
+
 def check_forward(
     reading: Reading,
     reference: Model | None,
     sources: list[Source],
-    options: ForwardOptions,
+    options: ForwardRequest,
     verdict: Verdict,
     context: Context,
     original: Reading | None = None,
@@ -208,20 +200,11 @@ def check_forward(
         reading = replace(reading, model=without_kv_cache(reading.model))
     served = Served(reading.model, verdict)
     try:
-        return context.team.lead(lambda: _run(original or reading, reference, sources, options, served, context))
+        return context.team.on_rank_zero(
+            lambda: _run(original or reading, reference, sources, options, served, context)
+        )
     except (Refusal, EnvironmentFailure) as error:
         if options.is_asked or error.findings[0].code not in COULD_NOT_RUN:
             raise
         warnings = [replace(item, severity="warning") for item in error.findings]
         return ForwardCheck(None, warnings, ["the forward pass: it could not be run"])
-
-
-def settled(findings: Iterable[Finding], result: ForwardCheck) -> tuple[Finding, ...]:
-    """Settle what the weights alone left open, once the forward pass has found no fault."""
-    if not (result.summary and result.summary.logits) or errors(result.findings):
-        return tuple(findings)
-    fix = "Nothing to do: the forward pass found these layers' outputs sound."
-    return tuple(
-        replace(item, severity="info").with_remedy(fix) if item.code == "weights-undecided" else item
-        for item in findings
-    )

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from ckptfix.context import working
-from ckptfix.engines.registry import engine_for
+from ckptfix.engines.prediction import working_tp_degrees
 from ckptfix.engines.resolution import resolve_deployment
 from ckptfix.findings import Refusal, errors
 from ckptfix.formats.schemes import Fp8
@@ -13,14 +13,13 @@ from ckptfix.mappers.reading import Reading
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
 from ckptfix.operations.loading import load
-from ckptfix.operations.options import gate_up_option
-from ckptfix.remedies import Invocation, flags_of
+from ckptfix.options import InspectOptions
+from ckptfix.remedies import Invocation
 from ckptfix.reports import InspectReport, ModuleSummary
 from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.storage.documents import section, texts
 from ckptfix.storage.locating import locate, notes_on
-from ckptfix.storage.sources import PathLike
 from ckptfix.transforms.padding import unpadded
 
 
@@ -94,7 +93,6 @@ def _layer_count(model: Model) -> int:
 def _describe(name: str, reading: Reading) -> InspectReport:
     model, architecture, modules = reading.model, reading.model.architecture, _modules(reading)
     deployment = replace(resolve_deployment({}), dp=1, moe_backend=None, no_plugin=False)
-    engine = engine_for(deployment)
     return InspectReport(
         ok=not errors(reading.findings),
         findings=reading.findings,
@@ -121,22 +119,21 @@ def _describe(name: str, reading: Reading) -> InspectReport:
         parameters=sum(module.parameters for module in modules),
         bytes=sum(array.nbytes for array in reading.checkpoint.tensors.values()),
         modules=modules,
-        tp=tuple(engine.working_tp_degrees(model, replace(deployment, ep=False))),
-        tp_with_ep=tuple(engine.working_tp_degrees(model, replace(deployment, ep=True))),
+        tp=tuple(working_tp_degrees(model, replace(deployment, ep=False))),
+        tp_with_ep=tuple(working_tp_degrees(model, replace(deployment, ep=True))),
     )
 
 
-def inspect(ckpt: PathLike, *, source_gate_up: str | None = None) -> InspectReport:
+def run_inspect(options: InspectOptions) -> InspectReport:
     """Describe the checkpoint `ckpt`. A Hub checkpoint is not downloaded.
 
     An unreadable checkpoint is a report whose `ok` is false. Wrong usage and a failing environment raise CkptfixError.
     """
-    order = gate_up_option(source_gate_up, "--source-gate-up")
-    with working(ckpt):
-        source = locate(ckpt)
+    with working(options.ckpt):
+        source = locate(options.ckpt)
         try:
-            report = _describe(source.name, load(source, order, headers_only=True))
+            report = _describe(source.name, load(source, options.source_gate_up, headers_only=True))
         except Refusal as refusal:
             report = InspectReport(ok=False, findings=refusal.findings, checkpoint=source.name)
-    report = report.extended(notes_on(source))
-    return report.for_invocation(Invocation(source=source.name, shared_flags=flags_of(source_gate_up=order)))
+    invocation = Invocation(source=source.name, options=options.given("source_gate_up"))
+    return report.extended(notes_on(source)).for_invocation(invocation)

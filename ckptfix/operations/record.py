@@ -1,112 +1,81 @@
-"""Store a conversion's report and deployment in its manifest, and give them back to a later run."""
+"""Between a conversion's plan, its report and its manifest."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from ckptfix import __version__
 from ckptfix.engines.deployment import ENGINE_TITLES, engine_named_in
 from ckptfix.engines.fleet import CardVerdict
 from ckptfix.engines.gpus import card_named
-from ckptfix.findings import Finding, fold
-from ckptfix.operations.destination import Job
+from ckptfix.findings import fold
+from ckptfix.manifest import FileRecord, Manifest, Stamp, StoredComparison, StoredResult
 from ckptfix.operations.planning import ConversionPlan
-from ckptfix.operations.stored_findings import rebuilt, restored_finding, stored_finding
-from ckptfix.reports import Comparison, ConvertReport, LayerComparison, MatrixComparison, OutputFile, Step, plain
-from ckptfix.reports.comparison import summarize
-from ckptfix.storage.documents import Document, section, texts
-from ckptfix.storage.manifest import FileRecord, Manifest
+from ckptfix.operations.request import ConvertRequest, Job
+from ckptfix.reports import ConvertReport, OutputFile, worst_fidelity
+from ckptfix.storage.documents import Document
 from ckptfix.targets import RECIPE_REVISION
 from ckptfix.validators.hashes import layout_of
-from ckptfix.validators.reference import ReferenceCheck
-
-_COPIED_FIELDS = ("target", "fidelity", "added_error", "changed")
-_FIGURES = ("cosine", "norm_ratio", "relative_error", "limit")
+from ckptfix.validators.reference import ReferenceCheck, summarize
 
 
-def _restored_summary(stored: Document) -> Comparison:
-    def restored_layer(layer: Document) -> LayerComparison:
-        worst = layer["worst"]
-        figures = {name: math.nan for name in _FIGURES if worst[name] is None}
-        rows = tuple(map(tuple, worst["worst_rows"]))
-        return rebuilt(LayerComparison, layer, worst=rebuilt(MatrixComparison, worst, worst_rows=rows, **figures))
-
-    figures = {name: math.nan for name in ("min_cosine", "max_relative_error") if stored[name] is None}
-    return rebuilt(Comparison, stored, layers=tuple(map(restored_layer, stored["layers"])), **figures)
-
-
-def _rounded(value: Any) -> Any:
-    """The last digits of a sum depend on the CPU, and the manifest should not."""
-    if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_rounded, value))
-    return round(value, 5) if isinstance(value, float) else value
-
-
-@dataclass(frozen=True)
-class Compared:
-    """A comparison that the output passed, and what it was made with."""
-
-    name: str
-    stamp: str
-    min_cosine: float | None
-    findings: tuple[Finding, ...] = ()
-    not_checked: tuple[str, ...] = ()
-    summary: Comparison | None = None
-
-    @classmethod
-    def asked_by(cls, job: Job) -> "Compared":
-        """Return the comparison that a job with a reference asks for, with no result in it."""
-        return cls(job.options["reference"], job.source["reference_stamp"], job.options["min_cosine"])
-
-    def having(self, result: ReferenceCheck) -> "Compared":
-        summary = summarize(result.differences)
-        return replace(self, findings=fold(result.findings), not_checked=tuple(result.not_checked), summary=summary)
-
-    def added_to(self, report: ConvertReport) -> ConvertReport:
-        return replace(report.extended(self.findings, self.not_checked), comparison=self.summary)
-
-
-def with_comparison(manifest: Manifest, compared: Compared) -> Manifest:
-    """Return the manifest with this as its last comparison."""
-    stored = {
-        "reference": {"name": compared.name, "stamp": compared.stamp},
-        "min_cosine": compared.min_cosine,
-        "findings": list(map(stored_finding, compared.findings)),
-        "not_checked": list(compared.not_checked),
-        "summary": _rounded(plain(compared.summary)),
-    }
-    return replace(manifest, result={**manifest.result, "comparison": stored})
-
-
-def last_comparison(manifest: Manifest) -> Compared | None:
-    """Return the comparison that the manifest records, if there has been one."""
-    if not (stored := manifest.result.get("comparison")):
-        return None
-    return Compared(
-        stored["reference"]["name"],
-        stored["reference"]["stamp"],
-        stored["min_cosine"],
-        tuple(map(restored_finding, stored["findings"])),
-        tuple(stored["not_checked"]),
-        stored["summary"] and _restored_summary(stored["summary"]),
+def planned_report(request: ConvertRequest, plan: ConversionPlan, added_error: float | None = None) -> ConvertReport:
+    """Report a plan, but for the engine's part and any comparison."""
+    conversion = plan.candidate.conversion
+    steps = conversion.steps
+    if added_error == 0:  # A requantization that changed no value, as of weights that were MXFP4 once, was exact.
+        steps = [replace(step, fidelity="exact") if step.name == "requantize" else step for step in steps]
+    return replace(
+        request.empty_report(),
+        ok=True,
+        findings=fold(plan.findings),
+        not_checked=tuple(plan.not_checked),
+        target=conversion.target,
+        fidelity=worst_fidelity(steps),
+        added_error=added_error,
+        changed=plan.changed,
+        steps=tuple(steps),
+        files=tuple(OutputFile(file.name, file.size) for file in plan.files),
+        output_bytes=sum(file.size for file in plan.files),
     )
 
 
-def manifest_of(job: Job, plan: ConversionPlan, report: ConvertReport, files: dict[str, FileRecord]) -> Manifest:
-    """Build the manifest of a conversion whose files are written, from a report with the plan's findings alone."""
-    result = {name: plain(getattr(report, name)) for name in _COPIED_FIELDS}
-    result["findings"] = list(map(stored_finding, report.findings))
-    result["guessed_repairs"] = list(map(stored_finding, fold(plan.guessed_repairs)))
-    fleet = plan.candidate.fleet
-    result["layout"] = layout_of(plan.candidate.checkpoint.config)
-    result["settings"] = plan.candidate.stored.architecture.settings
-    result["guessed"] = fleet.asked.guessed()
-    result["deployment"] = fleet.asked.settings()
-    result["worked_around"] = {
-        card.deployment.card.name: [item.rule for item in card.verdict.corrections] for card in fleet.cards
-    }
+def recorded_report(request: ConvertRequest, manifest: Manifest) -> ConvertReport:
+    """Report a DST that is current, but for the engine's part and any comparison."""
+    result = manifest.result
+    return replace(
+        request.empty_report(),
+        ok=True,
+        current=True,
+        findings=result.findings,
+        target=result.target,
+        fidelity=result.fidelity,
+        added_error=result.added_error,
+        changed=result.changed,
+        steps=manifest.steps,
+        files=tuple(OutputFile(name, record.size) for name, record in manifest.files.items()),
+        output_bytes=sum(record.size for record in manifest.files.values()),
+    )
+
+
+def manifest_of(job: Job, plan: ConversionPlan, planned: ConvertReport, files: dict[str, FileRecord]) -> Manifest:
+    """Build the manifest of a conversion whose files are written."""
+    candidate = plan.candidate
+    fleet = candidate.fleet
+    result = StoredResult(
+        target=candidate.conversion.target,
+        fidelity=worst_fidelity(planned.steps),
+        added_error=planned.added_error,
+        changed=plan.changed,
+        findings=planned.findings,
+        guessed_repairs=fold(plan.guessed_repairs),
+        layout=layout_of(candidate.checkpoint.config),
+        settings=candidate.stored.architecture.settings,
+        guessed=tuple(fleet.asked.guessed()),
+        deployment=fleet.asked.settings(),
+        worked_around={
+            card.deployment.card.name: [item.rule or "" for item in card.verdict.corrections] for card in fleet.cards
+        },
+    )
     return Manifest(
         ckptfix_version=__version__,
         recipe_revision=RECIPE_REVISION,
@@ -114,52 +83,63 @@ def manifest_of(job: Job, plan: ConversionPlan, report: ConvertReport, files: di
         options=job.options,
         deployment=job.deployment,
         original_sizes=plan.baseline.architecture.sizes_by_key,
-        steps=plain(report.steps),
+        steps=planned.steps,
         result=result,
         files=files,
     )
 
 
-def recorded_report(blank: ConvertReport, manifest: Manifest) -> ConvertReport:
-    """Fill in a report, but for the engine's part and any comparison, from the manifest of a DST that is current."""
-    return replace(
-        blank,
-        ok=True,
-        current=True,
-        findings=tuple(map(restored_finding, manifest.result["findings"])),
-        steps=tuple(rebuilt(Step, step) for step in manifest.steps),
-        files=tuple(OutputFile(name, record.size) for name, record in manifest.files.items()),
-        output_bytes=sum(record.size for record in manifest.files.values()),
-        **{name: manifest.result[name] for name in _COPIED_FIELDS},
+def _rounded(value: Any) -> Any:
+    """The last digits of a sum depend on the CPU, and the manifest should not."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: _rounded(item) for name, item in vars(value).items()})
+    if isinstance(value, tuple):
+        return tuple(map(_rounded, value))
+    return round(value, 5) if isinstance(value, float) else value
+
+
+def comparison_of(job: Job, result: ReferenceCheck) -> StoredComparison:
+    """Return what comparing the output with the job's reference found."""
+    return StoredComparison(
+        reference=Stamp(job.options["reference"], job.source.reference_stamp or ""),
+        min_cosine=job.options["min_cosine"],
+        findings=fold(result.findings),
+        not_checked=tuple(result.not_checked),
+        summary=summarize(result.differences),
     )
+
+
+def with_comparison(report: ConvertReport, compared: StoredComparison | None) -> ConvertReport:
+    """Return the report with the comparison in it, if there was one."""
+    if compared is None:
+        return report
+    return replace(report.extended(compared.findings, compared.not_checked), comparison=compared.summary)
+
+
+def recording(manifest: Manifest, compared: StoredComparison) -> Manifest:
+    """Return the manifest with this as its last comparison."""
+    if compared.summary:
+        compared = replace(compared, summary=_rounded(replace(compared.summary, details=())))
+    return replace(manifest, result=replace(manifest.result, comparison=compared))
 
 
 def converted_for(manifest: Manifest | None) -> Document:
     """Return the recorded settings. What `convert` only guessed is left open, so that the real one is judged."""
-    result = manifest.result if manifest else {}
-    settings, guessed = dict(section(result, "deployment")), texts(result.get("guessed"))
-    if "cards" in settings:
-        settings["gpu"] = settings.pop("cards")
-    open_settings = {name for name in guessed if settings.get(name) is not None}
-    if engine_named_in(settings) in open_settings:
-        open_settings.update(ENGINE_TITLES)
-    return {name: value for name, value in settings.items() if name not in open_settings}
-
-
-def was_for_no_engine(manifest: Manifest) -> bool:
-    """Whether the output was judged for its files alone."""
-    settings = section(manifest.result, "deployment")
-    return bool(settings) and engine_named_in(settings) is None
+    if manifest is None:
+        return {}
+    settings = dict(manifest.result.deployment)
+    settings["gpu"] = settings.pop("cards")
+    left_open = {name for name in manifest.result.guessed if settings.get(name) is not None}
+    if engine_named_in(settings) in left_open:
+        left_open.update(ENGINE_TITLES)
+    return {name: value for name, value in settings.items() if name not in left_open}
 
 
 def was_worked_around(manifest: Manifest | None, card: CardVerdict) -> bool:
     """Whether the command that `convert` printed for such a GPU had all the workarounds that it needs now."""
-    recorded = section(manifest.result, "worked_around") if manifest else {}
-    gpu = card.deployment.gpu
-    rules = {
-        rule
-        for name in recorded
-        if (other := card_named(name, True)) and other.gpu == gpu
-        for rule in texts(recorded[name])
-    }
-    return not card.deployment.has_users_command and all(item.rule in rules for item in card.verdict.corrections)
+    recorded = manifest.result.worked_around if manifest else {}
+    avoided = set()
+    for name, rules in recorded.items():
+        if (other := card_named(name, any_name=True)) and other.gpu == card.deployment.gpu:
+            avoided.update(rules)
+    return not card.deployment.has_users_command and all(item.rule in avoided for item in card.verdict.corrections)

@@ -1,21 +1,52 @@
-"""One call of `convert`: what was asked for, and the reports that are made of it."""
+"""One call of `convert`: what was asked for, and all that decides the output's bytes."""
 
+import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
-from ckptfix.context import Context
+import xxhash
+
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.fleet import Fleet
-from ckptfix.findings import fold
-from ckptfix.operations.destination import Job, edited_card
-from ckptfix.operations.forward import ForwardOptions
+from ckptfix.manifest import Manifest, Stamp
 from ckptfix.operations.launching import with_launches
-from ckptfix.operations.planning import ConversionPlan, plan_conversion
-from ckptfix.reports import ConvertReport, OutputFile
-from ckptfix.storage.manifest import Manifest
-from ckptfix.storage.sources import Place, Source, inodes_of
-from ckptfix.targets.options import Options
+from ckptfix.options import ConversionOptions
+from ckptfix.reports import ConvertReport
+from ckptfix.storage.documents import Document, encode_document
+from ckptfix.storage.plan import PlannedFile
+from ckptfix.storage.sources import Place, Source, inodes_of, portable_name
+from ckptfix.targets import RECIPE_REVISION
+
+
+@dataclass(frozen=True)
+class Job:
+    """The inputs as they are at one moment, in the form in which a manifest records them."""
+
+    source: Stamp
+    options: Document
+    deployment: Document
+
+    def has_source_of(self, manifest: Manifest) -> bool:
+        """Whether the source is the manifest's, as it was then."""
+        return (manifest.source.name, manifest.source.stamp) == (self.source.name, self.source.stamp)
+
+    def has_inputs_of(self, manifest: Manifest) -> bool:
+        """Whether the reference is known too: one that was compared later was found to give the same bytes."""
+        known = [manifest.source.reference_stamp]
+        if manifest.result.comparison:
+            known.append(manifest.result.comparison.reference.stamp)
+        return self.has_source_of(manifest) and self.source.reference_stamp in known
+
+    def is_recorded_in(self, manifest: Manifest) -> bool:
+        """Whether the inputs and the recipe are the manifest's. If not, the bytes may still come out the same."""
+        return self.has_inputs_of(manifest) and manifest.recipe_revision == RECIPE_REVISION
+
+    def identity(self, files: list[PlannedFile]) -> str:
+        """Name this job for a rerun that resumes it. The engine's flags are not in a job, and can change its plan."""
+        planned = {file.name: file.size for file in files}
+        return xxhash.xxh3_128_hexdigest(encode_document({**asdict(self), "recipe": RECIPE_REVISION, "files": planned}))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,55 +55,44 @@ class ConvertRequest:
 
     source: Source
     reference: Source | None
-    destination: Path
-    options: Options
+    dst: str
+    """As reports show it."""
+    options: ConversionOptions
     deployment: Deployment
-    force: bool
-    forward: ForwardOptions | None
-    tries_inversions: bool
+    force: bool = False
+    forward: bool = False
+    tries_inversions: bool = True
     """Whether tokens must bear out an inverted scale, where no forward pass is asked for."""
-    blank: ConvertReport
-    """A report with only the request filled in."""
+
+    @cached_property
+    def destination(self) -> Path:
+        return Path(os.path.realpath(self.dst))
 
     def fetched(self, source: Source) -> Source:
         """A dry run downloads nothing."""
-        return source if self.blank.dry_run else source.download()
-
-    def plan(self, old: Manifest | None, context: Context, scan: bool = True) -> ConversionPlan:
-        source, reference = self.fetched(self.source), self.reference and self.fetched(self.reference)
-        card = edited_card(self.destination, old)
-        return plan_conversion(source, reference, self.options, self.deployment, context, card, scan)
+        return source if self.options.dry_run else source.download()
 
     def job(self, linked: Iterable[Path] = ()) -> Job:
         """Describe the inputs as they are now. The output shares the `linked` files with them."""
-        return Job.of(self.source, self.reference, self.options, self.deployment, inodes_of(linked))
+        inodes = inodes_of(linked)
+        reference = self.reference
+        stamp = Stamp(
+            portable_name(self.source), self.source.stamp(inodes), reference.stamp(inodes) if reference else None
+        )
+        options = self.options.recorded(portable_name(reference) if reference else None)
+        return Job(stamp, options, self.deployment.settings())
 
-    def job_of_destination(self, old: Manifest) -> Job:
-        files = (self.destination / file for file in old.files)
-        return self.job(filter(Path.exists, files) if old.options.get("link") else ())
-
-    def as_stored(self, old: Manifest) -> "ConvertRequest":
-        """Whether DST's files are links or copies has no bearing on whether it is current."""
-        return replace(self, options=replace(self.options, link=old.options.get("link") or None))
-
-    def planned_report(self, plan: ConversionPlan) -> ConvertReport:
-        conversion = plan.candidate.conversion
-        return replace(
-            self.blank,
-            ok=True,
-            findings=fold(plan.findings),
-            not_checked=tuple(plan.not_checked),
-            target=conversion.target,
-            fidelity=conversion.fidelity,
-            changed=plan.changed,
-            steps=tuple(conversion.steps),
-            files=tuple(OutputFile(file.name, file.size) for file in plan.files),
-            output_bytes=sum(file.size for file in plan.files),
+    def empty_report(self) -> ConvertReport:
+        """Return a report with only the request filled in."""
+        return ConvertReport(
+            ok=False,
+            source=self.source.name,
+            destination=self.dst,
+            deployment=self.deployment,
+            dry_run=self.options.dry_run,
+            source_bytes=sum(self.source.sizes.values()),
         )
 
-
-def with_engine(report: ConvertReport, fleet: Fleet) -> ConvertReport:
-    """Add the engine's part, which depends on the user's flags and so is never stored."""
-    return with_launches(
-        report.extended(fleet.verdict.findings, fleet.verdict.not_checked), fleet, Place(report.destination)
-    )
+    def with_verdict(self, report: ConvertReport, fleet: Fleet) -> ConvertReport:
+        """Add the engine's part, which depends on the user's flags and so is never stored."""
+        return with_launches(report.extended(fleet.verdict.findings, fleet.verdict.not_checked), fleet, Place(self.dst))

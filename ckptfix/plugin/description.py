@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ckptfix.engines.kernel_sizes import MARLIN
+from ckptfix.engines.requirements import MARLIN
 
 from .refusal import CannotServe
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ckptfix.engines.kernel_sizes import MARLIN
+from ckptfix.engines.requirements import MARLIN
 from ckptfix.formats import layout_definitions as layouts
 
 from .description import Description, ModuleFormat

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ckptfix.engines.kernel_sizes import MARLIN
+from ckptfix.engines.requirements import MARLIN
 from ckptfix.formats import layout_definitions as layouts
 
 from .description import ModuleFormat

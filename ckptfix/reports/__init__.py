@@ -7,12 +7,13 @@ from typing import Any, Literal, TypeVar
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.fleet import Launch
-from ckptfix.engines.interface import Memory
+from ckptfix.engines.memory import Memory
 from ckptfix.findings import Finding, fold
 from ckptfix.remedies import Invocation
 from ckptfix.reports.behaviour import ForwardSummary, ServerAgreement
 
 SCHEMA = 1
+NOT_MEASURABLE = 1e9
 Fidelity = Literal["exact", "rounding", "lossy"]
 AnyReport = TypeVar("AnyReport", bound="Report")
 _FIDELITIES: tuple[Fidelity, ...] = ("exact", "rounding", "lossy")
@@ -171,8 +172,8 @@ class ConvertReport(DeploymentReport):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mending:
-    """The one command that mends all that can be mended."""
+class SuggestedFix:
+    """The one command that fixes all that can be fixed."""
 
     command: list[str]
     env: dict[str, str] = field(default_factory=dict)
@@ -191,7 +192,7 @@ class VerifyReport(DeploymentReport):
     checkpoint: str
     reference: str | None = None
     kernel: str | None = None
-    remedy: Mending | None = None
+    remedy: SuggestedFix | None = None
     comparison: Comparison | None = None
     forward: ForwardSummary | None = None
 

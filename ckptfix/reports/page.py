@@ -20,13 +20,13 @@ from ckptfix.reports.behaviour import (
     forward_row,
     ranking_row,
 )
-from ckptfix.reports.comparison import figure_cells
 from ckptfix.reports.words import (
     counted,
     describe_deployment,
     describe_evidence,
     describe_memory,
     describe_verdict,
+    figure_cells,
     printable,
     tally,
 )
@@ -52,7 +52,7 @@ def _finding(item: Finding) -> Iterator[str]:
     if rest := item.where[_NAMES_SHOWN:]:
         yield f"<details><summary>and {len(rest):,} more</summary>{_names(rest)}</details>"
     yield f"<p><strong>Fix.</strong> {_text(item.fix)}</p>"
-    if item.command and item.remedy and not item.remedy.leads_into_command:
+    if item.command and not item.how_to_fix.leads_into_command:
         yield f"<p><code>{_text(shlex.join(item.command))}</code></p>"
     yield "</article>"
 

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.interface import Memory
+from ckptfix.engines.memory import Memory
 from ckptfix.findings import Finding
-from ckptfix.reports import Mending, Report, VerifyReport
+from ckptfix.reports import NOT_MEASURABLE, MatrixComparison, Report, SuggestedFix, VerifyReport
 from ckptfix.units import format_bytes, format_count, format_memory
 
 _EVIDENCE = {"measured": "measured on a GPU", "source": "read in the engine's source", "reported": "reported by others"}
@@ -59,7 +59,7 @@ def describe_memory(memory: Memory) -> str:
     return f"{weights}; about {cache} of cache, or {tokens} tokens"
 
 
-def describe_mending(remedy: Mending) -> str:
+def describe_fix(remedy: SuggestedFix) -> str:
     """Lead into the one command of a failed `verify`."""
     if remedy.target is None:
         return "The checkpoint itself will do. Serve it with:"
@@ -93,3 +93,12 @@ def describe_verdict(report: VerifyReport) -> str:
     if unknown:
         return f"OK, approximately: no error found for the nearest deployment that ckptfix knows{ending}"
     return f"OK: no error found for this deployment{ending}"
+
+
+def figure_cells(item: MatrixComparison) -> list[str]:
+    """Return a matrix's cosine, norm ratio, relative error and two worst rows, for the terminal and the HTML page."""
+    if item.relative_error >= NOT_MEASURABLE:
+        return ["NaN", "NaN", "NaN", "-"]
+    norm = f"{item.norm_ratio:.4g}" if item.norm_ratio >= 10 else f"{item.norm_ratio:.3f}"
+    rows = " and ".join(str(row) for row, _ in item.worst_rows[:2])
+    return [f"{item.cosine:.5f}", norm, f"{item.relative_error:.3g}", rows or "-"]

@@ -11,9 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from ckptfix.context import HOST, Context, Host, working
+from ckptfix.context import HOST, Context, Host, Progress, working
 from ckptfix.findings import CkptfixError, EnvironmentFailure, finding
-from ckptfix.progress import Progress
 from ckptfix.serving.guardian import die_with_parent
 from ckptfix.storage.arrays import CUT_SHORT
 from ckptfix.workers import Team

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckptfix.engines.interface import HOLD_MODULE
+from ckptfix.engines.engine import HOLD_MODULE
 from ckptfix.serving import hold
 
 

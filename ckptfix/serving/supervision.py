@@ -74,7 +74,7 @@ class EngineProcess:
             return None
         return code if code >= 0 else 128 - code
 
-    def outlived_by(self, work: Callable[[threading.Event], Result]) -> Future[Result] | None:
+    def run_until_engine_exits(self, work: Callable[[threading.Event], Result]) -> Future[Result] | None:
         """Do the work while watching the engine. Return its outcome, or None as soon as the engine has ended."""
         outcome: Future[Result] = Future()
         has_ended = threading.Event()

@@ -19,6 +19,7 @@ from ckptfix.storage.checkpoint import INDEX, ORDER_FILE, Checkpoint, odd_encodi
 from ckptfix.storage.documents import encode_document
 from ckptfix.storage.header import encode_entries, frame_header
 from ckptfix.storage.sources import Source
+from ckptfix.workers import Team
 
 PIECE_BYTES = 1 << 24
 BLOCK_BYTES = 4096
@@ -208,3 +209,15 @@ def plan_copy(source: Source, file: str, link: bool = False) -> PlannedFile:
     else:
         planned = replace(_whole(file, Shard(file, path), source.sizes[file]), original=path if link else None)
     return replace(planned, sources=(path,))
+
+
+def share_of_rank(files: list[PlannedFile], team: Team) -> list[PlannedFile]:
+    """Return this rank's files. Each, from the largest down, goes to the rank that has least so far."""
+    loads = [0] * team.size
+    own = set()
+    for file in sorted(files, key=lambda file: -file.size):
+        taker = loads.index(min(loads))
+        loads[taker] += file.size
+        if taker == team.rank:
+            own.add(file.name)
+    return [file for file in files if file.name in own]

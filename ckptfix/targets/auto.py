@@ -67,7 +67,7 @@ def _warn_of_dense_experts(base: Conversion, candidate: Candidate) -> None:
     remedy = Remedy("Nothing smaller serves here.")
     if smaller:
         sizes += f"; with them quantized it would be {format_bytes(smaller[0].size)}"
-        remedy = by_converting("To quantize just those experts, pass --allow-lossy.", "--allow-lossy")
+        remedy = by_converting("To quantize just those experts, pass --allow-lossy.", allow_lossy=True)
     candidate.conversion.notes.append(replace(found, message=f"{found.message} {sizes}.").with_remedy(remedy))
 
 
@@ -83,8 +83,8 @@ def offer_smaller_targets(base: Conversion, candidate: Candidate) -> None:
 
 def _for_convert(fault: Finding) -> Finding:
     """The fault is in an output that was not written, so there is nothing to verify."""
-    remedy = fault.remedy
-    if remedy is None or remedy.command is None or remedy.command.verb == "convert":
+    remedy = fault.how_to_fix
+    if remedy.command is None or remedy.command.verb == "convert":
         return fault
     return fault.with_remedy(replace(remedy, command=replace(remedy.command, verb="convert")))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ckptfix.engines.fleet import Fleet
-from ckptfix.engines.interface import Verdict
+from ckptfix.engines.prediction import Verdict
 from ckptfix.findings import Finding, errors
 from ckptfix.mappers.reading import Reading, read_model
 from ckptfix.models.model import Model
@@ -118,7 +118,7 @@ def _plan_as_it_is(conversion: Conversion) -> Candidate:
     if own_faults := conversion.blocking([*reading.findings, *check_labels(reading)]):
         raise RuntimeError(f"the planned {conversion.target} output is unsound: {own_faults[0]}")
     _note_dtype(conversion, reading.model)
-    fleet = Fleet.judge(reading.model, conversion.deployment, conversion.options.ignore or ()).corrected()
+    fleet = Fleet.judge(reading.model, conversion.deployment, conversion.options.ignore).corrected()
     scale_faults = []
     if conversion.model.has_data:
         scale_faults = errors(check_calibration(conversion.model, fleet.verdict.quantizes_expert_inputs))

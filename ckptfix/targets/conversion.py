@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, replace
 from ckptfix.codes.entry import Severity
 from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.interface import Engine, Requirements
+from ckptfix.engines.engine import Engine
 from ckptfix.engines.registry import engine_for
+from ckptfix.engines.requirements import Requirements
 from ckptfix.findings import Finding, failures
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.architecture import Family
 from ckptfix.models.model import Model
+from ckptfix.options import ConversionOptions
 from ckptfix.reports import Fidelity, Step, worst_fidelity
-from ckptfix.targets.options import Options
 
 
 class Unsuitable(Exception):
@@ -35,7 +36,7 @@ class Conversion:
 
     source: Reading
     model: Model
-    options: Options
+    options: ConversionOptions
     deployment: Deployment
     context: Context
     target: str = ""
@@ -56,7 +57,7 @@ class Conversion:
 
     @property
     def requirements(self) -> Requirements:
-        return self.engine.requirements(self.family, self.deployment)
+        return self.engine.requirements(self.engine.profiles[self.family.name], self.deployment)
 
     @property
     def fidelity(self) -> Fidelity:
@@ -84,7 +85,7 @@ class Conversion:
 
     def not_ignored(self, findings: Iterable[Finding]) -> list[Finding]:
         """Return the findings that --ignore does not name."""
-        return [item for item in findings if not item.named_in(self.options.ignore or ())]
+        return [item for item in findings if not item.named_in(self.options.ignore)]
 
     def blocking(self, findings: Iterable[Finding]) -> list[Finding]:
         """Return the findings that stop the conversion: the errors that --ignore does not name."""

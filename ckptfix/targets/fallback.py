@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ckptfix.engines.deployment import spell_release
 from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import Finding, errors, finding
 from ckptfix.remedies import Remedy, by_converting
@@ -26,14 +27,19 @@ class PassedOver:
 
 def upgrade_that_helps(base: Conversion, passed_over: Sequence[PassedOver]) -> Remedy | None:
     """Return the remedy that names the first later release on which one of these targets would serve."""
+    if not base.deployment.has_engine:
+        return None
     candidates = [item.candidate for item in passed_over if item.candidate]
-    for deployment in base.engine.later_releases(base.deployment):
+    later = [release for release in base.engine.releases if release > base.engine.nearest_release(base.deployment)]
+    for release in later:
+        version = f"{spell_release(release)}.0"
+        deployment = base.deployment.on_engine(base.engine.name, version)
         for candidate in candidates:
             if not errors(Fleet.judge(candidate.stored, deployment).corrected().verdict.findings):
                 kept = f"as {candidate.conversion.target}, in {format_bytes(candidate.size)}"
-                engine, version = deployment.engine_title, str(deployment.engine_version)
+                engine = deployment.engine_title
                 prose = f"From {engine} {version}, the quantized weights are kept {kept}. Upgrade {engine}, and run:"
-                return by_converting(prose, f"--{deployment.engine}", version, without=("--to",))
+                return by_converting(prose, **{base.engine.name: version}, to=None)
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptfix.remedies import Command, Remedy
+from ckptfix.remedies import Command, Keywords, Remedy, as_flags, flag_name
 from ckptfix.targets import TARGETS
 from ckptfix.targets.candidate import Candidate, preferences, serving
 from ckptfix.targets.conversion import Conversion
@@ -17,11 +17,11 @@ NO_TARGET = Remedy("No target serves on this deployment; change it.")
 class Offer:
     """Options, and the output that they give."""
 
-    options: tuple[str, ...]
+    options: Keywords
     outcome: str
 
     def __str__(self) -> str:
-        return f"{' '.join(self.options)} ({self.outcome})"
+        return f"{' '.join(as_flags(self.options))} ({self.outcome})"
 
 
 def with_options(base: Conversion, **changes: Any) -> Conversion:
@@ -29,9 +29,9 @@ def with_options(base: Conversion, **changes: Any) -> Conversion:
     return replace(base, options=replace(base.options, **changes))
 
 
-def _offer(candidate: Candidate, *added: str) -> Offer:
+def _offer(candidate: Candidate, **added: bool) -> Offer:
     conversion = candidate.conversion
-    return Offer(("--to", conversion.target, *added), f"{format_bytes(candidate.size)}, {conversion.fidelity}")
+    return Offer({"to": conversion.target, **added}, f"{format_bytes(candidate.size)}, {conversion.fidelity}")
 
 
 def offers(base: Conversion, targets: tuple[str, ...]) -> list[Offer]:
@@ -40,7 +40,7 @@ def offers(base: Conversion, targets: tuple[str, ...]) -> list[Offer]:
     for candidate in serving(base, targets):
         if candidate.conversion.guesses and not base.options.allow_lossy:
             allowed = serving(with_options(base, allow_lossy=True), (candidate.conversion.target,))
-            found += [_offer(item, "--allow-lossy") for item in allowed]
+            found += [_offer(item, allow_lossy=True) for item in allowed]
         else:
             found.append(_offer(candidate))
     return found
@@ -52,7 +52,7 @@ def _all_offers(base: Conversion, first: tuple[str, ...], failed: Container[str]
     if not base.options.weight_only and any(matrix.input_scale for matrix in base.model.matrices.values()):
         for candidate in serving(with_options(base, weight_only=True), targets[:1]):
             if not candidate.conversion.guesses and _offer(candidate) not in found:
-                found.insert(0, _offer(candidate, "--weight-only"))
+                found.insert(0, _offer(candidate, weight_only=True))
     return found
 
 
@@ -61,13 +61,14 @@ def what_works(base: Conversion, first: tuple[str, ...] = (), failed: Container[
 
     The `failed` targets are known not to serve under the present options. A plan takes seconds, for a large model.
     """
-    without: tuple[str, ...] = ("--gate-up",) if base.options.gate_up else ()
+    without = ["gate_up"] if base.options.gate_up else []
     base = with_options(base, gate_up=None)
     found = _all_offers(base, first, () if without else failed)
     if not found and base.deployment.moe_backend:
-        found = _all_offers(replace(base, deployment=base.engine.without_backend(base.deployment)), first)
-        without += ("--moe-backend",)
+        found = _all_offers(replace(base, deployment=base.engine.command_line.without_backend(base.deployment)), first)
+        without.append("moe_backend")
     if not found:
         return NO_TARGET
-    prose = f"Without {' or '.join(without)}, these work:" if without else "These work:"
-    return Remedy(prose, Command("convert", found[0].options, without), choices=tuple(map(str, found)))
+    prose = f"Without {' or '.join(map(flag_name, without))}, these work:" if without else "These work:"
+    command = Command("convert", {**found[0].options, **dict.fromkeys(without)})
+    return Remedy(prose, command, choices=tuple(map(str, found)))

@@ -4,17 +4,23 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ckptfix.codes import CODES
+from ckptfix.context import Context, Progress
+from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Refusal, errors, finding, usage_error
+from ckptfix.mappers.reading import Reading
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
-from ckptfix.progress import Progress
+from ckptfix.options import ConversionOptions
 from ckptfix.reports import Step
 from ckptfix.storage.numeric import scalar
 from ckptfix.targets.conversion import Conversion
 from ckptfix.transforms import repairs
 from ckptfix.transforms.misreadings import KINDS, Misreading
+from ckptfix.transforms.restore import restored
 from ckptfix.validators.checks import FileChecks
 from ckptfix.validators.difference import measure
+from ckptfix.validators.reference import check_settings
+from ckptfix.validators.reference_shapes import check_architecture
 from ckptfix.validators.values import Faults, scan_values
 
 
@@ -78,8 +84,8 @@ def _undo(conversion: Conversion, misreading: Misreading) -> None:
     conversion.apply(model, misreading.code, description, "rounding" if rounds else "exact")
 
 
-def repair_source(conversion: Conversion, checks: FileChecks, reference: Model | None) -> None:
-    """Make the repairs that every target needs. Faults in names, labels and the index go, as all are written anew."""
+def _repair_source(conversion: Conversion, checks: FileChecks, reference: Model | None) -> None:
+    """Faults in names, labels and the index go, as all are written anew."""
     faults = [item for item in checks.structure if item.severity != "info" and item.code not in _LEFT_TO_THE_TARGET]
     if any(item.code == "input-scale-unused" for item in checks.structure):
         conversion.steps.append(Step("drop", "Left out input scales that the weight-only label gives no use"))
@@ -96,5 +102,24 @@ def repair_source(conversion: Conversion, checks: FileChecks, reference: Model |
         conversion.repaired([item for item in faults if item.code == code], guessed)
     inverted = _inverted_by_reference(conversion.model, reference) if reference and conversion.model.has_data else {}
     _repair_values(conversion, checks.values | inverted)
-    for text in conversion.options.undo or ():
+    for text in conversion.options.undo:
         _undo(conversion, Misreading.parse(text))
+
+
+def start_conversion(
+    reading: Reading,
+    checks: FileChecks,
+    reference: Model | None,
+    options: ConversionOptions,
+    deployment: Deployment,
+    context: Context,
+) -> Conversion:
+    """Return the source with the repairs that every target needs. Raises Refusal."""
+    conversion = Conversion(reading, reading.model, options, deployment, context)
+    conversion.apply(restored(reading.model), "restore", "Undid the padding or reordering of an earlier conversion")
+    if reference:  # Another model is refused before the writing, which may take an hour.
+        mismatch = check_architecture(conversion.model, reference)
+        if differences := conversion.blocking([mismatch] if mismatch else check_settings(conversion.model, reference)):
+            raise Refusal(*differences)
+    _repair_source(conversion, checks, reference if reference and reference.has_data else None)
+    return conversion

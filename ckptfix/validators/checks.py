@@ -7,7 +7,7 @@ from functools import cache
 from ckptfix.codes import CODES
 from ckptfix.context import Context
 from ckptfix.engines.fleet import Fleet
-from ckptfix.engines.interface import Verdict
+from ckptfix.engines.prediction import Verdict
 from ckptfix.findings import Finding, errors, finding
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model

@@ -8,16 +8,17 @@ from itertools import pairwise
 
 import numpy as np
 
+from ckptfix.context import Progress
 from ckptfix.formats.packed import Sums, sum_differences
 from ckptfix.formats.schemes import COARSE_NOISE, COMPENSATED_NOISE, NOISE, SMALLEST_GROUP, SMOOTHED, Integer
 from ckptfix.models.matrix import Matrix, can_fuse, fuse, scaled
 from ckptfix.models.model import Model
 from ckptfix.models.slots import Slot
-from ckptfix.progress import Progress
+from ckptfix.reports import NOT_MEASURABLE
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.numeric import floats
 from ckptfix.validators import lines, runs
-from ckptfix.validators.lines import NOT_MEASURABLE, Lines
+from ckptfix.validators.lines import Lines
 from ckptfix.workers import Team
 
 # Any tensor may have been rounded to bf16, which is how it is served.

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 
+from ckptfix.context import Context
 from ckptfix.findings import Finding, Refusal, finding
+from ckptfix.manifest import Manifest
 from ckptfix.models.model import RECORD, Model
-from ckptfix.progress import Progress
 from ckptfix.storage.checkpoint import CONFIG, MODEL_CARD, ORDER_FILE, read_document
 from ckptfix.storage.documents import Document, section
-from ckptfix.storage.manifest import Manifest
 from ckptfix.storage.sources import Source
 from ckptfix.storage.writer import hash_file
 from ckptfix.validators.reference import is_same_setting
 from ckptfix.validators.side_files import usable_files
-from ckptfix.workers import Team
 
 # No tensor shows whether these are right, so an edit to one would turn sound bytes into garbage unseen.
 _LAYOUT_KEYS = {"ckptfix": ("quant_method", "layout", "gate_up"), "humming": ("quant_method", "dtype")}
@@ -30,7 +29,7 @@ def _check_layout(source: Source, manifest: Manifest) -> list[Finding]:
         now = layout_of(read_document(source, CONFIG)) if CONFIG in source.sizes else {}
     except Refusal:  # Reading the checkpoint reports that.
         return []
-    edited = [key for key, value in section(manifest.result, "layout").items() if now and now.get(key) != value]
+    edited = [key for key, value in manifest.result.layout.items() if now and now.get(key) != value]
     detail = "Settings that say what the bytes mean were edited after ckptfix wrote them."
     return [finding("hash-mismatch", (CONFIG, *edited), detail)] if edited else []
 
@@ -40,15 +39,13 @@ def holds_weights(file: str) -> bool:
     return file.endswith(".safetensors") or file == ORDER_FILE
 
 
-def changed_files(
-    source: Source, manifest: Manifest, to_hash: Iterable[str], team: Team, progress: Progress
-) -> list[str]:
+def _changed_files(source: Source, manifest: Manifest, to_hash: Iterable[str], context: Context) -> list[str]:
     """Return the files that are absent or have another size, and those among `to_hash` whose bytes differ."""
     records = {file: record for file, record in manifest.files.items() if file != MODEL_CARD}  # That is the user's.
     changed = [file for file, record in records.items() if source.sizes.get(file) != record.size]
     paths = {file: path for file in to_hash if file in records and file not in changed and (path := source.path(file))}
-    progress.start("Checking hashes", sum(source.sizes[file] for file in paths))
-    digests = team.map(lambda path: hash_file(path, progress.advance), list(paths.values()))
+    context.progress.start("Checking hashes", sum(source.sizes[file] for file in paths))
+    digests = context.team.map(lambda path: hash_file(path, context.progress.advance), list(paths.values()))
     return changed + [
         file for file, digest in zip(paths, digests, strict=True) if digest != manifest.files[file].xxh3_128
     ]
@@ -66,42 +63,42 @@ def is_broken(source: Source, file: str) -> bool:
     return file not in usable_files(source)
 
 
-def check_hashes(source: Source, manifest: Manifest, quick: bool, team: Team, progress: Progress) -> list[Finding]:
+def _epsilon_as_written(model: Model) -> Document:
+    """A padded model's config says what the epsilon was before padding."""
+    original = section(model.record, "original")
+    key = model.architecture.family.epsilon_keys[0] if original else ""
+    hidden, epsilon = original.get("hidden_size"), original.get(key)
+    if not (isinstance(hidden, int) and isinstance(epsilon, float)):
+        return {}
+    return {key: epsilon * (hidden / model.architecture.sizes["hidden"])}
+
+
+def _check_edited_config(model: Model, recorded: Document | None) -> list[Finding]:
+    """An edit is an error where it changes the model's output."""
+    now = model.architecture.settings
+    written = _epsilon_as_written(model) if recorded is None else dict.fromkeys(now) | recorded
+    edits = []
+    for key, value in written.items():
+        if not is_same_setting(now.get(key), value):
+            detail = f"{key[:60]} is {str(now.get(key))[:60]}, and ckptfix wrote {str(value)[:60]}."
+            edits.append(finding("setting-edited", (CONFIG, key), detail))
+    if not edits and recorded is None:
+        detail = "config.json was edited, and this manifest is too old to say whether that changes the output."
+        return [finding("side-file-changed", CONFIG, detail, fix="To check its settings, pass --reference.")]
+    return edits or [finding("side-file-changed", CONFIG)]
+
+
+def check_hashes(
+    source: Source, manifest: Manifest, model: Model | None, quick: bool, context: Context
+) -> list[Finding]:
     """Report the files that differ from the manifest. With `quick`, the weight files are compared by size alone."""
     to_hash = [file for file in manifest.files if not (quick and holds_weights(file))]
-    findings = [
-        finding("hash-mismatch" if holds_weights(file) or is_broken(source, file) else "side-file-changed", file)
-        for file in changed_files(source, manifest, to_hash, team, progress)
-    ]
+    findings = []
+    for file in _changed_files(source, manifest, to_hash, context):
+        if holds_weights(file) or is_broken(source, file):
+            findings.append(finding("hash-mismatch", file))
+        elif file == CONFIG and CONFIG in source.sizes and model:
+            findings += _check_edited_config(model, manifest.result.settings)
+        else:
+            findings.append(finding("side-file-changed", file))
     return findings + _check_layout(source, manifest)
-
-
-def _written_settings(model: Model, manifest: Manifest) -> Document:
-    """The first release recorded no settings, but its config says what the epsilon was before padding."""
-    original = section(model.record, "original")
-    if "settings" in manifest.result or not isinstance(hidden := original.get("hidden_size"), int):
-        return section(manifest.result, "settings")
-    key = model.architecture.family.epsilon_keys[0]
-    epsilon = original.get(key)
-    return {key: epsilon * (hidden / model.architecture.sizes["hidden"])} if isinstance(epsilon, float) else {}
-
-
-def with_edited_settings(findings: Iterable[Finding], model: Model, manifest: Manifest) -> list[Finding]:
-    """Where config.json has changed, put an error in place of that warning for each setting that changes the output."""
-    findings, changed = list(findings), finding("side-file-changed", CONFIG)
-    if changed not in findings:
-        return findings
-    now, written = model.architecture.settings, _written_settings(model, manifest)
-    edits = [
-        finding(
-            "setting-edited",
-            (CONFIG, key),
-            f"{key[:60]} is {str(now.get(key))[:60]}, and ckptfix wrote {str(written.get(key))[:60]}.",
-        )
-        for key in (now | written if "settings" in manifest.result else written)
-        if not is_same_setting(now.get(key), written.get(key))
-    ]
-    if not edits and "settings" not in manifest.result:
-        detail = "config.json was edited, and this manifest is too old to say whether that changes the output."
-        edits = [finding("side-file-changed", CONFIG, detail, fix="To check its settings, pass --reference.")]
-    return [item for item in findings if item != changed] + (edits or [changed])

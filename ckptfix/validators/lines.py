@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckptfix.formats.packed import Sums
+from ckptfix.reports import NOT_MEASURABLE
 
-NOT_MEASURABLE = 1e9
 MOST_SLOPE_LOST = 0.35
 MOST_SPREAD_IN_MOST_LINES, MOST_SPREAD = 0.006, 0.04
 # The median size of a normal deviate.

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckptfix.context import Progress
 from ckptfix.findings import Finding, finding
 from ckptfix.models.model import Model
-from ckptfix.progress import Progress
+from ckptfix.reports import Comparison, LayerComparison, MatrixComparison
 from ckptfix.storage.checkpoint import CONFIG
 from ckptfix.validators.compensation import compensated_matrices
 from ckptfix.validators.diagnosis import diagnose
@@ -98,3 +99,36 @@ def compare(
     alone = [name for name in model.matrices if name not in reference.matrices]
     not_checked = [f"{len(alone)} matrices that the reference lacks, such as {alone[0]}"] if alone else []
     return ReferenceCheck(findings, differences, not_checked, {name: item.code for name, item in causes.items()})
+
+
+def _badness(item: MatrixComparison) -> tuple[bool, float]:
+    return not item.ok, item.relative_error
+
+
+def _public(item: Difference) -> MatrixComparison:
+    figures = (item.cosine, item.norm_ratio, item.relative_error, item.limit)
+    return MatrixComparison(item.slot.name, item.slot.layer, item.slot.expert, *figures, item.passes, item.worst_rows)
+
+
+def summarize(differences: list[Difference]) -> Comparison | None:
+    """Turn the measured differences into the report's comparison."""
+    matrices = [_public(item) for item in differences if item.is_matrix]
+    if not matrices:
+        return None
+    by_layer: dict[str, list[MatrixComparison]] = {}
+    for item in matrices + [_public(item) for item in differences if not item.is_matrix and not item.passes]:
+        by_layer.setdefault(item.layer or item.name, []).append(item)
+    layers = [
+        LayerComparison(layer, len(items), sum(not item.ok for item in items), max(items, key=_badness))
+        for layer, items in by_layer.items()
+    ]
+    layers.sort(key=lambda layer: _badness(layer.worst), reverse=True)
+    return Comparison(
+        matrices=len(matrices),
+        other_tensors=len(differences) - len(matrices),
+        min_cosine=min(item.cosine for item in matrices),
+        max_relative_error=max(item.relative_error for item in matrices),
+        worst=layers[0].worst.name,
+        layers=tuple(layers),
+        details=tuple(matrices),
+    )

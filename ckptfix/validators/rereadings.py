@@ -7,7 +7,7 @@ from ckptfix.findings import Finding
 from ckptfix.mappers.reading import Reading, read_model
 from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp
 from ckptfix.models.model import Model
-from ckptfix.remedies import Command, Remedy, by_converting
+from ckptfix.remedies import Command, Keywords, Remedy, by_converting
 from ckptfix.transforms.misreadings import KINDS, Misreading, covering, whole_model_misreadings
 from ckptfix.transforms.restore import restored
 from ckptfix.validators.difference import measure
@@ -23,23 +23,19 @@ class Rereading:
     """The model as it would be if the checkpoint had a known fault, and that were undone."""
 
     code: str
-    options: tuple[str, ...]
+    options: Keywords
     fix: Remedy
     model: Model
     matrices: list[str]
     """The stored names of those that it changes."""
 
 
-def _convert_with(options: tuple[str, ...]) -> Remedy:
-    return by_converting("Run:", *options)
-
-
 def _convert_in_order(reading: Reading, order: GateUp) -> Remedy:
     if not reading.has_recorded_order:
-        return _convert_with(("--source-gate-up", order))
+        return by_converting("Run:", source_gate_up=order)
     return Remedy(
         "The checkpoint that this was converted from was misread. To learn its order, run on that one:",
-        Command("verify", ("--forward",), needs_original=True),
+        Command("verify", {"forward": True}, needs_original=True),
     )
 
 
@@ -54,7 +50,7 @@ def _other_orders(reading: Reading) -> Iterator[Rereading]:
             model = restored(read_model(reading.checkpoint, order).model)
             names = _stored_names(model, Misreading(_GATE_UP_CODES[0]))
             code, fix = _GATE_UP_CODES[0 if is_swap else 1], _convert_in_order(reading, order)
-            yield Rereading(code, ("--source-gate-up", order), fix, model, names)
+            yield Rereading(code, {"source_gate_up": order}, fix, model, names)
 
 
 def rereadings(reading: Reading) -> Iterator[Rereading]:
@@ -63,8 +59,9 @@ def rereadings(reading: Reading) -> Iterator[Rereading]:
     if model.architecture.family.is_gated:
         yield from _other_orders(reading)
     for misreading in whole_model_misreadings(model):
-        options, names = ("--undo", str(misreading)), _stored_names(model, misreading)
-        yield Rereading(misreading.code, options, _convert_with(options), misreading.undone(model), names)
+        options = {"undo": [str(misreading)]}
+        names = _stored_names(model, misreading)
+        yield Rereading(misreading.code, options, by_converting("Run:", **options), misreading.undone(model), names)
 
 
 def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
@@ -84,13 +81,6 @@ def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
         if all(difference.cosine > 0.9 for difference in differences):
             return order
     return None
-
-
-def as_compared(item: Finding) -> Finding:
-    """Return the finding as it reads in a run that has a reference, which need not be asked for."""
-    if item.code != "gate-up-reading":
-        return item
-    return item.with_remedy("The comparison with the reference checks that; --source-gate-up ORDER overrides it.")
 
 
 def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) -> list[Finding]:
@@ -113,7 +103,7 @@ def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) ->
                 continue
         misreadings = covering(model, code, named, set(result.causes))
         if misreadings and _mends(misreadings[0], model, reference):
-            fixes[code] = _convert_with(tuple(word for item in misreadings for word in ("--undo", str(item))))
+            fixes[code] = by_converting("Run:", undo=list(map(str, misreadings)))
     return [item.with_remedy(fixes[item.code]) if item.code in fixes else item for item in result.findings]
 
 

@@ -15,7 +15,7 @@ from ckptfix.storage.numeric import scalar
 from ckptfix.validators.values import check_scalar
 
 _LARGEST_INPUT = 1e4
-_RANGE_FIX = by_converting("Calibrate the model again, or drop the input scales:", "--weight-only")
+_RANGE_FIX = by_converting("Calibrate the model again, or drop the input scales:", weight_only=True)
 
 
 def _input_scale_name(model: Model, name: str, sibling: str) -> str:

@@ -11,12 +11,12 @@ import numpy as np
 
 from ckptfix.codes import Severity
 from ckptfix.codes.entry import EXPORT_AGAIN
+from ckptfix.context import Progress
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import DENSE_WEIGHTS, E4M3_NAN, is_usable_scale, largest_magnitude
 from ckptfix.formats.schemes import Fp8, Nvfp4
 from ckptfix.models.matrix import Matrix
 from ckptfix.models.model import Model
-from ckptfix.progress import Progress
 from ckptfix.remedies import Remedy
 from ckptfix.storage.arrays import Array, Stored, View
 from ckptfix.storage.numeric import floats, scalar

@@ -140,7 +140,7 @@ def test_convert_does_not_ask_for_the_reference_that_it_was_given(out):
 
 
 def test_a_bug_exits_4_without_a_traceback():
-    script = "import ckptfix.cli.inspect as i, ckptfix.cli; i.inspect = lambda *a, **k: 1 / 0; ckptfix.cli.main()"
+    script = "import ckptfix.cli.inspect as i, ckptfix.cli; i.run_inspect = lambda *a, **k: 1 / 0; ckptfix.cli.main()"
     done = subprocess.run([sys.executable, "-c", script, "inspect", EXAMPLE], capture_output=True, text=True)
     assert done.returncode == 4 and "ZeroDivisionError" in done.stderr and "Traceback" not in done.stderr
 

@@ -3,7 +3,7 @@
 import pytest
 
 import ckptfix
-from ckptfix.engines import resolution, this_machine
+from ckptfix.engines import fleet, resolution
 from ckptfix.findings import UsageError
 from tests.engines.sglang.sources import SPELLINGS
 from tests.support import EXAMPLE, NEMOTRON, REFERENCE, codes
@@ -12,7 +12,7 @@ from tests.support import EXAMPLE, NEMOTRON, REFERENCE, codes
 @pytest.fixture
 def install(monkeypatch):
     def having(**versions):
-        for module in (resolution, this_machine):
+        for module in (resolution, fleet):
             monkeypatch.setattr(module, "installed_version", versions.get)
 
     having()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import ckptfix
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.gpus import GENERATIONS
-from ckptfix.engines.vllm.engine import Vllm
+from ckptfix.engines.prediction import judge, working_tp_degrees
 from ckptfix.engines.vllm.kernels import BACKENDS
 from ckptfix.engines.vllm.releases import EVERY_RELEASE
 from ckptfix.mappers import compressed_tensors, plugin_nvfp4
@@ -21,7 +21,6 @@ from ckptfix.storage.plan import headers_of
 from ckptfix.transforms.grouping import regrouped
 from tests.engines.sources import make_source
 
-judge, working_tp_degrees = Vllm().judge, Vllm().working_tp_degrees
 SOURCES = {
     "nvfp4": ("gpt-oss", "nvfp4", {}),
     "gptq": ("gpt-oss", "gptq", {}),

@@ -26,9 +26,9 @@ import pytest
 from tokenizers import Tokenizer
 
 import ckptfix
+from ckptfix.live.connection import Connection
 from ckptfix.mappers import compressed_tensors
 from ckptfix.operations.loading import load
-from ckptfix.probe.connection import Connection
 from ckptfix.storage.locating import locate
 from ckptfix.storage.plan import plan_checkpoint
 from ckptfix.storage.writer import write_file

@@ -3,7 +3,7 @@
 import os
 
 import ckptfix
-from ckptfix.engines import resolution, this_machine
+from ckptfix.engines import fleet, resolution
 from tests.support import EXAMPLE, NEMOTRON, codes, files_of, named, run_cli, verify_files
 
 FLEET = {"gpu": "a100,h100,b200", "vllm": "0.27.0"}
@@ -52,7 +52,7 @@ def test_other_bytes_are_not(out):
 def test_verify_warns_where_the_installed_vllm_would_fail(out, monkeypatch):
     ckptfix.convert(EXAMPLE, out, vllm="0.34.0")
     for installed, warns in (("0.22.0", True), ("0.30.0", False)):
-        for module in (resolution, this_machine):
+        for module in (resolution, fleet):
             monkeypatch.setattr(module, "installed_version", {"vllm": installed}.get)
         report = verify_files(out, quick=True)
         assert report.ok and ("deployment-differs" in codes(report, "warning")) == warns

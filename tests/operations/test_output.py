@@ -200,7 +200,7 @@ def test_a_current_destination_is_left_alone(copy, out):
 
 
 def revise_recipe(monkeypatch, revision):
-    for module in ("destination", "integrity"):
+    for module in ("destination", "request"):
         monkeypatch.setattr(f"ckptfix.operations.{module}.RECIPE_REVISION", revision)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import ckptfix
 from ckptfix.codes import CODES
-from ckptfix.engines.registry import ENGINES, RULES
+from ckptfix.engines.registry import ENGINES, RULES, describe_rules
 from tests.engines.sources import make_source
 from tests.support import EXAMPLE, GPTQ, NEMOTRON, codes, corpus, editing_tensors, run_cli, run_json, verify_files
 
@@ -96,7 +96,7 @@ def test_convert_ignores_a_rule(out):
 
 
 def test_every_rule_has_an_id_of_its_own_and_words_that_need_no_case():
-    described = [rule for engine in ENGINES.values() for rule in engine.describe_rules()]
+    described = [rule for engine in ENGINES.values() for rule in describe_rules(engine)]
     assert len(described) == len(RULES) and not RULES.keys() & CODES.keys()
     assert [rule.name for rule in described if "{" in rule.summary + rule.fix] == []
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ckptfix
-from ckptfix.operations import execution
+from ckptfix.operations import rerun
 from ckptfix.storage import limits
 from ckptfix.validators import checks, hashes
 from tests.support import (
@@ -189,7 +189,7 @@ def test_the_last_comparison_is_kept_and_not_made_again(out, monkeypatch):
     ckptfix.convert(EXAMPLE, out)
     compared = ckptfix.convert(EXAMPLE, out, reference=REFERENCE).comparison
     assert compared.matrices and not ckptfix.convert(EXAMPLE, out, reference=REFERENCE, min_cosine=0.99999).ok
-    monkeypatch.setattr(execution, "compare_output", pytest.fail)
+    monkeypatch.setattr(rerun, "compare_output", pytest.fail)
     kept = ckptfix.convert(EXAMPLE, out, reference=REFERENCE).comparison
     assert (kept.matrices, kept.worst) == (compared.matrices, compared.worst)
     assert kept.min_cosine == pytest.approx(compared.min_cosine, abs=1e-5)

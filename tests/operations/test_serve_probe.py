@@ -8,7 +8,9 @@ import sys
 import pytest
 
 import ckptfix
-from ckptfix.operations import token_checks
+from ckptfix.operations import serve_tokens
+from ckptfix.operations.serve import run_serve
+from ckptfix.options import ServeOptions
 from tests.gpu.clients import polling, status_of
 from tests.loopback import free_port, recording, replaying, saved_values
 from tests.pretending import is_alive, wait_for
@@ -34,7 +36,8 @@ def until_probed(engine, source=GPTQ, flags=(), **options):
         if report.probe is not None:
             signal.raise_signal(signal.SIGTERM)
 
-    return engine.serve(source, engine_flags=["--port", free_port(), *flags], announce=end_engine, **options)
+    given = ServeOptions(source, cache=engine.cache, engine_flags=["--port", free_port(), *flags], **options)
+    return run_serve(given, announce=end_engine)
 
 
 @pytest.mark.parametrize("flags", ["--uds /run/vllm", "--ssl-certfile x", "--max-logprobs 5", "--max-model-len 16"])
@@ -115,7 +118,7 @@ def test_garbage_is_not_started_and_its_remedy_is_one_of_serve(engine, copy, tok
 
 
 def test_a_second_start_runs_no_tokens_even_from_a_copy(probing, copy, monkeypatch):
-    monkeypatch.setattr(token_checks, "call_in_child", None)
+    monkeypatch.setattr(serve_tokens, "call_in_child", None)
     probing.acts_as("gptoss-int4")
     report = until_probed(probing, copy(GPTQ, GPTQ.name))
     assert report.ok and report.probe.ok and report.forward.tokens and not report.converted

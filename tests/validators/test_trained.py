@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import ckptfix
+from ckptfix.context import Progress
 from ckptfix.formats.schemes import Integer
 from ckptfix.models.matrix import Matrix
-from ckptfix.progress import Progress
 from ckptfix.storage.arrays import constant
 from ckptfix.transforms.requantizing import quantized_like
 from ckptfix.validators import lines

@@ -1,71 +1,109 @@
-"""SGLang behind the engine interface."""
+"""SGLang, in one release, for the families in `profiles/`. Their multimodal wrappers are not judged."""
 
+import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
 
 from ckptfix.engines import flags
-from ckptfix.engines.base import BaseEngine
+from ckptfix.engines.case import Case
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.flags import EngineFlags
-from ckptfix.engines.interface import HOLD_MODULE, CheckpointTraits, Requirements, RuleDescription, Suspect
-from ckptfix.engines.kernel_sizes import HUMMING, MARLIN, NVFP4_GROUP
-from ckptfix.engines.sglang import memory
-from ckptfix.engines.sglang.flags import EP_SIZE, GRAMMAR, OVERRIDES, RUNNER
-from ckptfix.engines.sglang.profile import SglangProfile
-from ckptfix.engines.sglang.profiles import PROFILES
-from ckptfix.engines.sglang.rule import RELEASE
-from ckptfix.engines.sglang.runners import RUNNERS, TRITON
-from ckptfix.engines.sglang.server import SglangServer, expert_ranks
-from ckptfix.engines.sglang.settings import ALLOWS_LONG_CONTEXT
-from ckptfix.engines.sglang.sizes import FORCES_FP8_MARLIN
-from ckptfix.engines.sglang.trial import SglangTrial
-from ckptfix.models.architecture import Family
+from ckptfix.engines.engine import HOLD_MODULE, CheckpointTraits, Engine, Profile, Suspect
+from ckptfix.engines.memory import Budget, weight_bytes
+from ckptfix.engines.requirements import HUMMING, MARLIN, NVFP4_GROUP, Requirements
+from ckptfix.engines.rules import Rule
+from ckptfix.engines.settings import EngineSettings
+from ckptfix.engines.sglang import methods, runners, settings, sizes
+from ckptfix.engines.sglang.flags import (
+    COMMAND_LINE,
+    EP_SIZE,
+    OVERRIDES,
+    RELEASE,
+    RUNNER,
+    attention_replicas,
+    config_dtype,
+)
+from ckptfix.engines.sglang.memory import MEMORY_RULES, SglangBudget, held_bytes
+from ckptfix.engines.sglang.profiles import gpt_oss, nemotron_h
 from ckptfix.models.model import Model
 from ckptfix.remedies import Remedy, by_converting, by_verifying
+from ckptfix.storage.documents import Document, section
 
 _PLUGINS = "SGLANG_PLUGINS"
+_OBEYS_CACHE_LABEL = ("modelopt", "compressed-tensors")
+_PROFILES = {profile.family: profile for profile in (gpt_oss.PROFILE, nemotron_h.PROFILE)}
 
 
-class Sglang(BaseEngine):
-    """One release, for the families in `profiles/`. Their multimodal wrappers are not judged."""
+def _expert_parallel_size(deployment: Deployment) -> int:
+    """Return among how many ranks the experts are dealt out. SGLang's DP makes replicas, which share nothing."""
+    if flags.choice(deployment.engine_flags, "--moe-a2a-backend"):
+        return deployment.tp
+    return max(1, flags.count(deployment.engine_flags, EP_SIZE) or (deployment.tp if deployment.ep else 1))
+
+
+def _overridden_config(model: Model, deployment: Deployment) -> Document:
+    with suppress(ValueError, RecursionError):  # A rule reports that.
+        return model.config | section(json.loads(flags.value_of(deployment.engine_flags, OVERRIDES) or "{}"))
+    return model.config
+
+
+class Sglang(Engine):
+    """What `sglang serve` does with a checkpoint."""
 
     name = "sglang"
-    variables = (ALLOWS_LONG_CONTEXT, FORCES_FP8_MARLIN)
-    tokenizer_flag = "--tokenizer-path"
-    grammar = GRAMMAR
-    oldest = newest = RELEASE
-    backends = RUNNERS
-    kernel_flags = ("--attention-backend", "--fp4-gemm-backend", "--moe-a2a-backend")
-    weights_rule = memory.WEIGHTS
-    overrides_flag = OVERRIDES
-    default_port = 30000
-    unprobed_flags = ("--ssl-certfile", "--grpc-mode")
+    command_line = COMMAND_LINE
+    variables = (settings.ALLOWS_LONG_CONTEXT, sizes.FORCES_FP8_MARLIN)
+    releases = range(RELEASE, RELEASE + 1)
+    profiles = _PROFILES
+    backends = runners.RUNNERS
+    memory_rules = MEMORY_RULES
 
-    def supports(self, family: Family) -> bool:
-        return family.name in PROFILES and not family.is_inferred
+    def expert_ranks(self, deployment: Deployment) -> int:
+        return max(1, deployment.tp // _expert_parallel_size(deployment))
 
-    def _profile(self, model: Model) -> SglangProfile | None:
-        architecture = model.architecture
-        return (
-            PROFILES[architecture.family.name]
-            if self.supports(architecture.family) and not architecture.wrapper
-            else None
+    def settings(self, model: Model, deployment: Deployment, profile: Profile) -> EngineSettings:
+        given = deployment.engine_flags
+        config = _overridden_config(model, deployment)
+        attention_ranks = max(1, deployment.tp // attention_replicas(deployment))
+        ranks = {"experts": self.expert_ranks(deployment), "latent": 1, "router": 1}
+        ranks |= dict.fromkeys(("attention", "mamba", "embedding"), attention_ranks)
+        if flags.choice(given, "--moe-a2a-backend") == "deepep":
+            ranks["shared experts"] = 1
+        declares_fp8_cache = model.kv_cache == "fp8" and model.dialect in _OBEYS_CACHE_LABEL
+        return EngineSettings(
+            model=model,
+            deployment=deployment,
+            loader=profile.loader,
+            release=RELEASE,
+            config=config,
+            ranks=ranks,
+            expert_parallel_size=_expert_parallel_size(deployment),
+            kv_cache_dtype=flags.choice(given, "--kv-cache-dtype") or ("fp8_e4m3" if declares_fp8_cache else None),
+            mamba_state_dtype=flags.choice(given, "--mamba-ssm-dtype") or str(config.get("mamba_ssm_dtype", "float32")),
+            asked_length=flags.count(given, "--context-length"),
+            default_length=2048,
         )
 
-    def trial(self, model: Model, deployment: Deployment) -> SglangTrial | None:
-        profile = self._profile(model)
-        return SglangTrial(model, deployment, profile) if profile else None
+    def rules(self, profile: Profile) -> tuple[Rule, ...]:
+        return (*settings.RULES, *methods.RULES, *profile.loading_rules, *runners.RULES, *sizes.RULES)
 
-    def requirements(self, family: Family, deployment: Deployment) -> Requirements:
-        profile = PROFILES[family.name]
+    def choose_kernel(self, experts: Case, profile: Profile) -> str | None:
+        return runners.choose_runner(experts, experts.deployment.moe_backend or profile.default_kernel(experts))
+
+    def reads_input_scales(self, experts: Case) -> bool:
+        return runners.reads_input_scales(experts)
+
+    def budget(self, settings: EngineSettings, cases: list[Case]) -> Budget:
+        return SglangBudget(settings, weight_bytes(settings, cases, held_bytes))
+
+    def requirements(self, profile: Profile, deployment: Deployment) -> Requirements:
         return Requirements(
             targets=profile.targets,
             marlin=MARLIN,
             humming=HUMMING,
             intermediate_ranks=1,
-            loads_quantized_lm_head=profile.takes_quantized_linears,
-            loads_modelopt_experts=profile.takes_quantized_linears,
+            loads_quantized_lm_head=profile.loader.takes_quantized_lm_head,
+            loads_modelopt_experts=profile.loader.takes_modelopt_experts,
             splits_zero_points=True,
             nvfp4_group=NVFP4_GROUP,
             nvfp4_width=MARLIN.tile,
@@ -76,23 +114,10 @@ class Sglang(BaseEngine):
             integer_row=MARLIN.tile,
         )
 
-    def expert_ranks(self, deployment: Deployment) -> int:
-        return expert_ranks(deployment)
-
-    def later_releases(self, deployment: Deployment) -> list[Deployment]:
-        return []
-
-    def settings_in(self, given: EngineFlags) -> dict[str, tuple[str, Any]]:
-        size = flags.count(given, EP_SIZE)
-        return super().settings_in(given) | {"ep": (EP_SIZE, None if size is None else size > 1)}
-
-    def runs_unasked_code(self, model: Model, deployment: Deployment) -> bool:
-        return False
-
     def needed_flags(self, model: Model, deployment: Deployment) -> Mapping[str, str | None]:
         tp = str(deployment.tp) if deployment.tp > 1 else None
         # Where the config has no dtype, or float32, SGLang takes float16. For MXFP4 it always takes bfloat16.
-        is_open = SglangServer(model, deployment).config_dtype in (None, "float32") and model.dialect != "mxfp4"
+        is_open = config_dtype(_overridden_config(model, deployment)) in (None, "float32") and model.dialect != "mxfp4"
         return {
             "--tp-size": tp,
             "--dp-size": str(deployment.dp) if deployment.dp > 1 else None,
@@ -101,18 +126,6 @@ class Sglang(BaseEngine):
             "--dtype": "bfloat16" if is_open else None,
         }
 
-    def suggested_flags(self, model: Model, deployment: Deployment) -> list[str]:
-        profile = self._profile(model)
-        if not (profile and model.architecture.expert_groups):  # A family's older, dense models write other formats.
-            return []
-        parsers = {"--reasoning-parser": profile.reasoning_parser, "--tool-call-parser": profile.tool_parser}
-        return [word for flag in parsers.items() if not flags.has(deployment.engine_flags, flag[0]) for word in flag]
-
-    def obstacle_to_probing(self, given: EngineFlags) -> str | None:
-        if flags.count(given, "--node-rank"):
-            return "only the node of rank 0 answers requests"
-        return super().obstacle_to_probing(given)
-
     def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:
         """Its own warm-up comes through the port, and would be held too. The probe warms it as well."""
         warmups = filter(None, (HOLD_MODULE, flags.value_of(deployment.engine_flags, "--warmups")))
@@ -120,20 +133,17 @@ class Sglang(BaseEngine):
         env = {_PLUGINS: f"{allowed},{HOLD_MODULE}"} if allowed else {}
         return ["--warmups", ",".join(warmups), "--skip-server-warmup"], env
 
-    def describe_rules(self) -> list[RuleDescription]:
-        rules = dict.fromkeys(rule for profile in PROFILES.values() for rule in profile.rules)
-        return [*(rule.describe() for rule in rules), *memory.DESCRIPTIONS]
-
     def likely_fault(self, traits: CheckpointTraits, deployment: Deployment, gpu_is_known: bool) -> Suspect:
-        profile = PROFILES.get(traits.family)
-        if profile and (suspect := profile.suspect(traits)):
+        may_be_blackwell = "nvfp4" in deployment.input_formats or not gpu_is_known
+        profile = self.profiles.get(traits.family)
+        if profile and (suspect := profile.suspect(traits, deployment, may_be_blackwell)):
             return suspect
-        if traits.worst_input_scale and (traits.fp8_inputs or "nvfp4" in deployment.input_formats or not gpu_is_known):
+        if traits.worst_input_scale and (traits.fp8_inputs or may_be_blackwell):
             cause = f"Likely cause: {traits.worst_input_scale} is too small, so a kernel that rounds its inputs clips."
-            return Suspect(cause, by_converting("Drop the input scales:", "--weight-only"))
+            return Suspect(cause, by_converting("Drop the input scales:", weight_only=True))
         remedy = by_verifying("Check that it serves this checkpoint. For known faults:")
         return Suspect("No fault that ckptfix knows for this kind of checkpoint fits.", remedy)
 
     def why_biases_are_dropped(self, traits: CheckpointTraits) -> Suspect:
-        remedy = Remedy(f"Serve with {RUNNER} {TRITON}.")
+        remedy = Remedy(f"Serve with {RUNNER} {runners.TRITON}.")
         return Suspect("SGLang's FlashInfer runners do that.", remedy, "source", "sglang-flashinfer-drops-biases")

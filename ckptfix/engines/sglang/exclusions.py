@@ -2,14 +2,14 @@
 
 from fnmatch import fnmatchcase
 
-from ckptfix.engines.sglang.rule import SglangCase
+from ckptfix.engines.case import Case
 from ckptfix.models.expressions import expressions_in
 from ckptfix.storage.documents import section, texts
 
 _PREFIX = "model."
 
 
-def as_in_sglang(name: str, case: SglangCase) -> str:
+def as_in_sglang(name: str, case: Case) -> str:
     """Return a module's name as SGLang has it. It renames a config's entries alike, unless they start with `re:`."""
     stored = f"{case.family.prefix}."
     return _PREFIX + name.removeprefix(stored) if name.startswith(stored) else name
@@ -21,7 +21,7 @@ def _is_listed(name: str, entries: list[str]) -> bool | None:
     return None if patterns is None else name in entries or any(pattern.match(name) for pattern in patterns)
 
 
-def misses_in_compressed_tensors(case: SglangCase) -> bool:
+def misses_in_compressed_tensors(case: Case) -> bool:
     """For experts, SGLang asks about a gate too, whether or not they have one, and needs one answer for all three."""
     if case.dialect != "compressed-tensors" or case.traits.kind in ("router", "embedding", "lm_head"):
         return False
@@ -38,7 +38,7 @@ def misses_in_compressed_tensors(case: SglangCase) -> bool:
     return False
 
 
-def misses_dense_experts(case: SglangCase) -> bool:
+def misses_dense_experts(case: Case) -> bool:
     """Under one ModelOpt format, only an entry that covers the whole block of experts excludes them."""
     if not case.experts or case.quantized or case.algorithm in ("", "MIXED_PRECISION"):
         return False

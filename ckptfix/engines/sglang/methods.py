@@ -1,9 +1,9 @@
 """The quantization methods and labels that SGLang refuses, whatever the family."""
 
-from ckptfix.engines.kernel_sizes import NVFP4_GROUP
+from ckptfix.engines.case import Case
 from ckptfix.engines.modules import module_classes
-from ckptfix.engines.rule import AT_METHOD, config_key, stored
-from ckptfix.engines.sglang.rule import SglangCase, SglangRule
+from ckptfix.engines.requirements import NVFP4_GROUP
+from ckptfix.engines.rules import AT_METHOD, Rule, config_key, stored
 from ckptfix.models.model import PLUGIN_DIALECTS
 
 MIXED = "MIXED_PRECISION"
@@ -12,84 +12,84 @@ _FIRST_GENERATION = {"FP8": 89, "MXFP8": 100}
 _AT_ALGORITHM = config_key("quant_algo")
 
 
-def has_nvfp4(case: SglangCase) -> bool:
+def has_nvfp4(case: Case) -> bool:
     """Whether any module of the model is NVFP4."""
     return any(modules.traits.format.name == "nvfp4" for modules in module_classes(case.model))
 
 
-def _is_unknown_method(case: SglangCase) -> bool:
+def _is_unknown_method(case: Case) -> bool:
     """SGLang has GPTQ only through Marlin, which takes symmetric weights."""
     is_asymmetric_gptq = case.method == "gptq" and case.asymmetric
     return case.dialect in PLUGIN_DIALECTS or case.method == "mixed_gptq" or is_asymmetric_gptq
 
 
-def _unread_kv_scales(case: SglangCase) -> list[str]:
+def _unread_kv_scales(case: Case) -> list[str]:
     return list(case.model.kv_scales) if case.is_attention and case.dialect in ("dense", "mxfp4") else []
 
 
 RULES = (
-    SglangRule(
+    Rule(
         "sglang-architectures-absent",
         "engine-cannot-load",
-        lambda c: c.is_once and not c.server.config.get("architectures"),
+        lambda c: c.is_whole_model and not c.settings.config.get("architectures"),
         "{engine} finds the model's class by the config's architectures, and there are none.",
-        known_from="loader",
+        run_on_cpu=True,
         where=config_key("architectures"),
         config_repair=lambda c: {"architectures": [c.family.model_class]},
     ),
-    SglangRule(
+    Rule(
         "sglang-unknown-method",
         "engine-cannot-load",
         lambda c: c.quantized and _is_unknown_method(c),
         "{engine} does not know this method: it has neither ckptfix's plugin, nor mixed_gptq, nor asymmetric GPTQ.",
-        known_from="loader",
+        run_on_cpu=True,
         where=AT_METHOD,
     ),
-    SglangRule(
+    Rule(
         "sglang-modelopt-algorithm",
         "engine-cannot-load",
         lambda c: c.quantized and c.dialect == "modelopt" and c.algorithm not in _ALGORITHMS,
         "Of ModelOpt's recipes, {engine} reads only NVFP4, FP8 by tensor, MXFP8 and mixtures with NVFP4.",
-        known_from="loader",
+        run_on_cpu=True,
         where=_AT_ALGORITHM,
     ),
-    SglangRule(
+    Rule(
         "sglang-mixture-without-nvfp4",
         "engine-cannot-load",
         lambda c: c.quantized and c.algorithm == MIXED and not has_nvfp4(c),
         "{engine} takes a MIXED_PRECISION checkpoint with no NVFP4 in it for another layout, W4AFP8.",
         where=_AT_ALGORITHM,
     ),
-    SglangRule(
+    Rule(
         "sglang-modelopt-needs-newer-gpu",
         "engine-cannot-load",
         lambda c: c.quantized and c.generation < _FIRST_GENERATION.get(c.algorithm, 0),
         "{engine} serves ModelOpt's FP8 only from sm_89, and its MXFP8 only from sm_100.",
-        known_from="loader",
+        run_on_cpu=True,
         where=_AT_ALGORITHM,
     ),
-    SglangRule(
+    Rule(
         "sglang-nvfp4-group-size",
         "engine-cannot-load",
         lambda c: c.format == "nvfp4" and c.group != NVFP4_GROUP,
         "Every NVFP4 kernel assumes groups of 16, and the scales are for another size.",
         where=stored("scales"),
     ),
-    SglangRule(
+    Rule(
         "sglang-fused-formats-differ",
         "engine-cannot-load",
         lambda c: not c.traits.uniform or (c.experts and c.traits.partly_dense),
         "Matrices that {engine} joins into one differ in their format, their group size or their symmetry.",
     ),
-    SglangRule(
+    Rule(
         "sglang-always-dense",
         "engine-cannot-load",
         lambda c: c.quantized and c.traits.kind in ("router", "embedding"),
         "{engine} builds this family's routers and its embedding dense.",
-        known_from="loader",
+        run_on_cpu=True,
         avoided_in_bf16=True,
     ),
-    SglangRule(
+    Rule(
         "sglang-kv-scales-skipped",
         "keys-skipped",
         lambda c: bool(_unread_kv_scales(c)),

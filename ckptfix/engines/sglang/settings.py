@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from ckptfix.engines.rule import config_key
+from ckptfix.engines.case import Case
+from ckptfix.engines.rules import Rule, config_key
+from ckptfix.engines.sglang.flags import attention_backends, attention_replicas, refused_flags
 from ckptfix.engines.sglang.memory import STATES_OF_A_REQUEST
-from ckptfix.engines.sglang.refusals import refused_flags
-from ckptfix.engines.sglang.rule import SglangCase, SglangRule
 from ckptfix.engines.workaround import Workaround, dropping, setting
 
 ALLOWS_LONG_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
@@ -21,56 +21,56 @@ _OTHER_READINGS = {
 }
 
 
-def _replaces_method(case: SglangCase) -> bool:
-    asked = case.server.choice("--quantization")
+def _replaces_method(case: Case) -> bool:
+    asked = case.settings.choice("--quantization")
     if case.dialect == "dense":
         return asked not in (None, "unquant")
     return asked in ("humming", *_OTHER_READINGS.get(case.method, ()))
 
 
-def _contradicts_method(case: SglangCase) -> bool:
+def _contradicts_method(case: Case) -> bool:
     """For ModelOpt, SGLang puts its own name in place of the user's."""
-    is_its_name = case.server.choice("--quantization") in (None, case.method, *_OTHER_NAMES.get(case.method, ()))
+    is_its_name = case.settings.choice("--quantization") in (None, case.method, *_OTHER_NAMES.get(case.method, ()))
     return not (is_its_name or case.dialect in ("dense", "modelopt") or _replaces_method(case))
 
 
-def _without_quantization(case: SglangCase) -> Workaround | None:
+def _without_quantization(case: Case) -> Workaround | None:
     """No value of that flag overrules one in a config file."""
     is_in_file = any(flag.name == "--quantization" and not flag.words for flag in case.deployment.engine_flags)
     return None if is_in_file else dropping("--quantization")
 
 
-def _exceeds_model_length(case: SglangCase) -> bool:
-    server = case.server
-    is_allowed = server.is_on(ALLOWS_LONG_CONTEXT) or any(
-        server.config.get(key) != case.model.config.get(key) for key in ("rope_scaling", "rope_parameters")
+def _exceeds_model_length(case: Case) -> bool:
+    settings = case.settings
+    is_allowed = settings.is_on(ALLOWS_LONG_CONTEXT) or any(
+        settings.config.get(key) != case.model.config.get(key) for key in ("rope_scaling", "rope_parameters")
     )
-    return case.is_once and not is_allowed and server.context_length > (server.longest_context or 0) > 0
+    return case.is_whole_model and not is_allowed and settings.context_length > (settings.longest_context or 0) > 0
 
 
-def _has_too_few_states(case: SglangCase) -> bool:
-    is_few = case.server.count("--max-mamba-cache-size") in range(STATES_OF_A_REQUEST)
-    return case.traits.role == "in_proj" and is_few and not case.server.has("--disable-radix-cache")
+def _has_too_few_states(case: Case) -> bool:
+    is_few = case.settings.count("--max-mamba-cache-size") in range(STATES_OF_A_REQUEST)
+    return case.traits.role == "in_proj" and is_few and not case.settings.has("--disable-radix-cache")
 
 
-def on_triton_attention(case: SglangCase) -> Workaround:
+def on_triton_attention(case: Case) -> Workaround:
     """Return the workaround that puts Triton in the place of each attention backend that the command names."""
-    return Workaround(dict.fromkeys(case.server.attention_backends(), "triton"))
+    return Workaround(dict.fromkeys(attention_backends(case.deployment), "triton"))
 
 
-def parser_rule(name: str, parsers: Mapping[str, str]) -> SglangRule:
+def parser_rule(name: str, parsers: Mapping[str, str]) -> Rule:
     """Return a family's rule for the parsers that have other names in vLLM, given SGLang's name for each."""
 
-    def corrections(case: SglangCase) -> dict[str, str]:
-        given = {flag: case.server.choice(flag) or "" for flag in ("--reasoning-parser", "--tool-call-parser")}
-        return {flag: parsers[parser] for flag, parser in given.items() if case.is_once and parser in parsers}
+    def corrections(case: Case) -> dict[str, str]:
+        given = {flag: case.settings.choice(flag) or "" for flag in ("--reasoning-parser", "--tool-call-parser")}
+        return {flag: parsers[parser] for flag, parser in given.items() if case.is_whole_model and parser in parsers}
 
-    return SglangRule(
+    return Rule(
         name,
         "flag-conflict",
         lambda case: bool(corrections(case)),
         "That is vLLM's name for the parser, at which {engine} stops.",
-        known_from="loader",
+        run_on_cpu=True,
         where=lambda case: list(corrections(case)),
         workaround=lambda case: Workaround(corrections(case)),
         fix=f"SGLang calls it {' or '.join(dict.fromkeys(parsers.values()))}.",
@@ -78,102 +78,102 @@ def parser_rule(name: str, parsers: Mapping[str, str]) -> SglangRule:
 
 
 RULES = (
-    SglangRule(
+    Rule(
         "sglang-flag-refused",
         "flag-conflict",
-        lambda c: c.is_once and any(refused_flags(c.deployment)),
+        lambda c: c.is_whole_model and any(refused_flags(c.deployment)),
         "{engine} stops at these flags, which are misspelled, are vLLM's, or were removed.",
-        known_from="loader",
+        run_on_cpu=True,
         where=lambda c: list(refused_flags(c.deployment)),
         fix="Give SGLang's own flags in their place.",
     ),
-    SglangRule(
+    Rule(
         "sglang-no-bfloat16",
         "engine-cannot-load",
-        lambda c: c.is_once and c.deployment.sm < 80,
+        lambda c: c.is_whole_model and c.deployment.sm < 80,
         "GPUs older than sm_80 have no bfloat16, which these models are served in.",
         where=config_key("--gpu"),
         fix="Serve on an A100 or later.",
     ),
-    SglangRule(
+    Rule(
         "sglang-dtype-refused",
         "flag-conflict",
-        lambda c: c.quantized and c.dialect != "mxfp4" and c.server.asked_dtype == "float32",
+        lambda c: c.quantized and c.dialect != "mxfp4" and c.settings.asked_dtype == "float32",
         "{engine} does not serve this quantized layout in float32, and stops at start-up.",
-        known_from="loader",
+        run_on_cpu=True,
         where=config_key("--dtype"),
         workaround=setting("--dtype", "bfloat16"),
     ),
-    SglangRule(
+    Rule(
         "sglang-quantization-mismatch",
         "flag-conflict",
-        lambda c: c.is_once and _contradicts_method(c),
+        lambda c: c.is_whole_model and _contradicts_method(c),
         "--quantization does not name this checkpoint's method, so {engine} stops at start-up.",
-        known_from="loader",
+        run_on_cpu=True,
         where=_AT_QUANTIZATION,
         workaround=_without_quantization,
         fix="It needs no such flag.",
     ),
-    SglangRule(
+    Rule(
         "sglang-quantization-not-judged",
         "engine-fault",
-        lambda c: c.is_once and _replaces_method(c),
+        lambda c: c.is_whole_model and _replaces_method(c),
         "--quantization makes {engine} quantize or read the weights in a way that ckptfix has not judged.",
         where=_AT_QUANTIZATION,
         severity="warning",
         fix="Leave it out, or check the server with ckptfix probe.",
     ),
-    SglangRule(
+    Rule(
         "sglang-cache-name-refused",
         "flag-conflict",
-        lambda c: c.is_once and c.server.kv_cache_dtype in _CACHES_OF_VLLM,
+        lambda c: c.is_whole_model and c.settings.kv_cache_dtype in _CACHES_OF_VLLM,
         "That --kv-cache-dtype is vLLM's spelling, at which {engine} stops.",
-        known_from="loader",
+        run_on_cpu=True,
         where=_AT_CACHE,
-        workaround=lambda c: setting("--kv-cache-dtype", _CACHES_OF_VLLM[c.server.kv_cache_dtype or ""]),
+        workaround=lambda c: setting("--kv-cache-dtype", _CACHES_OF_VLLM[c.settings.kv_cache_dtype or ""]),
         fix="SGLang has auto, bfloat16, fp8_e4m3 and fp8_e5m2.",
     ),
-    SglangRule(
+    Rule(
         "sglang-cache-not-judged",
         "engine-fault",
-        lambda c: c.is_attention and c.server.kv_cache_dtype not in (*_JUDGED_CACHES, *_CACHES_OF_VLLM),
+        lambda c: c.is_attention and c.settings.kv_cache_dtype not in (*_JUDGED_CACHES, *_CACHES_OF_VLLM),
         "ckptfix has not judged this --kv-cache-dtype.",
         where=_AT_CACHE,
         severity="warning",
         fix="Check the server with ckptfix probe.",
     ),
-    SglangRule(
+    Rule(
         "sglang-longer-than-model",
         "flag-conflict",
         _exceeds_model_length,
-        "--context-length is over the model's max_position_embeddings, {c.server.longest_context:,}, so {engine} "
+        "--context-length is over the model's max_position_embeddings, {c.settings.longest_context:,}, so {engine} "
         "stops at start-up.",
         summary="SGLang refuses a --context-length over the model's max_position_embeddings.",
-        known_from="loader",
+        run_on_cpu=True,
         where=config_key("--context-length"),
-        workaround=lambda c: setting("--context-length", c.server.longest_context),
+        workaround=lambda c: setting("--context-length", c.settings.longest_context),
         fix=f"{ALLOWS_LONG_CONTEXT}=1 lifts the limit, for a model that was trained for more.",
     ),
-    SglangRule(
+    Rule(
         "sglang-replicas-with-attention-dp",
         "flag-conflict",
-        lambda c: c.is_once and c.deployment.dp > 1 and c.server.attention_replicas > 1,
+        lambda c: c.is_whole_model and c.deployment.dp > 1 and attention_replicas(c.deployment) > 1,
         "{engine} takes --dp-size or --attn-dp-size, and not both.",
-        known_from="loader",
+        run_on_cpu=True,
         where=config_key("--dp-size", "--attn-dp-size"),
         fix="Leave one out.",
     ),
-    SglangRule(
+    Rule(
         "sglang-attention-needs-hopper",
         "flag-conflict",
-        lambda c: c.is_attention and c.generation < 90 and "trtllm_mha" in c.server.attention_backends().values(),
+        lambda c: c.is_attention and c.generation < 90 and "trtllm_mha" in attention_backends(c.deployment).values(),
         "{engine} has trtllm_mha only from sm_90.",
-        known_from="loader",
-        where=lambda c: list(c.server.attention_backends()),
+        run_on_cpu=True,
+        where=lambda c: list(attention_backends(c.deployment)),
         workaround=on_triton_attention,
         fix="With none named, SGLang chooses one that suits the GPU.",
     ),
-    SglangRule(
+    Rule(
         "sglang-too-few-mamba-states",
         "flag-conflict",
         _has_too_few_states,

@@ -2,19 +2,19 @@
 
 from math import lcm
 
-from ckptfix.engines.kernel_sizes import MARLIN
-from ckptfix.engines.rule import PADDABLE, config_key, size_key
-from ckptfix.engines.sglang.flags import EP_SIZE
-from ckptfix.engines.sglang.rule import SglangCase, SglangRule
+from ckptfix.engines.case import Case
+from ckptfix.engines.requirements import MARLIN
+from ckptfix.engines.rules import PADDABLE, Rule, config_key, size_key
+from ckptfix.engines.sglang.flags import EP_SIZE, MEASURED, attention_replicas
 from ckptfix.engines.sglang.runners import MARLIN_RUNNER, TRTLLM
 from ckptfix.remedies import by_converting
 
 FORCES_FP8_MARLIN = "SGLANG_FORCE_FP8_MARLIN"
 _OTHER_TP = "Choose another --tp. With CKPTFIX_SGLANG set, ckptfix inspect lists those that work."
-_PAD = by_converting("Run ckptfix convert with the same --tp, which pads:", without=("--to",))
+_PAD = by_converting("Run ckptfix convert with the same --tp, which pads:", to=None)
 
 
-def _uneven_heads(case: SglangCase) -> list[str]:
+def _uneven_heads(case: Case) -> list[str]:
     """Ranks can share a key and value head."""
     if case.traits.role == "in_proj":
         return ["mamba_num_heads"] if case.number("mamba_num_heads") % case.ranks else []
@@ -26,19 +26,19 @@ def _uneven_heads(case: SglangCase) -> list[str]:
     return [*uneven, "num_key_value_heads"] if keys % case.ranks and case.ranks % keys else uneven
 
 
-def _uneven_mamba_groups(case: SglangCase) -> bool:
+def _uneven_mamba_groups(case: Case) -> bool:
     if case.traits.role != "in_proj":
         return False
     groups = case.number("n_groups", 8)
     return groups % case.ranks != 0 and not (groups == 1 and case.dialect == "dense")
 
 
-def _uneven_parts_of_tp(case: SglangCase) -> list[str]:
-    sizes = {EP_SIZE: case.server.expert_parallel_size, "--attn-dp-size": case.server.attention_replicas}
-    return [flag for flag, size in sizes.items() if case.is_once and case.deployment.tp % size]
+def _uneven_parts_of_tp(case: Case) -> list[str]:
+    sizes = {EP_SIZE: case.settings.expert_parallel_size, "--attn-dp-size": attention_replicas(case.deployment)}
+    return [flag for flag, size in sizes.items() if case.is_whole_model and case.deployment.tp % size]
 
 
-def _cuts_group(case: SglangCase) -> bool:
+def _cuts_group(case: Case) -> bool:
     """MXFP4 is handed out in whole groups. For TRTLLM, each share is rounded up to 128 before the weights are cut."""
     if not case.quantized or case.dialect == "mxfp4" or not (case.experts or case.splits_inputs):
         return False
@@ -46,38 +46,40 @@ def _cuts_group(case: SglangCase) -> bool:
     return case.split_size % multiple != 0 if case.kernel == TRTLLM else not case.share_is_multiple_of(multiple)
 
 
-def _marlin_width(case: SglangCase) -> int:
+def _marlin_width(case: Case) -> int:
     """Return what the experts' width must be a multiple of. For all but one layout, SGLang pads their shares itself."""
     if case.kernel != MARLIN_RUNNER or case.format not in ("nvfp4", "mxfp4"):
         return 1
     return MARLIN.wide_tile if case.dialect == "compressed-tensors" else MARLIN.tile
 
 
-def runs_fp8_on_marlin(case: SglangCase) -> bool:
+def runs_fp8_on_marlin(case: Case) -> bool:
     """Whether these are FP8 linear layers that get Marlin, which rounds no inputs."""
-    return case.format == "fp8" and not case.experts and (case.generation == 80 or case.server.is_on(FORCES_FP8_MARLIN))
+    return (
+        case.format == "fp8" and not case.experts and (case.generation == 80 or case.settings.is_on(FORCES_FP8_MARLIN))
+    )
 
 
-def _integer_linear_unfit(case: SglangCase) -> bool:
+def _integer_linear_unfit(case: Case) -> bool:
     if case.experts or not case.integer or case.dialect != "compressed-tensors":
         return False
     return case.local_shape[1] % MARLIN.tile != 0 or not (case.traits.per_channel or case.group in MARLIN.groups)
 
 
 RULES = (
-    SglangRule(
+    Rule(
         "sglang-stages-without-layers",
         "parallel-impossible",
         lambda c: (
-            c.is_once
-            and c.server.stages > len({part.name.rpartition(".")[0] for part in c.model.architecture.sublayers})
+            c.is_whole_model
+            and c.settings.stages > len({part.name.rpartition(".")[0] for part in c.model.architecture.sublayers})
         ),
         "There are more pipeline stages than layers.",
-        known_from="loader",
+        run_on_cpu=True,
         where=config_key("--pp-size"),
         fix="Choose fewer.",
     ),
-    SglangRule(
+    Rule(
         "sglang-parts-of-tp",
         "parallel-impossible",
         lambda c: bool(_uneven_parts_of_tp(c)),
@@ -85,37 +87,37 @@ RULES = (
         where=_uneven_parts_of_tp,
         fix="Choose sizes that do.",
     ),
-    SglangRule(
+    Rule(
         "sglang-heads-uneven",
         "parallel-impossible",
         lambda c: bool(_uneven_heads(c)),
         "The heads do not divide among {c.ranks} ranks.",
         summary="The heads of attention or of Mamba do not divide among the ranks.",
-        known_from="loader",
+        run_on_cpu=True,
         where=_uneven_heads,
         fix=_OTHER_TP,
     ),
-    SglangRule(
+    Rule(
         "sglang-mamba-groups-uneven",
         "parallel-impossible",
         _uneven_mamba_groups,
         "The Mamba groups do not divide among {c.ranks} ranks.",
         summary="The Mamba groups do not divide among the ranks. Only a dense model's ranks can share a single one.",
-        known_from="loader",
+        run_on_cpu=True,
         where=config_key("n_groups"),
         fix=_OTHER_TP,
     ),
-    SglangRule(
+    Rule(
         "sglang-experts-uneven",
         "parallel-impossible",
-        lambda c: c.experts and c.number(c.family.expert_count_key) % c.server.expert_parallel_size != 0,
-        "The experts do not divide among {c.server.expert_parallel_size} ranks.",
+        lambda c: c.experts and c.number(c.family.expert_count_key) % c.settings.expert_parallel_size != 0,
+        "The experts do not divide among {c.settings.expert_parallel_size} ranks.",
         summary="The experts do not divide among the ranks of EP.",
-        known_from="loader",
+        run_on_cpu=True,
         where=lambda c: [c.family.expert_count_key],
         fix=_OTHER_TP,
     ),
-    SglangRule(
+    Rule(
         "sglang-intermediate-uneven",
         "kernel-size",
         lambda c: c.traits.kind in PADDABLE and not c.share_is_multiple_of(1),
@@ -123,7 +125,7 @@ RULES = (
         summary="An intermediate size does not divide among the ranks.",
         where=size_key,
     ),
-    SglangRule(
+    Rule(
         "sglang-group-cut",
         "kernel-size",
         _cuts_group,
@@ -133,7 +135,7 @@ RULES = (
         fix=_PAD,
         avoided_in_bf16=True,
     ),
-    SglangRule(
+    Rule(
         "sglang-marlin-expert-width",
         "kernel-size",
         lambda c: c.traits.columns % _marlin_width(c) != 0,
@@ -141,18 +143,18 @@ RULES = (
         where=config_key("hidden_size"),
         fix=_PAD,
     ),
-    SglangRule(
+    Rule(
         "sglang-marlin-expert-share",
         "kernel-size",
         lambda c: _marlin_width(c) == MARLIN.wide_tile and not c.share_is_multiple_of(MARLIN.tile),
         "In compressed-tensors, Marlin needs each rank's intermediate size to be a multiple of 64; it is "
         "{c.local_shape[0]}.",
         summary="In compressed-tensors, Marlin needs each rank's intermediate size to be a multiple of 64.",
-        known_from="gpu",
+        measured=MEASURED,
         where=size_key,
-        fix=by_converting("ModelOpt's layout has no such limit:", without=("--to",)),
+        fix=by_converting("ModelOpt's layout has no such limit:", to=None),
     ),
-    SglangRule(
+    Rule(
         "sglang-marlin-fp8-tiles",
         "kernel-size",
         lambda c: runs_fp8_on_marlin(c) and not MARLIN.takes(*c.local_shape),
@@ -160,10 +162,10 @@ RULES = (
         "of 64, one of them of 128.",
         summary=f"Before sm_89, and under {FORCES_FP8_MARLIN}, FP8 linear layers run on Marlin, which needs multiples "
         "of 64 on both sides, and of 128 on one.",
-        known_from="gpu",
+        measured=MEASURED,
         avoided_in_bf16=True,
     ),
-    SglangRule(
+    Rule(
         "sglang-integer-linear-unfit",
         "kernel-size",
         _integer_linear_unfit,

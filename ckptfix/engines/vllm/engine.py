@@ -1,114 +1,173 @@
-"""vLLM behind the engine interface."""
+"""vLLM, for the releases in `releases.py` and the families in `profiles/`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from math import lcm
 
 from ckptfix.engines import flags
-from ckptfix.engines.base import BaseEngine
+from ckptfix.engines.case import Case
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.interface import HOLD_MODULE, CheckpointTraits, Requirements, RuleDescription, Suspect
-from ckptfix.engines.vllm import fitting, suspects
-from ckptfix.engines.vllm.flags import GRAMMAR
-from ckptfix.engines.vllm.kernels import BACKENDS
-from ckptfix.engines.vllm.linear_kernels import DISABLED_KERNELS
-from ckptfix.engines.vllm.profile import Profile
-from ckptfix.engines.vllm.profiles import PROFILES
-from ckptfix.engines.vllm.releases import NEWEST, OLDEST, nearest_release, since
-from ckptfix.engines.vllm.requirements import requirements_of
-from ckptfix.engines.vllm.server import declared_cache_flag
-from ckptfix.engines.vllm.settings import ALLOWS_LONG_CONTEXT, PLUGINS
-from ckptfix.engines.vllm.trial import VllmTrial
-from ckptfix.models.architecture import Family
+from ckptfix.engines.engine import HOLD_MODULE, CheckpointTraits, Engine, Profile, Suspect
+from ckptfix.engines.memory import Budget, weight_bytes
+from ckptfix.engines.requirements import HUMMING, MARLIN, NVFP4_GROUP, Requirements
+from ckptfix.engines.rules import Rule
+from ckptfix.engines.settings import EngineSettings
+from ckptfix.engines.vllm import formats, kernels, linear_kernels, loading, settings, sizes
+from ckptfix.engines.vllm.flags import CHOSEN_BY_VLLM, COMMAND_LINE
+from ckptfix.engines.vllm.footprint import held_bytes
+from ckptfix.engines.vllm.memory import MEMORY_RULES, VllmBudget
+from ckptfix.engines.vllm.profiles import gpt_oss, nemotron_h
+from ckptfix.engines.vllm.releases import EVERY_RELEASE, FIRST_TO_PAD_SHARES, FIRST_WITH_QUANTIZED_LM_HEAD
+from ckptfix.formats.schemes import Mxfp4
 from ckptfix.models.model import Model
+from ckptfix.remedies import Remedy, by_converting, by_verifying
 
-_DEFAULT_LOGPROBS = 20
 _RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"
+_FIRST_TO_HEED_CACHE_FLAG = 25
+_PROFILES = {profile.family: profile for profile in (gpt_oss.PROFILE, nemotron_h.PROFILE)}
 
 
-class Vllm(BaseEngine):
-    """The releases in `releases.py`, for the families in `profiles/`."""
+class Vllm(Engine):
+    """What `vllm serve` does with a checkpoint."""
 
     name = "vllm"
-    variables = (DISABLED_KERNELS, PLUGINS, ALLOWS_LONG_CONTEXT)
-    tokenizer_flag = "--tokenizer"
-    grammar = GRAMMAR
-    oldest, newest = (0, OLDEST), (0, NEWEST)
-    backends = BACKENDS
-    kernel_flags = ("--attention-backend", "--linear-backend", "--all2all-backend")
-    weights_rule = fitting.WEIGHTS
-    overrides_flag = "--hf-overrides"
-    key_variable = "VLLM_API_KEY"
-    default_port = 8000
-    unprobed_flags = ("--uds", "--ssl-certfile", "--headless", "--grpc")
+    command_line = COMMAND_LINE
+    variables = (linear_kernels.DISABLED_KERNELS, settings.PLUGINS, settings.ALLOWS_LONG_CONTEXT)
+    releases = EVERY_RELEASE
+    profiles = _PROFILES
+    backends = kernels.BACKENDS
+    memory_rules = MEMORY_RULES
 
-    def supports(self, family: Family) -> bool:
-        return family.name in PROFILES and not family.is_inferred
+    def settings(self, model: Model, deployment: Deployment, profile: Profile) -> EngineSettings:
+        given = deployment.engine_flags
+        ranks = {"experts": deployment.expert_ranks, "latent": 1, "router": 1, "tower": 1}
+        if deployment.exchanges_tokens:
+            ranks["shared experts"] = 1
+        declared_cache = settings.declared_cache_flag(profile.loader, model, deployment)
+        declared_state = str(model.config.get("mamba_ssm_cache_dtype", "float32"))
+        length = flags.count(given, "--max-model-len")
+        return EngineSettings(
+            model=model,
+            deployment=deployment,
+            loader=profile.loader,
+            release=self.nearest_release(deployment),
+            config=model.config,
+            ranks=ranks,
+            expert_parallel_size=deployment.gpus if deployment.ep else 1,
+            kv_cache_dtype=flags.choice(given, "--kv-cache-dtype") or declared_cache,
+            mamba_state_dtype=flags.choice(given, "--mamba-ssm-cache-dtype") or declared_state,
+            asked_length=None if length == CHOSEN_BY_VLLM else length,
+            default_length=4096,
+        )
 
-    def _profile(self, model: Model) -> Profile | None:
-        family, wrapper = model.architecture.family, model.architecture.wrapper
-        profile = PROFILES[family.name] if self.supports(family) else None
-        return None if profile and wrapper and wrapper.model_class not in profile.wrappers else profile
+    def rules(self, profile: Profile) -> tuple[Rule, ...]:
+        return (
+            *loading.PLUGIN,
+            *profile.loading_rules,
+            *settings.RULES,
+            *formats.RULES,
+            *loading.MODELOPT,
+            *loading.GPTQ_AND_COMPRESSED_TENSORS,
+            *loading.ANY_LAYOUT,
+            *sizes.RULES,
+            *kernels.KERNEL_CHOICE,
+            *profile.kernel_rules,
+            *kernels.KERNEL_FAULTS,
+            *linear_kernels.RULES,
+        )
 
-    def trial(self, model: Model, deployment: Deployment) -> VllmTrial | None:
-        profile = self._profile(model)
-        return VllmTrial(model, deployment, profile) if profile else None
+    def choose_kernel(self, experts: Case, profile: Profile) -> str | None:
+        return kernels.choose_kernel(experts)
 
-    def requirements(self, family: Family, deployment: Deployment) -> Requirements:
-        return requirements_of(PROFILES[family.name].loader, deployment)
+    def reads_input_scales(self, experts: Case) -> bool:
+        return kernels.quantizes_activations(experts)
 
-    def expert_ranks(self, deployment: Deployment) -> int:
-        return deployment.expert_ranks
+    def budget(self, settings: EngineSettings, cases: list[Case]) -> Budget:
+        return VllmBudget(settings, weight_bytes(settings, cases, held_bytes))
 
-    def later_releases(self, deployment: Deployment) -> list[Deployment]:
-        later = since(nearest_release(deployment) + 1) if deployment.has_engine else ()
-        return [deployment.on_engine(self.name, f"0.{release}.0") for release in later]
+    def harmless_codes(self, settings: EngineSettings, profile: Profile) -> Iterator[str]:
+        if settings.asked_dtype:
+            yield "dtype-float16"
+        if settings.release >= _FIRST_TO_HEED_CACHE_FLAG:
+            yield from super().harmless_codes(settings, profile)
 
-    def runs_unasked_code(self, model: Model, deployment: Deployment) -> bool:
-        profile, is_asked = self._profile(model), flags.has(deployment.engine_flags, "--trust-remote-code")
-        return profile is not None and profile.needs_remote_code(model.architecture) and not is_asked
+    def requirements(self, profile: Profile, deployment: Deployment) -> Requirements:
+        loader = profile.loader
+        release = self.nearest_release(deployment)
+        integer_shares = {group: lcm(MARLIN.tile, group) for group in MARLIN.groups}
+        if not loader.needs_marlin_for_integers:
+            integer_shares |= {group: HUMMING.tile for group in HUMMING.groups if group not in MARLIN.groups}
+        is_on_marlin = loader.needs_marlin_for_integers or deployment.moe_backend == "marlin"
+        return Requirements(
+            marlin=MARLIN,
+            humming=HUMMING,
+            intermediate_ranks=deployment.gpus if loader.divides_intermediate_under_ep else 1,
+            loads_quantized_lm_head=loader.takes_quantized_lm_head and release >= FIRST_WITH_QUANTIZED_LM_HEAD,
+            loads_modelopt_experts=loader.takes_modelopt_experts,
+            splits_zero_points=loader.splits_zero_points,
+            nvfp4_group=NVFP4_GROUP,
+            nvfp4_width=MARLIN.tile if loader.takes_modelopt_experts else NVFP4_GROUP,
+            mxfp4_width=Mxfp4.group_size,
+            modelopt_share=NVFP4_GROUP if release >= FIRST_TO_PAD_SHARES else MARLIN.tile,
+            integer_width=MARLIN.wide_tile if is_on_marlin else HUMMING.tile,
+            integer_shares=integer_shares,
+            integer_row=HUMMING.tile,
+        )
 
     def needed_flags(self, model: Model, deployment: Deployment) -> Mapping[str, str | None]:
-        names = GRAMMAR.setting_flags
+        names = COMMAND_LINE.setting_flags
         needed = {
             names["tp"]: str(deployment.tp) if deployment.tp > 1 else None,
             names["dp"]: str(deployment.dp) if deployment.dp > 1 else None,
             names["ep"]: flags.ON if deployment.ep else None,
             names["moe_backend"]: deployment.moe_backend,
         }
-        if profile := self._profile(model):
+        if profile := self.profile_of(model):
             is_float16 = "float16" in (model.config.get("dtype"), model.config.get("torch_dtype"))
             needed["--dtype"] = "bfloat16" if is_float16 and model.architecture.family.overflows_float16 else None
-            needed["--kv-cache-dtype"] = declared_cache_flag(profile.loader, model, deployment)
+            needed["--kv-cache-dtype"] = settings.declared_cache_flag(profile.loader, model, deployment)
             needed["--trust-remote-code"] = flags.ON if profile.needs_remote_code(model.architecture) else None
         return needed
-
-    def suggested_flags(self, model: Model, deployment: Deployment) -> list[str]:
-        profile, given, suggested = self._profile(model), deployment.engine_flags, []
-        if not (profile and model.architecture.expert_groups):  # A family's older, dense models write other formats.
-            return []
-        if not flags.has(given, "--reasoning-parser"):
-            suggested += ["--reasoning-parser", profile.reasoning_parser]
-        if not flags.has(given, "--tool-call-parser"):
-            suggested += ["--tool-call-parser", profile.tool_parser]
-            suggested += [] if flags.has(given, "--enable-auto-tool-choice") else ["--enable-auto-tool-choice"]
-        return suggested
-
-    def obstacle_to_probing(self, given: flags.EngineFlags) -> str | None:
-        if flags.count(given, "--max-logprobs") in range(_DEFAULT_LOGPROBS):
-            return f"it needs {_DEFAULT_LOGPROBS} log-probabilities for each token, and --max-logprobs allows fewer"
-        return super().obstacle_to_probing(given)
 
     def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:
         if os.environ.get(_RUST_FRONTEND) == "1":  # It takes no middleware, and the user has asked for it.
             return [], {}
         return ["--middleware", f"{HOLD_MODULE}.HoldClients"], {_RUST_FRONTEND: "0"}
 
-    def describe_rules(self) -> list[RuleDescription]:
-        rules = dict.fromkeys(rule for profile in PROFILES.values() for rule in profile.rules)
-        return [*(rule.describe() for rule in rules), *fitting.DESCRIPTIONS]
-
     def likely_fault(self, traits: CheckpointTraits, deployment: Deployment, gpu_is_known: bool) -> Suspect:
-        return suspects.likely_fault(traits, deployment, gpu_is_known)
+        may_be_blackwell = "nvfp4" in deployment.input_formats or not gpu_is_known
+        if traits.worst_input_scale and (
+            may_be_blackwell or traits.fp8_inputs or deployment.moe_backend == "emulation"
+        ):
+            cause = (
+                f"Likely cause: {traits.worst_input_scale} is too small, so a kernel that quantizes activations clips."
+            )
+            return Suspect(cause, by_converting("Drop the input scales:", weight_only=True))
+        if traits.dialect == "cutlass" and may_be_blackwell:
+            cause = (
+                "Likely cause, on Blackwell: the plugin's FlashInfer CUTLASS path, which has not been run on hardware."
+            )
+            return Suspect(cause, by_converting("Write a layout that runs on Marlin:", to="marlin"))
+        profile = self.profiles.get(traits.family)
+        if profile and (suspect := profile.suspect(traits, deployment, may_be_blackwell)):
+            return suspect
+        backend = "triton" if traits.expert_format == "dense" else "marlin"
+        other = f"--moe-backend {backend} and " if deployment.moe_backend != backend else ""
+        remedy = by_verifying(
+            f"Check that it serves this checkpoint, and try {other}--enforce-eager. For known faults:"
+        )
+        return Suspect("No fault that ckptfix knows for this kind of checkpoint fits.", remedy)
 
     def why_biases_are_dropped(self, traits: CheckpointTraits) -> Suspect:
-        return suspects.why_biases_are_dropped(traits)
+        if traits.expert_format.startswith("int") and traits.hidden_size % MARLIN.wide_tile:
+            cause = (
+                f"vLLM's Triton kernel does that, and gets integer experts whose hidden size "
+                f"({traits.hidden_size}) is not a multiple of {MARLIN.wide_tile}."
+            )
+            prose = "Serve with --moe-backend humming, or pad the hidden size for Marlin:"
+            return Suspect(cause, by_converting(prose, moe_backend=None), "measured", "vllm-triton-drops-biases")
+        if traits.expert_format.startswith("int"):
+            cause = "vLLM's Triton kernel does that, and so does FlashInfer's under VLLM_USE_FLASHINFER_MOE_INT4=1."
+            return Suspect(cause, Remedy("Serve with --moe-backend marlin."), "source", "vllm-triton-drops-biases")
+        remedy = by_converting("Write a layout whose kernel takes them:")
+        return Suspect("vLLM's own NVFP4 and FP8 kernels are given no biases.", remedy, "source")

@@ -1,11 +1,16 @@
 """The flags of `vllm serve`."""
 
-from ckptfix.engines.grammar import Grammar, as_count
+from ckptfix.engines.command_line import CommandLine, as_count
+from ckptfix.engines.rules import config_key
 from ckptfix.engines.workaround import Workaround, choosing_backend
 
 _SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
-GRAMMAR = Grammar(
+CHOSEN_BY_VLLM = -1
+"""As --max-model-len: the longest context that fits."""
+AT_BACKEND = config_key("--moe-backend")
+
+COMMAND_LINE = CommandLine(
     programs=(("vllm", "serve"),),
     model_flag="--model",
     setting_flags={
@@ -24,7 +29,7 @@ GRAMMAR = Grammar(
         *("--pipeline-parallel-size", "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"),
         *("--kv-cache-memory-bytes", "--max-logprobs", "--port"),
     ),
-    read_count=lambda text: -1 if text.lower() == "auto" else as_count(text, _SUFFIXES),
+    read_count=lambda text: CHOSEN_BY_VLLM if text.lower() == "auto" else as_count(text, _SUFFIXES),
     numbers=("--cpu-offload-gb",),
     shares=("--gpu-memory-utilization",),
     switches=(
@@ -49,6 +54,13 @@ GRAMMAR = Grammar(
         "-sc": "--speculative-config",
         "-ac": "--attention-config",
     },
+    kernel_flags=("--attention-backend", "--linear-backend", "--all2all-backend"),
+    tokenizer_flag="--tokenizer",
+    overrides_flag="--hf-overrides",
+    tool_switches=("--enable-auto-tool-choice",),
+    key_variable="VLLM_API_KEY",
+    default_port=8000,
+    unprobed_flags=("--uds", "--ssl-certfile", "--headless", "--grpc"),
     misspellings={"--tp": "-tp", "--dp": "-dp", "--ep": "-ep"},
     nested={
         ("--kernel-config", "moe_backend"): "--moe-backend",
@@ -60,4 +72,4 @@ GRAMMAR = Grammar(
 
 def on_backend(backend: str | None) -> Workaround:
     """Return the workaround that names the experts' kernel, or leaves it to vLLM."""
-    return choosing_backend(GRAMMAR.setting_flags["moe_backend"], backend)
+    return choosing_backend(COMMAND_LINE.setting_flags["moe_backend"], backend)

@@ -1,12 +1,18 @@
-"""Which MoE kernel vLLM chooses. The tables record what each release's own selection code answers for each GPU."""
+"""Which MoE kernel vLLM chooses, and the faults in that choice which any family can meet.
+
+The tables record what each release's own selection code answers for each GPU.
+"""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
+from ckptfix.engines.case import Case
 from ckptfix.engines.gpus import GENERATIONS
-from ckptfix.engines.kernel_sizes import MARLIN
-from ckptfix.engines.vllm.case import VllmCase
-from ckptfix.engines.vllm.releases import EVERY_RELEASE, before, since
+from ckptfix.engines.requirements import MARLIN
+from ckptfix.engines.rules import Rule, stored
+from ckptfix.engines.vllm.flags import AT_BACKEND, on_backend
+from ckptfix.engines.vllm.releases import EVERY_RELEASE, TRTLLM_WIDTH, before, since
+from ckptfix.remedies import by_converting
 
 BACKENDS = (
     *("marlin", "humming", "triton", "cutlass", "emulation"),
@@ -22,44 +28,44 @@ class Kernel:
     backend: str
     generations: Container[int] = GENERATIONS
     releases: Container[int] = EVERY_RELEASE
-    takes: Callable[[VllmCase], bool] = lambda case: True
+    takes: Callable[[Case], bool] = lambda case: True
     automatic: bool = True
     """False where it runs only when asked for."""
 
-    def fits(self, case: VllmCase) -> bool:
+    def fits(self, case: Case) -> bool:
         """Whether the kernel can run these experts."""
         return case.generation in self.generations and case.release in self.releases and self.takes(case)
 
 
-def _ungated(case: VllmCase) -> bool:
+def _ungated(case: Case) -> bool:
     return not case.family.is_gated
 
 
-def _without_dp(case: VllmCase) -> bool:
+def _without_dp(case: Case) -> bool:
     return case.deployment.dp == 1
 
 
-def _cutlass_takes_nvfp4(case: VllmCase) -> bool:
-    return case.release >= 32 or not case.exchanges_tokens
+def _cutlass_takes_nvfp4(case: Case) -> bool:
+    return case.release >= 32 or not case.deployment.exchanges_tokens
 
 
-def _trtllm_takes_fp8(case: VllmCase) -> bool:
-    splits_sequences = case.exchanges_tokens and case.deployment.tp > 1
+def _trtllm_takes_fp8(case: Case) -> bool:
+    splits_sequences = case.deployment.exchanges_tokens and case.deployment.tp > 1
     return _ungated(case) and not (splits_sequences and case.release >= 26)
 
 
-def _marlin_takes_integers(case: VllmCase) -> bool:
+def _marlin_takes_integers(case: Case) -> bool:
     multiple = case.group if case.release >= 25 else max(MARLIN.tile, case.group)
     sizes = case.traits.columns % MARLIN.wide_tile == 0 and case.share_is_multiple_of(multiple)
     zeros = not case.asymmetric or (case.format == "int4" and case.release >= 23)
     return sizes and zeros and (case.traits.per_channel or case.group in MARLIN.groups)
 
 
-def _humming_takes_integers(case: VllmCase) -> bool:
+def _humming_takes_integers(case: Case) -> bool:
     return not case.asymmetric and (case.release >= 29 or (case.format, case.group) != ("int4", 32))
 
 
-def _triton_takes_integers(case: VllmCase) -> bool:
+def _triton_takes_integers(case: Case) -> bool:
     only_a_fallback = case.release < 27 or case.dialect == "gptq"
     if only_a_fallback and _marlin_takes_integers(case):
         return False
@@ -130,7 +136,7 @@ KERNELS: dict[str, tuple[Kernel, ...]] = {
 }
 
 
-def _scheme(case: VllmCase) -> str:
+def _scheme(case: Case) -> str:
     if case.by_plugin:
         return "plugin"
     if case.quantized and case.dialect == "humming":
@@ -155,7 +161,7 @@ def _scheme(case: VllmCase) -> str:
     return "integer" if case.format.startswith("int") else case.format
 
 
-def _heeds_request(case: VllmCase, scheme: str) -> bool:
+def _heeds_request(case: Case, scheme: str) -> bool:
     if scheme == "dense":  # Dense layers of a partly quantized model let a backend for quantized ones pass.
         return case.release < {"humming": 25, "marlin": 33}.get(case.deployment.moe_backend or "", case.release + 1)
     if scheme == "integer":
@@ -163,7 +169,7 @@ def _heeds_request(case: VllmCase, scheme: str) -> bool:
     return scheme not in ("plugin", "humming method", "compressed-tensors mxfp4")
 
 
-def choose_kernel(case: VllmCase) -> str | None:
+def choose_kernel(case: Case) -> str | None:
     """Return the experts' kernel, or None where vLLM would find none, or not the one asked for."""
     scheme, wanted = _scheme(case), case.deployment.moe_backend
     kernels = [kernel for kernel in KERNELS[scheme] if kernel.fits(case)]
@@ -172,6 +178,65 @@ def choose_kernel(case: VllmCase) -> str | None:
     return next((kernel.backend for kernel in kernels if kernel.automatic), None)
 
 
-def quantizes_activations(case: VllmCase) -> bool:
+def is_padded_by_trtllm(case: Case) -> bool:
+    """Whether the kernel pads the experts' width at run time."""
+    return case.kernel == "flashinfer_trtllm" and case.traits.columns % TRTLLM_WIDTH != 0
+
+
+def quantizes_activations(case: Case) -> bool:
     """Whether the experts' kernel reads their input scales."""
     return _scheme(case) in ("nvfp4", "fp8") and case.kernel not in ("marlin", "humming", None)
+
+
+KERNEL_CHOICE = (
+    Rule(
+        "vllm-backend-unfit",
+        "engine-cannot-load",
+        lambda c: c.experts and c.kernel is None and c.deployment.moe_backend is not None,
+        "{engine} cannot run these {c.format} experts on --moe-backend {c.deployment.moe_backend}, given the GPU "
+        "({c.deployment.gpu}) and their size on a rank ({c.local_shape[0]} x {c.local_shape[1]}).",
+        where=AT_BACKEND,
+        fix=by_converting(
+            "ckptfix convert, with the same deployment and no --moe-backend, chooses a kernel that runs them.",
+            to=None,
+            moe_backend=None,
+        ),
+        workaround=on_backend(None),
+        summary="The MoE backend that was asked for cannot run these experts on this GPU.",
+    ),
+    Rule(
+        "vllm-no-asymmetric-kernel",
+        "engine-cannot-load",
+        lambda c: c.experts and c.kernel is None and c.deployment.moe_backend is None,
+        "{engine} has no kernel for these asymmetric {c.format} experts.",
+        summary="No kernel takes these asymmetric experts.",
+    ),
+    Rule(
+        "vllm-backend-not-judged",
+        "engine-fault",
+        lambda c: c.experts and c.kernel is not None and c.kernel not in BACKENDS,
+        "ckptfix knows nothing of --moe-backend {c.kernel}, and has not judged the experts' kernel.",
+        where=AT_BACKEND,
+        severity="warning",
+        fix="Check the server with ckptfix probe.",
+        summary="ckptfix knows nothing of this MoE backend, and has not judged the experts' kernel.",
+    ),
+)
+
+KERNEL_FAULTS = (
+    Rule(
+        "vllm-channel-scales-need-marlin",
+        "engine-fault",
+        lambda c: (
+            c.dialect == "compressed-tensors"
+            and c.integer
+            and c.traits.per_channel
+            and c.kernel in ("humming", "triton")
+        ),
+        "Only Marlin takes experts with one scale for each row; on {c.kernel}, vLLM stops at start-up.",
+        where=stored("scales"),
+        fix=by_converting("ckptfix convert regroups them exactly."),
+        workaround=on_backend("marlin"),
+        summary="Only Marlin takes experts with one scale for each row.",
+    ),
+)

@@ -1,8 +1,8 @@
 """Which kernel runs a quantized linear layer, where that decides whether it serves, and the faults of those kernels."""
 
-from ckptfix.engines.kernel_sizes import MARLIN
-from ckptfix.engines.vllm.case import VllmCase
-from ckptfix.engines.vllm.rule import VllmRule
+from ckptfix.engines.case import Case
+from ckptfix.engines.requirements import MARLIN
+from ckptfix.engines.rules import Rule
 from ckptfix.engines.workaround import Workaround
 from ckptfix.remedies import by_converting
 
@@ -19,24 +19,24 @@ _FIRST_WITH_HUMMING, _FIRST_TO_PREFER_HUMMING = 25, 32
 _HUMMING_ROWS = 8
 
 
-def fits_machete(case: VllmCase) -> bool:
+def fits_machete(case: Case) -> bool:
     """Whether Machete, which comes first on Hopper, takes this integer layer."""
     rows, columns = case.local_shape
     return case.generation == 90 and rows % 128 == 0 and columns % 64 == 0 and case.group in (1, 64, 128)
 
 
-def _disabled(case: VllmCase) -> list[str]:
+def _disabled(case: Case) -> list[str]:
     return [name for name in case.deployment.engine_env.get(DISABLED_KERNELS, "").split(",") if name]
 
 
-def _needs_humming(case: VllmCase) -> bool:
+def _needs_humming(case: Case) -> bool:
     """Whether no other kernel takes the layer."""
     return case.dialect == "humming" or (
         case.integer and not case.traits.per_channel and case.group not in MARLIN.groups
     )
 
 
-def runs_on_humming(case: VllmCase) -> bool:
+def runs_on_humming(case: Case) -> bool:
     """Whether vLLM gives this linear layer to Humming."""
     is_linear = case.quantized and not case.experts and case.traits.kind != "embedding"
     if not is_linear or case.by_plugin or case.release < _FIRST_WITH_HUMMING or case.format not in _HUMMING_CLASSES:
@@ -45,7 +45,7 @@ def runs_on_humming(case: VllmCase) -> bool:
         return True
     if _HUMMING_CLASSES[case.format] in _disabled(case):
         return False
-    if (asked := case.server.choice("--linear-backend")) in ("humming", "marlin"):
+    if (asked := case.settings.choice("--linear-backend")) in ("humming", "marlin"):
         return asked == "humming"
     if case.format == "fp8":  # Humming comes first for weights alone on any GPU, and after the FP8 kernels otherwise.
         return case.dialect == "compressed-tensors" and case.traits.activations is None
@@ -54,15 +54,15 @@ def runs_on_humming(case: VllmCase) -> bool:
     return case.generation == 90 and case.release >= _FIRST_TO_PREFER_HUMMING
 
 
-def _without_humming(case: VllmCase) -> Workaround | None:
+def _without_humming(case: Case) -> Workaround | None:
     if _needs_humming(case):
         return None
-    dropped = {"--linear-backend": None} if case.server.choice("--linear-backend") == "humming" else {}
+    dropped = {"--linear-backend": None} if case.settings.choice("--linear-backend") == "humming" else {}
     return Workaround(dropped, {DISABLED_KERNELS: ",".join([*_disabled(case), _HUMMING_CLASSES[case.format]])})
 
 
 RULES = (
-    VllmRule(
+    Rule(
         "vllm-humming-linear-rows",
         "kernel-size",
         lambda c: runs_on_humming(c) and c.local_shape[0] % _HUMMING_ROWS != 0,

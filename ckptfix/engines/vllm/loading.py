@@ -2,14 +2,12 @@
 
 from fnmatch import fnmatchcase
 
-from ckptfix.engines.kernel_sizes import NVFP4_GROUP
-from ckptfix.engines.rule import AT_METHOD, config_key, stored
-from ckptfix.engines.vllm.case import VllmCase
+from ckptfix.engines.case import Case
+from ckptfix.engines.requirements import NVFP4_GROUP
+from ckptfix.engines.rules import AT_METHOD, Rule, config_key, stored
 from ckptfix.engines.vllm.flags import on_backend
 from ckptfix.engines.vllm.kernels import quantizes_activations
-from ckptfix.engines.vllm.releases import before, since
-from ckptfix.engines.vllm.requirements import FIRST_WITH_PLUGIN, FIRST_WITH_QUANTIZED_LM_HEAD
-from ckptfix.engines.vllm.rule import UPGRADE, VllmRule
+from ckptfix.engines.vllm.releases import FIRST_WITH_PLUGIN, FIRST_WITH_QUANTIZED_LM_HEAD, UPGRADE, before, since
 from ckptfix.remedies import by_converting
 from ckptfix.storage.documents import section, texts
 
@@ -17,7 +15,7 @@ _ALGORITHM = config_key("quant_algo")
 _FIRST_ON_AMPERE = {"FP8": 27, "FP8_PER_CHANNEL_PER_TOKEN": 27, "FP8_PB_WO": 27, "MIXED_PRECISION": 24}
 
 
-def _borrows_shared_label(case: VllmCase) -> bool:
+def _borrows_shared_label(case: Case) -> bool:
     """Experts that `quantized_layers` omits take the label of any other module of their layer."""
     if not (case.experts and case.algorithm == "MIXED_PRECISION") or case.quantized:
         return False
@@ -30,7 +28,7 @@ def _borrows_shared_label(case: VllmCase) -> bool:
     )
 
 
-def _lists_experts_singly(case: VllmCase) -> bool:
+def _lists_experts_singly(case: Case) -> bool:
     """vLLM also asks about a third projection, which ungated experts lack, and needs one answer for all three."""
     if case.family.is_gated or not case.experts or case.dialect != "compressed-tensors":
         return False
@@ -44,18 +42,18 @@ def _lists_experts_singly(case: VllmCase) -> bool:
     return any(f"{expert_group}.0.up_proj" in listed for expert_group in case.module_class.modules)
 
 
-def _kv_scales(case: VllmCase) -> list[str]:
+def _kv_scales(case: Case) -> list[str]:
     return list(case.model.kv_scales) if case.traits.role == "qkv_proj" else []
 
 
-def _kv_scales_stop_load(case: VllmCase) -> bool:
+def _kv_scales_stop_load(case: Case) -> bool:
     if case.dialect == "dense":
         return not case.loader.skips_unknown_kv_scales or case.release >= 26
     return case.dialect == "mxfp4" and case.release < 25
 
 
 PLUGIN = (
-    VllmRule(
+    Rule(
         "vllm-plugin-absent",
         "plugin-missing",
         lambda c: c.by_plugin and c.deployment.no_plugin,
@@ -64,7 +62,7 @@ PLUGIN = (
         where=AT_METHOD,
         summary="The layout is one that the ckptfix plugin serves, and the deployment has no plugin.",
     ),
-    VllmRule(
+    Rule(
         "vllm-too-old-for-plugin",
         "engine-cannot-load",
         lambda c: c.by_plugin,
@@ -76,23 +74,23 @@ PLUGIN = (
 )
 
 MODELOPT = (
-    VllmRule(
+    Rule(
         "vllm-too-old-for-mixed-precision",
         "engine-cannot-load",
-        lambda c: c.algorithm == "MIXED_PRECISION" and c.is_once and c.deployment.release < (0, 17),
+        lambda c: c.algorithm == "MIXED_PRECISION" and c.is_whole_model and c.deployment.release < 17,
         "vLLM reads ModelOpt's MIXED_PRECISION from 0.17.",
         (20,),
         where=_ALGORITHM,
         fix=UPGRADE,
     ),
-    VllmRule(
+    Rule(
         "vllm-no-modelopt-mxfp4",
         "engine-cannot-load",
         lambda c: c.dialect == "modelopt" and c.format == "mxfp4",
         "vLLM has no method for ModelOpt's MXFP4.",
         where=_ALGORITHM,
     ),
-    VllmRule(
+    Rule(
         "vllm-nvfp4-group-size",
         "engine-cannot-load",
         lambda c: c.format == "nvfp4" and c.group != NVFP4_GROUP,
@@ -100,7 +98,7 @@ MODELOPT = (
         where=stored("scales"),
         summary="Every NVFP4 kernel assumes groups of 16, and the scales are for another size.",
     ),
-    VllmRule(
+    Rule(
         "vllm-too-old-for-weight-only",
         "engine-cannot-load",
         lambda c: c.dialect == "modelopt" and c.format == "nvfp4" and not c.traits.has_input_scale,
@@ -109,7 +107,7 @@ MODELOPT = (
         where=_ALGORITHM,
         fix=UPGRADE,
     ),
-    VllmRule(
+    Rule(
         "vllm-input-scales-unfilled",
         "parameters-unfilled",
         lambda c: c.experts and quantizes_activations(c) and not c.traits.has_input_scale,
@@ -117,14 +115,14 @@ MODELOPT = (
         workaround=on_backend("marlin"),
         summary="The experts' kernel reads input scales, and the checkpoint has none.",
     ),
-    VllmRule(
+    Rule(
         "vllm-weight-only-label-unread",
         "engine-cannot-load",
         lambda c: c.algorithm == "W4A16_NVFP4" and not c.model.quantization_config,
         "vLLM reads a weight-only ModelOpt label only from config.json, and there is none.",
         where=config_key("config.json", "quantization_config"),
     ),
-    VllmRule(
+    Rule(
         "vllm-modelopt-on-ampere",
         "engine-cannot-load",
         lambda c: c.generation == 80 and c.release < _FIRST_ON_AMPERE.get(c.algorithm, 0),
@@ -134,7 +132,7 @@ MODELOPT = (
         summary="vLLM refuses ModelOpt's FP8 before 0.27, and its MIXED_PRECISION before 0.24, on GPUs older than "
         "sm_89.",
     ),
-    VllmRule(
+    Rule(
         "vllm-dense-experts-not-excluded",
         "engine-cannot-load",
         _borrows_shared_label,
@@ -144,7 +142,7 @@ MODELOPT = (
 )
 
 GPTQ_AND_COMPRESSED_TENSORS = (
-    VllmRule(
+    Rule(
         "vllm-no-mixed-gptq",
         "engine-cannot-load",
         lambda c: c.method == "mixed_gptq",
@@ -152,20 +150,20 @@ GPTQ_AND_COMPRESSED_TENSORS = (
         measured=(25, 34, 35),
         where=AT_METHOD,
     ),
-    VllmRule(
+    Rule(
         "vllm-asymmetric-gptq",
         "engine-cannot-load",
         lambda c: c.dialect == "gptq" and c.asymmetric,
         "vLLM does not serve asymmetric GPTQ as bfloat16.",
         where=config_key("sym"),
     ),
-    VllmRule(
+    Rule(
         "vllm-dense-experts-under-gptq",
         "engine-cannot-load",
         lambda c: c.method == "gptq" and c.experts and not (c.quantized or c.model.quantization_config.get("dynamic")),
         "Under a GPTQ label, vLLM takes the experts to be quantized, and they are dense.",
     ),
-    VllmRule(
+    Rule(
         "vllm-act-order",
         "engine-cannot-load",
         lambda c: c.traits.act_order,
@@ -173,7 +171,7 @@ GPTQ_AND_COMPRESSED_TENSORS = (
         since(30),
         where=stored("group_of_column"),
     ),
-    VllmRule(
+    Rule(
         "vllm-room-for-gate",
         "parameters-unfilled",
         lambda c: (
@@ -185,22 +183,22 @@ GPTQ_AND_COMPRESSED_TENSORS = (
         "{engine} makes room for a gate projection, which these experts do not have.",
         before(28),
     ),
-    VllmRule(
+    Rule(
         "vllm-grouped-int8-experts",
         "engine-cannot-load",
         lambda c: c.experts and c.integer and c.format == "int8" and c.dialect == "compressed-tensors" and c.group > 1,
         "{engine} takes int8 experts only with one scale for each row.",
         (23, 24, 27, 28),
-        fix=by_converting("Use vLLM 0.29 or later, or run ckptfix convert with the same --vllm.", without=("--to",)),
+        fix=by_converting("Use vLLM 0.29 or later, or run ckptfix convert with the same --vllm.", to=None),
     ),
-    VllmRule(
+    Rule(
         "vllm-experts-listed-singly",
         "engine-cannot-load",
         _lists_experts_singly,
         "The config names experts one by one, and vLLM needs a name or pattern that covers their whole block.",
         where=config_key("config_groups", "ignore"),
     ),
-    VllmRule(
+    Rule(
         "vllm-dense-not-ignored",
         "engine-cannot-load",
         lambda c: (
@@ -214,7 +212,7 @@ GPTQ_AND_COMPRESSED_TENSORS = (
 )
 
 ANY_LAYOUT = (
-    VllmRule(
+    Rule(
         "vllm-no-bfloat16",
         "engine-cannot-load",
         lambda c: c.deployment.sm < 80,
@@ -222,25 +220,25 @@ ANY_LAYOUT = (
         where=config_key("--gpu"),
         fix="Serve on an A100 or later.",
     ),
-    VllmRule(
+    Rule(
         "vllm-fused-formats-differ",
         "engine-cannot-load",
         lambda c: not c.traits.uniform,
         "Matrices that vLLM joins into one differ in group size or symmetry.",
     ),
-    VllmRule(
+    Rule(
         "vllm-partly-dense-experts",
         "engine-cannot-load",
         lambda c: c.experts and c.traits.partly_dense,
         "vLLM gives all the experts of a layer one format, and some of these are dense.",
     ),
-    VllmRule(
+    Rule(
         "vllm-quantized-router",
         "engine-cannot-load",
         lambda c: c.traits.kind == "router" and c.quantized,
         "vLLM builds routers dense.",
     ),
-    VllmRule(
+    Rule(
         "vllm-too-old-for-lm-head",
         "engine-cannot-load",
         lambda c: c.loader.takes_quantized_lm_head and c.traits.kind == "lm_head" and c.quantized,
@@ -248,14 +246,14 @@ ANY_LAYOUT = (
         before(FIRST_WITH_QUANTIZED_LM_HEAD),
         fix=UPGRADE,
     ),
-    VllmRule(
+    Rule(
         "vllm-kv-scales-refused",
         "keys-skipped",
         lambda c: bool(_kv_scales(c)) and _kv_scales_stop_load(c),
         "This layout has no parameters for KV scales.",
         where=_kv_scales,
     ),
-    VllmRule(
+    Rule(
         "vllm-kv-scales-skipped",
         "keys-skipped",
         lambda c: bool(_kv_scales(c)) and c.dialect in ("dense", "mxfp4", "humming") and not _kv_scales_stop_load(c),

@@ -1,17 +1,19 @@
 """Faults in the flags of `vllm serve`, and in the settings that it takes from the config."""
 
+from ckptfix.engines.case import Case
+from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.gpus import AMD
-from ckptfix.engines.rule import AT_METHOD, config_key
-from ckptfix.engines.vllm.case import VllmCase
-from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH
-from ckptfix.engines.vllm.rule import VllmRule
-from ckptfix.engines.vllm.server import takes_fp8_cache
+from ckptfix.engines.rules import AT_METHOD, Rule, config_key
+from ckptfix.engines.settings import Loader
+from ckptfix.engines.vllm.releases import TRTLLM_WIDTH
 from ckptfix.engines.workaround import Workaround, dropping, setting
-from ckptfix.models.model import PLUGIN_DIALECTS
+from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.remedies import by_converting
 
 PLUGINS, ALLOWS_LONG_CONTEXT = "VLLM_PLUGINS", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 _PLUGIN_NAME = "ckptfix"
+_LOADS_KV_SCALES = ("modelopt", "compressed-tensors", "fp8", *PLUGIN_DIALECTS)
+_FIRST_SM_WITH_FP8 = 89
 _PROBE = "Check the server with ckptfix probe."
 _IN_BFLOAT16 = setting("--dtype", "bfloat16")
 _WITHOUT_EXCHANGE = dropping("--all2all-backend", default="allgather_reducescatter")
@@ -27,9 +29,21 @@ _PADDING_EXCHANGES = ("deepep_high_throughput", "deepep_v2")
 _GROUPING_EXCHANGES = ("deepep_low_latency", "nixl_ep")
 
 
-def _replaces_method(case: VllmCase) -> bool:
+def takes_fp8_cache(loader: Loader, deployment: Deployment) -> bool:
+    """Whether any attention kernel that runs this family on the GPU reads an FP8 cache."""
+    return not loader.has_attention_sinks or deployment.sm >= _FIRST_SM_WITH_FP8
+
+
+def declared_cache_flag(loader: Loader, model: Model, deployment: Deployment) -> str | None:
+    """Return the --kv-cache-dtype for the cache that the checkpoint declares. vLLM would obey one that fails here."""
+    if model.kv_cache is None or model.dialect not in _LOADS_KV_SCALES:
+        return None
+    return "fp8" if model.kv_cache == "fp8" and takes_fp8_cache(loader, deployment) else "bfloat16"
+
+
+def _replaces_method(case: Case) -> bool:
     """Whether --quantization makes vLLM quantize or read the weights in a way of its own."""
-    asked = case.server.choice("--quantization")
+    asked = case.settings.choice("--quantization")
     if asked is None or asked == case.method:
         return False
     if case.dialect == "dense":
@@ -39,50 +53,50 @@ def _replaces_method(case: VllmCase) -> bool:
     return (asked, case.dialect) in (("moe_wna16", "gptq"), ("moe_wna16", "awq"), ("mxfp4", "modelopt"))
 
 
-def _contradicts_method(case: VllmCase) -> bool:
+def _contradicts_method(case: Case) -> bool:
     """For ModelOpt and OpenAI's MXFP4, vLLM puts its own name in place of the user's."""
-    asked = case.server.choice("--quantization")
+    asked = case.settings.choice("--quantization")
     if asked in (None, case.method, *_OTHER_NAMES.get(case.method, ())) or _replaces_method(case):
         return False
     return asked == "humming" or case.dialect not in ("modelopt", "mxfp4")
 
 
-def _cannot_have_declared_cache(case: VllmCase) -> bool:
-    is_left_open = case.server.choice("--kv-cache-dtype") is None
-    return is_left_open and case.model.kv_cache == "fp8" and case.server.kv_cache_dtype == "bfloat16"
+def _cannot_have_declared_cache(case: Case) -> bool:
+    is_left_open = case.settings.choice("--kv-cache-dtype") is None
+    return is_left_open and case.model.kv_cache == "fp8" and case.settings.kv_cache_dtype == "bfloat16"
 
 
-def _gets_fp8_cache(case: VllmCase) -> bool:
+def _gets_fp8_cache(case: Case) -> bool:
     """Under a command that does not say, vLLM obeys its own layouts' label. ckptfix's command always says."""
     obeys_label = case.deployment.has_users_command and case.dialect not in PLUGIN_DIALECTS
-    return case.server.has_fp8_cache or (obeys_label and _cannot_have_declared_cache(case))
+    return case.settings.has_fp8_cache or (obeys_label and _cannot_have_declared_cache(case))
 
 
-def _refuses_e5m2_cache(case: VllmCase) -> bool:
+def _refuses_e5m2_cache(case: Case) -> bool:
     declares_cache = case.dialect == "compressed-tensors" and case.model.kv_cache is not None
     has_cache_method = declares_cache or case.dialect in ("modelopt", "fp8", *PLUGIN_DIALECTS)
-    return case.is_attention and case.server.kv_cache_dtype == "fp8_e5m2" and has_cache_method
+    return case.is_attention and case.settings.kv_cache_dtype == "fp8_e5m2" and has_cache_method
 
 
-def _exceeds_model_length(case: VllmCase) -> bool:
-    server = case.server
-    is_allowed = server.is_on(ALLOWS_LONG_CONTEXT)
-    if not case.is_once or is_allowed or server.has("--hf-overrides") or server.longest_context is None:
+def _exceeds_model_length(case: Case) -> bool:
+    settings = case.settings
+    is_allowed = settings.is_on(ALLOWS_LONG_CONTEXT)
+    if not case.is_whole_model or is_allowed or settings.has("--hf-overrides") or settings.longest_context is None:
         return False
-    return server.context_length > server.longest_context > 0
+    return settings.context_length > settings.longest_context > 0
 
 
-def _plugin_exchanges_by(case: VllmCase, backends: tuple[str, ...]) -> bool:
-    is_concerned = case.by_plugin and case.experts and case.exchanges_tokens
-    return is_concerned and case.server.choice("--all2all-backend") in backends
+def _plugin_exchanges_by(case: Case, backends: tuple[str, ...]) -> bool:
+    is_concerned = case.by_plugin and case.experts and case.deployment.exchanges_tokens
+    return is_concerned and case.settings.choice("--all2all-backend") in backends
 
 
-def _allowed_plugins(case: VllmCase) -> list[str]:
+def _allowed_plugins(case: Case) -> list[str]:
     return [name for name in case.deployment.engine_env.get(PLUGINS, _PLUGIN_NAME).split(",") if name]
 
 
 RULES = (
-    VllmRule(
+    Rule(
         "vllm-needs-cuda",
         "engine-cannot-load",
         lambda c: c.deployment.card.gpu == AMD and (c.by_plugin or (c.quantized and c.dialect == "humming")),
@@ -90,7 +104,7 @@ RULES = (
         where=AT_METHOD,
         summary="The plugin's layouts and the humming method need an NVIDIA GPU.",
     ),
-    VllmRule(
+    Rule(
         "vllm-plugin-not-allowed",
         "plugin-missing",
         lambda c: c.by_plugin and _PLUGIN_NAME not in _allowed_plugins(c),
@@ -99,41 +113,41 @@ RULES = (
         workaround=lambda c: Workaround(env={PLUGINS: ",".join([*_allowed_plugins(c), _PLUGIN_NAME])}),
         fix=f"ckptfix must be in {PLUGINS}, unless that is unset.",
     ),
-    VllmRule(
+    Rule(
         "vllm-dtype-refused",
         "flag-conflict",
         lambda c: (
             c.quantized
             and (
-                c.server.asked_dtype == "float32"
-                or (c.server.asked_dtype == "float16" and (c.by_plugin or c.dialect == "mxfp4"))
+                c.settings.asked_dtype == "float32"
+                or (c.settings.asked_dtype == "float16" and (c.by_plugin or c.dialect == "mxfp4"))
             )
         ),
-        "vLLM does not serve the {c.dialect} layout in {c.server.asked_dtype}, and stops at start-up.",
+        "vLLM does not serve the {c.dialect} layout in {c.settings.asked_dtype}, and stops at start-up.",
         measured=(25, 34, 35),
         where=_AT_DTYPE,
         workaround=_IN_BFLOAT16,
         summary="MXFP4 and the plugin's layouts take only bfloat16, and no quantized layout takes float32.",
     ),
-    VllmRule(
+    Rule(
         "vllm-quantization-mismatch",
         "flag-conflict",
-        lambda c: c.is_once and _contradicts_method(c),
+        lambda c: c.is_whole_model and _contradicts_method(c),
         "--quantization does not name this checkpoint's method, so vLLM stops at start-up. It needs no such flag.",
         measured=(25, 34, 35),
         where=config_key("--quantization"),
         workaround=dropping("--quantization", default="None"),
     ),
-    VllmRule(
+    Rule(
         "vllm-quantization-not-judged",
         "engine-fault",
-        lambda c: c.is_once and _replaces_method(c),
+        lambda c: c.is_whole_model and _replaces_method(c),
         "--quantization makes vLLM quantize or read the weights in a way that ckptfix has not judged.",
         where=config_key("--quantization"),
         severity="warning",
         fix="Leave it out, or check the server with ckptfix probe.",
     ),
-    VllmRule(
+    Rule(
         "vllm-fp8-cache-on-ampere",
         "flag-conflict",
         lambda c: c.is_attention and _gets_fp8_cache(c) and not takes_fp8_cache(c.loader, c.deployment),
@@ -141,7 +155,7 @@ RULES = (
         where=_AT_CACHE,
         workaround=setting("--kv-cache-dtype", "bfloat16"),
     ),
-    VllmRule(
+    Rule(
         "vllm-declared-cache-unused",
         "flag-corrected",
         lambda c: c.is_attention and _cannot_have_declared_cache(c) and not _gets_fp8_cache(c),
@@ -149,7 +163,7 @@ RULES = (
         where=_AT_CACHE,
         fix="The serve command has --kv-cache-dtype bfloat16, which takes twice the memory.",
     ),
-    VllmRule(
+    Rule(
         "vllm-e5m2-cache-refused",
         "flag-conflict",
         _refuses_e5m2_cache,
@@ -160,49 +174,49 @@ RULES = (
         ),
         fix="A cache in fp8 or bfloat16 is taken.",
     ),
-    VllmRule(
+    Rule(
         "vllm-cache-not-judged",
         "kv-cache-unsupported",
-        lambda c: c.is_attention and not c.server.has_plain_cache and c.server.kv_cache_dtype not in _FP8_CACHES,
+        lambda c: c.is_attention and not c.settings.has_plain_cache and c.settings.kv_cache_dtype not in _FP8_CACHES,
         "ckptfix has not judged this --kv-cache-dtype.",
         where=_AT_CACHE,
         fix=_PROBE,
     ),
-    VllmRule(
+    Rule(
         "vllm-attention-lacks-sinks",
         "flag-conflict",
         lambda c: (
             c.is_attention
             and c.loader.has_attention_sinks
             and c.generation == 80
-            and c.server.choice("--attention-backend") not in (None, "triton_attn")
+            and c.settings.choice("--attention-backend") not in (None, "triton_attn")
         ),
         "Before sm_89, only Triton runs attention with sinks, and vLLM stops at any other --attention-backend.",
         where=config_key("--attention-backend"),
         workaround=dropping("--attention-backend"),
     ),
-    VllmRule(
+    Rule(
         "vllm-longer-than-model",
         "flag-conflict",
         _exceeds_model_length,
-        "--max-model-len is over the model's max_position_embeddings, {c.server.longest_context:,}, so vLLM stops at "
+        "--max-model-len is over the model's max_position_embeddings, {c.settings.longest_context:,}, so vLLM stops at "
         "start-up.",
         where=config_key("--max-model-len"),
-        workaround=lambda c: setting("--max-model-len", c.server.longest_context),
+        workaround=lambda c: setting("--max-model-len", c.settings.longest_context),
         fix=f"{ALLOWS_LONG_CONTEXT}=1 lifts the limit, for a model that was trained for more.",
         summary="vLLM refuses a --max-model-len over the model's max_position_embeddings.",
     ),
-    VllmRule(
+    Rule(
         "vllm-exchange-pads-width",
         "flag-conflict",
         lambda c: _plugin_exchanges_by(c, _PADDING_EXCHANGES) and c.traits.columns % TRTLLM_WIDTH != 0,
         "This --all2all-backend pads the experts' width of {c.traits.columns}, which the plugin does not allow.",
         where=config_key("--all2all-backend"),
         workaround=_WITHOUT_EXCHANGE,
-        fix=by_converting("To keep that backend, pad the hidden size:", "--pad-hidden", str(TRTLLM_WIDTH)),
+        fix=by_converting("To keep that backend, pad the hidden size:", pad_hidden=TRTLLM_WIDTH),
         summary="DeepEP pads the experts' width at run time, and the plugin loads only the stored one.",
     ),
-    VllmRule(
+    Rule(
         "vllm-exchange-groups-tokens",
         "flag-conflict",
         lambda c: _plugin_exchanges_by(c, _GROUPING_EXCHANGES),

@@ -3,23 +3,21 @@
 from collections.abc import Callable
 from math import lcm
 
-from ckptfix.engines.kernel_sizes import HUMMING, MARLIN
-from ckptfix.engines.rule import PADDABLE, config_key, size_key, stored
-from ckptfix.engines.vllm.case import VllmCase
+from ckptfix.engines.case import Case
+from ckptfix.engines.requirements import HUMMING, MARLIN
+from ckptfix.engines.rules import PADDABLE, Rule, config_key, size_key, stored
 from ckptfix.engines.vllm.linear_kernels import fits_machete
-from ckptfix.engines.vllm.releases import before, since
-from ckptfix.engines.vllm.requirements import FIRST_TO_PAD_SHARES
-from ckptfix.engines.vllm.rule import VllmRule
+from ckptfix.engines.vllm.releases import FIRST_TO_PAD_SHARES, before, since
 from ckptfix.remedies import by_converting
 
 _PAD_OR_EP = by_converting("Run ckptfix convert with the same --tp and --dp, which pads, or use --ep.")
 
 
-def _undivided(role: str, key: str) -> Callable[[VllmCase], bool]:
+def _undivided(role: str, key: str) -> Callable[[Case], bool]:
     return lambda case: case.traits.role == role and case.number(key) % case.ranks != 0
 
 
-def _kv_heads_do_not_split(case: VllmCase) -> bool:
+def _kv_heads_do_not_split(case: Case) -> bool:
     if case.traits.role != "qkv_proj":
         return False
     heads = case.number("num_key_value_heads", case.number("num_attention_heads"))
@@ -27,13 +25,13 @@ def _kv_heads_do_not_split(case: VllmCase) -> bool:
     return heads % case.ranks != 0 and not repeatable
 
 
-def _mamba_groups(case: VllmCase) -> int:
+def _mamba_groups(case: Case) -> int:
     """Their number if TP does not divide it, else 0."""
     groups = case.number("n_groups", 8) if case.traits.role == "in_proj" else 0
     return groups if groups % case.ranks else 0
 
 
-def _cannot_share_mamba_group(case: VllmCase) -> bool:
+def _cannot_share_mamba_group(case: Case) -> bool:
     """The loader that repeats the group knows only `weight`; from 0.32 also ModelOpt's scales, but not scalar ones."""
     if _mamba_groups(case) != 1 or not case.quantized:
         return False
@@ -42,14 +40,14 @@ def _cannot_share_mamba_group(case: VllmCase) -> bool:
     return case.dialect != "modelopt" or (case.traits.has_input_scale if case.release >= 32 else case.format != "fp8")
 
 
-def _stacked_experts_do_not_split(case: VllmCase) -> bool:
+def _stacked_experts_do_not_split(case: Case) -> bool:
     if not (case.family.stacks_experts and case.experts and case.deployment.ep) or case.by_plugin:
         return False
     is_sliced = case.dialect == "mxfp4" or not case.quantized or case.asymmetric
-    return is_sliced and case.number(case.family.expert_count_key) % case.gpus != 0
+    return is_sliced and case.number(case.family.expert_count_key) % case.deployment.gpus != 0
 
 
-def _cuts_group(case: VllmCase) -> bool:
+def _cuts_group(case: Case) -> bool:
     """vLLM hands out OpenAI's MXFP4 in whole groups, and halves GPTQ's groups for Triton down to 32."""
     if case.dialect == "mxfp4" or not case.quantized:
         return False
@@ -61,11 +59,11 @@ def _cuts_group(case: VllmCase) -> bool:
     return not case.share_is_multiple_of(multiple) if case.splits_inputs else case.traits.columns % multiple != 0
 
 
-def _experts_off_tiles(case: VllmCase) -> bool:
+def _experts_off_tiles(case: Case) -> bool:
     return case.kernel == "marlin" and not MARLIN.takes(*case.local_shape)
 
 
-def _humming_cannot_unpack(case: VllmCase) -> bool:
+def _humming_cannot_unpack(case: Case) -> bool:
     """Linear layers reach Humming only with groups that Marlin does not take."""
     on_humming = case.kernel == "humming" if case.experts else case.group == min(HUMMING.groups)
     lengths = case.local_shape if case.experts else case.local_shape[1:]
@@ -74,7 +72,7 @@ def _humming_cannot_unpack(case: VllmCase) -> bool:
     )
 
 
-def _no_integer_linear_kernel(case: VllmCase) -> bool:
+def _no_integer_linear_kernel(case: Case) -> bool:
     if case.experts or not case.integer or case.dialect == "humming":
         return False
     rows, columns = case.local_shape
@@ -84,7 +82,7 @@ def _no_integer_linear_kernel(case: VllmCase) -> bool:
 
 
 PARALLEL = (
-    VllmRule(
+    Rule(
         "vllm-attention-heads",
         "parallel-impossible",
         _undivided("qkv_proj", "num_attention_heads"),
@@ -92,7 +90,7 @@ PARALLEL = (
         where=config_key("num_attention_heads"),
         summary="The attention heads do not divide among the ranks.",
     ),
-    VllmRule(
+    Rule(
         "vllm-kv-heads",
         "parallel-impossible",
         _kv_heads_do_not_split,
@@ -100,7 +98,7 @@ PARALLEL = (
         where=config_key("num_key_value_heads"),
         summary="The key and value heads do not divide among the ranks.",
     ),
-    VllmRule(
+    Rule(
         "vllm-mamba-heads",
         "parallel-impossible",
         _undivided("in_proj", "mamba_num_heads"),
@@ -108,7 +106,7 @@ PARALLEL = (
         where=config_key("mamba_num_heads"),
         summary="The Mamba heads do not divide among the ranks.",
     ),
-    VllmRule(
+    Rule(
         "vllm-mamba-groups",
         "parallel-impossible",
         lambda c: _mamba_groups(c) > 1,
@@ -116,7 +114,7 @@ PARALLEL = (
         where=config_key("n_groups"),
         summary="The Mamba groups do not divide among the ranks.",
     ),
-    VllmRule(
+    Rule(
         "vllm-shared-mamba-group",
         "parallel-impossible",
         _cannot_share_mamba_group,
@@ -124,26 +122,30 @@ PARALLEL = (
         where=config_key("n_groups"),
         summary="vLLM cannot share one Mamba group among ranks where in_proj is quantized in this format.",
     ),
-    VllmRule(
+    Rule(
         "vllm-rank-without-experts",
         "parallel-impossible",
-        lambda c: c.dialect == "humming" and c.deployment.ep and c.model.architecture.expert_groups[0].count < c.gpus,
-        "There are fewer experts than the {c.gpus} ranks, and the humming method cannot hold none.",
+        lambda c: (
+            c.dialect == "humming"
+            and c.deployment.ep
+            and c.model.architecture.expert_groups[0].count < c.deployment.gpus
+        ),
+        "There are fewer experts than the {c.deployment.gpus} ranks, and the humming method cannot hold none.",
         where=config_key("--ep"),
         summary="There are fewer experts than ranks, and the humming method cannot hold none.",
     ),
-    VllmRule(
+    Rule(
         "vllm-stacked-experts-uneven",
         "parallel-impossible",
         _stacked_experts_do_not_split,
-        "The experts do not divide among {c.gpus} ranks, as the loader of stacked experts assumes.",
+        "The experts do not divide among {c.deployment.gpus} ranks, as the loader of stacked experts assumes.",
         where=lambda c: [c.family.expert_count_key],
         summary="The experts do not divide among the ranks, as the loader of stacked experts assumes.",
     ),
 )
 
 SPLITS = (
-    VllmRule(
+    Rule(
         "vllm-intermediate-uneven",
         "kernel-size",
         lambda c: c.traits.kind in PADDABLE and not c.quantized and not c.share_is_multiple_of(1),
@@ -151,16 +153,16 @@ SPLITS = (
         where=size_key,
         summary="A dense intermediate size does not divide among the ranks.",
     ),
-    VllmRule(
+    Rule(
         "vllm-intermediate-uneven-under-ep",
         "kernel-size",
-        lambda c: c.loader.divides_intermediate_under_ep and c.experts and c.traits.rows % c.gpus != 0,
-        "vLLM needs {c.family.title}'s intermediate size, {c.split_size}, to divide among all {c.gpus} GPUs, even "
-        "under EP.",
+        lambda c: c.loader.divides_intermediate_under_ep and c.experts and c.traits.rows % c.deployment.gpus != 0,
+        "vLLM needs {c.family.title}'s intermediate size, {c.split_size}, to divide among all {c.deployment.gpus} "
+        "GPUs, even under EP.",
         where=size_key,
         summary="This family's intermediate size must divide among all the GPUs, even under EP.",
     ),
-    VllmRule(
+    Rule(
         "vllm-expert-group-cut",
         "kernel-size",
         lambda c: c.experts and _cuts_group(c),
@@ -170,7 +172,7 @@ SPLITS = (
         fix=_PAD_OR_EP,
         summary="Splitting the experts among the ranks leaves part of a group on each.",
     ),
-    VllmRule(
+    Rule(
         "vllm-linear-group-cut",
         "kernel-size",
         lambda c: not c.experts and _cuts_group(c),
@@ -179,7 +181,7 @@ SPLITS = (
         summary="Splitting a linear layer's inputs among the ranks leaves part of a group on each.",
         avoided_in_bf16=True,
     ),
-    VllmRule(
+    Rule(
         "vllm-mamba-zero-points",
         "parameters-unfilled",
         lambda c: (
@@ -189,12 +191,12 @@ SPLITS = (
         ),
         "Each rank's Mamba heads fill only part of a word of in_proj's zero points, which vLLM then skips.",
         where=stored("zeros"),
-        fix=by_converting("Use a smaller --tp, or run:", "--to", "int8"),
+        fix=by_converting("Use a smaller --tp, or run:", to="int8"),
     ),
 )
 
 TILES = (
-    VllmRule(
+    Rule(
         "vllm-humming-row-length",
         "kernel-size",
         _humming_cannot_unpack,
@@ -202,7 +204,7 @@ TILES = (
         where=size_key,
         fix=_PAD_OR_EP,
     ),
-    VllmRule(
+    Rule(
         "vllm-plugin-marlin-tiles",
         "kernel-size",
         lambda c: c.by_plugin and _experts_off_tiles(c),
@@ -213,7 +215,7 @@ TILES = (
         fix=_PAD_OR_EP,
         summary="The plugin's Marlin needs each rank's experts to be multiples of 64 on both sides, and of 128 on one.",
     ),
-    VllmRule(
+    Rule(
         "vllm-marlin-pads-halves",
         "kernel-size",
         lambda c: c.kernel == "marlin" and c.integer and not c.by_plugin and not c.share_is_multiple_of(MARLIN.tile),
@@ -225,7 +227,7 @@ TILES = (
         summary="Marlin pads each rank's intermediate size to a multiple of 64 as two halves, which shifts "
         "interleaved rows and fails on experts with no gate.",
     ),
-    VllmRule(
+    Rule(
         "vllm-marlin-nvfp4-width",
         "kernel-size",
         lambda c: (
@@ -233,10 +235,10 @@ TILES = (
         ),
         "Marlin needs the experts' width, {c.traits.columns}, to be a multiple of 64.",
         since(FIRST_TO_PAD_SHARES),
-        fix=by_converting("Run:", "--pad-hidden", str(MARLIN.tile)),
+        fix=by_converting("Run:", pad_hidden=MARLIN.tile),
         summary="Marlin needs the width of NVFP4 experts to be a multiple of 64.",
     ),
-    VllmRule(
+    Rule(
         "vllm-marlin-expert-tiles",
         "kernel-size",
         lambda c: c.format in ("nvfp4", "fp8", "mxfp8") and not c.by_plugin and _experts_off_tiles(c),
@@ -247,24 +249,24 @@ TILES = (
         fix=by_converting("Upgrade vLLM, or run ckptfix convert with the same --vllm, --tp and --dp."),
         summary="Marlin needs each rank's experts to be multiples of 64 on both sides, and of 128 on one.",
     ),
-    VllmRule(
+    Rule(
         "vllm-marlin-linear-tiles",
         "kernel-size",
         lambda c: c.format == "nvfp4" and not c.experts and c.generation < 100 and not MARLIN.takes(*c.local_shape),
         "{c.traits.role} is {c.local_shape[0]} x {c.local_shape[1]} on each rank. Before 0.24, Marlin needs "
         "multiples of 64, one of them of 128.",
         before(FIRST_TO_PAD_SHARES),
-        fix=by_converting("Upgrade vLLM, or run:", "--to", "bf16"),
+        fix=by_converting("Upgrade vLLM, or run:", to="bf16"),
         summary="Marlin needs each rank's NVFP4 linear layers to be multiples of 64 on both sides, and of 128 on one.",
     ),
-    VllmRule(
+    Rule(
         "vllm-no-integer-linear-kernel",
         "kernel-size",
         _no_integer_linear_kernel,
         "{engine} has no kernel for a {c.traits.role} of {c.local_shape[0]} x {c.local_shape[1]} in groups of "
         "{c.group}.",
         before(23),
-        fix=by_converting("Upgrade vLLM, or run:", "--to", "bf16"),
+        fix=by_converting("Upgrade vLLM, or run:", to="bf16"),
         summary="Neither Marlin nor Machete takes an integer linear layer of this size and group.",
     ),
 )

@@ -10,8 +10,7 @@ from functools import cache
 import pytest
 
 import ckptfix
-from ckptfix.engines.sglang.flags import GRAMMAR
-from ckptfix.engines.sglang.refusals import FROM_VLLM
+from ckptfix.engines.sglang.flags import COMMAND_LINE, FROM_VLLM
 from tests.engines.sglang import cpu_loader
 from tests.engines.sglang.sources import SPELLINGS, VERSION, rules, with_config
 from tests.support import CORPUS, GPTQ, NEMOTRON, TRAINED, codes, corpus, shared
@@ -147,7 +146,7 @@ def test_sglang_reads_the_flags_alike(on_gpu, flags):
 
 def test_each_flag_that_we_read_is_sglangs_and_no_other_is_taken_for_it(on_gpu):
     settings = on_gpu(90, cpu_loader.every_flag)
-    assert {name for name in GRAMMAR.spellings if not name.startswith("--no-")} - settings.keys() == set()
+    assert {name for name in COMMAND_LINE.spellings if not name.startswith("--no-")} - settings.keys() == set()
     assert [name for name in FROM_VLLM if any(spelling.startswith(name) for spelling in settings)] == []
-    mistaken = {name for name in settings if settings.get(GRAMMAR.long_name(name)) != settings[name]}
+    mistaken = {name for name in settings if settings.get(COMMAND_LINE.long_name(name)) != settings[name]}
     assert mistaken == set()

@@ -1,11 +1,12 @@
 """gpt-oss in SGLang, whose loader knows bf16 and OpenAI's MXFP4, and drops every other key in silence."""
 
 from ckptfix.codes.entry import CONVERT
-from ckptfix.engines.interface import CheckpointTraits, Suspect
-from ckptfix.engines.rule import AT_METHOD, config_key, stored
-from ckptfix.engines.sglang.flags import EP_SIZE, on_runner
-from ckptfix.engines.sglang.profile import SglangProfile
-from ckptfix.engines.sglang.rule import SglangCase, SglangRule
+from ckptfix.engines.case import Case
+from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.engine import CheckpointTraits, Profile, Suspect
+from ckptfix.engines.rules import AT_METHOD, Rule, config_key, stored
+from ckptfix.engines.settings import Loader
+from ckptfix.engines.sglang.flags import EP_SIZE, MEASURED, attention_backends, config_dtype, on_runner
 from ckptfix.engines.sglang.runners import CUTLASS, FLASHINFER_MXFP4, MARLIN_RUNNER, TRITON, TRTLLM
 from ckptfix.engines.sglang.settings import on_triton_attention, parser_rule
 from ckptfix.engines.workaround import dropping, setting
@@ -19,13 +20,13 @@ _ATTENTION_WITH_SINKS = ("triton", "trtllm_mha", "fa3", "fa4", "aiter")
 _TRITON_GROUPS = (32, 128)
 
 
-def _default_runner(case: SglangCase) -> str | None:
+def _default_runner(case: Case) -> str | None:
     if case.dialect == "mxfp4" and case.generation in _MXFP4_RUNNERS:
         return _MXFP4_RUNNERS[case.generation]
-    return TRITON if case.server.expert_parallel_size == 1 and not case.server.choice("--quantization") else None
+    return TRITON if case.settings.expert_parallel_size == 1 and not case.settings.choice("--quantization") else None
 
 
-def _stops_loading(case: SglangCase) -> bool:
+def _stops_loading(case: Case) -> bool:
     """For the experts that it has no names for, SGLang either stops or starts without them."""
     if case.dialect == "compressed-tensors" and case.integer and case.kernel == TRITON:
         return case.format != "int4" or case.asymmetric or case.group not in _TRITON_GROUPS
@@ -34,19 +35,19 @@ def _stops_loading(case: SglangCase) -> bool:
     return case.dialect != "compressed-tensors"
 
 
-def _has_foreign_experts(case: SglangCase) -> bool:
+def _has_foreign_experts(case: Case) -> bool:
     if not case.experts:
         return False
     return case.traits.stored_apart or case.quantized != (case.dialect == "mxfp4")
 
 
-def _unread_settings(case: SglangCase) -> Document:
+def _unread_settings(case: Case) -> Document:
     """Return each setting under the name that SGLang reads, where that would have another value."""
-    settings, config = case.model.architecture.settings, case.server.config
+    settings, config = case.model.architecture.settings, case.settings.config
     wanted = {"hidden_act_alpha": settings["swiglu_alpha"], "num_experts_per_tok": settings["num_experts_per_tok"]}
     wanted["hidden_act"] = "silu"
     read = {"hidden_act_alpha": SWIGLU_ALPHA, "num_experts_per_tok": 4, "hidden_act": "silu"} | config
-    return {key: value for key, value in wanted.items() if case.is_once and read[key] != value}
+    return {key: value for key, value in wanted.items() if case.is_whole_model and read[key] != value}
 
 
 def _harmless_codes(model: Model) -> tuple[str, ...]:
@@ -54,7 +55,7 @@ def _harmless_codes(model: Model) -> tuple[str, ...]:
     return ("embeddings-tied",) if model.matrices["lm_head"].codes.origin.startswith("lm_head.") else ()
 
 
-def _suspect(traits: CheckpointTraits) -> Suspect | None:
+def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell: bool) -> Suspect | None:
     if traits.dialect in ("dense", "mxfp4"):
         return None
     cause = "Likely cause: SGLang drops the keys of gpt-oss's quantized weights unless they are OpenAI's MXFP4."
@@ -62,47 +63,47 @@ def _suspect(traits: CheckpointTraits) -> Suspect | None:
 
 
 _LOADING = (
-    SglangRule(
+    Rule(
         "sglang-experts-refused",
         "engine-cannot-load",
         lambda c: _has_foreign_experts(c) and c.quantized and _stops_loading(c),
         "{engine} loads gpt-oss's experts only in bf16 or as OpenAI's MXFP4, and stops at these.",
-        known_from="loader",
+        run_on_cpu=True,
         where=AT_METHOD,
     ),
-    SglangRule(
+    Rule(
         "sglang-experts-skipped",
         "keys-skipped",
         lambda c: _has_foreign_experts(c) and not (c.quantized and _stops_loading(c)),
         "{engine} drops these keys in silence, and starts with empty experts. With int4 ones, it answered NaN.",
-        known_from="gpu",
+        measured=MEASURED,
     ),
-    SglangRule(
+    Rule(
         "sglang-linears-always-dense",
         "keys-skipped",
         lambda c: c.quantized and c.traits.kind in ("attention", "lm_head"),
         "{engine} builds gpt-oss's attention and lm_head dense, whatever the config says.",
-        known_from="loader",
+        run_on_cpu=True,
         avoided_in_bf16=True,
     ),
-    SglangRule(
+    Rule(
         "sglang-dense-experts-under-ep",
         "engine-cannot-load",
-        lambda c: c.experts and c.dialect == "dense" and c.server.expert_parallel_size > 1,
+        lambda c: c.experts and c.dialect == "dense" and c.settings.expert_parallel_size > 1,
         "{engine} cannot deal gpt-oss's dense experts out among ranks.",
-        known_from="loader",
+        run_on_cpu=True,
         where=config_key(EP_SIZE),
-        fix=by_converting("Serve without EP, or requantize them:", "--to", "mxfp4"),
+        fix=by_converting("Serve without EP, or requantize them:", to="mxfp4"),
     ),
-    SglangRule(
+    Rule(
         "sglang-no-deepep",
         "flag-conflict",
-        lambda c: c.experts and c.server.choice("--moe-a2a-backend") == "deepep",
+        lambda c: c.experts and c.settings.choice("--moe-a2a-backend") == "deepep",
         "{engine} cannot send gpt-oss's tokens through DeepEP, and stops at the first one.",
         where=config_key("--moe-a2a-backend"),
         workaround=dropping("--moe-a2a-backend", default="none"),
     ),
-    SglangRule(
+    Rule(
         "sglang-flashinfer-drops-biases",
         "kernel-drops-bias",
         lambda c: not c.quantized and c.kernel in (CUTLASS, TRTLLM),
@@ -114,7 +115,7 @@ _LOADING = (
 
 _SETTINGS = (
     parser_rule("sglang-openai-parsers-refused", {"openai": "gpt-oss", "openai_gptoss": "gpt-oss"}),
-    SglangRule(
+    Rule(
         "sglang-settings-renamed",
         "setting-ignored",
         lambda c: bool(_unread_settings(c)),
@@ -123,59 +124,60 @@ _SETTINGS = (
         config_repair=_unread_settings,
         fix=CONVERT,
     ),
-    SglangRule(
+    Rule(
         "sglang-attention-factor-ignored",
         "setting-ignored",
-        lambda c: c.is_once and not has_usual_attention_factor(c.model.architecture.settings),
+        lambda c: c.is_whole_model and not has_usual_attention_factor(c.model.architecture.settings),
         "{engine} gives YaRN the attention factor that its scaling factor implies.",
         where=config_key("attention_factor"),
     ),
-    SglangRule(
+    Rule(
         "sglang-config-dtype",
         "engine-cannot-load",
-        lambda c: c.is_once and c.server.config_dtype not in (None, "bfloat16"),
+        lambda c: c.is_whole_model and config_dtype(c.settings.config) not in (None, "bfloat16"),
         "{engine} builds gpt-oss's attention in the config's dtype, whatever --dtype says. Beside bfloat16 that stops "
         "it, and in float16 the model is reported to overflow.",
         where=config_key("dtype"),
     ),
-    SglangRule(
+    Rule(
         "sglang-dtype-not-bfloat16",
         "flag-conflict",
-        lambda c: c.is_once and c.dialect == "dense" and c.server.asked_dtype not in (None, "bfloat16"),
+        lambda c: c.is_whole_model and c.dialect == "dense" and c.settings.asked_dtype not in (None, "bfloat16"),
         "{engine} builds gpt-oss's attention in the config's dtype, and the rest in that of --dtype.",
         where=config_key("--dtype"),
         workaround=setting("--dtype", "bfloat16"),
     ),
-    SglangRule(
+    Rule(
         "sglang-attention-lacks-sinks",
         "flag-conflict",
         lambda c: (
-            c.is_attention and any(name not in _ATTENTION_WITH_SINKS for name in c.server.attention_backends().values())
+            c.is_attention
+            and any(name not in _ATTENTION_WITH_SINKS for name in attention_backends(c.deployment).values())
         ),
         "gpt-oss's attention has sinks, so {engine} stops at any backend but triton, trtllm_mha, fa3 and fa4.",
-        known_from="loader",
-        where=lambda c: list(c.server.attention_backends()),
+        run_on_cpu=True,
+        where=lambda c: list(attention_backends(c.deployment)),
         workaround=on_triton_attention,
         fix="With none named, SGLang chooses one that suits the GPU.",
     ),
-    SglangRule(
+    Rule(
         "sglang-fp8-cache-on-ampere",
         "flag-conflict",
-        lambda c: c.is_attention and c.generation == 80 and c.server.kv_cache_dtype == "fp8_e4m3",
+        lambda c: c.is_attention and c.generation == 80 and c.settings.kv_cache_dtype == "fp8_e4m3",
         "Before sm_89, gpt-oss's attention runs on Triton, which has no E4M3 there.",
         where=config_key("--kv-cache-dtype"),
         workaround=setting("--kv-cache-dtype", "bfloat16"),
     ),
 )
 
-PROFILE = SglangProfile(
+PROFILE = Profile(
     family=FAMILY.name,
     targets=("mxfp4", "bf16"),
-    takes_quantized_linears=False,
+    loader=Loader(),
     reasoning_parser="gpt-oss",
     tool_parser="gpt-oss",
-    default_runner=_default_runner,
-    own_rules=(*_LOADING, *_SETTINGS),
+    default_kernel=_default_runner,
+    loading_rules=(*_LOADING, *_SETTINGS),
     harmless_codes=_harmless_codes,
     suspect=_suspect,
 )

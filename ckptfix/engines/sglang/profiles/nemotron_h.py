@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from ckptfix.codes.entry import CONVERT
+from ckptfix.engines.case import Case
+from ckptfix.engines.engine import Profile
 from ckptfix.engines.modules import module_classes
-from ckptfix.engines.rule import config_key, stored
+from ckptfix.engines.rules import Rule, config_key, stored
+from ckptfix.engines.settings import Loader
 from ckptfix.engines.sglang.exclusions import misses_dense_experts, misses_in_compressed_tensors
+from ckptfix.engines.sglang.flags import MEASURED
 from ckptfix.engines.sglang.methods import MIXED, has_nvfp4
-from ckptfix.engines.sglang.profile import SglangProfile
-from ckptfix.engines.sglang.rule import SglangCase, SglangRule
 from ckptfix.engines.sglang.runners import CUTLASS, MARLIN_RUNNER, TRTLLM
 from ckptfix.engines.sglang.settings import parser_rule
 from ckptfix.engines.sglang.sizes import runs_fp8_on_marlin
@@ -20,27 +22,27 @@ _DEFAULT_GROUPS = 8
 _ANOTHER_ENGINE = "Serve it with an engine that reads them."
 
 
-def _default_runner(case: SglangCase) -> str | None:
+def _default_runner(case: Case) -> str | None:
     if case.dialect not in ("dense", "modelopt"):
         return None
     experts = [modules.traits for modules in module_classes(case.model) if modules.traits.kind == "experts"]
     is_weight_only = any(traits.format.name == "nvfp4" and not traits.has_input_scale for traits in experts)
     if (case.algorithm == MIXED and is_weight_only) or (case.generation < 100 and has_nvfp4(case)):
         return MARLIN_RUNNER
-    if case.generation == 100 and not case.server.choice("--moe-a2a-backend"):
+    if case.generation == 100 and not case.settings.choice("--moe-a2a-backend"):
         return TRTLLM
     return CUTLASS if case.generation >= 89 else None
 
 
-def _unread_groups(case: SglangCase) -> Document:
+def _unread_groups(case: Case) -> Document:
     """The layers are built from mamba_n_groups, and their cache from n_groups, which has no default."""
     if case.traits.role != "in_proj":
         return {}
     groups, read = case.model.architecture.number("n_groups", _DEFAULT_GROUPS), {"mamba_n_groups": _DEFAULT_GROUPS}
-    return {key: groups for key in ("mamba_n_groups", "n_groups") if (read | case.server.config).get(key) != groups}
+    return {key: groups for key in ("mamba_n_groups", "n_groups") if (read | case.settings.config).get(key) != groups}
 
 
-def _unread_layer_sizes(case: SglangCase) -> list[str]:
+def _unread_layer_sizes(case: Case) -> list[str]:
     """An intermediate_size for each MLP is read from a list, but not from block_configs."""
     config, blocks = case.model.config, case.model.architecture.layer_settings.values()
     keys = {"mamba": MAMBA_SIZE_KEYS, "mlp": ("intermediate_size",)}.get(case.traits.kind, ())
@@ -52,19 +54,19 @@ def _unread_layer_sizes(case: SglangCase) -> list[str]:
     ]
 
 
-def _needs_gate(case: SglangCase) -> bool:
+def _needs_gate(case: Case) -> bool:
     is_w4a4 = case.dialect == "compressed-tensors" and case.format == "nvfp4" and case.kernel != MARLIN_RUNNER
     return case.experts and (case.format.startswith("int") or is_w4a4)
 
 
-def _is_unread_in_mixture(case: SglangCase) -> bool:
+def _is_unread_in_mixture(case: Case) -> bool:
     """The kernels for blocks look for weight_scale_inv, and the other formats are taken for dense weights."""
     if case.algorithm != MIXED or not case.quantized or case.format == "nvfp4" or case.fp8_scaling == "tensor":
         return False
     return not case.module_class.keys("scales")[0].endswith("_inv")
 
 
-def _is_judged(case: SglangCase) -> bool:
+def _is_judged(case: Case) -> bool:
     if case.dialect == "compressed-tensors":
         return case.integer or case.format == "nvfp4" or case.fp8_scaling in ("tensor", "channel")
     is_plain = case.format == "nvfp4" or case.fp8_scaling == "tensor"
@@ -85,18 +87,18 @@ def _harmless_codes(model: Model) -> Iterator[str]:
 
 _SETTINGS = (
     parser_rule("sglang-v3-parser-refused", {"nemotron_v3": "nemotron_3"}),
-    SglangRule(
+    Rule(
         "sglang-mamba-groups-unread",
         "setting-ignored",
         lambda c: bool(_unread_groups(c)),
         "{engine} builds Mamba from mamba_n_groups, which is 8 unless given, and its cache from n_groups. The config "
         "needs both.",
-        known_from="loader",
+        run_on_cpu=True,
         where=lambda c: list(_unread_groups(c)),
         config_repair=_unread_groups,
         fix=CONVERT,
     ),
-    SglangRule(
+    Rule(
         "sglang-layer-sizes-unread",
         "engine-cannot-load",
         lambda c: bool(_unread_layer_sizes(c)),
@@ -104,16 +106,16 @@ _SETTINGS = (
         where=_unread_layer_sizes,
         fix=_ANOTHER_ENGINE,
     ),
-    SglangRule(
+    Rule(
         "sglang-always-relu2",
         "setting-ignored",
         lambda c: (
-            c.traits.kind in ("mlp", "shared experts") and c.server.config.get("mlp_hidden_act", "relu2") != "relu2"
+            c.traits.kind in ("mlp", "shared experts") and c.settings.config.get("mlp_hidden_act", "relu2") != "relu2"
         ),
         "{engine} gives Nemotron's MLPs and shared experts ReLU squared, whatever the config says.",
         where=config_key("mlp_hidden_act"),
     ),
-    SglangRule(
+    Rule(
         "sglang-biases-skipped",
         "keys-skipped",
         lambda c: c.traits.kind in ("attention", "shared experts") and any(matrix.bias for matrix in c.matrices),
@@ -124,20 +126,20 @@ _SETTINGS = (
 )
 
 _FORMATS = (
-    SglangRule(
+    Rule(
         "sglang-experts-need-gate",
         "engine-cannot-load",
         _needs_gate,
         "{engine} runs integer experts, and on Blackwell compressed-tensors' W4A4, only if they have a gate.",
-        known_from="gpu",
+        measured=MEASURED,
     ),
-    SglangRule(
+    Rule(
         "sglang-fp8-experts-on-ampere",
         "engine-cannot-load",
         lambda c: c.experts and c.format == "fp8" and c.generation == 80,
         "Before sm_89, FP8 experts go to Triton, which has no E4M3 there.",
     ),
-    SglangRule(
+    Rule(
         "sglang-mixture-scales-skipped",
         "keys-skipped",
         _is_unread_in_mixture,
@@ -145,7 +147,7 @@ _FORMATS = (
         where=stored("scales"),
         avoided_in_bf16=True,
     ),
-    SglangRule(
+    Rule(
         "sglang-input-factors-unread",
         "engine-cannot-load",
         lambda c: (
@@ -153,17 +155,17 @@ _FORMATS = (
             and (c.experts or c.traits.role in ("qkv_proj", "in_proj") or c.algorithm != "NVFP4_AWQ")
         ),
         "{engine} cannot load a pre_quant_scale into experts, or into a matrix that is made of several.",
-        known_from="loader",
+        run_on_cpu=True,
         where=stored("input_factors"),
     ),
-    SglangRule(
+    Rule(
         "sglang-modules-not-matched",
         "engine-cannot-load",
         lambda c: misses_in_compressed_tensors(c) or misses_dense_experts(c),
         "The config's lists do not name these modules as {engine} does: under model., with the experts as one block.",
-        known_from="loader",
+        run_on_cpu=True,
     ),
-    SglangRule(
+    Rule(
         "sglang-fp8-linears-unproven",
         "engine-fault",
         lambda c: (
@@ -175,11 +177,11 @@ _FORMATS = (
         ),
         "With an older sglang-kernel and no FlashInfer, {engine} loads these FP8 layers and stops in fp8_scaled_mm. "
         "A full install has not been run.",
-        known_from="gpu",
+        measured=MEASURED,
         severity="warning",
         fix="Check the server with ckptfix probe. If it stops there, set USE_TRITON_W8A8_FP8_KERNEL=1.",
     ),
-    SglangRule(
+    Rule(
         "sglang-format-not-judged",
         "engine-fault",
         lambda c: c.quantized and not (_is_judged(c) or _needs_gate(c) or _is_unread_in_mixture(c)),
@@ -190,13 +192,13 @@ _FORMATS = (
     ),
 )
 
-PROFILE = SglangProfile(
+PROFILE = Profile(
     family=FAMILY.name,
     targets=("modelopt", "bf16"),
-    takes_quantized_linears=True,
+    loader=Loader(takes_quantized_lm_head=True, takes_modelopt_experts=True),
     reasoning_parser="nemotron_3",
     tool_parser="qwen3_coder",
-    default_runner=_default_runner,
-    own_rules=(*_SETTINGS, *_FORMATS),
+    default_kernel=_default_runner,
+    loading_rules=(*_SETTINGS, *_FORMATS),
     harmless_codes=_harmless_codes,
 )

@@ -1,15 +1,14 @@
 """gpt-oss in vLLM, whose loader for it maps a fixed list of keys, and whose kernels often lack its biases."""
 
 from ckptfix.codes.entry import CONVERT
+from ckptfix.engines.case import Case
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.interface import CheckpointTraits, Suspect
-from ckptfix.engines.rule import AT_METHOD, config_key, stored
-from ckptfix.engines.vllm.case import VllmCase
-from ckptfix.engines.vllm.flags import on_backend
-from ckptfix.engines.vllm.profile import Profile
-from ckptfix.engines.vllm.releases import EVERY_RELEASE, before, since
-from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
-from ckptfix.engines.vllm.rule import AT_BACKEND, UPGRADE, VllmRule
+from ckptfix.engines.engine import CheckpointTraits, Profile, Suspect
+from ckptfix.engines.rules import AT_METHOD, Rule, config_key, stored
+from ckptfix.engines.settings import Loader
+from ckptfix.engines.vllm.flags import AT_BACKEND, on_backend
+from ckptfix.engines.vllm.kernels import is_padded_by_trtllm
+from ckptfix.engines.vllm.releases import EVERY_RELEASE, TRTLLM_WIDTH, UPGRADE, before, since
 from ckptfix.engines.workaround import setting
 from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, SWIGLU_LIMIT, has_usual_attention_factor
 from ckptfix.models.model import PLUGIN_DIALECTS
@@ -22,25 +21,25 @@ _YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0}
 _FIRST_VERSION = (0, 10, 1)
 
 
-def _modelopt_experts(case: VllmCase) -> bool:
+def _modelopt_experts(case: Case) -> bool:
     return case.dialect == "modelopt" and case.experts and case.format in ("nvfp4", "fp8", "mxfp8")
 
 
-def _experts_apart(case: VllmCase) -> bool:
+def _experts_apart(case: Case) -> bool:
     return case.experts and case.traits.stored_apart
 
 
-def _integer_experts(case: VllmCase) -> bool:
+def _integer_experts(case: Case) -> bool:
     fused = case.experts and not case.traits.stored_apart
     return fused and case.integer and case.dialect == "compressed-tensors"
 
 
-def _nvfp4_on_trtllm(case: VllmCase) -> bool:
+def _nvfp4_on_trtllm(case: Case) -> bool:
     asked = case.deployment.moe_backend == "flashinfer_trtllm" and case.generation == 100
     return asked and case.experts and case.format == "nvfp4" and not case.by_plugin
 
 
-def _ignored_settings(case: VllmCase) -> list[str]:
+def _ignored_settings(case: Case) -> list[str]:
     if not case.experts:
         return []
     # Padding the hidden size lowers the stored epsilon; what ignoring that costs is counted as rounding.
@@ -55,35 +54,35 @@ def _ignored_settings(case: VllmCase) -> list[str]:
     return [key for key, value in fixed.items() if settings[key] not in (value, None)]
 
 
-def _rope_key(case: VllmCase) -> str:
+def _rope_key(case: Case) -> str:
     return "rope_scaling" if section(case.model.config, "rope_scaling") else "rope_parameters"
 
 
-def _absent_betas(case: VllmCase) -> list[str]:
+def _absent_betas(case: Case) -> list[str]:
     rope = section(case.model.config, _rope_key(case))
     is_yarn = case.model.architecture.settings["rope_type"] == "yarn"
-    return [key for key in _YARN_DEFAULTS if case.is_once and is_yarn and rope.get(key) is None]
+    return [key for key in _YARN_DEFAULTS if case.is_whole_model and is_yarn and rope.get(key) is None]
 
 
-def _with_betas(case: VllmCase) -> Document:
+def _with_betas(case: Case) -> Document:
     betas = {key: _YARN_DEFAULTS[key] for key in _absent_betas(case)}
     return {_rope_key(case): section(case.model.config, _rope_key(case)) | betas}
 
 
-def _ignored_rope(case: VllmCase) -> list[str]:
+def _ignored_rope(case: Case) -> list[str]:
     """With no rope settings at all, transformers supplies the family's YaRN."""
     settings = case.model.architecture.settings
-    if not case.is_once or not section(case.model.config, _rope_key(case)):
+    if not case.is_whole_model or not section(case.model.config, _rope_key(case)):
         return []
     if settings["rope_type"] != "yarn":
         return ["rope_type"]
     return [] if has_usual_attention_factor(settings) else ["attention_factor"]
 
 
-def _overflows(case: VllmCase) -> bool:
+def _overflows(case: Case) -> bool:
     """Where vLLM refuses float16 outright, another rule says so."""
     is_refused = case.dialect in ("mxfp4", *PLUGIN_DIALECTS)
-    return case.is_once and case.server.asked_dtype == "float16" and not is_refused
+    return case.is_whole_model and case.settings.asked_dtype == "float16" and not is_refused
 
 
 def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell: bool) -> Suspect | None:
@@ -98,16 +97,16 @@ def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell:
 
 
 _SETTINGS = (
-    VllmRule(
+    Rule(
         "vllm-too-old-for-gpt-oss",
         "engine-cannot-load",
-        lambda c: c.is_once and c.deployment.version < _FIRST_VERSION,
+        lambda c: c.is_whole_model and c.deployment.version < _FIRST_VERSION,
         "vLLM has gpt-oss from 0.10.1.",
         (20,),
         where=config_key("--vllm"),
         fix="Upgrade vLLM.",
     ),
-    VllmRule(
+    Rule(
         "vllm-yarn-betas-absent",
         "engine-cannot-load",
         lambda c: bool(_absent_betas(c)),
@@ -115,22 +114,22 @@ _SETTINGS = (
         where=_absent_betas,
         config_repair=_with_betas,
     ),
-    VllmRule(
+    Rule(
         "vllm-always-yarn",
         "setting-ignored",
         lambda c: bool(_ignored_rope(c)),
         "vLLM always builds gpt-oss's rope as YaRN, with the attention factor that its scaling factor implies.",
         where=_ignored_rope,
     ),
-    VllmRule(
+    Rule(
         "vllm-attention-biases-unfilled",
         "parameters-unfilled",
-        lambda c: c.is_once and not c.model.architecture.flag("attention_bias", True),
+        lambda c: c.is_whole_model and not c.model.architecture.flag("attention_bias", True),
         "vLLM always builds gpt-oss's attention with biases, and this model has none.",
         where=config_key("attention_bias"),
         config_repair=lambda c: {"attention_bias": True},
     ),
-    VllmRule(
+    Rule(
         "vllm-dense-float16-overflows",
         "flag-conflict",
         lambda c: _overflows(c) and c.dialect == "dense",
@@ -139,7 +138,7 @@ _SETTINGS = (
         where=config_key("--dtype"),
         workaround=setting("--dtype", "bfloat16"),
     ),
-    VllmRule(
+    Rule(
         "vllm-float16-may-overflow",
         "flag-conflict",
         lambda c: _overflows(c) and c.dialect != "dense",
@@ -152,7 +151,7 @@ _SETTINGS = (
 )
 
 _LOADING = (
-    VllmRule(
+    Rule(
         "vllm-modelopt-experts-skipped",
         "keys-skipped",
         _modelopt_experts,
@@ -160,27 +159,27 @@ _LOADING = (
         measured=(25, 34, 35),
         where=stored("bias", "scales", "global_scale", "input_scale"),
     ),
-    VllmRule(
+    Rule(
         "vllm-modelopt-experts-unfilled",
         "parameters-unfilled",
         _modelopt_experts,
         "These keys do not reach the experts' w13 and w2 weight scales and input scales.",
         where=_SCALES,
     ),
-    VllmRule(
+    Rule(
         "vllm-separate-experts-skipped",
         "keys-skipped",
         _experts_apart,
         "vLLM's gpt-oss loader does not know experts stored as separate linear layers.",
         measured=(34, 35),
     ),
-    VllmRule(
+    Rule(
         "vllm-separate-experts-unfilled",
         "parameters-unfilled",
         _experts_apart,
         "These keys do not reach the experts' w13 and w2 weights.",
     ),
-    VllmRule(
+    Rule(
         "vllm-too-old-for-integer-experts",
         "engine-cannot-load",
         _integer_experts,
@@ -190,7 +189,7 @@ _LOADING = (
         where=AT_METHOD,
         fix=UPGRADE,
     ),
-    VllmRule(
+    Rule(
         "vllm-zero-points-not-split",
         "engine-cannot-load",
         lambda c: _integer_experts(c) and c.asymmetric and c.ranks > 1,
@@ -202,7 +201,7 @@ _LOADING = (
             "Use --ep, or run ckptfix convert with the same --tp and --dp, which writes the same values as int8."
         ),
     ),
-    VllmRule(
+    Rule(
         "vllm-channel-scales-first-rank",
         "parameters-unfilled",
         lambda c: _integer_experts(c) and c.traits.per_channel and c.ranks > 1,
@@ -210,7 +209,7 @@ _LOADING = (
         range(31, 35),
         where=stored("scales"),
     ),
-    VllmRule(
+    Rule(
         "vllm-too-old-for-humming",
         "engine-cannot-load",
         lambda c: c.dialect == "humming" and c.quantized and c.release < (31 if c.integer else 32),
@@ -219,21 +218,21 @@ _LOADING = (
         where=AT_METHOD,
         fix=UPGRADE,
     ),
-    VllmRule(
+    Rule(
         "vllm-dense-experts-renamed",
         "engine-cannot-load",
         lambda c: c.experts and not c.quantized,
         "vLLM 0.24 looks for dense gpt-oss experts under names that it no longer has.",
         (24,),
-        fix=by_converting("Use another release of vLLM, or run:", "--to", "mxfp4"),
+        fix=by_converting("Use another release of vLLM, or run:", to="mxfp4"),
     ),
-    VllmRule(
+    Rule(
         "vllm-dense-experts-under-mxfp4",
         "engine-cannot-load",
         lambda c: c.dialect == "mxfp4" and c.experts and not c.quantized,
         "The mxfp4 method takes every layer's experts to be MXFP4.",
     ),
-    VllmRule(
+    Rule(
         "vllm-lm-head-always-dense",
         "engine-cannot-load",
         lambda c: c.traits.kind == "lm_head" and c.quantized,
@@ -242,7 +241,7 @@ _LOADING = (
 )
 
 _KERNELS = (
-    VllmRule(
+    Rule(
         "vllm-triton-drops-biases",
         "kernel-drops-bias",
         lambda c: c.integer and c.kernel == "triton" and not c.traits.stored_apart,
@@ -251,13 +250,11 @@ _KERNELS = (
         since(31),
         measured=(34, 35),
         where=stored("bias"),
-        fix=by_converting(
-            "ckptfix convert pads the hidden size, so that Marlin runs them.", without=("--to", "--moe-backend")
-        ),
+        fix=by_converting("ckptfix convert pads the hidden size, so that Marlin runs them.", to=None, moe_backend=None),
         workaround=on_backend("humming"),
         summary="Integer experts that Marlin does not take run on Triton, which leaves out their biases.",
     ),
-    VllmRule(
+    Rule(
         "vllm-cutlass-reads-halves",
         "kernel-drops-bias",
         lambda c: not c.quantized and c.kernel == "flashinfer_cutlass",
@@ -266,7 +263,7 @@ _KERNELS = (
         workaround=on_backend("triton"),
         fix="From 0.25, vLLM chooses Triton for them unless told otherwise.",
     ),
-    VllmRule(
+    Rule(
         "vllm-flashinfer-int4-drops-biases",
         "engine-fault",
         lambda c: (
@@ -280,10 +277,10 @@ _KERNELS = (
         fix="Leaving that variable unset does as well.",
         workaround=on_backend("marlin"),
     ),
-    VllmRule(
+    Rule(
         "vllm-trtllm-buffer-size",
         "engine-fault",
-        lambda c: c.dialect == "mxfp4" and c.exchanges_tokens and c.is_padded_by_trtllm,
+        lambda c: c.dialect == "mxfp4" and c.deployment.exchanges_tokens and is_padded_by_trtllm(c),
         "With DP and EP, FlashInfer TRTLLM's output has the hidden size, {c.traits.columns}, and its buffer the padded "
         "one, so vLLM stops at start-up (vLLM issue 52051).",
         before(33),
@@ -292,23 +289,22 @@ _KERNELS = (
         fix=by_converting(
             f"Leaving out --ep avoids it, as does vLLM 0.33. ckptfix convert --pad-hidden {TRTLLM_WIDTH} removes its "
             "cause.",
-            "--pad-hidden",
-            str(TRTLLM_WIDTH),
+            pad_hidden=TRTLLM_WIDTH,
         ),
         workaround=on_backend("marlin"),
         summary="With DP and EP, FlashInfer TRTLLM's output and its padded buffer differ in size, so vLLM stops at "
         "start-up (vLLM issue 52051).",
     ),
-    VllmRule(
+    Rule(
         "vllm-trtllm-nvfp4-crash",
         "engine-fault",
         _nvfp4_on_trtllm,
         "gpt-oss NVFP4 is reported to crash in FlashInfer TRTLLM's second GEMM (vLLM issue 46641).",
         reported=EVERY_RELEASE,
         where=AT_BACKEND,
-        fix=by_converting("Leave out --moe-backend, and run:", without=("--to", "--moe-backend")),
+        fix=by_converting("Leave out --moe-backend, and run:", to=None, moe_backend=None),
     ),
-    VllmRule(
+    Rule(
         "vllm-fixed-settings",
         "setting-ignored",
         lambda c: bool(_ignored_settings(c)),

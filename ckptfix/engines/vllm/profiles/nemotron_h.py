@@ -2,15 +2,14 @@
 
 from importlib import metadata
 
+from ckptfix.engines.case import Case
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.interface import CheckpointTraits, Suspect
-from ckptfix.engines.rule import config_key, stored
-from ckptfix.engines.vllm.case import VllmCase
-from ckptfix.engines.vllm.flags import on_backend
-from ckptfix.engines.vllm.profile import Profile
-from ckptfix.engines.vllm.releases import EVERY_RELEASE, before
-from ckptfix.engines.vllm.requirements import TRTLLM_WIDTH, Loader
-from ckptfix.engines.vllm.rule import AT_BACKEND, VllmRule
+from ckptfix.engines.engine import CheckpointTraits, Profile, Suspect
+from ckptfix.engines.rules import Rule, config_key, stored
+from ckptfix.engines.settings import Loader
+from ckptfix.engines.vllm.flags import AT_BACKEND, on_backend
+from ckptfix.engines.vllm.kernels import is_padded_by_trtllm
+from ckptfix.engines.vllm.releases import EVERY_RELEASE, TRTLLM_WIDTH, before
 from ckptfix.engines.workaround import setting
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.families.nemotron_h import FAMILY, MAMBA_SIZE_KEYS
@@ -39,46 +38,46 @@ def _needs_remote_code(architecture: Architecture) -> bool:
     return bool(architecture.layer_settings or (wrapper and wrapper.config.get("model_type") != "nemotron_h_omni"))
 
 
-def _lacks_remote_code(case: VllmCase) -> bool:
+def _lacks_remote_code(case: Case) -> bool:
     architecture = case.model.architecture
     config = architecture.wrapper.config if architecture.wrapper else architecture.config
     return case.traits.kind == "lm_head" and _needs_remote_code(architecture) and not config.get("auto_map")
 
 
-def _own_mamba_sizes(case: VllmCase) -> list[str]:
+def _own_mamba_sizes(case: Case) -> list[str]:
     config, layers = case.model.config, case.model.architecture.layer_settings.values()
     return [key for key in MAMBA_SIZE_KEYS if any(own.get(key, config.get(key)) != config.get(key) for own in layers)]
 
 
-def _has_newest_wrapper(case: VllmCase) -> bool:
+def _has_newest_wrapper(case: Case) -> bool:
     wrapper = case.model.architecture.wrapper
     return wrapper is not None and wrapper.model_class == _NEWEST_WRAPPER
 
 
-def _with_older_layer_names(case: VllmCase) -> Document:
+def _with_older_layer_names(case: Case) -> Document:
     """Return the lists of layers that have the newer names, under the older ones, which every release reads."""
     lists = {key: texts(case.model.config.get(key)) for key in ("layers_block_type", "mtp_layers_block_type")}
     return {
         key: [_OLDER_LAYER_NAMES.get(name, name) for name in names]
         for key, names in lists.items()
-        if case.is_once and _OLDER_LAYER_NAMES.keys() & names
+        if case.is_whole_model and _OLDER_LAYER_NAMES.keys() & names
     }
 
 
-def _has_old_transformers(case: VllmCase) -> bool | None:
+def _has_old_transformers(case: Case) -> bool | None:
     """None unless the engine judged is the one that is installed here."""
     installed = metadata.distributions(name="transformers") if case.deployment.origins.get("vllm") == "detected" else ()
     versions = [tuple(map(int, package.version.split(".")[:2])) for package in installed]
     return versions[0] < _FIRST_TRANSFORMERS_WITH_NEWER_NAMES if versions else None
 
 
-def _has_half_precision_state(case: VllmCase) -> bool:
-    rounds_at_random = case.server.has("--enable-mamba-cache-stochastic-rounding")
-    return case.traits.role == "in_proj" and case.server.mamba_state_dtype == "float16" and not rounds_at_random
+def _has_half_precision_state(case: Case) -> bool:
+    rounds_at_random = case.settings.has("--enable-mamba-cache-stochastic-rounding")
+    return case.traits.role == "in_proj" and case.settings.mamba_state_dtype == "float16" and not rounds_at_random
 
 
-def _nvfp4_padded_by_trtllm(case: VllmCase) -> bool:
-    return case.format == "nvfp4" and case.is_padded_by_trtllm
+def _nvfp4_padded_by_trtllm(case: Case) -> bool:
+    return case.format == "nvfp4" and is_padded_by_trtllm(case)
 
 
 def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell: bool) -> Suspect | None:
@@ -92,11 +91,11 @@ def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell:
 
 
 _LOADING = (
-    VllmRule(
+    Rule(
         "vllm-too-old-for-nemotron",
         "engine-cannot-load",
         lambda c: (
-            c.is_once
+            c.is_whole_model
             and c.deployment.version
             < (_FIRST_VERSION_WITH_EXPERTS if c.model.architecture.expert_groups else _FIRST_VERSION)
         ),
@@ -105,7 +104,7 @@ _LOADING = (
         where=config_key("--vllm"),
         fix="Upgrade vLLM.",
     ),
-    VllmRule(
+    Rule(
         "vllm-layer-names-refused",
         "engine-cannot-load",
         lambda c: bool(_with_older_layer_names(c)) and _has_old_transformers(c) is True,
@@ -116,7 +115,7 @@ _LOADING = (
         config_repair=_with_older_layer_names,
         fix=by_converting("Upgrade transformers, or write the older names:"),
     ),
-    VllmRule(
+    Rule(
         "vllm-layer-names-may-be-refused",
         "engine-cannot-load",
         lambda c: bool(_with_older_layer_names(c)) and _has_old_transformers(c) is None,
@@ -128,7 +127,7 @@ _LOADING = (
         config_repair=_with_older_layer_names,
         fix=by_converting("Install transformers 5.13 or later beside it, or write the older names:"),
     ),
-    VllmRule(
+    Rule(
         "vllm-attention-biases-refused",
         "keys-skipped",
         lambda c: (
@@ -138,7 +137,7 @@ _LOADING = (
         where=stored("bias"),
         fix="Serve it with an engine that reads attention_bias.",
     ),
-    VllmRule(
+    Rule(
         "vllm-mamba-state-float16",
         "engine-fault",
         _has_half_precision_state,
@@ -148,11 +147,11 @@ _LOADING = (
         severity="warning",
         # A user who asks for it has weighed that against the memory.
         workaround=lambda c: (
-            None if c.server.has("--mamba-ssm-cache-dtype") else setting("--mamba-ssm-cache-dtype", "float32")
+            None if c.settings.has("--mamba-ssm-cache-dtype") else setting("--mamba-ssm-cache-dtype", "float32")
         ),
         fix="With --mamba-ssm-cache-dtype float32 it is exact, and takes twice the memory.",
     ),
-    VllmRule(
+    Rule(
         "vllm-too-old-for-omni",
         "engine-cannot-load",
         _has_newest_wrapper,
@@ -161,7 +160,7 @@ _LOADING = (
         where=config_key("architectures"),
         fix="Upgrade vLLM.",
     ),
-    VllmRule(
+    Rule(
         "vllm-one-mamba-size",
         "engine-cannot-load",
         lambda c: c.traits.kind == "mamba" and bool(_own_mamba_sizes(c)),
@@ -169,20 +168,20 @@ _LOADING = (
         where=_own_mamba_sizes,
         fix="Serve it with an engine that reads those sizes.",
     ),
-    VllmRule(
+    Rule(
         "vllm-remote-code-not-allowed",
         "flag-conflict",
         lambda c: (
-            c.is_once
+            c.is_whole_model
             and c.deployment.has_users_command
             and _needs_remote_code(c.model.architecture)
-            and not c.server.has("--trust-remote-code")
+            and not c.settings.has("--trust-remote-code")
         ),
         "vLLM reads such a config only through the checkpoint's own code, which the command does not allow.",
         where=config_key("--trust-remote-code"),
         workaround=setting("--trust-remote-code", "true"),
     ),
-    VllmRule(
+    Rule(
         "vllm-config-needs-code",
         "engine-fault",
         _lacks_remote_code,
@@ -195,7 +194,7 @@ _LOADING = (
 )
 
 _KERNELS = (
-    VllmRule(
+    Rule(
         "vllm-trtllm-wrong-text",
         "engine-fault",
         _nvfp4_padded_by_trtllm,
@@ -209,7 +208,7 @@ _KERNELS = (
         summary="On FlashInfer TRTLLM, which pads the experts' width at run time, Nemotron is reported to give "
         "fluent but wrong text (vLLM issue 52308).",
     ),
-    VllmRule(
+    Rule(
         "vllm-trtllm-may-write-wrong-text",
         "engine-fault",
         _nvfp4_padded_by_trtllm,

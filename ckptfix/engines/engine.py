@@ -1,0 +1,182 @@
+"""What ckptfix needs to know of a serving engine. Nothing here reads a tensor's values."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckptfix.engines import flags
+from ckptfix.engines.case import Case
+from ckptfix.engines.command_line import CommandLine
+from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.flags import EngineFlags
+from ckptfix.engines.memory import Budget, Shortage
+from ckptfix.engines.requirements import Requirements
+from ckptfix.engines.rules import Rule
+from ckptfix.engines.settings import EngineSettings, Loader
+from ckptfix.models.architecture import Architecture, Family
+from ckptfix.models.model import Model
+from ckptfix.remedies import Remedy, as_argument
+from ckptfix.storage.sources import Place
+
+HOLD_MODULE = "ckptfix_hold"
+"""The name under which a server's process finds `serving/hold.py`."""
+
+
+@dataclass(frozen=True)
+class CheckpointTraits:
+    """What the probe knows of a served checkpoint. The file of expected values stores these fields."""
+
+    family: str
+    dialect: str
+    expert_format: str
+    hidden_size: int
+    fp8_inputs: bool
+    fp4_linears: bool
+    """Whether anything but the routed experts may have its inputs rounded to FP4."""
+    fp8_cache: bool
+    worst_input_scale: str
+    """The name of an input scale that clips its inputs, or empty."""
+
+
+class Suspect(NamedTuple):
+    """A known fault that would explain a wrong server."""
+
+    cause: str
+    remedy: Remedy
+    evidence: str | None = None
+    rule: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What is known of one family in one engine."""
+
+    family: str
+    loader: Loader
+    reasoning_parser: str
+    tool_parser: str
+    loading_rules: tuple[Rule, ...] = ()
+    kernel_rules: tuple[Rule, ...] = ()
+    targets: tuple[str, ...] | None = None
+    """The targets whose outputs the engine serves, where those are few."""
+    wrappers: tuple[str, ...] = ()
+    """The multimodal classes around this family that the engine has."""
+    needs_remote_code: Callable[[Architecture], bool] = lambda architecture: False
+    """Whether only the checkpoint's own code can read its config."""
+    default_kernel: Callable[[Case], str | None] = lambda case: None
+    """What the engine makes of `auto` for this family, before the experts' format has its say."""
+    harmless_codes: Callable[[Model], Iterable[str]] = lambda model: ()
+    """The faults of the files that this family's loader copes with."""
+    suspect: Callable[[CheckpointTraits, Deployment, bool], Suspect | None] = lambda traits, deployment, blackwell: None
+    """The family's likeliest fault in a wrong server, given whether its GPU may be a Blackwell."""
+
+
+class Engine(ABC):
+    """An engine states these facts and fills in the abstract methods. `prediction.py` makes a verdict of them."""
+
+    name: str
+    """That of its package, and of the deployment's setting for its release."""
+    command_line: CommandLine
+    variables: tuple[str, ...]
+    """Those of its environment variables that bear on the verdict."""
+    releases: range
+    """Those that its rules were written for."""
+    profiles: Mapping[str, Profile]
+    backends: Container[str]
+    """The MoE backends that its rules know."""
+    memory_rules: tuple[Shortage, ...]
+    """The one for the weights comes first."""
+
+    @abstractmethod
+    def settings(self, model: Model, deployment: Deployment, profile: Profile) -> EngineSettings:
+        """Return what the engine makes of its flags, the checkpoint and the GPU."""
+
+    @abstractmethod
+    def rules(self, profile: Profile) -> tuple[Rule, ...]:
+        """Return every rule for this family, in the order in which the engine would meet them."""
+
+    @abstractmethod
+    def choose_kernel(self, experts: Case, profile: Profile) -> str | None:
+        """Return the experts' kernel, or None where the engine would find none, or not the one asked for."""
+
+    @abstractmethod
+    def reads_input_scales(self, experts: Case) -> bool:
+        """Whether the experts' kernel rounds their inputs."""
+
+    @abstractmethod
+    def budget(self, settings: EngineSettings, cases: list[Case]) -> Budget:
+        """Return how it would divide the fullest GPU."""
+
+    @abstractmethod
+    def requirements(self, profile: Profile, deployment: Deployment) -> Requirements:
+        """Return the sizes and formats that an output must have."""
+
+    @abstractmethod
+    def needed_flags(self, model: Model, deployment: Deployment) -> Mapping[str, str | None]:
+        """Return the flags that the deployment's settings and the model call for; None where one is not needed."""
+
+    @abstractmethod
+    def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:
+        """Return the flags and variables with which the server runs HOLD_MODULE in front of its routes."""
+
+    @abstractmethod
+    def likely_fault(self, traits: CheckpointTraits, deployment: Deployment, gpu_is_known: bool) -> Suspect:
+        """Name the likeliest cause of a wrong server, where its numbers point to none."""
+
+    @abstractmethod
+    def why_biases_are_dropped(self, traits: CheckpointTraits) -> Suspect:
+        """Name the cause, for a server whose numbers are those of the model without its expert biases."""
+
+    def expert_ranks(self, deployment: Deployment) -> int:
+        """Return how many ranks share each expert's intermediate axis."""
+        return deployment.expert_ranks
+
+    def harmless_codes(self, settings: EngineSettings, profile: Profile) -> Iterator[str]:
+        """Name the faults of the files that do no harm under these settings."""
+        if settings.choice("--kv-cache-dtype") and settings.has_plain_cache:
+            yield from ("kv-cache-unsupported", "kv-scales-uncalibrated", "kv-scale-too-small", "kv-scales-missing")
+        yield from profile.harmless_codes(settings.model)
+
+    def supports(self, family: Family) -> bool:
+        """Whether ckptfix knows how the engine loads this family."""
+        return family.name in self.profiles and not family.is_inferred
+
+    def profile_of(self, model: Model) -> Profile | None:
+        """Return None where ckptfix does not know how the engine loads the family, or the class around it."""
+        architecture = model.architecture
+        if not self.supports(architecture.family):
+            return None
+        profile = self.profiles[architecture.family.name]
+        if architecture.wrapper and architecture.wrapper.model_class not in profile.wrappers:
+            return None
+        return profile
+
+    def nearest_release(self, deployment: Deployment) -> int:
+        """Return the known release that the deployment is judged as."""
+        return min(max(deployment.release, self.releases[0]), self.releases[-1])
+
+    def serve_command(self, model: Model, deployment: Deployment, place: Place) -> list[str]:
+        """Return the command that serves the model: the deployment's flags, and those that the model needs."""
+        command = deployment.engine_flags
+        if place.revision is None or flags.value_of(command, "--revision") != place.revision:
+            command = tuple(flag for flag in command if flag.name != "--revision")  # That was the source's.
+        for name, value in {"--revision": place.revision, **self.needed_flags(model, deployment)}.items():
+            is_left_open = flags.value_of(command, name) in (None, "auto", flags.OFF)
+            if value is not None and is_left_open:
+                command = flags.with_value(command, name, value)
+        words = [word for flag in command for word in flag.words]
+        return [*self.command_line.programs[0], as_argument(place.name), *words]
+
+    def suggested_flags(self, model: Model, given: EngineFlags) -> list[str]:
+        """Return the flags with which the server would parse the model's reasoning and tool calls."""
+        profile = self.profile_of(model)
+        if not (profile and model.architecture.expert_groups):  # A family's older, dense models write other formats.
+            return []
+        suggested = []
+        if not flags.has(given, "--reasoning-parser"):
+            suggested += ["--reasoning-parser", profile.reasoning_parser]
+        if not flags.has(given, "--tool-call-parser"):
+            suggested += ["--tool-call-parser", profile.tool_parser]
+            suggested += [name for name in self.command_line.tool_switches if not flags.has(given, name)]
+        return suggested

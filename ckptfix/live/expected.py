@@ -1,0 +1,128 @@
+"""What a correct server answers, and the file that holds it."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from ckptfix.engines.engine import CheckpointTraits
+from ckptfix.findings import UsageError, usage_error
+from ckptfix.live.distance import TOP, Top
+
+FORMAT = "ckptfix-probe"
+VERSION = 1
+ARITHMETICS = ("bf16", "fp8", "fp4")
+_MOST_BYTES = 1 << 26
+_DIGITS = 4
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a correct server answers to the probe's prompts, and how far rounding may move that."""
+
+    checkpoint: str
+    traits: CheckpointTraits
+    prompts: list[list[int]]
+    predictions: list[Top]
+    """After each token of each prompt but its last, in float32."""
+    noise: dict[str, list[float]]
+    """By arithmetic, how far imitating its roundings moved each prediction. `fp4` is absent where no kernel has it."""
+    without_expert_biases: list[Top]
+    """The predictions of a kernel that leaves the biases out. Empty where the experts have none."""
+
+
+def _rows(predictions: list[Top]) -> list[list[list[float]]]:
+    return [[list(top), [round(value, _DIGITS) for value in top.values()]] for top in predictions]
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether the file is empty or holds expected values, so that a mistyped --save cannot overwrite config.json."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        start = stream.read(64)
+    return not start or FORMAT.encode() in start
+
+
+def write_expected(expected: Expected, path: Path) -> None:
+    """Write the file whole or not at all, since a readiness check may be reading it."""
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "checkpoint": expected.checkpoint,
+        "traits": asdict(expected.traits),
+        "prompts": expected.prompts,
+        "noise": {name: [round(value, _DIGITS) for value in values] for name, values in expected.noise.items()},
+        "predictions": _rows(expected.predictions),
+        "without_expert_biases": _rows(expected.without_expert_biases),
+    }
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(json.dumps(document, separators=(",", ":"), allow_nan=False) + "\n")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _listed(values: Any, *kinds: type) -> list[Any]:
+    if not (isinstance(values, list) and all(type(value) in kinds for value in values)):
+        raise TypeError("a list holds something else than it should")
+    if float in kinds and not all(math.isfinite(value) and abs(value) < 1e30 for value in values):
+        raise ValueError("a number is not finite")
+    return values
+
+
+def _predictions(rows: Any) -> list[Top]:
+    tops = [
+        dict(zip(_listed(ids, int), _listed(values, float, int), strict=True)) for ids, values in _listed(rows, list)
+    ]
+    if not all(1 <= len(top) <= TOP for top in tops):
+        raise ValueError(f"a prediction does not list 1 to {TOP} tokens")
+    return tops
+
+
+def _parsed(document: dict[str, Any]) -> Expected:
+    traits = {item.name: document["traits"][item.name] for item in fields(CheckpointTraits)}
+    if not all(type(traits[item.name]) is item.type for item in fields(CheckpointTraits)):
+        raise TypeError("a trait has the wrong type")
+    names = ARITHMETICS if "fp4" in document["noise"] else ARITHMETICS[:2]
+    expected = Expected(
+        str(document["checkpoint"]),
+        CheckpointTraits(**traits),
+        [_listed(prompt, int) for prompt in _listed(document["prompts"], list)],
+        _predictions(document["predictions"]),
+        {name: _listed(document["noise"][name], float, int) for name in names},
+        _predictions(document["without_expert_biases"]),
+    )
+    lengths = {len(expected.predictions), *map(len, expected.noise.values())}
+    lengths.add(len(expected.without_expert_biases or expected.predictions))
+    counts = [len(prompt) - 1 for prompt in expected.prompts]
+    if min(counts, default=0) < 1 or lengths != {sum(counts)}:
+        raise ValueError("its lists do not have one entry for each position")
+    return expected
+
+
+def _unusable(path: Path, reason: str) -> UsageError:
+    return usage_error("--expected", f"{path} {reason}.", "Write it with: ckptfix probe CKPT --save FILE")
+
+
+def read_expected(path: Path) -> Expected:
+    """Read a file that `write_expected` wrote, or refuse it."""
+    if path.is_dir() or not path.exists():
+        raise _unusable(path, "is not a file")
+    with path.open("rb") as stream:
+        data = stream.read(_MOST_BYTES)
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise _unusable(path, "is not a whole file of expected values")
+    if document.get("version") != VERSION:
+        raise _unusable(path, f"has version {str(document.get('version'))[:20]}, and this ckptfix reads {VERSION}")
+    try:
+        return _parsed(document)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise _unusable(path, f"is damaged ({type(error).__name__}: {str(error)[:100]})") from error

@@ -1,0 +1,107 @@
+"""Settle what the engine will load: the source as it is, or a conversion of it in the cache."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ckptfix.context import Context
+from ckptfix.engines import flags
+from ckptfix.engines.deployment import Deployment
+from ckptfix.findings import Refusal, finding, usage_error
+from ckptfix.live.expected import Expected
+from ckptfix.operations.cache import Cache
+from ckptfix.operations.convert import convert_or_refuse
+from ckptfix.operations.fixes import convert_command
+from ckptfix.operations.request import ConvertRequest
+from ckptfix.operations.verify import VerifyRequest, check_without_tokens, concluded
+from ckptfix.options import ServeOptions
+from ckptfix.reports import ConvertReport, DeploymentReport, ServeReport, VerifyReport
+from ckptfix.storage.sources import Source
+
+_NOT_THIS_ENTRY = ("destination-stale", "destination-occupied", "manifest-invalid")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeRequest:
+    """The arguments of `serve`, located and read."""
+
+    source: Source
+    reference: Source | None
+    options: ServeOptions
+    deployment: Deployment
+    cache: Cache
+    prompts: list[Any] | None
+    expected: Expected | None
+
+
+def _as_it_is(request: ServeRequest, context: Context) -> VerifyReport | None:
+    """Return the verdict on the source if it serves, under corrected flags. Its headers mostly say that it will not."""
+    options = request.options
+    report = None
+    for quick in [True] if options.dry_run else [True, False]:
+        checks = VerifyRequest(
+            source=request.source,
+            reference=request.reference,
+            deployment=request.deployment,
+            options=options,
+            quick=quick,
+            takes_corrections=True,
+        )
+        report, checked = check_without_tokens(checks, context)
+        if checked is None:
+            return None
+        profile = checked.fleet.engine.profile_of(checked.reading.model)
+        needs_code = profile and profile.needs_remote_code(checked.reading.model.architecture)
+        if needs_code and not flags.has(request.deployment.engine_flags, "--trust-remote-code"):
+            raise Refusal(finding("remote-code-needed", "auto_map"))
+        report = concluded(report, options.ignore)
+        gains_side_files = any(item.code == "side-file-missing" and convert_command(item) for item in report.findings)
+        asks_for_conversion = options.given("to", "gate_up", "pad_hidden", "pad_intermediate", "weight_only", "undo")
+        if not report.ok or gains_side_files or asks_for_conversion:
+            return None
+    return report
+
+
+def _converted(request: ServeRequest, held: ExitStack, context: Context) -> ConvertReport:
+    """Find a conversion that is current, or make one under a new name. None is ever replaced, nor linked."""
+    options = replace(request.options, link=False)
+    folders = request.cache.conversions(request.source, request.reference, options, request.deployment)
+    while True:
+        folder = next(folders)
+        conversion = ConvertRequest(
+            source=request.source,
+            reference=request.reference,
+            dst=str(folder),
+            options=options,
+            deployment=request.deployment,
+            tries_inversions=False,
+        )
+        with ExitStack() as trying:
+            trying.enter_context(request.cache.holding(folder))
+            report = convert_or_refuse(conversion, context)
+            if folder.exists() and any(item.code in _NOT_THIS_ENTRY for item in report.findings):
+                continue
+            held.enter_context(trying.pop_all())
+        if request.options.link:
+            report = report.extended([finding("files-copied", "--link", severity="info")])
+        return report
+
+
+def choose_checkpoint(request: ServeRequest, held: ExitStack, context: Context) -> ServeReport:
+    """Return the verdict on what the engine will load. A conversion stays in the cache for as long as `held` lasts."""
+    report = ServeReport(
+        ok=False, deployment=request.deployment, source=request.source.name, dry_run=request.options.dry_run
+    )
+    try:
+        verdict = _as_it_is(request, context) or _converted(request, held, context)
+    except Refusal as refusal:
+        return report.extended(refusal.findings)
+    shared = {item.name: getattr(verdict, item.name) for item in fields(DeploymentReport)}
+    report = replace(report, **shared, comparison=verdict.comparison)
+    if not report.ok:
+        return report
+    if not report.fleet:
+        raise usage_error("--to", "The engine does not load that layout of this model.", "Leave out --to.")
+    if isinstance(verdict, ConvertReport):
+        return replace(report, checkpoint=verdict.destination, target=verdict.target, converted=not verdict.current)
+    return replace(report, checkpoint=request.source.name)

@@ -1,0 +1,350 @@
+"""Every option of every command, declared once. The command line and the Python functions are both made from these.
+
+A field is a keyword in Python, and with hyphens a flag. Checks that need no file are made here; the deployment's are
+in `engines/resolution.py`, as its settings also come from variables and from the engine's flags.
+"""
+
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Annotated, Any, NamedTuple
+
+from ckptfix.codes import CODES
+from ckptfix.engines.gpus import CARDS
+from ckptfix.engines.registry import RULES
+from ckptfix.findings import usage_error
+from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp
+from ckptfix.remedies import flag_name
+from ckptfix.storage.locating import refuse_url
+from ckptfix.storage.sources import PathLike
+from ckptfix.transforms.misreadings import KINDS, Misreading
+from ckptfix.units import parse_bytes
+
+TARGET_NAMES = (
+    "auto",
+    "nvfp4",
+    "marlin",
+    "cutlass",
+    "humming",
+    "modelopt",
+    "int4",
+    "int8",
+    "fp8",
+    "mxfp4",
+    "same",
+    "bf16",
+)
+LONGEST_WAIT = 7 * 86400
+RECORDED = (
+    *("to", "gate_up", "source_gate_up", "pad_hidden", "pad_intermediate", "weight_only", "allow_lossy"),
+    *("max_shard_size", "reference", "undo", "min_cosine", "ignore", "link"),
+)
+"""The options that decide what a conversion writes. The manifest stores them."""
+_LARGEST_PAD = 1 << 16
+_ORDERS = ", ".join(GATE_UP_ORDERS)
+_PLACE = "A folder, a file in it, or a Hub id (org/name[@revision])."
+_LEAVE_ONE_OUT = "Leave one out."
+
+
+class Help(NamedTuple):
+    """How the command line shows an option."""
+
+    text: str
+    metavar: str | None = None
+    choices: Iterable[str] | None = None
+    """The words that the shell offers for its value."""
+
+
+MoeBackend = Annotated[str | None, Help("The engine's MoE backend, if you name one.", "NAME")]
+Workers = Annotated[int | None, Help("Threads. Default: the CPU quota, up to 16.", "N")]
+
+
+def _as_tuple(values: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Python callers may give one string for a repeatable option."""
+    return (values,) if isinstance(values, str) else tuple(values or ())
+
+
+def _require_choice(option: str, value: object, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise usage_error(option, f"{option} is {str(value)[:40]!r}; it must be one of {', '.join(choices)}.")
+
+
+def _require_number(option: str, value: object, least: float, most: float, wanted: str) -> None:
+    if value is not None and not (isinstance(value, int | float) and least <= value <= most):
+        raise usage_error(option, f"{option} must be {wanted}.")
+
+
+@dataclass(kw_only=True)
+class ReadOptions:
+    """What every command that reads a checkpoint takes."""
+
+    source_gate_up: Annotated[GateUp | None, Help(f"Override the order read: {_ORDERS}.", "ORDER", GATE_UP_ORDERS)] = (
+        None
+    )
+
+    def __post_init__(self) -> None:
+        _require_choice("--source-gate-up", self.source_gate_up, GATE_UP_ORDERS)
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Return those of these options that the command has, and that are not at their defaults."""
+        defaults = {option.name: option.default for option in fields(self)}
+        return {name: getattr(self, name) for name in names if getattr(self, name, None) != defaults.get(name)}
+
+    def refuse(self, names: Iterable[str], reason: str, fix: str | None = _LEAVE_ONE_OUT) -> None:
+        """Raise UsageError if one of these options is given."""
+        if given := self.given(*names):
+            option = flag_name(next(iter(given)))
+            raise usage_error(option, f"{option} {reason}.", fix)
+
+
+@dataclass(kw_only=True)
+class CheckOptions(ReadOptions):
+    """What `verify`, `convert` and `serve` share: the deployment, and the reference."""
+
+    engine_flags: Annotated[Sequence[str], Help("Your own flags for the engine, after --.", "[-- ENGINE FLAGS]")] = ()
+    vllm: Annotated[
+        str | None,
+        Help("The vLLM release, or none to judge the files alone. Default: the installed or newest.", "VERSION"),
+    ] = None
+    sglang: Annotated[
+        str | None, Help("The SGLang release, in place of --vllm. Default: the installed, if vLLM is not.", "VERSION")
+    ] = None
+    gpu: Annotated[
+        str | None, Help("Such as a100-40gb, h100, b200 or sm90. Default: the one present, or sm90.", "NAME,...", CARDS)
+    ] = None
+    gpu_memory: Annotated[str | int | None, Help("Such as 80GB. Default: that of the GPU.", "SIZE")] = None
+    tp: Annotated[int | None, Help("Tensor parallel size. Default: 1.", "N")] = None
+    dp: Annotated[int | None, Help("Data parallel size. Default: 1.", "N")] = None
+    ep: Annotated[bool | None, Help("Whether expert parallelism is on.")] = None
+    moe_backend: MoeBackend = None
+    no_plugin: Annotated[bool | None, Help("ckptfix will not be installed beside vLLM.")] = None
+    reference: Annotated[
+        PathLike | None,
+        Help("Compare every weight with REF. A conversion takes missing tokenizer files from it.", "REF"),
+    ] = None
+    min_cosine: Annotated[float | None, Help("The least cosine for a matrix. Default: what suits its format.", "X")] = (
+        None
+    )
+    ignore: Annotated[Sequence[str], Help("Leave out this code or rule; repeatable.", "CODE", [*CODES, *RULES])] = ()
+    workers: Workers = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_number("--min-cosine", self.min_cosine, 0, 1, "a number from 0 to 1")
+        self.ignore = tuple(sorted({name for entry in _as_tuple(self.ignore) for name in entry.split(",")}))
+        for name in self.ignore:
+            if name not in CODES and name not in RULES:
+                raise usage_error("--ignore", f"{name[:60]!r} is not a finding code or a rule.", "Run: ckptfix explain")
+        try:
+            words = shlex.split(self.engine_flags) if isinstance(self.engine_flags, str) else self.engine_flags
+        except ValueError as error:
+            raise usage_error("engine_flags", f"The engine's flags are not a whole command line: {error}.") from None
+        self.engine_flags = tuple(map(str, words or ()))
+
+
+@dataclass(kw_only=True)
+class ConversionOptions(CheckOptions):
+    """What `convert` and `serve` share."""
+
+    to: Annotated[str, Help(f"One of {', '.join(TARGET_NAMES)}. Default: auto.", "TARGET", TARGET_NAMES)] = "auto"
+    gate_up: Annotated[GateUp | None, Help(f"The order written: {_ORDERS}.", "ORDER", GATE_UP_ORDERS)] = None
+    pad_hidden: Annotated[int | None, Help("Round the hidden size up to a multiple of N.", "N")] = None
+    pad_intermediate: Annotated[int | None, Help("Round the intermediate size up to a multiple of N.", "N")] = None
+    weight_only: Annotated[bool, Help("Drop the input scales: NVFP4's, or if there is no NVFP4, FP8's.")] = False
+    allow_lossy: Annotated[bool, Help("Allow repairs that guess or lose precision.")] = False
+    undo: Annotated[
+        Sequence[str], Help(f"Undo a layout fault that verify named: {', '.join(KINDS)}.", "FAULT[:SCOPE]", KINDS)
+    ] = ()
+    max_shard_size: Annotated[str | int, Help("The largest shard. Default: 5GB.", "SIZE")] = "5GB"
+    link: Annotated[bool, Help("Hard-link the files that do not change, in place of copying them.")] = False
+    dry_run: Annotated[bool, Help("Print the plan and the engine's command; write and start nothing.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_choice("--to", str(self.to), TARGET_NAMES)
+        _require_choice("--gate-up", self.gate_up, GATE_UP_ORDERS)
+        for option, value in (("--pad-hidden", self.pad_hidden), ("--pad-intermediate", self.pad_intermediate)):
+            if value is not None and (type(value) is not int or not 1 <= value <= _LARGEST_PAD):
+                raise usage_error(option, f"{option} must be a whole number from 1 to {_LARGEST_PAD}.")
+        if not self.shard_bytes:
+            detail = f"--max-shard-size is {str(self.max_shard_size)[:40]!r}; write it like 5GB or 500MiB."
+            raise usage_error("--max-shard-size", detail)
+        self.undo = tuple(str(Misreading.parse(text)) for text in _as_tuple(self.undo))
+        self.weight_only = bool(self.weight_only)
+        self.allow_lossy = bool(self.allow_lossy)
+        self.link = bool(self.link)
+
+    @property
+    def shard_bytes(self) -> int:
+        return parse_bytes(self.max_shard_size) or 0
+
+    def recorded(self, reference: str | None) -> dict[str, Any]:
+        """Return the options as a manifest holds them, with the reference by this name."""
+        return {name: getattr(self, name) for name in RECORDED} | {
+            "max_shard_size": self.shard_bytes,
+            "reference": reference,
+            "undo": list(self.undo) or None,
+            "ignore": list(self.ignore) or None,
+            "link": self.link or None,
+        }
+
+
+@dataclass(kw_only=True)
+class TokenOptions(ReadOptions):
+    """What the commands that run tokens share."""
+
+    device: Annotated[
+        str | None, Help("For the forward pass: cpu or cuda[:N]. Default: a GPU if any.", "DEVICE", ("cpu", "cuda"))
+    ] = None
+    prompts: Annotated[
+        PathLike | None, Help("One prompt a line, or a JSON list of texts, chats or lists of token ids.", "FILE")
+    ] = None
+    report: Annotated[PathLike | None, Help("Also write the report as one HTML page.", "FILE.html")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(
+            r"auto|cpu|cuda(:(0|[1-9]\d?))?", "auto" if self.device is None else str(self.device), re.ASCII
+        ):
+            raise usage_error(
+                "--device", f"--device is {str(self.device)[:40]!r}; it must be auto, cpu, cuda or cuda:N."
+            )
+
+
+@dataclass(kw_only=True)
+class VerdictOptions(TokenOptions, CheckOptions):
+    """What `verify` and `serve` share."""
+
+    forward: Annotated[bool | None, Help("Run tokens through it and REF, layer by layer. Default: on.")] = None
+    max_kl: Annotated[
+        float | None, Help("The largest mean KL to REF, in nats. Default: what suits its formats.", "X")
+    ] = None
+    strict: Annotated[bool, Help("Fail on warnings too.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_number("--max-kl", self.max_kl, 0, sys.float_info.max, "a number of nats, 0 or more")
+        if self.forward is False:
+            self.refuse(["max_kl"], "needs the forward pass, which --no-forward leaves out")
+
+
+@dataclass
+class InspectOptions(ReadOptions):
+    """The arguments of `inspect`."""
+
+    ckpt: Annotated[PathLike, Help(_PLACE, "CKPT")]
+
+
+@dataclass
+class VerifyOptions(VerdictOptions):
+    """The arguments of `verify`."""
+
+    ckpt: Annotated[PathLike, Help(_PLACE, "CKPT")]
+    _: KW_ONLY
+    quick: Annotated[bool, Help("Read only headers and configs.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.quick:
+            self.refuse(["min_cosine"], "needs the weights, which --quick leaves out")
+            self.forward = self.forward or None
+            self.refuse(["forward", "device", "prompts", "max_kl"], "needs the forward pass, which --quick leaves out")
+        elif self.forward is False:
+            self.refuse(["device", "prompts"], "needs the forward pass, which --no-forward leaves out")
+
+
+@dataclass
+class ConvertOptions(ConversionOptions):
+    """The arguments of `convert`."""
+
+    src: Annotated[PathLike, Help(_PLACE, "SRC")]
+    dst: Annotated[PathLike, Help("The folder to write. It appears whole or not at all.", "DST")]
+    _: KW_ONLY
+    force: Annotated[bool, Help("Replace a stale DST that ckptfix wrote.")] = False
+    forward: Annotated[bool, Help("Run tokens through the output; keep it only if it passes.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_url(self.dst, "DST")
+        if self.forward and self.dry_run:
+            raise usage_error("--forward", "--forward runs the output, and --dry-run writes none.", _LEAVE_ONE_OUT)
+
+
+@dataclass
+class ServeOptions(VerdictOptions, ConversionOptions):
+    """The arguments of `serve`."""
+
+    src: Annotated[PathLike, Help(_PLACE, "SRC")]
+    _: KW_ONLY
+    cache: Annotated[PathLike | None, Help("Where conversions are kept. Default: ~/.cache/ckptfix/models.", "DIR")] = (
+        None
+    )
+    cache_size: Annotated[
+        str | int | None, Help("Over this, unused conversions are dropped. Default: 200GB.", "SIZE")
+    ] = None
+    probe: Annotated[bool | None, Help("Hold clients back until the server's numbers are right. Default: on.")] = None
+    expected: Annotated[PathLike | None, Help("Probe against what ckptfix probe --save wrote.", "FILE")] = None
+    wait: Annotated[float, Help("For the server, or for another replica's conversion. Default: 3600.", "SECONDS")] = (
+        3600
+    )
+    ready_file: Annotated[
+        PathLike | None, Help("Exists from when the probe has passed until the server ends.", "FILE")
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_number("--wait", self.wait, 0, math.inf, "a number of seconds, 0 or more")
+        self.wait = min(self.wait, LONGEST_WAIT)
+        if self.probe is False:
+            self.refuse(["expected", "ready_file"], "needs the probe, which --no-probe leaves out")
+        if self.probe is False and self.forward is False:
+            self.refuse(["device", "prompts"], "needs the probe, which --no-probe leaves out")
+
+
+@dataclass
+class ProbeOptions(TokenOptions):
+    """The arguments of `probe`."""
+
+    url: Annotated[str | None, Help("The server, such as http://localhost:8000.", "[URL]")] = None
+    ckpt: Annotated[PathLike | None, Help("The checkpoint that it serves: a folder or a Hub id.", "[CKPT]")] = None
+    _: KW_ONLY
+    save: Annotated[PathLike | None, Help("Write the expected values; needs no server.", "FILE")] = None
+    expected: Annotated[PathLike | None, Help("Use saved values; needs no weights and no torch.", "FILE")] = None
+    wait: Annotated[float, Help("Keep trying a server that is still starting.", "SECONDS")] = 0
+    timeout: Annotated[float, Help("For each request. Default: 120.", "SECONDS")] = 120
+    model: Annotated[str | None, Help("Which model, if the server has several.", "NAME")] = None
+    gpu: Annotated[str | None, Help("The server's GPU. Default: the one present, for a local server.", "NAME")] = None
+    moe_backend: MoeBackend = None
+    kv_cache_dtype: Annotated[str | None, Help("The engine's --kv-cache-dtype, if any.", "TYPE", ("auto", "fp8"))] = (
+        None
+    )
+    workers: Workers = None
+    api_key: str | None = field(default=None, repr=False)
+    """It has no flag, as other users of the machine can see those."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ckpt is None and self.expected is None and self.url is not None and "://" not in os.fspath(self.url):
+            self.url, self.ckpt = None, self.url  # CKPT may be the only argument.
+        forms = (
+            "Run: ckptfix probe URL CKPT, or ckptfix probe CKPT --save FILE and then ckptfix probe URL --expected FILE"
+        )
+        if self.expected is not None:
+            if self.ckpt is not None or self.save is not None:
+                raise usage_error(
+                    "--expected", "--expected stands in for CKPT, and goes with neither it nor --save.", forms
+                )
+            reason = "is for computing the expected values, which --expected already has"
+            self.refuse(["prompts", "device", "source_gate_up"], reason)
+        elif self.ckpt is None:
+            raise usage_error("CKPT", "The probe needs CKPT or --expected to know what is right.", forms)
+        if self.url is None and self.save is None:
+            raise usage_error("URL", "The probe needs a URL such as http://localhost:8000, or --save.", forms)
+        _require_number("--wait", self.wait, 0, LONGEST_WAIT, f"from 0 to {LONGEST_WAIT} seconds")
+        _require_number("--timeout", self.timeout, 0.01, LONGEST_WAIT, f"from 0.01 to {LONGEST_WAIT} seconds")
+        self.kv_cache_dtype = str(self.kv_cache_dtype or "auto").lower()
+        _require_choice("--kv-cache-dtype", self.kv_cache_dtype, ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3"))
