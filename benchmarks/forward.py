@@ -56,7 +56,7 @@ def noting_products() -> Iterator[Products]:
     """Those with weights. Attention's own products and Mamba's scan are left out, which lowers the floor."""
     import torch
 
-    from ckptfix.forward import experts, runner, weights
+    from ckptfix.forward import runner, weights
 
     shapes = []
 
@@ -70,7 +70,6 @@ def noting_products() -> Iterator[Products]:
 
     products: Products = Counter()
     with (
-        mock.patch.object(experts, "multiply", multiply),
         mock.patch.object(runner, "multiply", multiply),
         torch.nn.modules.module.register_module_forward_hook(note),
     ):
@@ -103,7 +102,7 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
     started = time.perf_counter()
     import torch
 
-    from ckptfix.context import Progress
+    from ckptfix.context import Progress, Team
     from ckptfix.forward import choose_device
     from ckptfix.forward.comparison import compare
     from ckptfix.forward.outcome import Setting, run_alone
@@ -112,7 +111,6 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
     from ckptfix.live.computing import compute_expected
     from ckptfix.operations.loading import load
     from ckptfix.storage.locating import locate
-    from ckptfix.workers import Team
 
     model, other = (load(locate(folder)).model for folder in (checkpoint, reference))
     prompts, team = choose_prompts(None, [], model.architecture.number("vocab_size")), Team()

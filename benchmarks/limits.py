@@ -15,7 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 import ckptfix
-from ckptfix.context import Progress
+from ckptfix.context import Progress, Team
 from ckptfix.formats.floats import is_column_major
 from ckptfix.formats.layouts import swizzle
 from ckptfix.formats.schemes import Integer, Nvfp4
@@ -26,21 +26,18 @@ from ckptfix.forward.outcome import Setting, run_alone
 from ckptfix.forward.prompts import choose_prompts
 from ckptfix.forward.ranges import summarized
 from ckptfix.forward.runner import computing
-from ckptfix.models.matrix import Matrix, scaled
-from ckptfix.models.model import Model
+from ckptfix.models.model import Matrix, Model, scaled
 from ckptfix.operations.loading import load
-from ckptfix.storage.arrays import constant
+from ckptfix.storage.arrays import constant, scalar, with_value
 from ckptfix.storage.locating import locate
-from ckptfix.storage.numeric import scalar, with_value
-from ckptfix.validators import runs
+from ckptfix.validators import compensation
 from ckptfix.validators.compensation import share_out_of_order
 from ckptfix.validators.difference import Difference, Packing, Tolerance, measure, sums_of
-from ckptfix.validators.kv_cache import typical_output
 from ckptfix.validators.lines import Lines
 from ckptfix.validators.magnitudes import typical_weight
 from ckptfix.validators.reference import measure_against
 from ckptfix.validators.rereadings import rereadings
-from ckptfix.workers import Team
+from ckptfix.validators.side_scales import typical_output
 
 Figures = Iterator[tuple[str, str, float]]
 """A statistic, what it was measured on, and its value."""
@@ -73,7 +70,7 @@ def line_figures(ours: Matrix, theirs: Matrix, is_compensated: bool) -> dict[str
         return {"plain: worst line's error": float(worst)}
     every_column = np.arange(ours.shape[1])
     theirs = scaled(theirs, columns=(~columns.are_zeroed()).astype(np.float32))
-    wrong, unrelated = runs.damage_shares(ours, theirs, every_column, packing.columns_in_a_word)
+    wrong, unrelated = compensation.damage_shares(ours, theirs, every_column, packing.columns_in_a_word)
     lost = Lines.rows(sums_of(ours, theirs)).slopes_lost(packing.row_window)
     return {"row's lost slope": lost.max(), "wrong in a run": wrong.max(), "unrelated in a run": unrelated.max()}
 

@@ -1,7 +1,9 @@
 """ckptfix.json: what `convert` did, and a hash of each file that it wrote."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -123,6 +125,13 @@ def upgrade(manifest: Document) -> None:
         figures.update({name: math.nan for name, value in figures.items() if value is None and name != "expert"})
 
 
+@cache
+def _validator() -> Callable[[Document], Manifest]:
+    from pydantic import TypeAdapter  # It is slow to import, and most sources have no manifest.
+
+    return TypeAdapter(Manifest).validate_python
+
+
 def _invalid(detail: str | None = None) -> Refusal:
     return Refusal(finding("manifest-invalid", MANIFEST, detail))
 
@@ -131,7 +140,7 @@ def read_manifest(source: Source) -> Manifest | None:
     """Read the checkpoint's manifest, if it has one. Raises Refusal if it is damaged."""
     if MANIFEST not in source.sizes:
         return None
-    from pydantic import TypeAdapter, ValidationError  # It is slow to import, and most sources have no manifest.
+    from pydantic import ValidationError
 
     try:
         document = read_document(source, MANIFEST)
@@ -142,7 +151,7 @@ def read_manifest(source: Source) -> Manifest | None:
         raise _invalid(f"ckptfix.json has format version {repr(version)[:20]}; this ckptfix reads {FORMAT_VERSION}.")
     try:
         upgrade(document)
-        manifest = TypeAdapter(Manifest).validate_python(document)
+        manifest = _validator()(document)
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise _invalid(f"In ckptfix.json, {place[:100]} is absent or of the wrong type.") from None

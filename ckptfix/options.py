@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Annotated, Any, NamedTuple
 
@@ -17,11 +17,12 @@ from ckptfix.codes import CODES
 from ckptfix.engines.gpus import CARDS
 from ckptfix.engines.registry import RULES
 from ckptfix.findings import usage_error
-from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp
+from ckptfix.models.model import GATE_UP_ORDERS, GateUp
 from ckptfix.remedies import flag_name
+from ckptfix.reports import ServeReport
 from ckptfix.storage.locating import refuse_url
 from ckptfix.storage.sources import PathLike
-from ckptfix.transforms.misreadings import KINDS, Misreading
+from ckptfix.transforms.layout_faults import KINDS, LayoutFault
 from ckptfix.units import parse_bytes
 
 TARGET_NAMES = (
@@ -173,7 +174,7 @@ class ConversionOptions(CheckOptions):
         if not self.shard_bytes:
             detail = f"--max-shard-size is {str(self.max_shard_size)[:40]!r}; write it like 5GB or 500MiB."
             raise usage_error("--max-shard-size", detail)
-        self.undo = tuple(str(Misreading.parse(text)) for text in _as_tuple(self.undo))
+        self.undo = tuple(str(LayoutFault.parse(text)) for text in _as_tuple(self.undo))
         self.weight_only = bool(self.weight_only)
         self.allow_lossy = bool(self.allow_lossy)
         self.link = bool(self.link)
@@ -294,6 +295,8 @@ class ServeOptions(VerdictOptions, ConversionOptions):
     ready_file: Annotated[
         PathLike | None, Help("Exists from when the probe has passed until the server ends.", "FILE")
     ] = None
+    announce: Callable[[ServeReport], None] | None = field(default=None, repr=False)
+    """It has no flag. It gets the report before the engine starts, and again once the probe has passed it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -55,7 +55,8 @@ def shown_word(word: str) -> str:
 
 def shown_command(words: Iterable[str]) -> list[str]:
     """Return a command line as it may be printed."""
-    shown, is_secret = [], False
+    shown = []
+    is_secret = False
     for word in words:
         if not _FLAG.match(word):
             shown.append(HIDDEN if is_secret else shown_word(word))

@@ -18,14 +18,13 @@ from safetensors.torch import load_file, save_file
 import ckptfix
 import ckptfix.cli.app
 from ckptfix.cli import main
-from ckptfix.context import Progress
+from ckptfix.context import Progress, Team
 from ckptfix.forward import choose_device, runner
 from ckptfix.forward.prompts import Prompts
 from ckptfix.operations.loading import load
+from ckptfix.storage.arrays import floats
 from ckptfix.storage.locating import locate
-from ckptfix.storage.numeric import floats
-from ckptfix.transforms.restore import restored
-from ckptfix.workers import Team
+from ckptfix.transforms.padding import restored
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"

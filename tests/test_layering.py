@@ -23,12 +23,12 @@ LAYERS = [
     {"remedies", "units", "secrecy"},
     {"codes"},
     {"findings"},
-    {"workers", "formats"},
-    {"context", "distributed", "storage"},
+    {"context", "formats"},
+    {"storage"},
     {"models"},
     {"mappers", "transforms", "engines"},
-    {"reports", "options"},
-    {"manifest"},
+    {"reports"},
+    {"manifest", "options"},
     {"validators"},
     {"forward", "targets"},
     {"plugin", "live", "serving"},
@@ -47,9 +47,8 @@ HOMES = {
         "plugin/",
         "forward/",
         "models/layers/",
-        "distributed.py",
+        "context.py",
         "formats/definitions.py",
-        "formats/layout_definitions.py",
     ),
 }
 
@@ -120,15 +119,14 @@ def test_a_family_is_named_only_in_models_the_profiles_and_the_plugin(family):
     pattern = ".?".join(word for word in family.name.split("_") if len(word) > 1)
     assert mentions(pattern, "(?!models/)")
     descriptions = (ckptfix.__doc__, app.registered_callback.callback.__doc__)  # They say what the product is for.
-    found = mentions(pattern, r"models/|engines/\w+/profiles/|plugin/")
+    found = mentions(pattern, r"models/|engines/\w+/(profiles/|engine.py)|plugin/")
     assert [line for line in found if not any(text in line for text in descriptions)] == []
 
 
 def test_release_numbers_appear_only_in_engines_and_the_plugin():
     minor = "|".join(map(str, EVERY_RELEASE))
-    pattern = (
-        rf"\b(vllm|release|from|before|since)\W+0\.({minor})\b(?! up)|\b0\.({minor})\.\d|\(0, ({minor})\)|\.release\b"
-    )
+    pattern = rf"\b(vllm|release|from|before|since)\W+0\.({minor})\b(?! up)|\b0\.({minor})\.\d|\(0, ({minor})\)"
+    pattern += r"|\.release\b(?!\()"
     assert mentions(pattern, "(?!engines/)")
     assert mentions(pattern, "engines/|plugin/") == []
 

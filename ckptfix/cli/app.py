@@ -18,12 +18,11 @@ from ckptfix.cli.options import as_command
 from ckptfix.cli.output import emit_failure
 from ckptfix.cli.progress import progress_display
 from ckptfix.cli.streams import lost_output, take_over_streams
-from ckptfix.context import HOST, Host
+from ckptfix.context import HOST, Host, Team, launched_rank
 from ckptfix.findings import CkptfixError, EnvironmentFailure, Finding, finding
 from ckptfix.options import ConvertOptions, InspectOptions, ProbeOptions, ServeOptions, VerifyOptions
 from ckptfix.secrecy import without_secrets
 from ckptfix.storage.arrays import CUT_SHORT
-from ckptfix.workers import Team, launched_rank
 
 app = typer.Typer(
     name="ckptfix",
@@ -94,7 +93,7 @@ def _report_bus_errors(as_json: bool) -> object:
 def _make_team(workers: int | None) -> Team:
     if launched_rank() is None:
         return Team(workers)
-    from ckptfix.distributed import Ranks
+    from ckptfix.context import Ranks
 
     return Ranks(workers)
 

@@ -85,11 +85,17 @@ def command(
 ) -> None:
     """Explain a finding code or an engine rule, or list the codes."""
     if code is None:
-        codes, rules, show = list(CODES.values()), list(RULES.values()), _show_list
+        codes = list(CODES.values())
+        rules = list(RULES.values())
+        show = _show_list
     elif code in CODES:
-        codes, rules, show = [CODES[code]], [rule for rule in RULES.values() if rule.code == code], _show_code
+        codes = [CODES[code]]
+        rules = [rule for rule in RULES.values() if rule.code == code]
+        show = _show_code
     elif code in RULES:
-        codes, rules, show = [CODES[RULES[code].code]], [RULES[code]], _show_rule
+        codes = [CODES[RULES[code].code]]
+        rules = [RULES[code]]
+        show = _show_rule
     else:
         near = get_close_matches(code, _NAMES, n=1)
         raise usage_error(code, "There is no such finding code.", f"Run: ckptfix explain {' '.join(near)}".strip())

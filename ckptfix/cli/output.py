@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from ckptfix.context import HOST
+from ckptfix.context import HOST, launched_rank
 from ckptfix.findings import Finding
 from ckptfix.remedies import shell_line
 from ckptfix.reports import AnyReport, Report
 from ckptfix.reports.words import describe_evidence, printable
-from ckptfix.workers import launched_rank
 
 if TYPE_CHECKING:
     from rich.console import Console

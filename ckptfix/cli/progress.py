@@ -9,10 +9,9 @@ from datetime import timedelta
 from typing import Any
 
 from ckptfix.cli.output import plain_console
-from ckptfix.context import Progress
+from ckptfix.context import Progress, launched_rank
 from ckptfix.reports.words import printable
 from ckptfix.units import format_bytes
-from ckptfix.workers import launched_rank
 
 _SECONDS_BETWEEN_LINES = 10
 

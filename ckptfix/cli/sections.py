@@ -67,7 +67,7 @@ def show_forward(screen: Screen, forward: ForwardSummary | None) -> None:
 
 
 def show_memory(screen: Screen, report: DeploymentReport) -> None:
-    """Print a line for one card, or a verdict for each of several."""
+    """Print a line for one GPU, or a verdict for each of several."""
     if len(report.fleet) == 1 and report.memory:
         screen.paragraph(describe_memory(report.memory), _LEAD)
     if len(report.fleet) > 1:
@@ -90,7 +90,7 @@ def show_suggestions(screen: Screen, report: DeploymentReport) -> None:
 
 
 def show_commands(screen: Screen, report: DeploymentReport) -> None:
-    """Print the serve command, or each card's where they differ."""
+    """Print the serve command, or each GPU's where they differ."""
     if len({(*launch.serve, *launch.serve_env.items()) for launch in report.fleet}) < 2:
         screen.command(report.serve, report.serve_env)
         return

@@ -1,5 +1,7 @@
 """ckptfix serve"""
 
+from dataclasses import replace
+
 import typer
 
 from ckptfix.cli.output import Screen, print_json
@@ -86,5 +88,7 @@ def command(options: ServeOptions, as_json: bool) -> None:
     """Run vllm serve or sglang serve, converting SRC first if it will not serve as it is."""
     from ckptfix.operations.serve import run_serve  # HTTP and TLS would slow the start of every other command.
 
-    report = run_serve(options, announce=_Announcer(as_json), replace_process=True)
+    announce = _Announcer(as_json)
+    report = run_serve(replace(options, announce=announce), replace_process=True)
+    announce(report)
     raise typer.Exit(report.exit_code or (0 if report.ok else 1))

@@ -35,7 +35,8 @@ def take_over_streams() -> None:
     while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(number, True)
     os.close(number)
-    sys.stdout, sys.stderr = _text_stream(1, _lost_output, sys.stdout), _text_stream(2, [], sys.stderr)
+    sys.stdout = _text_stream(1, _lost_output, sys.stdout)
+    sys.stderr = _text_stream(2, [], sys.stderr)
 
 
 def keep_output_from_children() -> None:

@@ -40,7 +40,7 @@ BEHAVIOUR: tuple[Code, ...] = (
     Code(
         "perplexity-high",
         "warning",
-        "The model predicts the text badly, and no known misreading makes it better.",
+        "The model predicts the text badly, and no known layout fault makes it better.",
         "That may be the text's doing, or damage.",
         "To decide, run ckptfix verify with --reference, or with --prompts on text like the model's training data.",
     ),

@@ -20,7 +20,7 @@ class Code:
     """What it would do when served."""
     remedy: Remedy | str
     repair: Literal["none", "automatic", "lossy"] = "none"
-    """Whether `convert` mends it: by itself, only with --allow-lossy, or not at all."""
+    """Whether `convert` fixes it: by itself, only with --allow-lossy, or not at all."""
 
     @property
     def fix(self) -> str:

@@ -7,7 +7,7 @@ REFERENCE: tuple[Code, ...] = (
     Code(
         "weights-differ",
         "error",
-        "Weights are further from the reference than their format explains, and no known misreading fits.",
+        "Weights are further from the reference than their format explains, and no known layout fault fits.",
         "The model would serve wrong numbers.",
         "Check that the reference is the model that was quantized; else export again.",
     ),

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ckptfix.engines import flags
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.deployment import Deployment, choosing_backend, setting
 from ckptfix.engines.flags import OFF, ON, EngineFlag, EngineFlags
-from ckptfix.engines.workaround import choosing_backend, setting
 from ckptfix.findings import usage_error
 from ckptfix.secrecy import shown_command, shown_word
 
@@ -151,7 +150,8 @@ class CommandLine:
 
     def _checked(self, flag: EngineFlag) -> EngineFlag:
         """Return the flag with a count spelled out in digits."""
-        name, text = flag.name, (flag.value or "").strip()
+        name = flag.name
+        text = (flag.value or "").strip()
         if meant := self.misspellings.get(name):
             raise usage_error(name, f"The engine has no {name}.", f"Write {meant}, or put {name} before --.")
         if _NO_ARGUMENT.search(text):

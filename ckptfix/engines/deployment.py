@@ -7,6 +7,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from ckptfix.engines import flags
 from ckptfix.engines.flags import EngineFlag
 from ckptfix.engines.gpus import AMD, GIB, MIB, UNKNOWN, Card
 
@@ -29,7 +30,7 @@ class Deployment:
     vllm: str | None = NEWEST_VERSIONS["vllm"]
     """Its release. At most one engine has one; with none, the files alone are judged."""
     gpu: str = "sm90"
-    """That of the first card."""
+    """That of the first GPU."""
     tp: int = 1
     dp: int = 1
     ep: bool = False
@@ -40,7 +41,7 @@ class Deployment:
     cards: tuple[Card, ...] = ()
     """Each kind of GPU that must serve it, where any was named or detected."""
     gpu_memory: int | None = None
-    """In bytes, where it is not the size that the cards' names imply."""
+    """In bytes, where it is not the size that the GPUs' names imply."""
     sglang: str | None = None
     engine_flags: tuple[EngineFlag, ...] = field(default=(), repr=False, metadata={"json": False})
     """The user's own, with any corrections. They may hold a secret, and are never stored."""
@@ -125,7 +126,7 @@ class Deployment:
         """How many ranks share each expert's intermediate axis, in an engine that spreads it over all the GPUs."""
         return 1 if self.ep else self.gpus
 
-    def on_each_card(self) -> list["Deployment"]:
+    def on_each_gpu(self) -> list["Deployment"]:
         """Split a fleet into one deployment for each kind of GPU."""
         return [replace(self, gpu=card.gpu, cards=(card,)) for card in self.cards] or [self]
 
@@ -215,3 +216,62 @@ def _spelled_memory(size: int) -> str:
     if size % MIB:
         return str(size)
     return f"{size // MIB}MiB" if size % GIB else f"{size // GIB}GB"
+
+
+@dataclass(frozen=True)
+class Workaround:
+    """Flags and variables to set. A flag whose value is None is taken out."""
+
+    flags: Mapping[str, str | None] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, str] = field(default_factory=dict)
+    """For a flag that is taken out: the value that overrules it in a config file, where that is not `auto`."""
+    backend_flag: str | None = None
+    """The one of its flags that names the experts' kernel."""
+
+    def __or__(self, later: "Workaround") -> "Workaround":
+        return Workaround(
+            flags={**self.flags, **later.flags},
+            env={**self.env, **later.env},
+            defaults={**self.defaults, **later.defaults},
+            backend_flag=later.backend_flag or self.backend_flag,
+        )
+
+    def applied_to(self, deployment: Deployment) -> Deployment:
+        """Return the deployment with this change made."""
+        changed = deployment.engine_flags
+        for name, value in self.flags.items():
+            changed = flags.with_value(changed, name, value, self.defaults.get(name, "auto"))
+        if self.backend_flag:
+            deployment = replace(deployment, moe_backend=self.flags[self.backend_flag])
+            deployment = deployment.with_origin("moe_backend", "chosen")
+        return replace(deployment, engine_flags=changed, engine_env={**deployment.engine_env, **self.env})
+
+    def overrules_the_user(self, deployment: Deployment) -> bool:
+        """Whether it changes a flag that the deployment already has."""
+        return any(flags.has(deployment.engine_flags, name) for name in self.flags)
+
+    def describe(self) -> str:
+        """Say how to serve, as in `with --dtype bfloat16 and without --quantization`."""
+        added = [
+            name if value == flags.ON else f"{name} {value}" for name, value in self.flags.items() if value is not None
+        ]
+        added += [f"{name}={value}" for name, value in self.env.items()]
+        dropped = [name for name, value in self.flags.items() if value is None]
+        parts = (f"{word} {' '.join(items)}" for word, items in (("with", added), ("without", dropped)) if items)
+        return " and ".join(parts)
+
+
+def setting(name: str, value: object) -> Workaround:
+    """Return the workaround that sets one flag."""
+    return Workaround({name: str(value)})
+
+
+def dropping(name: str, default: str = "auto") -> Workaround:
+    """Return the workaround that takes one flag out."""
+    return Workaround({name: None}, defaults={name: default})
+
+
+def choosing_backend(name: str, backend: str | None) -> Workaround:
+    """Return the workaround that names the experts' kernel with this flag, or leaves it to the engine."""
+    return Workaround({name: backend}, backend_flag=name)

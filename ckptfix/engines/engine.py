@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptfix.engines import flags
-from ckptfix.engines.case import Case
 from ckptfix.engines.command_line import CommandLine
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.memory import Budget, Shortage
 from ckptfix.engines.requirements import Requirements
-from ckptfix.engines.rules import Rule
+from ckptfix.engines.rules import Case, Rule
 from ckptfix.engines.settings import EngineSettings, Loader
 from ckptfix.models.architecture import Architecture, Family
 from ckptfix.models.model import Model

@@ -9,7 +9,7 @@ from functools import cached_property
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.engine import Engine
 from ckptfix.engines.memory import Memory
-from ckptfix.engines.prediction import Verdict, judge
+from ckptfix.engines.prediction import Verdict, judge, on_other_gpus
 from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.engines.resolution import installed_version, present_card
 from ckptfix.findings import Finding, errors, failures, finding
@@ -36,7 +36,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class CardVerdict:
+class GpuVerdict:
     """The engine's verdict on one kind of GPU."""
 
     deployment: Deployment
@@ -45,17 +45,17 @@ class CardVerdict:
 
 @dataclass(frozen=True)
 class Fleet:
-    """A model, and the verdict on it for each card."""
+    """A model, and the verdict on it for each GPU."""
 
     model: Model
     asked: Deployment
-    cards: tuple[CardVerdict, ...]
+    cards: tuple[GpuVerdict, ...]
     ignored: Container[str]
 
     @classmethod
     def judge(cls, model: Model, deployment: Deployment, ignored: Container[str] = ()) -> Fleet:
         """Judge the model on the deployment as it is given."""
-        cards = (CardVerdict(card, judge(model, card, ignored)) for card in deployment.on_each_card())
+        cards = (GpuVerdict(card, judge(model, card, ignored)) for card in deployment.on_each_gpu())
         return cls(model, deployment, tuple(cards), ignored)
 
     @property
@@ -64,25 +64,25 @@ class Fleet:
 
     @property
     def deployment(self) -> Deployment:
-        """With the backend that was chosen, where there is one card to choose for."""
+        """With the backend that was chosen, where there is one GPU to choose for."""
         return self.cards[0].deployment if len(self.cards) == 1 else self.asked
 
-    def _corrected(self, card: CardVerdict) -> CardVerdict:
+    def _corrected(self, card: GpuVerdict) -> GpuVerdict:
         if (deployment := card.verdict.workaround) is None:
             return card
         verdict = judge(self.model, deployment, self.ignored)
         findings = (*verdict.findings, *card.verdict.corrections)
-        return CardVerdict(deployment, replace(verdict, findings=findings, corrections=card.verdict.corrections))
+        return GpuVerdict(deployment, replace(verdict, findings=findings, corrections=card.verdict.corrections))
 
-    def corrected(self, is_wanted: Callable[[CardVerdict], bool] = lambda card: True) -> Fleet:
-        """Return the fleet under its workarounds: on every card, or on those that are wanted."""
+    def corrected(self, is_wanted: Callable[[GpuVerdict], bool] = lambda card: True) -> Fleet:
+        """Return the fleet under its workarounds: on every GPU, or on those that are wanted."""
         return replace(self, cards=tuple(self._corrected(card) if is_wanted(card) else card for card in self.cards))
 
-    def findings_of(self, check: Callable[[Verdict], Iterable[Finding]]) -> list[Finding]:
-        """Gather each card's findings. One that not every card has begins with the names of those that do."""
+    def findings_of(self, check: Callable[[GpuVerdict], Iterable[Finding]]) -> list[Finding]:
+        """Gather each GPU's findings. One that not every GPU has begins with the names of those that do."""
         cards: dict[Finding, list[str]] = {}
         for card in self.cards:
-            for item in dict.fromkeys(check(card.verdict)):
+            for item in dict.fromkeys(check(card)):
                 cards.setdefault(item, []).append(card.deployment.card.name)
         return [
             item if len(names) == len(self.cards) else replace(item, message=f"On {', '.join(names)}: {item.message}")
@@ -91,19 +91,23 @@ class Fleet:
 
     @cached_property
     def verdict(self) -> Verdict:
-        """All the cards' verdicts as one: what any of them meets, the fleet meets."""
+        """All the GPUs' verdicts as one: what any of them meets, the fleet meets."""
         verdicts = [card.verdict for card in self.cards]
         return replace(
             verdicts[0],
-            findings=tuple(self.findings_of(lambda verdict: verdict.findings)),
+            findings=tuple(self.findings_of(lambda card: card.verdict.findings)),
             quantizes_expert_inputs=any(verdict.quantizes_expert_inputs for verdict in verdicts),
             quantized_linear_inputs=max((verdict.quantized_linear_inputs for verdict in verdicts), key=len),
             quantizes_kv_cache=any(verdict.quantizes_kv_cache for verdict in verdicts),
             unfit_matrices=tuple(name for verdict in verdicts for name in verdict.unfit_matrices),
         )
 
+    def findings_to_report(self) -> list[Finding]:
+        """Add what other GPUs would meet, where the GPU is a guess. That is never an error, so plans do without it."""
+        return [*self.verdict.findings, *self.findings_of(lambda card: on_other_gpus(self.model, card.deployment))]
+
     def overruled_by_commands(self) -> set[str]:
-        """Return the codes of the files' faults that every card's serve command makes harmless."""
+        """Return the codes of the files' faults that every GPU's serve command makes harmless."""
         codes = []
         for card in map(self._corrected, self.cards):
             command = self.engine.serve_command(self.model, card.deployment, Place("."))
@@ -111,7 +115,7 @@ class Fleet:
             codes.append(set(judge(self.model, as_printed).overruled_codes))
         return set.intersection(*codes)
 
-    def _launch(self, card: CardVerdict, place: Place) -> Launch:
+    def _launch(self, card: GpuVerdict, place: Place) -> Launch:
         corrected = self._corrected(card)
         command = self.engine.serve_command(self.model, corrected.deployment, place)
         ok: bool | None = not failures(card.verdict.findings, self.ignored)
@@ -128,7 +132,7 @@ class Fleet:
         )
 
     def launches(self, place: Place) -> tuple[Launch, ...]:
-        """Return each card's verdict, with its corrected command and what that needs of memory."""
+        """Return each GPU's verdict, with its corrected command and what that needs of memory."""
         return tuple(self._launch(card, place) for card in self.cards)
 
 

@@ -10,7 +10,7 @@ MIB, GIB = 1 << 20, 1 << 30
 AMD, UNKNOWN = "amd", "unknown"
 """These stand in place of a compute capability."""
 
-# For each capability, its cards and their memory in MiB as nvidia-smi gives it. None where the name does not say.
+# For each capability, its GPUs and their memory in MiB as nvidia-smi gives it. None where the name does not say.
 _CARDS: dict[str, dict[str, int | None]] = {
     "sm70": {"v100": 32768},
     "sm75": {"t4": 15360, "t4g": 15360},
@@ -88,7 +88,7 @@ def generation_of(sm: int) -> int:
 
 
 def _listed(words: list[str]) -> Card | None:
-    """Find the card that the longest run of leading words names. The rest describe a board or an edition."""
+    """Find the GPU that the longest run of leading words names. The rest describe a board or an edition."""
     for end in range(len(words), 0, -1):
         if card := CARDS.get("".join(words[:end])):
             return card
@@ -96,7 +96,7 @@ def _listed(words: list[str]) -> Card | None:
 
 
 def card_named(text: str, any_name: bool = False) -> Card | None:
-    """Return the card of this name or capability. An unlisted name must have a maker's, unless `any_name` is set."""
+    """Return the GPU of this name or capability. An unlisted name must have a maker's, unless `any_name` is set."""
     text = text.strip().lower()
     if capability := re.fullmatch(r"(?:sm)?(\d{2,3})[af]?", re.sub(r"[\s_.-]", "", text), re.ASCII):
         return Card(f"sm{int(capability[1])}", f"sm{int(capability[1])}")

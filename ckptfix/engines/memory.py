@@ -6,14 +6,12 @@ from math import prod
 from typing import Protocol
 
 from ckptfix.codes import CODES
-from ckptfix.engines.case import Case
-from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.rules import RuleDescription
+from ckptfix.engines.deployment import Deployment, Workaround
+from ckptfix.engines.rules import Case, RuleDescription
 from ckptfix.engines.settings import EngineSettings
-from ckptfix.engines.workaround import Workaround
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.schemes import ceil_div
-from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Matrix
 from ckptfix.remedies import Remedy
 from ckptfix.units import format_memory
 
@@ -74,7 +72,7 @@ class Shortage:
         )
 
     def of_weights(self, weight_bytes: int, granted_bytes: int, deployment: Deployment, fix: Remedy | None) -> Finding:
-        """Make the error for weights that leave no room on the card."""
+        """Make the error for weights that leave no room on the GPU."""
         detail = (
             f"The weights take {format_memory(weight_bytes)} on each GPU at TP {deployment.tp}. "
             f"{deployment.engine_title} may use {format_memory(granted_bytes)} of the {deployment.card.name}, and "

@@ -7,10 +7,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ckptfix.formats.schemes import Dense, Format, Integer
-from ckptfix.models.architecture import Architecture
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
-from ckptfix.models.slots import QKV_ROLES, ExpertGroup
+from ckptfix.models.architecture import QKV_ROLES, Architecture, ExpertGroup
+from ckptfix.models.model import Matrix, Model
 from ckptfix.storage.documents import section, whole_number
 
 _KEY_OF_ONE_PROJECTION = re.compile(r"\.experts\.(?:\d+\.down_proj|down_projs\.\d+)\.")
@@ -71,7 +69,8 @@ def _declares_channels(model: Model) -> bool:
 
 
 def _traits(kind: str, role: str, joined: list[Matrix], channels: bool, stored_apart: bool = False) -> ModuleTraits:
-    first, formats = joined[0], {matrix.stored_format for matrix in joined}
+    first = joined[0]
+    formats = {matrix.stored_format for matrix in joined}
     per_channel = channels and all(isinstance(m.format, Integer) and m.format.group_size >= m.shape[1] for m in joined)
     return ModuleTraits(
         kind,
@@ -132,7 +131,7 @@ def _algorithm(model: Model, modules: Iterable[ModuleTraits]) -> str:
     return names.pop() if len(names) == 1 else "MIXED_PRECISION"
 
 
-# One model is judged for each card, workaround and release, and sorting 400,000 tensors takes a second.
+# One model is judged for each GPU, workaround and release, and sorting 400,000 tensors takes a second.
 _CLASSES: WeakKeyDictionary[Model, list[ModuleClass]] = WeakKeyDictionary()
 
 

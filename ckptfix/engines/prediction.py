@@ -7,21 +7,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ckptfix.engines import flags
-from ckptfix.engines.case import Case
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.deployment import Deployment, Workaround
 from ckptfix.engines.engine import Engine, Profile
 from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.gpus import GENERATIONS, UNKNOWN
 from ckptfix.engines.memory import Budget, Memory
 from ckptfix.engines.modules import module_classes
 from ckptfix.engines.registry import engine_for
-from ckptfix.engines.rules import Rule
+from ckptfix.engines.rules import Case, Rule
 from ckptfix.engines.settings import EngineSettings
 from ckptfix.engines.unknowns import check_unknowns
-from ckptfix.engines.workaround import Workaround
 from ckptfix.findings import Finding, finding, fold
+from ckptfix.models.architecture import QKV_ROLES
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
-from ckptfix.models.slots import QKV_ROLES
 from ckptfix.remedies import Remedy, by_converting, by_verifying
 from ckptfix.storage.documents import Document, section
 
@@ -128,20 +126,6 @@ class Prediction:
         return rule.report(case, self.workaround(rule, case))
 
 
-def _on_other_gpus(prediction: Prediction) -> Iterator[Finding]:
-    """Where the GPU is a guess, report what other GPUs would meet, one step less severely."""
-    found = {}
-    gpus: dict[Rule, dict[str, None]] = {}
-    for other in prediction.on_each_generation():
-        for rule, case in other.met:
-            if rule not in prediction.rules:
-                found[rule] = other.report(rule, case)
-                gpus.setdefault(rule, {})[other.deployment.gpu] = None
-    for rule, item in found.items():
-        message = f"The GPU is a guess; give --gpu. On {', '.join(gpus[rule])}: {item.message}"
-        yield replace(item, severity="warning" if item.severity == "error" else "info", message=message)
-
-
 def _linears(case: Case) -> list[str]:
     modules = [] if case.experts else list(case.module_class.modules)
     if case.traits.role == "qkv_proj":
@@ -209,8 +193,6 @@ def _by_rules(prediction: Prediction, ignored: Container[str]) -> Verdict:
     """Apply the family's rules to the model as stored."""
     model, deployment = prediction.model, prediction.deployment
     findings = [prediction.report(rule, case) for rule, case in prediction.met]
-    if deployment.origins.get("gpu") == "assumed" or deployment.gpu == UNKNOWN:
-        findings += _on_other_gpus(prediction)
     corrected, corrections = _worked_around(prediction, ignored)
     corrected, unfit, fitted = _fitted(corrected, ignored)
     experts = sorted((case for case in prediction.cases if case.experts), key=lambda case: not case.quantized)
@@ -279,6 +261,26 @@ def judge(model: Model, deployment: Deployment, ignored: Container[str] = ()) ->
         findings=fold([*verdict.findings, *_flags_that_never_serve(model, deployment.engine_flags), *unknowns]),
         not_checked=(*verdict.not_checked, *engine.command_line.describe_unjudged(deployment.engine_flags)),
     )
+
+
+def on_other_gpus(model: Model, deployment: Deployment) -> Iterator[Finding]:
+    """Where the GPU is a guess, report what other GPUs would meet, one step less severely."""
+    engine = engine_for(deployment)
+    profile = engine.profile_of(model)
+    is_guess = deployment.origins.get("gpu") == "assumed" or deployment.gpu == UNKNOWN
+    if not (is_guess and profile and deployment.has_engine):
+        return
+    here = Prediction(engine, profile, model, deployment)
+    found = {}
+    gpus: dict[Rule, dict[str, None]] = {}
+    for other in here.on_each_generation():
+        for rule, case in other.met:
+            if rule not in here.rules:
+                found[rule] = other.report(rule, case)
+                gpus.setdefault(rule, {})[other.deployment.gpu] = None
+    for rule, item in found.items():
+        message = f"The GPU is a guess; give --gpu. On {', '.join(gpus[rule])}: {item.message}"
+        yield replace(item, severity="warning" if item.severity == "error" else "info", message=message)
 
 
 def working_tp_degrees(model: Model, deployment: Deployment) -> list[int]:

@@ -56,7 +56,7 @@ def _cards(value: Any, any_name: bool) -> tuple[Card, ...]:
 
 
 def _memory(value: Any) -> int | None:
-    """A card that is sold as 80GB has 80 GiB, so every unit is binary here."""
+    """A GPU that is sold as 80GB has 80 GiB, so every unit is binary here."""
     if value is None:
         return None
     if not (size := parse_bytes(value, is_binary=True)):
@@ -120,7 +120,8 @@ class _Settings:
             self.values[name], self.origins[name] = value, origin
 
     def take_given(self, name: str, parse: Callable[[Any], Any]) -> None:
-        option, variable = f"--{name.replace('_', '-')}", f"CKPTFIX_{name.upper()}"
+        option = f"--{name.replace('_', '-')}"
+        variable = f"CKPTFIX_{name.upper()}"
         engine_flag, engine_value = self.engine_settings.get(name, ("", None))
         for label, text, origin in (
             (engine_flag, engine_value, "engine flags"),
@@ -210,7 +211,8 @@ def resolve_deployment(
     options: Mapping[str, Any], words: Sequence[str] = (), recorded: Mapping[str, Any] | None = None
 ) -> Deployment:
     """Take each setting from the engine's `words` or its option, its variable, the manifest, or this machine."""
-    chosen, recorded = resolve_engine(options, words, recorded), recorded or {}
+    chosen = resolve_engine(options, words, recorded)
+    recorded = recorded or {}
     engine = engine_for(chosen)
     if words:  # The user's command is whole, and what it leaves out has the engine's default.
         recorded = {name: value for name, value in recorded.items() if name not in ENGINE_SETTINGS}

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from ckptfix.engines import flags
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.deployment import Deployment, Workaround
 from ckptfix.engines.gpus import GIB
-from ckptfix.engines.workaround import Workaround
 from ckptfix.formats.schemes import ceil_div
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.model import Model

@@ -41,7 +41,8 @@ def _unknown_gpu(deployment: Deployment) -> Iterator[Finding]:
         kernels = f"{deployment.engine_title}'s kernels for AMD's GPUs ({name})"
         detail = f"{kernels} are not judged, only what holds on every GPU."
     elif not deployment.has_capability:
-        detail, fix = f"ckptfix does not know the GPU {name}, so its kernels are not judged.", None
+        detail = f"ckptfix does not know the GPU {name}, so its kernels are not judged."
+        fix = None
     elif deployment.gpu not in CAPABILITIES:
         detail = (
             f"ckptfix does not know {name}, and judges it as sm{generation_of(deployment.sm)}: that is approximate."

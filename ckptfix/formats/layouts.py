@@ -1,4 +1,4 @@
-"""The layouts that Marlin and CUTLASS want, and their inverses. `layout_definitions` says the same in plain torch."""
+"""The layouts that Marlin and CUTLASS want, and their inverses. `definitions` says the same in plain torch."""
 
 import math
 
@@ -29,7 +29,7 @@ def _reorder(values: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 
 def _move_tiles_plainly(lines: np.ndarray, tiles: np.ndarray, inverse: bool) -> None:
-    # A code's place is (k, half, pair, n, quarter, block, column, odd) in the lines, as in `layout_definitions`.
+    # A code's place is (k, half, pair, n, quarter, block, column, odd) in the lines, as in `definitions`.
     digits, order = (lines.shape[0] // 8, 2, 4, lines.shape[1] // 64, 4, 2, 8, 2), (0, 3, 6, 2, 4, 7, 5, 1)
     if inverse:
         codes = unpack(tiles, 4).reshape([digits[axis] for axis in order]).transpose(np.argsort(order))

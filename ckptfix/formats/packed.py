@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptfix.formats import kernels, plain_sums
+from ckptfix.formats import kernels
 from ckptfix.formats.floats import CONTAINERS, E8M0_VALUES, from_float32, is_column_major, look_up
+from ckptfix.formats.kernels import LANES, STRETCH
 from ckptfix.formats.memory import contiguous
 from ckptfix.formats.schemes import Dense, Format, ceil_div, round_up
 
@@ -20,6 +21,7 @@ _KERNEL_KINDS = {
     **dict.fromkeys(("fp4", "nvfp4", "mxfp4"), kernels.FP4),
     **{"int4": kernels.INT4, "int8": kernels.INT8},
 }
+_LINES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class Packed:
 
     def bands(self, weights: int) -> Iterator[tuple[slice, slice, "Packed"]]:
         """Cut the matrix into bands of about so many weights that each lie together in memory, with their places."""
-        (rows, columns), whole = self.shape, slice(None)
+        rows, columns = self.shape
+        whole = slice(None)
         if is_column_major(self.codes):
             step = round_up(ceil_div(weights, rows), math.lcm(self.format.group_size or 1, _BAND_LINES))
             for cut in (slice(start, start + step) for start in range(0, columns, step)):
@@ -156,13 +159,15 @@ def decode(matrix: Packed, dtype: str = "F32", by_column: bool | None = None) ->
 def widen_scales(stored: np.ndarray, dtype: str, factors: np.ndarray | None = None, to: str = "F32") -> np.ndarray:
     """Block scales as F32 or BF16, each row times its factor; `factors` is float32 [out, 1]."""
     if dtype == "F8_E8M0":
-        stored, dtype = look_up(E8M0_VALUES, stored), "F32"
+        stored = look_up(E8M0_VALUES, stored)
+        dtype = "F32"
     return decode(Packed(Dense(dtype), stored, factors), to)
 
 
 def _sum_in_kernel(ours: Packed, theirs: Packed, by_column: bool) -> tuple[np.ndarray, np.ndarray]:
     count, length = ours.shape[::-1] if by_column else ours.shape
-    (first, _alive), (second, _also_alive) = _lines(ours, by_column), _lines(theirs, by_column)
+    first, _alive = _lines(ours, by_column)
+    second, _also_alive = _lines(theirs, by_column)
     along = np.zeros((count, 3), np.float64)
     across = _aligned_zeros(12 * round_up(length, kernels.STEP)).view(np.float32).reshape(3, -1)
     kernels.run("differences.sum_differences", first, second, count, length, along, across, _scratch())
@@ -179,6 +184,42 @@ def sum_differences(ours: Packed, theirs: Packed) -> Sums:
         along, across = _sum_in_kernel(ours, theirs, by_column)
     else:
         sides = (decode_plainly(side) for side in (ours, theirs))
-        along, across = plain_sums.sum_differences(*(side.T if by_column else side for side in sides))
+        along, across = _sum_plainly(*(side.T if by_column else side for side in sides))
     sums = (np.ascontiguousarray(along), across.astype(np.float64))
     return Sums(*sums[::-1]) if by_column else Sums(*sums)
+
+
+def _add_in_turn(total: np.ndarray, products: np.ndarray) -> None:
+    """Add exact products to float32 sums, rounding once for each as a fused multiply-add does."""
+    for product in products:
+        np.add(total, product, out=total, casting="same_kind")
+
+
+def _sum_of_stretch(products: np.ndarray) -> np.ndarray:
+    """From [lines, 3, places] to [lines, 3]: each lane by itself, and then half of the lanes onto the others."""
+    lanes = np.zeros((*products.shape[:2], LANES), np.float32)
+    _add_in_turn(lanes, np.moveaxis(products.reshape(*products.shape[:2], -1, LANES), 2, 0))
+    while half := lanes.shape[2] // 2:
+        lanes = lanes[..., :half] + lanes[..., half:]
+    return lanes[..., 0]
+
+
+def _sum_plainly(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of float32 [lines, length], sum theirs², miss² and miss x theirs along each line and across the lines.
+
+    It adds in the kernel's order, since a manifest keeps the figures.
+    """
+    count, length = ours.shape
+    along = np.zeros((count, 3))
+    across = np.zeros((3, length + -length % LANES), np.float32)
+    with np.errstate(all="ignore"):
+        for band in (slice(start, start + _LINES_AT_ONCE) for start in range(0, count, _LINES_AT_ONCE)):
+            wanted = theirs[band].astype(np.float64)
+            miss = (ours[band] - theirs[band]).astype(np.float64)
+            products = np.zeros((len(wanted), *across.shape))
+            for term, factors in enumerate(((wanted, wanted), (miss, miss), (miss, wanted))):
+                np.multiply(*factors, out=products[:, term, :length])
+            _add_in_turn(across, products)
+            for start in range(0, length, STRETCH):
+                along[band] += _sum_of_stretch(products[..., start : start + STRETCH])
+    return along.T, across[:, :length]

@@ -30,8 +30,10 @@ def _global_scale(values: np.ndarray, largest_code: float) -> np.ndarray:
 
 
 def _round_to_integers(values: np.ndarray, scheme: Integer, scale_dtype: str) -> Rounded:
-    groups, top = _grouped(values, scheme.group_size), 2 * scheme.midpoint - 1
-    low, high = np.minimum(groups.min(axis=2), 0), np.maximum(groups.max(axis=2), 0)
+    groups = _grouped(values, scheme.group_size)
+    top = 2 * scheme.midpoint - 1
+    low = np.minimum(groups.min(axis=2), 0)
+    high = np.maximum(groups.max(axis=2), 0)
     span = 2 * np.maximum(high, -low) if scheme.symmetric else high - low
     scales = from_float32(np.maximum(span / np.float32(top), _SMALLEST_SCALE), scale_dtype)
     steps = to_float32(scales, scale_dtype)
@@ -42,7 +44,8 @@ def _round_to_integers(values: np.ndarray, scheme: Integer, scale_dtype: str) ->
 
 
 def _round_to_nvfp4(values: np.ndarray, scheme: Nvfp4) -> Rounded:
-    groups, global_scale = _grouped(values, scheme.group_size), _global_scale(values, FP4_MAX * E4M3_MAX)
+    groups = _grouped(values, scheme.group_size)
+    global_scale = _global_scale(values, FP4_MAX * E4M3_MAX)
     scales = from_float32(np.abs(groups).max(axis=2) / (np.float32(FP4_MAX) * global_scale), "F8_E4M3")
     steps = (to_float32(scales, "F8_E4M3") * global_scale)[..., None]
     sizes = np.divide(np.abs(groups), steps, np.zeros_like(groups), where=steps > 0)

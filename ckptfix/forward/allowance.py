@@ -34,7 +34,8 @@ def _noise_levels(model: Model, reference: Model, kernels: Kernels | None) -> di
 
 def allowed_kl(model: Model, reference: Model, prompts: Prompts, setting: Setting) -> float:
     """Return the mean KL that noise as large as the formats allow gives the reference."""
-    kernels, batch = setting.kernels, next(prompts.batches(BATCH_TOKENS))
+    kernels = setting.kernels
+    batch = next(prompts.batches(BATCH_TOKENS))
     noisy = Variant(noise=_noise_levels(model, reference, kernels), fp8_cache=bool(kernels and kernels.fp8_cache))
     runner = Runner(reference, batch, setting.device, setting.team, (EXACT, noisy))
     setting.progress.start("Measuring what the formats allow", runner.total_bytes())
@@ -49,7 +50,8 @@ def check_kl(outcome: Outcome, model: Model, reference: Model, setting: Setting,
     """Hold the mean KL to `max_kl`, or else to what the formats allow."""
     if outcome.logits is None:
         return []
-    kl, costliest = outcome.logits.kl, [module.name for module in outcome.ranking[:3]]
+    kl = outcome.logits.kl
+    costliest = [module.name for module in outcome.ranking[:3]]
     found = f"The mean KL from the reference is {kl:.3g} nats (standard error {outcome.logits.kl_standard_error:.2g})"
     if max_kl is not None:
         return [finding("kl-exceeded", costliest, f"{found}, over --max-kl {max_kl:g}.")] if kl > max_kl else []

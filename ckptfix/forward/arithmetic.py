@@ -10,10 +10,9 @@ import torch
 from ckptfix.formats.floats import E4M3_MAX, FP4_MAX, is_usable_scale
 from ckptfix.formats.schemes import Fp8
 from ckptfix.forward.weights import tensor
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.slots import Slot
-from ckptfix.storage.arrays import Array
-from ckptfix.storage.numeric import scalar
+from ckptfix.models.architecture import Slot
+from ckptfix.models.model import Matrix
+from ckptfix.storage.arrays import Array, scalar
 
 _FP4_GROUP = 16
 _TINY = 1e-30

@@ -16,14 +16,12 @@ import torch
 from ckptfix.findings import finding
 from ckptfix.formats.schemes import NOISE
 from ckptfix.forward.arithmetic import EXACT, Variant
-from ckptfix.forward.outcome import BATCH_TOKENS, NotFinite, Outcome, Setting, require_finite
-from ckptfix.forward.perplexity import Losses, TokenFigures
+from ckptfix.forward.outcome import BATCH_TOKENS, Losses, NotFinite, Outcome, Setting, TokenFigures, require_finite
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.runner import Runner, Update
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
+from ckptfix.models.model import Matrix, Model
 from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement, ModuleError
-from ckptfix.transforms.restore import restored
+from ckptfix.transforms.padding import restored
 
 
 class _Allowance(NamedTuple):
@@ -89,7 +87,8 @@ def _noise_limit(kind: str, *sides: Iterable[tuple[str, Matrix]]) -> float:
     for side in sides:
         by_role: dict[str, float] = {}
         for name, matrix in side:
-            role, own = name.rpartition(".")[2], sum(NOISE[step] ** 2 for step in matrix.history)
+            role = name.rpartition(".")[2]
+            own = sum(NOISE[step] ** 2 for step in matrix.history)
             by_role[role] = max(by_role.get(role, 0.0), own)
         variance += sum(by_role.values())
     return min(max(_allowance(kind).magnification * math.sqrt(variance), _LEAST_LIMIT), _allowance(kind).most)
@@ -97,7 +96,8 @@ def _noise_limit(kind: str, *sides: Iterable[tuple[str, Matrix]]) -> float:
 
 def _settings_errors(ours: Update, control: Update) -> torch.Tensor:
     """Of all tokens, since a clamp may touch few; but less the odd one whose routing was a near tie."""
-    errors, shared = _errors(ours.values[_WEIGHTS_ONLY], control.values[0]), _shared_experts(ours, control)
+    errors = _errors(ours.values[_WEIGHTS_ONLY], control.values[0])
+    shared = _shared_experts(ours, control)
     if shared is not None and shared.mean() >= _SETTINGS_ROUTING_LIMIT and (shared == 1).any():
         return errors[shared == 1]
     return errors
@@ -136,8 +136,11 @@ class _Figures:
 
 class _SideBySide:
     def __init__(self, model: Model, reference: Model, prompts: Prompts, setting: Setting) -> None:
-        device, team, served = setting.device, setting.team, Variant(kernels=setting.kernels)
-        original, settings = restored(model), reference.architecture.settings
+        device = setting.device
+        team = setting.team
+        served = Variant(kernels=setting.kernels)
+        original = restored(model)
+        settings = reference.architecture.settings
         variants = (served, served, EXACT) if setting.kernels else (EXACT, EXACT)
         self.ours = Runner(model, prompts, device, team, variants, measures_ranges=True)
         self.theirs = Runner(reference, prompts, device, team)
@@ -153,9 +156,11 @@ class _SideBySide:
 
     def _step(self, index: int, own: torch.Tensor, given: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         name, kind, _ = self.ours.sublayers[index]
-        ours, theirs = self.ours.update(index, self._inputs(own, given)), self.theirs.update(index, given)
+        ours = self.ours.update(index, self._inputs(own, given))
+        theirs = self.theirs.update(index, given)
         wanted = require_finite(name, theirs.values, _REFERENCE)[0]
-        own, after = own + require_finite(name, ours.values)[_OWN], given + wanted
+        own = own + require_finite(name, ours.values)[_OWN]
+        after = given + wanted
         self.figures[name].add(
             added=_errors(ours.values[_WEIGHTS_ONLY], wanted, _allowance(kind).negligible * _lengths(given[0])),
             harm=_lengths(ours.values[_SERVED] - _widened(wanted, self.ours.width)) / (_lengths(after[0]) + _TINY),
@@ -166,8 +171,11 @@ class _SideBySide:
         return own, after
 
     def _head(self, theirs: torch.Tensor, ours: torch.Tensor, control: torch.Tensor | None = None) -> None:
-        theirs, ours = require_finite(_HEAD, theirs, _REFERENCE)[0], require_finite(_HEAD, ours)
-        wanted, centred, ours_centred = theirs.log_softmax(-1), _centred(theirs), _centred(ours)
+        theirs = require_finite(_HEAD, theirs, _REFERENCE)[0]
+        ours = require_finite(_HEAD, ours)
+        wanted = theirs.log_softmax(-1)
+        centred = _centred(theirs)
+        ours_centred = _centred(ours)
         self.losses.add(ours[_OWN])
         self.reference_losses.add(theirs)
         self.figures[_HEAD].add(
@@ -249,7 +257,8 @@ class _SideBySide:
         )
 
     def run(self) -> Outcome:
-        outcome, batches = Outcome(self.losses, self.reference_losses), list(self.prompts.batches(BATCH_TOKENS))
+        outcome = Outcome(self.losses, self.reference_losses)
+        batches = list(self.prompts.batches(BATCH_TOKENS))
         total = (self.ours.total_bytes() + self.theirs.total_bytes()) * len(batches)
         self.progress.start("Running the forward pass", total)
         try:
@@ -260,7 +269,8 @@ class _SideBySide:
             outcome.fail("forward-not-finite", error.name, str(error))
             return outcome
         self._judge_sublayers(outcome)
-        outcome.ranges, outcome.ranking = self.ours.ranges(), self._ranking(outcome.layers)
+        outcome.ranges = self.ours.ranges()
+        outcome.ranking = self._ranking(outcome.layers)
         outcome.logits = self._logit_agreement()
         if (cosine := outcome.logits.cosine) < _DRIFT_COSINE and outcome.first_wrong is None:
             detail = f"No layer is wrong by itself, but the logits' cosine to the reference's is {cosine:.2f}."

@@ -1,26 +1,25 @@
-"""Judge a model by its perplexity, and find the misreading that restores one that writes garbage.
+"""Judge a model by its perplexity, and find the layout fault that restores one that writes garbage.
 
 A high perplexity proves little, since a sound model has one on text unlike its own. So the verdict rests on the
-built-in texts, and on what holds for any model: no misreading makes a sound one better. docs/limits.md has the figures.
+built-in texts, and on what holds for any model: no layout fault makes a sound one better. See docs/limits.md.
 """
 
 from dataclasses import dataclass, replace
 
 from ckptfix.findings import Finding, finding
-from ckptfix.forward.outcome import Outcome, Setting, run_alone
-from ckptfix.forward.perplexity import Losses
+from ckptfix.forward.outcome import Losses, Outcome, Setting, run_alone
 from ckptfix.forward.prompts import Prompts
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
 from ckptfix.remedies import as_flags
 from ckptfix.validators.rereadings import rereadings
 
-# A model that does better on the built-in texts is taken to be sound, and no misreading is tried.
+# A model that does better on the built-in texts is taken to be sound, and no layout fault is tried.
 SUSPICIOUS_PERPLEXITY = 10.0
 SOUND_PERPLEXITY = 30.0
 # Guessing gives a perplexity of the vocabulary's size. These are powers of that size, for the best predicted text.
 HIGH_POWER, GARBAGE_POWER = 0.4, 0.55
-# A misreading must lower the perplexity so many times: to that of a sound model, or else out of the range of garbage.
+# A layout fault must lower the perplexity so many times: to that of a sound model, or else out of the range of garbage.
 RESTORATION_TO_SOUND, RESTORATION = 1.25, 3.0
 MOST_OVER_REFERENCE, NOTABLY_OVER_REFERENCE = 3.0, 1.5
 _TRIAL_TOKENS = 512
@@ -86,10 +85,11 @@ class Judge:
             return []
         if cause := self._misreading(losses.prompts, perplexity):
             return [cause]
-        lowest, vocabulary = losses.lowest_perplexity(), self._vocabulary
+        lowest = losses.lowest_perplexity()
+        vocabulary = self._vocabulary
         detail = (
             f"The perplexity is {lowest:.3g} on the {losses.prompts.origin} text that the model predicts best, where "
-            f"guessing gives {vocabulary:,}. No known misreading restores it."
+            f"guessing gives {vocabulary:,}. No known layout fault restores it."
         )
         # The user's token ids may be no text at all, so they condemn nothing.
         if lowest > vocabulary**GARBAGE_POWER and self.built_in.is_text:
@@ -99,7 +99,8 @@ class Judge:
 
 def against_reference(outcome: Outcome) -> list[Finding]:
     """Judge the perplexity by the reference's. A model that is no worse does not fail, however high its own is."""
-    ours, theirs = outcome.losses.perplexity(), outcome.reference_losses and outcome.reference_losses.perplexity()
+    ours = outcome.losses.perplexity()
+    theirs = outcome.reference_losses and outcome.reference_losses.perplexity()
     if not (ours and theirs) or ours <= NOTABLY_OVER_REFERENCE * theirs:
         return []
     detail = f"The perplexity is {ours:.3g}, and the reference's is {theirs:.3g}."

@@ -1,6 +1,6 @@
 """Run tokens through one model, a part of a layer at a time. Hidden states are [variants, tokens, hidden]."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,23 +8,74 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from ckptfix.context import Progress
+from ckptfix.context import Progress, Team
 from ckptfix.findings import CkptfixError, EnvironmentFailure, Refusal, finding
 from ckptfix.forward.arithmetic import EXACT, Arithmetic, Range, Variant, to_bf16
-from ckptfix.forward.experts import StreamedExperts
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.weights import fetch, multiply, side_by_side, tensor
+from ckptfix.models.architecture import QKV_ROLES, ExpertGroup
 from ckptfix.models.layers import build_layers
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
-from ckptfix.models.slots import QKV_ROLES
+from ckptfix.models.model import Matrix, Model, can_fuse, fuse
 from ckptfix.storage.documents import Document
-from ckptfix.workers import Team
 
+Activation = Callable[[torch.Tensor], torch.Tensor]
 _LOGITS_AT_ONCE = 1 << 25
 """Of each variant. The head is decoded again for each such block."""
 _LOGITS_IN_CACHE = 1 << 20
 _HEAD_WEIGHTS_AT_ONCE = 1 << 24
+
+
+class StreamedExperts(torch.nn.Module):
+    """Decodes each expert that a token is routed to, uses it once for all such tokens, and lets it go."""
+
+    def __init__(
+        self, model: Model, expert_group: ExpertGroup, activation: Activation, arithmetic: Arithmetic, team: Team
+    ) -> None:
+        """`activation` takes gate and up interleaved, where there is a gate."""
+        super().__init__()
+        self.model, self.expert_group, self.arithmetic, self.team = model, expert_group, arithmetic, team
+        self.activate = activation
+        self.routing: torch.Tensor | None = None
+
+    def _matrix(self, expert: int, role: str) -> Matrix:
+        return self.model.matrices[self.expert_group.matrix(expert, role)]
+
+    def _project(self, rows: torch.Tensor, matrix: Matrix, owners: torch.Tensor) -> torch.Tensor:
+        result = multiply(rows, matrix)
+        if matrix.bias is not None:
+            result += tensor(matrix.bias, rows.device) * self.arithmetic.rows_with("expert_biases", owners)
+        return self.arithmetic.stored(result, owners)
+
+    def _run(self, expert: int, rows: torch.Tensor, owners: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
+        def entering(role: str, inputs: torch.Tensor) -> torch.Tensor:
+            slot = self.model.architecture.matrices[self.expert_group.matrix(expert, role)]
+            return arithmetic.entering(slot, self._matrix(expert, role), inputs, owners)
+
+        first = [self._matrix(expert, role) for role in self.expert_group.input_roles]
+        if len(first) == 2 and can_fuse(*first):
+            first = [fuse(first[0], first[1])]  # Mostly the very matrix that is stored, and far quicker to read.
+        inputs = [entering(role, rows) for role in self.expert_group.input_roles]
+        halves = [self._project(given, matrix, owners) for given, matrix in zip(inputs, first, strict=False)]
+        inner = entering("down_proj", self.activate(torch.stack(halves, -1).flatten(1)))
+        return self._project(inner, self._matrix(expert, "down_proj"), owners)
+
+    def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        """`hidden` is [tokens, width]; `chosen` and `shares` are the router's experts and weights, [tokens, top k]."""
+        self.routing = chosen
+        result = torch.zeros_like(hidden)
+        owners = self.arithmetic.even_owners(hidden)
+
+        def run(expert: int) -> tuple[torch.Tensor, torch.Tensor, Arithmetic]:
+            tokens, places = (chosen == expert).nonzero(as_tuple=True)
+            own = self.arithmetic.fork()
+            return tokens, self._run(expert, hidden[tokens], owners[tokens], own) * shares[tokens, places, None], own
+
+        # Sums are taken here and in order, so that they do not depend on which thread is first.
+        with closing(side_by_side(self.team, run, torch.unique(chosen).tolist())) as outputs:
+            for tokens, output, arithmetic in outputs:
+                result.index_add_(0, tokens, output)
+                self.arithmetic.join(arithmetic)
+        return result
 
 
 class Update(NamedTuple):
@@ -42,7 +93,8 @@ def _is_out_of_memory(error: Exception) -> bool:
 @contextmanager
 def computing(team: Team) -> Iterator[None]:
     """Run torch without gradients or transformers' advice on kernels, and turn a full GPU into a plain error."""
-    verbosity, precision = transformers.logging.get_verbosity(), torch.get_float32_matmul_precision()
+    verbosity = transformers.logging.get_verbosity()
+    precision = torch.get_float32_matmul_precision()
     transformers.logging.set_verbosity_error()
     torch.set_float32_matmul_precision("highest")
     threads = torch.get_num_threads()
@@ -105,7 +157,10 @@ class Runner:
         measures_ranges: bool = False,
     ) -> None:
         """`settings` stand in for the model's own. Ranges are measured on the first variant."""
-        self.model, self.prompts, self.device, self.team = model, prompts, torch.device(device), team
+        self.model = model
+        self.prompts = prompts
+        self.device = torch.device(device)
+        self.team = team
         self.arithmetic = Arithmetic(variants, measures_ranges)
         with _in_transformers():
             self.layers = build_layers(model.architecture, settings or model.architecture.settings)
@@ -125,7 +180,8 @@ class Runner:
         return sum(matrix.codes.nbytes for matrix in self.matrices(index).values())
 
     def embed(self) -> torch.Tensor:
-        table, tokens = self.embedding.decoded(), self.prompts.flat
+        table = self.embedding.decoded()
+        tokens = self.prompts.flat
         rows = {token: tensor(table[token : token + 1], torch.device("cpu")) for token in set(tokens)}
         hidden = torch.cat([rows[token] for token in tokens]).to(self.device)
         return self.arithmetic.stored(hidden.repeat(len(self.arithmetic.variants), 1, 1))
@@ -137,12 +193,14 @@ class Runner:
         return self.arithmetic.stored(norm(hidden))
 
     def _entering(self, name: str, module: Any, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-        slot, rows = self.model.architecture.matrices[name], arguments[0].reshape(-1, arguments[0].shape[-1])
+        slot = self.model.architecture.matrices[name]
+        rows = arguments[0].reshape(-1, arguments[0].shape[-1])
         rows = self.arithmetic.entering(slot, self.model.matrices[name], rows, self.arithmetic.even_owners(rows))
         return rows.view(arguments[0].shape)
 
     def _leaving(self, name: str, module: Any, arguments: Any, result: torch.Tensor) -> torch.Tensor:
-        slot, result = self.model.architecture.matrices[name], self.arithmetic.stored(result)
+        slot = self.model.architecture.matrices[name]
+        result = self.arithmetic.stored(result)
         return self.arithmetic.attended(slot, result) if slot.role in QKV_ROLES else result
 
     def _route_in_bf16(self, router: Any, arguments: Any, result: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:

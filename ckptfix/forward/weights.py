@@ -7,13 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ckptfix.context import Item, Result, Team
 from ckptfix.formats import definitions
 from ckptfix.formats.packed import Packed, decode
 from ckptfix.formats.schemes import Dense, Fp8, Integer, Mxfp4, Nvfp4, ScaledFp4
-from ckptfix.models.matrix import Matrix
-from ckptfix.storage.arrays import Array
-from ckptfix.storage.numeric import floats
-from ckptfix.workers import Item, Result, Team
+from ckptfix.models.model import Matrix
+from ckptfix.storage.arrays import Array, floats
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E5M2": torch.float8_e5m2}
 # Decoding in torch takes several times the memory of its result, so threads read side by side but decode in turn.

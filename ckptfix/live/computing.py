@@ -6,19 +6,17 @@ and not assumed, by running copies of the tokens with a server's roundings besid
 
 from itertools import accumulate
 
-from ckptfix.context import Progress
+from ckptfix.context import Progress, Team
 from ckptfix.engines.engine import CheckpointTraits
 from ckptfix.findings import Refusal, finding
 from ckptfix.forward.arithmetic import EXACT, Variant, input_rounding
-from ckptfix.forward.perplexity import Losses
+from ckptfix.forward.outcome import Losses
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.ranges import is_clipped
 from ckptfix.forward.runner import Runner, computing
-from ckptfix.live.distance import TOP, Top, distances
-from ckptfix.live.expected import ARITHMETICS, Expected
+from ckptfix.live.expected import ARITHMETICS, TOP, Expected, Top, distances
 from ckptfix.models.model import Model
 from ckptfix.remedies import by_verifying
-from ckptfix.workers import Team
 
 # The plugin serves these on Marlin whatever the GPU, and Marlin reads no input scale.
 _WEIGHT_ONLY_DIALECTS = ("nvfp4", "marlin")
@@ -65,7 +63,8 @@ def compute_expected(
     model: Model, name: str, prompts: Prompts, device: str, team: Team, progress: Progress
 ) -> tuple[Expected, Losses]:
     """Compute what a server of `model`, as stored, should answer, and how well its weights predict the prompts."""
-    variants, losses = _variants(model), Losses(prompts)
+    variants = _variants(model)
+    losses = Losses(prompts)
     with computing(team):
         runner = Runner(model, prompts, device, team, list(variants.values()), measures_ranges=True)
         predictions = dict(zip(variants, _predictions(runner, losses, progress), strict=True))

@@ -58,7 +58,8 @@ class Connection:
         self.headers: dict[str, str] = {}
         try:
             parts = urlsplit(url)
-            self._host, self._port = parts.hostname or "", parts.port
+            self._host = parts.hostname or ""
+            self._port = parts.port
             self._host.encode("idna")
             is_sound = parts.scheme in ("http", "https") and self._host and re.fullmatch(r"[!-~]+", url)
         except ValueError:
@@ -69,8 +70,10 @@ class Connection:
         if "@" in parts.netloc or parts.query or parts.fragment:
             detail = "URL must hold no user name, password or query."
             raise usage_error("URL", detail, f"Put the API key in {KEY_VARIABLES[0]}.")
-        self._root, self._is_secure = _ENDPOINT.sub("", parts.path, count=1), parts.scheme == "https"
-        self._key, self.timeout = _api_key(api_key), timeout
+        self._root = _ENDPOINT.sub("", parts.path, count=1)
+        self._is_secure = parts.scheme == "https"
+        self._key = _api_key(api_key)
+        self.timeout = timeout
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
 
     @property
@@ -82,8 +85,9 @@ class Connection:
     def quoted(self, text: object) -> str:
         """The server's words, fit to print: some servers repeat the key that they refuse."""
         words = str(text)
-        for spelling in (self._key, json.dumps(self._key)[1:-1], repr(self._key)[1:-1]) if self._key else ():
-            words = words.replace(spelling, "[the API key]")
+        if self._key:
+            for spelling in (self._key, json.dumps(self._key)[1:-1], repr(self._key)[1:-1]):
+                words = words.replace(spelling, "[the API key]")
         return printable(" ".join(words.split())[:_QUOTED_CHARACTERS])
 
     def invalid(self, path: str, detail: str) -> EnvironmentFailure:
@@ -100,7 +104,8 @@ class Connection:
         with closing(kind(self._host, self._port or kind.default_port, timeout=timeout)) as link:
             link.connect()
             self.check_peer()
-            line, expired = link.sock, threading.Event()
+            line = link.sock
+            expired = threading.Event()
 
             def hang_up() -> None:
                 expired.set()
@@ -120,7 +125,8 @@ class Connection:
                     raise TimeoutError
 
     def _refusal(self, path: str, status: int, data: bytes) -> Exception:
-        text, fix = _error_text(data), None
+        text = _error_text(data)
+        fix = None
         if "not JSON compliant" in text:
             return ReplyNotFinite()
         if status in (401, 403):

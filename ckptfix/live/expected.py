@@ -1,21 +1,53 @@
-"""What a correct server answers, and the file that holds it."""
+"""What a correct server answers, how far another answer is from that, and the file that holds it."""
 
 import json
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from ckptfix.engines.engine import CheckpointTraits
 from ckptfix.findings import UsageError, usage_error
-from ckptfix.live.distance import TOP, Top
 
+TOP = 20
+"""As many log-probabilities for a position as vLLM gives by default."""
+Top = dict[int, float]
+"""The log-probabilities of the likeliest tokens at one position, by token id."""
 FORMAT = "ckptfix-probe"
 VERSION = 1
 ARITHMETICS = ("bf16", "fp8", "fp4")
 _MOST_BYTES = 1 << 26
 _DIGITS = 4
+
+
+def likeliest(top: Top) -> int:
+    """Return the token with the highest log-probability."""
+    return max(top, key=top.__getitem__)
+
+
+def distance(first: Top, second: Top) -> float:
+    """Return the root mean square difference in nats, over the tokens that either lists.
+
+    A token that one side leaves out is no likelier there than the last that it lists, and is taken to be as near to
+    the other side's figure as that allows. So a swap at the end of the lists costs nothing.
+    """
+    misses = [first[token] - second[token] for token in first.keys() & second.keys()]
+    for listed, other in ((first, second), (second, first)):
+        floor = min(other.values())
+        misses += [max(value - floor, 0.0) for token, value in listed.items() if token not in other]
+    return math.sqrt(math.fsum(miss * miss for miss in misses) / len(misses))
+
+
+def distances(first: Sequence[Top], second: Sequence[Top]) -> list[float]:
+    """Return the distance at each position."""
+    return [distance(ours, theirs) for ours, theirs in zip(first, second, strict=True)]
+
+
+def quantile(values: Sequence[float], share: float) -> float:
+    """Return the value below which this share of the values lie."""
+    return sorted(values)[min(int(share * len(values)), len(values) - 1)]
 
 
 @dataclass(frozen=True)

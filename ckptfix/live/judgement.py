@@ -12,8 +12,7 @@ from itertools import accumulate
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.engine import Engine, Suspect
 from ckptfix.findings import Finding, errors, finding
-from ckptfix.live.distance import Top, distances, likeliest, quantile
-from ckptfix.live.expected import Expected
+from ckptfix.live.expected import Expected, Top, distances, likeliest, quantile
 from ckptfix.reports.behaviour import ServerAgreement
 
 # How many times the imitated noise a correct server may show. docs/behaviour.md has the measurements.
@@ -64,7 +63,8 @@ def _limit(expected: Expected, arithmetic: str, share: float) -> float:
 
 def _check_power(expected: Expected, arithmetic: str, where: str) -> list[Finding]:
     """Whether rounding leaves enough of this model's predictions to judge a server by."""
-    noise, unrelated = quantile(expected.noise[arithmetic], 0.5), _unrelated(expected)
+    noise = quantile(expected.noise[arithmetic], 0.5)
+    unrelated = _unrelated(expected)
     detail = (
         f"{arithmetic} rounding alone moves this model's log-probabilities by {noise:.3g} nats, "
         f"and garbage would be {unrelated:.3g} away."
@@ -159,7 +159,8 @@ def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tupl
         # This needs no limit, so it holds where the allowance for quantized activations is wider than the fault.
         detail = "The server's log-probabilities are those of the model without its expert biases."
         return agreement, [blamed("server-differs", url, detail, setup.engine.why_biases_are_dropped(expected.traits))]
-    excess, power = _excess(agreement), _check_power(expected, known, url)
+    excess = _excess(agreement)
+    power = _check_power(expected, known, url)
     if excess is None or errors(power):
         return agreement, power
     if possible and not _excess(_agreement(expected, served, possible)):

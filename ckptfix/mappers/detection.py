@@ -1,10 +1,12 @@
-"""Tell a checkpoint's dialect. The tensors decide wherever they can, since configs are often wrong."""
+"""Tell a checkpoint's dialect, or refuse it by name. The tensors decide, as configs are often wrong."""
+
+import re
+from collections.abc import Iterator
 
 from ckptfix.findings import Refusal, finding
-from ckptfix.mappers import (
+from ckptfix.mappers.dialects import (
     awq,
     compressed_tensors,
-    compressed_tensors_config,
     dense,
     fp8,
     gptq,
@@ -16,11 +18,30 @@ from ckptfix.mappers import (
     plugin_marlin,
     plugin_nvfp4,
 )
-from ckptfix.mappers.dialect import Dialect
-from ckptfix.mappers.unsupported import refuse_unsupported
+from ckptfix.mappers.labels import Schema, unknown_settings
+from ckptfix.mappers.reader import Dialect, unsupported
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section
 
+_MARKS = {
+    "SVDQuant, whose weights have a low-rank branch": r"_svdquant_lora_[ab]$",
+    "an affine KV cache, whose keys and values have a bias": r"_proj\.[kv]_bias$|_bmm_quantizer\._bias",
+    "bitsandbytes": r"\.(?:absmax|quant_map|SCB)$|\.quant_state\.bitsandbytes",
+    "MLX's quantization": r"\.biases$",
+}
+_MARK = re.compile("|".join(f"({pattern})" for pattern in _MARKS.values()))
+_MARKED_ENDINGS = ("_a", "_b", "_bias", "absmax", "_map", "SCB", "nf4", "fp4", "biases", "_bias_value")
+_METHOD_TITLES = {"bitsandbytes": "bitsandbytes", "quark": "AMD Quark's quantization"}
+_ROTATION_KEYS = ("rotated", "rotation", "rotation_config", "rotation_configs", "spinquant_config", "transform_config")
+_SCHEMAS: dict[str, Schema] = {
+    **dict.fromkeys(gptq.METHODS, gptq.SETTINGS),
+    **dict.fromkeys(openai_mxfp4.METHODS, openai_mxfp4.SETTINGS),
+    compressed_tensors.METHOD: compressed_tensors.SETTINGS,
+    awq.METHOD: awq.SETTINGS,
+    fp8.METHOD: fp8.SETTINGS,
+    "modelopt": modelopt.SETTINGS,
+}
+_QUANTIZE_AGAIN = "Quantize the original model again without it. If it does not change the maths, remove it."
 _PLUGIN_LAYOUTS = {
     layout.name: layout for layout in (plugin_nvfp4.DIALECT, plugin_marlin.DIALECT, plugin_cutlass.DIALECT)
 }
@@ -34,6 +55,46 @@ _BY_SUFFIX = {
 }
 _GPTQ_CODES, _GLOBAL_SCALE = ".qweight", "weight_scale_2"
 _LONGEST_SUFFIX = max(map(len, (_GPTQ_CODES, _GLOBAL_SCALE, *_BY_SUFFIX)))
+
+
+def _refuse_unread_layouts(checkpoint: Checkpoint, config: Document) -> None:
+    method = config.get("quant_method")
+    if "bits" in section(checkpoint.config, "quantization") and method is None:
+        raise unsupported((CONFIG, "quantization"), "The checkpoint uses MLX's quantization, which is not read.")
+    if method is not None and str(method) not in _SCHEMAS and not str(method).startswith("modelopt"):
+        title = _METHOD_TITLES.get(str(method), f"the quantization method {str(method)[:40]}")
+        raise unsupported((CONFIG, "quant_method"), f"The checkpoint uses {title}, which is not read.")
+    marks = {
+        name: mark for name in checkpoint.tensors if name.endswith(_MARKED_ENDINGS) and (mark := _MARK.search(name))
+    }
+    if marks:
+        first = next(iter(marks.values())).lastindex or 1
+        names = [name for name, mark in marks.items() if mark.lastindex == first]
+        raise unsupported(names, f"The checkpoint uses {list(_MARKS)[first - 1]}, which is not read.")
+    if awq.is_declared(config) and str(config.get("version", "gemm")).lower() != "gemm":
+        detail = f"AWQ's {str(config['version'])[:20]} packing is not read; its GEMM packing is."
+        raise unsupported((CONFIG, "version"), detail)
+
+
+def _configs(checkpoint: Checkpoint, config: Document, dialect: str) -> Iterator[tuple[str, Document, Schema]]:
+    """Each config with the keys that it may have: those of the method that it names, and of the tensors' dialect."""
+    method = str(config.get("quant_method"))
+    named = _SCHEMAS["modelopt" if method.startswith("modelopt") else method] if method != "None" else {}
+    yield CONFIG, config, {**named, **_SCHEMAS.get(dialect, {})} or {**gptq.SETTINGS, **modelopt.SETTINGS}
+    yield modelopt.SIDE_FILE, checkpoint.documents.get(modelopt.SIDE_FILE, {}), modelopt.SETTINGS
+
+
+def refuse_unsupported(checkpoint: Checkpoint, config: Document, dialect: str) -> None:
+    """Raise Refusal for a layout that is not read, or for a setting that could change the maths."""
+    _refuse_unread_layouts(checkpoint, config)
+    for file, settings, schema in _configs(checkpoint, config, dialect):
+        if unknown := list(unknown_settings(settings, schema)):
+            path, value = unknown[0]
+            keys = dict.fromkeys(path[-1] for path, _ in unknown)
+            detail = f"ckptfix does not know what {'.'.join(path)[:100]} = {ascii(value)[:60]} does to the weights."
+            if rotation := next((key for key in keys if key in _ROTATION_KEYS), None):
+                detail = f"The weights are rotated ({rotation}), and need transforms at run time."
+            raise Refusal(finding("format-unsupported", (file, *keys), detail, fix=_QUANTIZE_AGAIN))
 
 
 def quantization_config(checkpoint: Checkpoint) -> Document:
@@ -69,7 +130,7 @@ def _producers_dialect(checkpoint: Checkpoint, method: object) -> Dialect:
     if all(name.endswith(("bias", "mask")) for name in codes):
         return dense.DIALECT
     # These two can spell FP8 and int8 just as ModelOpt does.
-    by_label = {compressed_tensors_config.METHOD: compressed_tensors.DIALECT, fp8.METHOD: fp8.DIALECT}
+    by_label = {compressed_tensors.METHOD: compressed_tensors.DIALECT, fp8.METHOD: fp8.DIALECT}
     return modelopt.DIALECT if has(_GLOBAL_SCALE) else by_label.get(str(method), modelopt.DIALECT)
 
 

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ckptfix.mappers.reader import Reader
-from ckptfix.models.matrix import GateUp, Matrix, fuse, split
-from ckptfix.models.model import Model
-from ckptfix.models.slots import ExpertGroup
-from ckptfix.storage.arrays import Array, shared_name, stack
-from ckptfix.storage.numeric import cast
+from ckptfix.models.architecture import ExpertGroup
+from ckptfix.models.model import GateUp, Matrix, Model, fuse, split
+from ckptfix.storage.arrays import Array, cast, shared_name, stack
 
 
 @dataclass(frozen=True)

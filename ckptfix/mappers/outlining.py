@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 from ckptfix.findings import Finding, Refusal, finding
 from ckptfix.formats.floats import DENSE_WEIGHTS
-from ckptfix.mappers.dialect import Dialect
-from ckptfix.mappers.kv_scales import is_kv_scale
 from ckptfix.mappers.names import CODES, SIDE_PARTS
-from ckptfix.mappers.reader import Reader, unsupported
-from ckptfix.models.outline import Outline
+from ckptfix.mappers.reader import Dialect, Reader, unsupported
+from ckptfix.mappers.side_scales import is_kv_scale
+from ckptfix.models.inferred import Outline
 from ckptfix.storage.arrays import Array
 
 _CODE_DTYPES = (*DENSE_WEIGHTS, "U8", "I8", "I32", "F8_E4M3")
@@ -51,7 +50,8 @@ def _refuse_strays(outline: Outline, tensors: Mapping[str, Array], dialect: Dial
 
 def outline_of(tensors: Mapping[str, Array], reader: Reader, dialect: Dialect) -> Outline:
     """Outline these of the reader's tensors. Nothing is claimed."""
-    outline, codes = Outline(), stored_codes(tensors)
+    outline = Outline()
+    codes = stored_codes(tensors)
     failures: list[Finding] = []
     for module, name in codes.items():
         try:

@@ -1,19 +1,18 @@
 """Hand out a checkpoint's tensors to a dialect, checking each against the config, and keep track of the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ckptfix.findings import Finding, Refusal, finding
 from ckptfix.formats.floats import FLOATS, from_float32, to_float32
-from ckptfix.mappers.label import Declaration, Label
-from ckptfix.models.architecture import Architecture
-from ckptfix.models.matrix import GateUp
-from ckptfix.models.slots import Slot
-from ckptfix.storage.arrays import Array, Shape, shared_name
+from ckptfix.mappers.labels import Declaration, Label
+from ckptfix.models.architecture import Architecture, ExpertGroup, Slot
+from ckptfix.models.model import GateUp, Matrix, Model
+from ckptfix.storage.arrays import Array, Shape, cast, elementwise, relabelled, shared_name
+from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.storage.documents import Document
-from ckptfix.storage.numeric import cast, elementwise, relabelled
 from ckptfix.storage.plan import PIECE_BYTES
 
 # No weight has a scale of 2^32, nor one of 2^-95, so this tells an exponent from a value.
@@ -155,3 +154,25 @@ class Reader:
 def _are_exponents(values: np.ndarray) -> bool:
     whole = np.array_equal(values, np.clip(np.rint(values), 0, 255))
     return whole and bool(values.max(initial=0) >= _SMALLEST_EXPONENT_BYTE)
+
+
+def _shape_as_stored(reader: Reader, module: str, codes: Array) -> Shape:
+    return codes.shape
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one family of producers names and lays out its tensors, and what its config claims."""
+
+    name: str
+    read_matrix: Callable[[Reader, Slot], Matrix]
+    read_experts: Callable[[Reader, ExpertGroup], dict[str, Matrix] | None]
+    """The experts of one layer, or None where they are stored one matrix at a time."""
+    declarations: Callable[[Checkpoint], list[Declaration]]
+    """Empty where no config names this dialect."""
+    matrix_shape: Callable[[Reader, str, Array], Shape] = _shape_as_stored
+    """A module's [out, in], from its codes and the tensors beside them, for a model that no config describes."""
+    write_matrix: Callable[[str, Matrix], dict[str, Array] | None] = lambda name, matrix: None
+    """The tensors of a quantized matrix, or None for a format that ckptfix reads in this dialect but does not write."""
+    relabel: Callable[[Model, Container[str]], dict[str, Document]] | None = None
+    """The quantization configs that are true to the model, by file, given the codes of the faults in the old ones."""

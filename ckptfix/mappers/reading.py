@@ -6,24 +6,20 @@ from dataclasses import dataclass, replace
 
 from ckptfix.findings import Finding, Refusal, finding, fold
 from ckptfix.formats.schemes import NOISE, ceil_div
-from ckptfix.mappers import gptq, names
-from ckptfix.mappers.activations import with_declared_activations
+from ckptfix.mappers import names
 from ckptfix.mappers.detection import detect, quantization_config
-from ckptfix.mappers.dialect import Dialect
-from ckptfix.mappers.kv_scales import declared_kv_cache, read_kv_scales
-from ckptfix.mappers.label import Declaration, Label
+from ckptfix.mappers.dialects import gptq
+from ckptfix.mappers.dialects.plugin import stored_order
+from ckptfix.mappers.labels import Declaration, Label
+from ckptfix.mappers.names import Contents, contents_of
 from ckptfix.mappers.outlining import outline_of, stored_codes
-from ckptfix.mappers.plugin import stored_order
-from ckptfix.mappers.reader import Reader
-from ckptfix.mappers.unwrapping import Contents, contents_of
+from ckptfix.mappers.reader import Dialect, Reader
+from ckptfix.mappers.side_scales import declared_kv_cache, read_kv_scales, with_declared_activations
 from ckptfix.mappers.walk import Walk
-from ckptfix.models.architecture import Architecture, Family, MtpLayout
+from ckptfix.models.architecture import Architecture, Family, MtpLayout, Slot, Wrapper
 from ckptfix.models.inferred import Inference, add_towers
-from ckptfix.models.matrix import GateUp, Matrix
-from ckptfix.models.model import PLUGIN_DIALECTS, RECORD, Model
+from ckptfix.models.model import PLUGIN_DIALECTS, RECORD, GateUp, Matrix, Model
 from ckptfix.models.patterns import Pattern
-from ckptfix.models.slots import Slot
-from ckptfix.models.wrapper import Wrapper
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import CONFIG, MANIFEST, ORDER_FILE, Checkpoint
 from ckptfix.storage.documents import Document, section, texts
@@ -214,7 +210,8 @@ def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading
     dialect = detect(contents.checkpoint, settings)
     walk = _complete_walk(contents, dialect, gate_up)
     reader, architecture = walk.reader, walk.reader.architecture
-    kv_scales, orders = read_kv_scales(reader), _orders(checkpoint, architecture)
+    kv_scales = read_kv_scales(reader)
+    orders = _orders(checkpoint, architecture)
 
     family = architecture.family
     fused_order = stored_order(settings) if dialect.name in PLUGIN_DIALECTS else "interleaved"

@@ -1,8 +1,8 @@
 """Write a repaired model in the layout that it was read from, keeping the source's tensors where they still hold."""
 
-from ckptfix.mappers import dense
-from ckptfix.mappers.kv_scales import is_kv_scale
+from ckptfix.mappers.dialects import dense
 from ckptfix.mappers.reading import Reading
+from ckptfix.mappers.side_scales import is_kv_scale
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array
 
@@ -22,7 +22,8 @@ def _parts_by_matrix(source: Reading) -> dict[str, dict[str, Array]]:
 
 def _stored_places(source: Reading, has_own_order: bool) -> dict[int, str]:
     """For each matrix that was read, by its identity: the module whose tensors hold it."""
-    model, places = source.model, {id(matrix): name for name, matrix in source.model.matrices.items()}
+    model = source.model
+    places = {id(matrix): name for name, matrix in source.model.matrices.items()}
     for group in model.architecture.expert_groups:
         if has_own_order or "gate_proj" not in group.roles or group.halves:
             continue
@@ -36,7 +37,9 @@ def _stored_places(source: Reading, has_own_order: bool) -> dict[int, str]:
 
 def rewritten_tensors(source: Reading, model: Model, has_own_order: bool) -> dict[str, Array]:
     """Return the tensors of `model`, a repair of the source's. `has_own_order` is false after --source-gate-up."""
-    tensors, parts, places = dict(source.tensors), _parts_by_matrix(source), _stored_places(source, has_own_order)
+    tensors = dict(source.tensors)
+    parts = _parts_by_matrix(source)
+    places = _stored_places(source, has_own_order)
     halved = [group for group in model.architecture.expert_groups if group.halves]
     in_halves = {name for group in halved for name in group.matrices()}
     for name, matrix in model.matrices.items():

@@ -7,12 +7,11 @@ from dataclasses import replace
 from ckptfix.findings import Finding, Refusal
 from ckptfix.formats.floats import CONTAINERS, FLOATS
 from ckptfix.formats.schemes import Fp8
-from ckptfix.mappers import gptq
-from ckptfix.mappers.dialect import Dialect
+from ckptfix.mappers.dialects import gptq
 from ckptfix.mappers.fused import Experts, Projection, read_fused
-from ckptfix.mappers.reader import Reader
-from ckptfix.models.matrix import GateUp, Matrix, can_fuse, fuse, split
-from ckptfix.models.slots import ExpertGroup, Size
+from ckptfix.mappers.reader import Dialect, Reader
+from ckptfix.models.architecture import ExpertGroup, Size
+from ckptfix.models.model import GateUp, Matrix, can_fuse, fuse, split
 from ckptfix.storage.arrays import Array
 
 
@@ -60,7 +59,8 @@ class Walk:
     def _read_list(self, reader: Reader, projection: Projection) -> Experts:
         """Read a projection that is a list of linear layers, `gate_up_projs.N` or `down_projs.N`."""
         first = reader.architecture.matrices[projection.expert_group.matrix(0, "down_proj")]
-        slot, matrices = first._replace(sizes=(Size(projection.rows), Size(projection.columns))), []
+        slot = first._replace(sizes=(Size(projection.rows), Size(projection.columns)))
+        matrices = []
         for expert in range(projection.count):
             with self.recording_failure():
                 listed = slot._replace(name=f"{projection.name}s.{expert}", expert=expert)

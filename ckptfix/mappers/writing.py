@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Mapping
 
-from ckptfix.mappers import dense
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import RECORD, Model
-from ckptfix.models.slots import ExpertGroup
-from ckptfix.storage.arrays import Array
+from ckptfix.mappers.dialects import dense
+from ckptfix.models.architecture import ExpertGroup
+from ckptfix.models.model import RECORD, Matrix, Model
+from ckptfix.storage.arrays import Array, cast
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document
-from ckptfix.storage.numeric import cast
 
 MatrixWriter = Callable[[str, Matrix], dict[str, Array]]
 ExpertWriter = Callable[[Model, ExpertGroup], dict[str, Array]]

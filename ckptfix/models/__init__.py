@@ -19,7 +19,8 @@ def known_families() -> tuple[Family, ...]:
 
 def family_of(config: Document) -> Family | None:
     """Tell a config's family from its `model_type` and `architectures`. Return None where neither names a known one."""
-    model_type, classes = config.get("model_type"), texts(config.get("architectures"))
+    model_type = config.get("model_type")
+    classes = texts(config.get("architectures"))
     for family in known_families():
         class_of = {family.name: family.model_class, **family.variants}
         has_type = isinstance(model_type, str) and model_type in class_of

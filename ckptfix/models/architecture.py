@@ -1,20 +1,145 @@
-"""The facts that a model family states, and the tensors that they and a config imply."""
+"""The facts that a model family states, and the places for tensors that they and a config imply."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ckptfix.findings import Refusal, finding
-from ckptfix.models.slots import QKV_ROLES, Axis, ExpertGroup, Kind, Size, Slot, Sublayer, TensorKind
-from ckptfix.models.wrapper import Wrapper, WrapperLayout
 from ckptfix.storage import limits
 from ckptfix.storage.arrays import Array
-from ckptfix.storage.documents import Document, whole_number
+from ckptfix.storage.documents import Document, texts, whole_number
 
+Axis = Literal["hidden", "intermediate", "shared", "mlp", "hidden twice"]
+"""The axes that can be padded. `hidden twice` is two hidden vectors side by side, as an MTP layer takes."""
+Kind = Literal[
+    "experts", "shared experts", "attention", "mamba", "mlp", "latent", "router", "embedding", "lm_head", "mtp",
+    "tower", "linear",
+]  # fmt: skip
+"""A `tower` is a model beside the language model, as for vision. A `linear` is one whose purpose is not known."""
+TensorKind = Literal["norm", "other", "tower"]
+
+QKV_ROLES = ("q_proj", "k_proj", "v_proj")
+"""The projections that an engine fuses into one."""
+ROW_PARALLEL_ROLES = ("o_proj", "out_proj", "down_proj")
+"""The projections whose inputs tensor parallelism splits. It splits the outputs of the others."""
+TEXT_CONFIG_KEYS = ("llm_config", "text_config")
 Activation = Literal["swiglu", "clamped swiglu", "relu2", "other"]
+
+
+class Size(NamedTuple):
+    """The length of one axis of a tensor, and which of the model's sizes it is."""
+
+    length: int
+    axis: Axis | None = None
+
+
+class Slot(NamedTuple):
+    """A place for one matrix, logically [out, in], or for one other tensor."""
+
+    name: str
+    kind: Kind | TensorKind
+    sizes: tuple[Size, ...]
+    layer: str
+    """The prefix of its layer, or empty outside the layers."""
+    has_bias: bool = False
+    expert: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size.length for size in self.sizes)
+
+    @property
+    def role(self) -> str:
+        """The last part of the name, such as `down_proj`."""
+        return self.name.rpartition(".")[2]
+
+    @property
+    def module(self) -> str:
+        """The name that a quantization config knows it by: all the experts of a layer are one module."""
+        return self.name if self.expert is None else self.name.rsplit(".", 2)[0]
+
+    @property
+    def is_mtp(self) -> bool:
+        """Whether it is in a multi-token prediction layer, which only speculative decoding loads."""
+        return self.layer.startswith("mtp.")
+
+
+@dataclass(frozen=True)
+class ExpertGroup:
+    """The routed experts of one layer."""
+
+    name: str
+    count: int
+    roles: tuple[str, ...]
+    """The matrices of one expert. The down projection is last."""
+    halves: Literal["rows", "columns"] | None = None
+    """Set where one dense tensor holds all the gates and ups, as the halves of each expert's rows or columns."""
+
+    @property
+    def input_roles(self) -> tuple[str, ...]:
+        """Gate and up, or up alone."""
+        return self.roles[:-1]
+
+    def matrix(self, expert: int, role: str) -> str:
+        """Return the name of one expert's matrix."""
+        return f"{self.name}.{expert}.{role}"
+
+    def matrices(self, *roles: str) -> list[str]:
+        """Return the names of every expert's matrices in these roles, or in all."""
+        return [self.matrix(expert, role) for expert in range(self.count) for role in roles or self.roles]
+
+
+class Sublayer(NamedTuple):
+    """One branch off the residual stream: a norm, and the module that follows it."""
+
+    name: str
+    kind: str
+    """`attention`, `mamba`, `mlp` or `moe`."""
+    norm: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrapperLayout:
+    """How a family's multimodal models name their parts."""
+
+    prefix: str
+    """What the names of the language model's tensors start with."""
+    projectors: tuple[str, ...]
+    """The towers' last matrices, whose outputs are the language model's hidden states."""
+    towers: Mapping[str, str]
+    """For each key of the config that describes a tower, what the names of its tensors start with."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wrapper:
+    """What is taken off on reading a wrapped language model, and put back on writing it."""
+
+    config: Document
+    """The whole config.json, less its quantization config."""
+    prefix: str = ""
+    tower_roots: frozenset[str] = frozenset()
+    """The first parts of the towers' names, which have no prefix."""
+
+    @property
+    def model_class(self) -> str:
+        return next(iter(texts(self.config.get("architectures"))), "")
+
+    def stored_name(self, name: str) -> str:
+        """Return the checkpoint's name for a module or tensor."""
+        return name if name.partition(".")[0] in self.tower_roots else self.prefix + name
+
+    def around(self, text_config: Document) -> Document:
+        """Return the whole config, with this one for its language model."""
+        keys = [key for key in TEXT_CONFIG_KEYS if isinstance(self.config.get(key), dict)]
+        return {**self.config, **dict.fromkeys(keys, text_config)}
+
+
+def text_config_of(config: Document) -> Document | None:
+    """Return the language model's config, if this is a wrapper's."""
+    return next((config[key] for key in TEXT_CONFIG_KEYS if isinstance(config.get(key), dict)), None)
 
 
 @dataclass(frozen=True)
@@ -149,7 +274,8 @@ class Architecture:
     def resized(self, config: Document) -> Architecture:
         """Return this model at the sizes of another config. Its towers follow only where they meet the hidden size."""
         resized = self.family.architecture(config)
-        resized.wrapper, hidden = self.wrapper, resized.size("hidden")
+        resized.wrapper = self.wrapper
+        hidden = resized.size("hidden")
         for own, other in ((self.matrices, resized.matrices), (self.tensors, resized.tensors)):
             for name, slot in own.items():
                 if slot.kind == "tower":
@@ -205,9 +331,11 @@ class Architecture:
 
     def add_attention(self, layer: str, prefix: str, bias: bool) -> None:
         """Add the q, k, v and o projections."""
-        hidden, heads = self.size("hidden"), self.number("num_attention_heads")
+        hidden = self.size("hidden")
+        heads = self.number("num_attention_heads")
         width = self.number("head_dim", self.number("attention_head_dim", hidden.length // heads or 1))
-        queries, keys = Size(heads * width), Size(self.number("num_key_value_heads", heads) * width)
+        queries = Size(heads * width)
+        keys = Size(self.number("num_key_value_heads", heads) * width)
         for role, rows in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys)):
             self.add_matrix(layer, f"{prefix}.{role}", "attention", rows, hidden, bias)
         self.add_matrix(layer, f"{prefix}.o_proj", "attention", hidden, queries, bias)
@@ -226,8 +354,10 @@ class Architecture:
 
     def add_embeddings(self, embedding: str, final_norm: str) -> None:
         """Add the embedding, the last norm and the output head. The first two are given by their weights' names."""
-        self.embedding, self.final_norm = embedding.removesuffix(".weight"), final_norm.removesuffix(".weight")
-        vocabulary, hidden = Size(self.number("vocab_size")), self.size("hidden")
+        self.embedding = embedding.removesuffix(".weight")
+        self.final_norm = final_norm.removesuffix(".weight")
+        vocabulary = Size(self.number("vocab_size"))
+        hidden = self.size("hidden")
         self.add_matrix("", self.embedding, "embedding", vocabulary, hidden)
         self.add_tensor("", final_norm, "norm", hidden)
         self.add_matrix("", "lm_head", "lm_head", vocabulary, hidden)

@@ -7,17 +7,27 @@ tensor, and is checked and compared as one.
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from ckptfix.models.architecture import Activation, Architecture, Family
-from ckptfix.models.outline import Outline, expert_of, place_in, stacks_of
-from ckptfix.models.slots import QKV_ROLES, ExpertGroup, Kind, Size, Slot, TensorKind
+from ckptfix.models.architecture import (
+    QKV_ROLES,
+    Activation,
+    Architecture,
+    ExpertGroup,
+    Family,
+    Kind,
+    Size,
+    Slot,
+    TensorKind,
+)
 from ckptfix.storage import limits
 from ckptfix.storage.arrays import Shape
 from ckptfix.storage.documents import Document, section, texts, whole_number
 
+_LAYER = re.compile(r"(.*?(?:^|\.)(?:layers?|blocks?|h))\.(\d{1,6})\.(?=[^.]+\.)")
+_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,6})\.([^.]+)")
 _EXPERT_ROLES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("up_proj", "down_proj"))
 _EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _ROUTER = re.compile(r"(?:^|\.)(?:router(?:\.\w+)?|gate(?:\.wg)?|\w*expert_gate)$")
@@ -31,6 +41,46 @@ _SETTING = re.compile(
     r"|^(num_experts_per_tok|n_group|topk_group|scoring_func|sliding_window|num_attention_heads|num_key_value_heads)$"
 )
 _ROPE_SETTINGS = ("rope_type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor")
+
+
+@dataclass
+class Outline:
+    """Every matrix and other tensor with its logical shape, whatever format it is stored in."""
+
+    matrices: dict[str, Shape] = field(default_factory=dict)
+    """[out, in], by the module's name."""
+    biased: set[str] = field(default_factory=set)
+    tensors: dict[str, Shape] = field(default_factory=dict)
+
+    def shapes(self) -> dict[str, Shape]:
+        """Return each shape under the name that its tensor has in a dense checkpoint."""
+        weights = {f"{name}.weight": shape for name, shape in self.matrices.items()}
+        return weights | {f"{name}.bias": self.matrices[name][:1] for name in sorted(self.biased)} | self.tensors
+
+
+def stacks_of(names: Iterable[str]) -> dict[str, set[int]]:
+    """Return the indices in each stack of layers. A list of bare convolutions or linears is no such stack."""
+    stacks: dict[str, set[int]] = {}
+    for name in names:
+        if match := _LAYER.match(name):
+            stacks.setdefault(match[1], set()).add(int(match[2]))
+    return stacks
+
+
+def place_in(stacks: Iterable[str], name: str) -> tuple[str, int, str] | None:
+    """Split a name into its stack, its layer's index and the rest. Return None outside the stacks."""
+    for stack in stacks:
+        if name.startswith(f"{stack}."):
+            index, _, rest = name[len(stack) + 1 :].partition(".")
+            if index.isascii() and index.isdigit() and len(index) <= 6:
+                return stack, int(index), rest
+    return None
+
+
+def expert_of(matrix: str) -> tuple[str, int, str] | None:
+    """Split the name of an expert's matrix into its group, its index and its role."""
+    match = _EXPERT.fullmatch(matrix)
+    return (match[1], int(match[2]), match[3]) if match else None
 
 
 def _settings(config: Document) -> Document:
@@ -66,7 +116,8 @@ class Inference:
     @cached_property
     def main_stack(self) -> str:
         """The language model's layers: the stack with the most weights as wide as the config's hidden size."""
-        hidden, weights = self.config.get("hidden_size"), Counter[str]()
+        hidden = self.config.get("hidden_size")
+        weights = Counter[str]()
         for name, shape in self.outline.matrices.items():
             if (place := place_in(self.stacks, name)) and not place[0].startswith("mtp"):
                 weights[place[0]] += math.prod(shape) if hidden in shape else 1
@@ -86,7 +137,8 @@ class Inference:
 
     def kind_of(self, name: str) -> Kind:
         """Tell what a matrix outside the routed experts is for."""
-        place, (parent, _, role) = place_in(self.stacks, name), name.rpartition(".")
+        place = place_in(self.stacks, name)
+        parent, _, role = name.rpartition(".")
         if _EMBEDDING.search(name):
             return "embedding"
         if place is None:
@@ -176,7 +228,8 @@ class Inference:
         _find_fused_sets(architecture)
 
     def _add_experts(self, architecture: Architecture, group: ExpertGroup, shapes: dict[str, Shape]) -> None:
-        layer, sizes = self.layer_of(f"{group.name}.0"), {role: _sizes(shape) for role, shape in shapes.items()}
+        layer = self.layer_of(f"{group.name}.0")
+        sizes = {role: _sizes(shape) for role, shape in shapes.items()}
         for expert in range(group.count):
             for role in group.roles:
                 name = group.matrix(expert, role)

@@ -1,21 +1,199 @@
-"""A whole model, lazily: its matrices and other tensors under the names that transformers would give them."""
+"""A whole model, lazily: its matrices, each logically [out, in], and its other tensors, under transformers' names."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from math import prod
+from typing import Literal
 
-from ckptfix.models.architecture import Architecture
-from ckptfix.models.matrix import Matrix, can_fuse, fuse, split
-from ckptfix.models.slots import Slot
-from ckptfix.storage.arrays import Array
+import numpy as np
+
+from ckptfix.formats.floats import E4M3_MAX, FP4_MAX
+from ckptfix.formats.packed import Packed, decode, widen_scales
+from ckptfix.formats.schemes import SMOOTHED, Dense, Format
+from ckptfix.models.architecture import Architecture, Slot
+from ckptfix.storage.arrays import Array, Computed, cast, floats, join_rows, scalar
 from ckptfix.storage.documents import Document, section, whole_number
 
+GateUp = Literal["interleaved", "gate-first", "up-first"]
+GATE_UP_ORDERS: tuple[GateUp, ...] = ("interleaved", "gate-first", "up-first")
+_ROW_PARTS = ("codes", "scales", "zeros", "bias")
+_UNQUANTIZED = ("f32", "f16", "bf16")
+_LARGEST_INPUT_CODES = {"nvfp4": E4M3_MAX * FP4_MAX, "int8": 127.0}
 RECORD = "ckptfix"
 """The key of config.json under which `convert` notes what a reader must undo or allow for."""
 PLUGIN_DIALECTS = ("nvfp4", "marlin", "cutlass")
 """The layouts that an engine loads only through the ckptfix plugin."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Matrix:
+    """The codes, scales and bias of one linear layer. Nothing is read until it is decoded."""
+
+    format: Format
+    codes: Array
+    """[out, in / codes_per_word]; for a dense matrix, the values."""
+    scales: Array | None = None
+    """[out, groups]"""
+    _: KW_ONLY
+    zeros: Array | None = None
+    """U8 [out, groups]"""
+    global_scale: Array | None = None
+    """A float32 multiplier: a scalar, or [out] where two matrices were fused."""
+    input_scale: Array | None = None
+    input_format: str | None = None
+    """What the producer rounds the inputs to, unless it is the weights' own format with a static scale."""
+    input_factors: Array | None = None
+    """[in]. They multiply the inputs, and so the columns: the `pre_quant_scale` of AWQ and SmoothQuant."""
+    group_of_column: Array | None = None
+    """[in], only where the columns are not grouped in order."""
+    bias: Array | None = None
+    earlier_formats: tuple[str, ...] = ()
+    """The formats that these values went through before this one, each of which added its noise."""
+    decoded_from: Format | None = None
+    """The format on disk, where it is one that can only be decoded on reading."""
+
+    @classmethod
+    def dense(cls, values: Array, bias: Array | None = None) -> Matrix:
+        return cls(Dense(values.dtype), values, bias=bias)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1] * self.format.codes_per_word
+
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.format, Dense)
+
+    @property
+    def history(self) -> tuple[str, ...]:
+        """The names of all the formats that the values have been through, this one last."""
+        return (*self.earlier_formats, *((SMOOTHED,) if self.input_factors else ()), self.format.name)
+
+    @property
+    def was_quantized(self) -> bool:
+        return any(name not in _UNQUANTIZED for name in self.history)
+
+    @property
+    def stored_format(self) -> Format:
+        return self.decoded_from or self.format
+
+    @property
+    def activations(self) -> str | None:
+        """The format that the inputs are rounded to: by `input_scale`, or else by a scale found at run time."""
+        return self.input_format or (self.format.name if self.input_scale else None)
+
+    def largest_input(self) -> float:
+        """The largest activation that the input scale leaves room for."""
+        assert self.input_scale is not None
+        return scalar(self.input_scale) * _LARGEST_INPUT_CODES.get(self.activations or "", E4M3_MAX)
+
+    def map_rows(self, function: Callable[[Array], Array]) -> Matrix:
+        """Apply one rearrangement to everything that has a row for each output: codes, scales, zeros and bias."""
+        names = (*_ROW_PARTS, "global_scale") if self.global_scale and self.global_scale.shape else _ROW_PARTS
+        changes = {name: function(part) for name in names if (part := getattr(self, name)) is not None}
+        return replace(self, **changes)  # type: ignore[arg-type]
+
+    def rows(self, cut: slice) -> Matrix:
+        return self.map_rows(lambda part: part[cut])
+
+    def load(self) -> Packed:
+        scales = None
+        if self.global_scale is not None:
+            scales = np.broadcast_to(floats(self.global_scale).reshape(-1, 1), (self.shape[0], 1))
+        if self.scales is not None:
+            scales = widen_scales(self.scales.read(), self.scales.dtype, scales)
+        zeros, order = (None if part is None else part.read() for part in (self.zeros, self.group_of_column))
+        factors = None if self.input_factors is None else floats(self.input_factors)
+        return Packed(self.format, self.codes.read(), scales, zeros, order, factors)
+
+    def decoded(self, dtype: str = "F32", by_column: bool | None = None) -> Array:
+        """The values as F32 or BF16. `by_column` asks for a memory order, to spare the caller a transposition."""
+        return self.codes if self.format == Dense(dtype) else _Decoded(self, dtype, by_column)
+
+    def reformatted(self, scheme: Format, codes: Array, scales: Array | None = None) -> Matrix:
+        """Other codes for the same weights, with a note of the format that they leave behind."""
+        earlier_formats = self.earlier_formats if self.format.name in _UNQUANTIZED else self.history
+        return Matrix(scheme, codes, scales, bias=self.bias, earlier_formats=earlier_formats)
+
+
+class _Decoded(Array):
+    __slots__ = ("by_column", "matrix")
+
+    def __init__(self, matrix: Matrix, dtype: str, by_column: bool | None) -> None:
+        self.matrix, self.dtype, self.shape, self.by_column = matrix, dtype, matrix.shape, by_column
+
+    @property
+    def inputs(self) -> Sequence[Array]:
+        return (self.matrix.codes,)
+
+    @property
+    def reads_by_row(self) -> bool:
+        return self.matrix.codes.reads_by_row
+
+    def read(self) -> np.ndarray:
+        return decode(self.matrix.load(), self.dtype, self.by_column)
+
+    def _rows(self, start: int, stop: int) -> Array:
+        return _Decoded(self.matrix.rows(slice(start, stop)), self.dtype, self.by_column)
+
+
+def scaled(matrix: Matrix, rows: np.ndarray | None = None, columns: np.ndarray | None = None) -> Matrix:
+    """Return the decoded matrix with a float32 factor for each row, and its bias, or for each column."""
+    factors = np.asarray(columns if rows is None else rows[:, None])
+    values = Computed("F32", matrix.shape, lambda decoded: decoded * factors, matrix.decoded(), rowwise=rows is None)
+    bias = matrix.bias
+    if bias and rows is not None:
+        bias = Computed("F32", bias.shape, lambda stored: stored * rows, cast(bias, "F32"))
+    return Matrix(Dense("F32"), values, bias=bias, earlier_formats=matrix.history)
+
+
+def gate_up_rows(rows: int, order: GateUp) -> tuple[slice, slice]:
+    """Return the rows of a fused matrix that are the gate's, and those that are the up projection's."""
+    first, second = slice(0, rows // 2), slice(rows // 2, rows)
+    alternating = (slice(0, None, 2), slice(1, None, 2))
+    return {"interleaved": alternating, "gate-first": (first, second), "up-first": (second, first)}[order]
+
+
+def split(fused: Matrix, order: GateUp = "interleaved") -> tuple[Matrix, Matrix]:
+    """Cut a fused matrix into gate and up."""
+
+    def half(cut: slice) -> Matrix:
+        matrix = fused.rows(cut)
+        scale = matrix.global_scale
+        return replace(matrix, global_scale=scale[0]) if scale and scale.shape else matrix
+
+    gate, up = gate_up_rows(fused.shape[0], order)
+    return half(gate), half(up)
+
+
+def can_fuse(gate: Matrix, up: Matrix) -> bool:
+    """Whether gate and up have one format and one order of columns."""
+    if gate.input_factors is not up.input_factors:
+        return False
+    first, second = gate.group_of_column, up.group_of_column
+    if gate.format != up.format or (first is None) != (second is None):
+        return False
+    return first is None or second is None or first is second or np.array_equal(first.read(), second.read())
+
+
+def fuse(gate: Matrix, up: Matrix, order: GateUp = "interleaved") -> Matrix:
+    """Join gate and up, which must pass `can_fuse`. If they were cut from one matrix in this order, it is that one."""
+    first, second = (up, gate) if order == "up-first" else (gate, up)
+
+    def join(upper: Array, lower: Array) -> Array:
+        if upper.dtype != lower.dtype:
+            upper, lower = cast(upper, "F32"), cast(lower, "F32")
+        return join_rows(upper, lower, order == "interleaved")
+
+    def by_row(scale: Array) -> Array:
+        return Computed("F32", gate.shape[:1], lambda value: np.full(gate.shape[0], value), scale)
+
+    parts = {name: join(part, getattr(second, name)) for name in _ROW_PARTS if (part := getattr(first, name))}
+    if first.global_scale and second.global_scale and first.global_scale is not second.global_scale:
+        parts["global_scale"] = join(by_row(first.global_scale), by_row(second.global_scale))
+    return replace(first, **parts)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +226,8 @@ class Model:
     @property
     def original_config(self) -> Document:
         """The config before any padding. The epsilon is worked back from the stored one, so that an edit shows."""
-        family, recorded = self.architecture.family, section(self.record, "original")
+        family = self.architecture.family
+        recorded = section(self.record, "original")
         sized = (*family.size_keys.values(), *family.layer_config_keys)
         sizes = {key: recorded[key] for key in sized if key in recorded}
         original = {**self.config, **sizes, RECORD: {"quantized_as": self.record.get("quantized_as")}}

@@ -10,8 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from ckptfix.findings import Finding, finding
-from ckptfix.models.inferred import Inference
-from ckptfix.models.outline import expert_of, place_in
+from ckptfix.models.inferred import Inference, expert_of, place_in
 from ckptfix.storage import limits
 from ckptfix.storage.arrays import Shape
 from ckptfix.storage.documents import Document, texts, whole_number
@@ -57,7 +56,9 @@ def _missing_parts(layers: _Layers, marks: Mapping[int, str]) -> Iterator[tuple[
             fuller = [other for other in by_contents if held < other and is_rare(len(indices), len(by_contents[other]))]
             whole = max(fuller, key=lambda other: len(by_contents[other]), default=held)
             lacked = tuple(f"{module}{part}." for part in whole - held)
-            for index in indices if lacked else ():
+            if not lacked:
+                continue
+            for index in indices:
                 if donors := [other for other in by_contents[whole] if marks[other] == marks[index]]:
                     yield from ((index, donors[0], name) for name in layers[donors[0]] if f"{name}.".startswith(lacked))
 
@@ -103,7 +104,8 @@ class Pattern:
         return count
 
     def _check_stack(self, stack: str, every_layer: _Layers) -> Iterator[Finding]:
-        config, declared = self.inference.config, self._declared_count(stack)
+        config = self.inference.config
+        declared = self._declared_count(stack)
         count = declared or max(every_layer) + 1
         limits.enforce(count, limits.LAYERS, "layers", stack)
         layers = {index: names for index, names in every_layer.items() if index < count}

@@ -138,13 +138,16 @@ class Cache:
 
     def trim(self) -> list[str]:
         """Drop what was used longest ago until the rest is within the limit, and name the conversions dropped."""
+        if self.dry_run:
+            return []
         entries = []
-        for record in [] if self.dry_run else self._records.glob("*"):
+        for record in self._records.glob("*"):
             conversion = self.root / record.stem
             parts = (conversion, work_folder_beside(conversion)) if record.suffix == ".lock" else (record,)
             with suppress(OSError):
                 entries.append((record.stat().st_atime_ns, sum(map(_bytes_in, parts)), record))
-        total, dropped = sum(size for _, size, _ in entries), []
+        total = sum(size for _, size, _ in entries)
+        dropped = []
         # Results are small and cost minutes, so they go only if they alone are over the limit.
         results = sum(size for _, size, record in entries if record.suffix != ".lock")
         for _, size, record in sorted(entries):
@@ -170,7 +173,8 @@ class _ByContent(Folder):
         self._known: dict[str, str] = {}
 
     def _hash(self) -> str:
-        now, progress = _ByContent(self, self._cache, self._context), self._context.progress
+        now = _ByContent(self, self._cache, self._context)
+        progress = self._context.progress
         files = sorted(model_files(now))
         total = sum(now.sizes[file] for file in files)
         if self._cache.dry_run and total > _MOST_READ_IN_A_DRY_RUN:

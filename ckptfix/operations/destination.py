@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from ckptfix.context import Context, Progress
+from ckptfix.context import Context, Progress, Team
 from ckptfix.findings import Finding, Refusal, errors, finding, usage_error
 from ckptfix.manifest import Manifest, read_manifest
 from ckptfix.operations.loading import load
@@ -28,7 +28,6 @@ from ckptfix.storage.staging import occupants
 from ckptfix.storage.writer import hash_file, hash_planned
 from ckptfix.targets import RECIPE_REVISION
 from ckptfix.validators.hashes import check_hashes, holds_weights, is_broken
-from ckptfix.workers import Team
 
 _DESCRIPTIONS = (CONFIG, INDEX, ORDER_FILE, *QUANTIZATION_FILES)
 """The files that say what the weights are. With one of them changed or added, DST is another checkpoint."""
@@ -38,7 +37,8 @@ def check_separate(destination: Path, source: Source, role: str) -> None:
     """Refuse a DST that is inside the source, or that holds it."""
     if not isinstance(source, Folder):
         return
-    root, fix = source.root.resolve(), "Choose a DST elsewhere; the source is never written to."
+    root = source.root.resolve()
+    fix = "Choose a DST elsewhere; the source is never written to."
     if destination.is_relative_to(root):
         raise usage_error(str(destination), f"DST is {role}, or inside it.", fix)
     if any(path.resolve().is_relative_to(destination) for path in (root, *map(source.path, source.sizes))):
@@ -153,7 +153,8 @@ class UsersFiles:
         """Raises Refusal where one has the name of a new file: only the user knows which of the two should serve."""
         if not os.access(destination, os.W_OK):
             raise PermissionError(errno.EACCES, "DST is read-only", str(destination))
-        folder, planned = Folder(destination), {file.name: file for file in files}
+        folder = Folder(destination)
+        planned = {file.name: file for file in files}
         strays = _misleading_strays(folder, old)
         replaceable = {*old.files, *strays, MODEL_CARD}  # The new card has the user's text in it.
 

@@ -124,7 +124,7 @@ def _left_by_flags(report: VerifyReport, fleet: Fleet, strict: bool) -> list[Fin
     """Return the failures that the fleet's corrected commands would still have."""
     harmless = fleet.overruled_by_commands()
     of_files = [item for item in report.findings if item.rule is None and item.code not in harmless]
-    left = failures([*of_files, *fleet.corrected().verdict.findings], fleet.ignored, strict)
+    left = failures([*of_files, *fleet.corrected().findings_to_report()], fleet.ignored, strict)
     return [item for item in left if item.code != "flag-corrected"]
 
 

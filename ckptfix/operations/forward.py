@@ -11,17 +11,17 @@ from ckptfix.formats.schemes import Nvfp4
 from ckptfix.forward import choose_device
 from ckptfix.forward.prompts import Prompts, choose_prompts
 from ckptfix.mappers.reading import Reading
+from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
-from ckptfix.models.slots import Slot
 from ckptfix.operations.loading import load
 from ckptfix.options import ConversionOptions
 from ckptfix.reports import ConvertReport, ServeReport, VerifyReport
 from ckptfix.reports.behaviour import ForwardSummary
 from ckptfix.storage.sources import Source
+from ckptfix.transforms.padding import restored
 from ckptfix.transforms.repairs import without_kv_cache
-from ckptfix.transforms.restore import restored
-from ckptfix.validators.kv_cache import is_uninitialized
-from ckptfix.validators.reference_shapes import check_architecture
+from ckptfix.validators.reference import check_architecture
+from ckptfix.validators.side_scales import is_uninitialized
 
 WithForward = TypeVar("WithForward", ConvertReport, ServeReport, VerifyReport)
 COULD_NOT_RUN = ("forward-failed", "extra-missing")
@@ -121,7 +121,8 @@ def _run(
     from ckptfix.forward.ranges import check_cache_ranges, check_input_ranges, most_clipped_first
     from ckptfix.forward.runner import computing
 
-    model, quantized = served.model, served.quantized()
+    model = served.model
+    quantized = served.quantized()
     vocabulary = model.architecture.number("vocab_size")
     prompts = choose_prompts(options.prompts, sources, vocabulary)
     kernels = Kernels(served.quantizes_inputs, "kv_cache" in quantized) if quantized else None
@@ -190,7 +191,7 @@ def check_forward(
 ) -> ForwardCheck:
     """Run tokens through the checkpoint. The tokenizer is taken from the first of `sources` that has one.
 
-    A misreading is named in terms of the `original`, where the checkpoint is a conversion of one.
+    A layout fault is named in terms of the `original`, where the checkpoint is a conversion of one.
     """
     if reason := why_tokens_cannot_run(reading.model):
         return not_run(options, reason)

@@ -8,10 +8,9 @@ from ckptfix.engines.prediction import working_tp_degrees
 from ckptfix.engines.resolution import resolve_deployment
 from ckptfix.findings import Refusal, errors
 from ckptfix.formats.schemes import Fp8
-from ckptfix.mappers.modelopt_config import SIDE_FILE
+from ckptfix.mappers.dialects.modelopt import SIDE_FILE
 from ckptfix.mappers.reading import Reading
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
+from ckptfix.models.model import Matrix, Model
 from ckptfix.operations.loading import load
 from ckptfix.options import InspectOptions
 from ckptfix.remedies import Invocation
@@ -91,7 +90,9 @@ def _layer_count(model: Model) -> int:
 
 
 def _describe(name: str, reading: Reading) -> InspectReport:
-    model, architecture, modules = reading.model, reading.model.architecture, _modules(reading)
+    model = reading.model
+    architecture = reading.model.architecture
+    modules = _modules(reading)
     deployment = replace(resolve_deployment({}), dp=1, moe_backend=None, no_plugin=False)
     return InspectReport(
         ok=not errors(reading.findings),

@@ -10,15 +10,14 @@ from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Refusal, finding, usage_error
 from ckptfix.mappers.reading import Reading, read_model
-from ckptfix.models.matrix import GateUp
-from ckptfix.models.model import Model
+from ckptfix.models.model import GateUp, Model
 from ckptfix.options import RECORDED, CheckOptions, ConversionOptions, ServeOptions
 from ckptfix.remedies import Invocation, as_argument
 from ckptfix.secrecy import without_logins
 from ckptfix.storage.checkpoint import open_checkpoint
 from ckptfix.storage.locating import locate
 from ckptfix.storage.sources import Folder, PathLike, Source
-from ckptfix.transforms.restore import restored
+from ckptfix.transforms.padding import restored
 from ckptfix.validators.side_files import holds_only_side_files
 
 _SERVE_OPTIONS = (
@@ -76,7 +75,8 @@ def check_report_path(report: PathLike | None, *sources: Source | None) -> None:
     """Refuse now a --report that cannot be written, and not after minutes of checking."""
     if report is None:
         return
-    path, folders = Path(report), [source for source in sources if isinstance(source, Folder)]
+    path = Path(report)
+    folders = [source for source in sources if isinstance(source, Folder)]
     files = {folder.path(file).resolve() for folder in folders for file in folder.sizes if not file.endswith(".html")}
     path.parent.stat()
     if path.is_dir() or path.resolve() in files:

@@ -16,7 +16,7 @@ from ckptfix.operations.request import ConvertRequest
 from ckptfix.options import ConversionOptions
 from ckptfix.reports import ConvertReport
 from ckptfix.storage.sources import Folder
-from ckptfix.transforms.restore import restored
+from ckptfix.transforms.padding import restored
 from ckptfix.validators.difference import measure_all
 from ckptfix.validators.reference import ReferenceCheck, compare
 

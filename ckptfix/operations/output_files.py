@@ -24,8 +24,7 @@ from ckptfix.storage.checkpoint import (
 )
 from ckptfix.storage.documents import Document
 from ckptfix.storage.model_files import model_files
-from ckptfix.storage.plan import PlannedFile, plan_checkpoint, plan_copy, unchanged_shards
-from ckptfix.storage.readback import require_readable
+from ckptfix.storage.plan import PlannedFile, plan_checkpoint, plan_copy, require_readable, unchanged_shards
 from ckptfix.storage.sources import TEMPLATE_FOLDER, Folder, Place, Source, portable_name
 from ckptfix.targets.candidate import Candidate
 from ckptfix.targets.conversion import Conversion
@@ -142,7 +141,8 @@ def _model_card(candidate: Candidate, source_name: str, original: bytes) -> byte
     original = _SECTION.sub(b"", original.removeprefix(codecs.BOM_UTF8))
     front_matter = _FRONT_MATTER.match(original)
     cut = front_matter.end() if front_matter else 0
-    head, text = original[:cut].strip() + b"\n\n" if cut else b"", original[cut:].lstrip(b"\r\n")
+    head = original[:cut].strip() + b"\n\n" if cut else b""
+    text = original[cut:].lstrip(b"\r\n")
     section = _section(candidate, source_name)
     if text:
         section += "\n\nThe text below is the source's, and describes the model before this conversion."

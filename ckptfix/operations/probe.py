@@ -11,9 +11,8 @@ from ckptfix.engines.resolution import options_for_server, resolve_deployment
 from ckptfix.findings import Finding, Refusal, environment_failures, errors, finding, fold, usage_error
 from ckptfix.forward import choose_device
 from ckptfix.forward.prompts import choose_prompts, read_prompts
-from ckptfix.live.client import Client
+from ckptfix.live.clients import Client, connect
 from ckptfix.live.connection import Connection, ReplyNotFinite
-from ckptfix.live.discovery import connect
 from ckptfix.live.expected import Expected, is_replaceable, read_expected, write_expected
 from ckptfix.live.judgement import Setup, blamed, judge, judge_decoding
 from ckptfix.mappers.reading import Reading
@@ -27,7 +26,7 @@ from ckptfix.storage.locating import locate, notes_on
 from ckptfix.storage.sources import Source
 
 if TYPE_CHECKING:
-    from ckptfix.forward.perplexity import Losses
+    from ckptfix.forward.outcome import Losses
 
 _DECODE_PROMPT, _DECODE_STEPS = 16, 32
 _FEWEST_POSITIONS, _MOST_TOKENS = 16, 8192
@@ -123,7 +122,8 @@ def examine_server(report: ProbeReport, client: Client, expected: Expected, setu
             tokens, generated = client.generate(start, _DECODE_STEPS)
             read = client.read(start + tokens)[len(start) - 1 :]
             agreement, more = judge_decoding(expected, agreement, generated, read, url)
-            report, findings = replace(report, agreement=agreement), findings + more
+            report = replace(report, agreement=agreement)
+            findings = findings + more
     except ReplyNotFinite:
         suspect = setup.likely_fault(expected)
         findings = [blamed("server-not-finite", url, "The server computes NaN or infinity.", suspect)]

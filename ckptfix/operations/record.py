@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptfix import __version__
 from ckptfix.engines.deployment import ENGINE_TITLES, engine_named_in
-from ckptfix.engines.fleet import CardVerdict
+from ckptfix.engines.fleet import GpuVerdict
 from ckptfix.engines.gpus import card_named
 from ckptfix.findings import fold
 from ckptfix.manifest import FileRecord, Manifest, Stamp, StoredComparison, StoredResult
@@ -135,7 +135,7 @@ def converted_for(manifest: Manifest | None) -> Document:
     return {name: value for name, value in settings.items() if name not in left_open}
 
 
-def was_worked_around(manifest: Manifest | None, card: CardVerdict) -> bool:
+def was_worked_around(manifest: Manifest | None, card: GpuVerdict) -> bool:
     """Whether the command that `convert` printed for such a GPU had all the workarounds that it needs now."""
     recorded = manifest.result.worked_around if manifest else {}
     avoided = set()

@@ -95,4 +95,5 @@ class ConvertRequest:
 
     def with_verdict(self, report: ConvertReport, fleet: Fleet) -> ConvertReport:
         """Add the engine's part, which depends on the user's flags and so is never stored."""
-        return with_launches(report.extended(fleet.verdict.findings, fleet.verdict.not_checked), fleet, Place(self.dst))
+        report = report.extended(fleet.findings_to_report(), fleet.verdict.not_checked)
+        return with_launches(report, fleet, Place(self.dst))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ckptfix.context import Context
+from ckptfix.context import Context, Team
 from ckptfix.engines.deployment import ENGINE_TITLES, engine_named_in
 from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import Refusal, failures
@@ -24,7 +24,6 @@ from ckptfix.storage.seal import put_seal
 from ckptfix.storage.sources import Folder
 from ckptfix.storage.staging import locked_staging, sweep
 from ckptfix.storage.writer import hash_planned
-from ckptfix.workers import Team
 
 # These decide what the output is compared with. Where a reference changes the bytes too, the bytes show it.
 _COMPARISON_OPTIONS = ("reference", "min_cosine")

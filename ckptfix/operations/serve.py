@@ -30,13 +30,9 @@ from ckptfix.reports import DeploymentReport, ProbeReport, ServeReport
 from ckptfix.reports.page import write_page
 from ckptfix.secrecy import HIDDEN, shown_command
 from ckptfix.serving import supervision
-from ckptfix.serving.endpoint import endpoint_of
-from ckptfix.serving.holding import holding_clients
-from ckptfix.serving.listeners import require_no_stranger
-from ckptfix.serving.ready_file import ReadyFile
+from ckptfix.serving.endpoint import endpoint_of, require_no_stranger
+from ckptfix.serving.supervision import ReadyFile, holding_clients
 from ckptfix.storage.sources import Folder
-
-Announce = Callable[[ServeReport], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +46,11 @@ class _Start:
     probe: StartupProbe | None
 
 
-def run_serve(options: ServeOptions, announce: Announce | None = None, replace_process: bool = False) -> ServeReport:
+def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeReport:
     """Serve the checkpoint `src` until the engine ends, with the options of `ckptfix serve`.
 
     The forward pass and the probe run unless they are false; where true, it is an error if they cannot.
+    `announce` gets the report before the engine starts, and again once the probe has passed it.
     """
     deployment = resolve_deployment(vars(options), options.engine_flags)
     if not deployment.has_engine:
@@ -61,13 +58,15 @@ def run_serve(options: ServeOptions, announce: Announce | None = None, replace_p
     ready = ReadyFile(Path(options.ready_file)) if options.ready_file else None
 
     def publish(report: ServeReport) -> ServeReport:
-        """Called before the engine starts, once the probe has passed it, and at the end."""
         if options.report is not None:
             with environment_failures(options.report):
                 write_page(report, Path(options.report))
-        if announce:
-            announce(report)
         return report
+
+    def announce(report: ServeReport) -> None:
+        publish(report)
+        if options.announce:
+            options.announce(report)
 
     with ExitStack() as held:
         with working(options.src, options.workers) as context:
@@ -97,11 +96,11 @@ def run_serve(options: ServeOptions, announce: Announce | None = None, replace_p
             if (probe or ready) and endpoint.port:
                 require_no_stranger(endpoint.host, endpoint.port)
             start = _Start(command=command, env=launch.serve_env | _safe_path(request), deployment=started, probe=probe)
-        publish(report)
+        announce(report)
         with environment_failures(program):
             if replace_process and not (probe or ready):
                 supervision.become(program, command, start.env)
-            return publish(_supervise(program, start, ready, options, report, publish))
+            return publish(_supervise(program, start, ready, options, report, announce))
 
 
 def _request(options: ServeOptions, deployment: Deployment, context: Context) -> ServeRequest:
@@ -159,7 +158,7 @@ def _named_as_source(command: list[str], request: ServeRequest) -> list[str]:
 
 def _as_started(deployment: Deployment, launch: Launch, command: list[str]) -> Deployment:
     """Return the deployment on this machine's GPU, under the command that will run."""
-    here = next((card for card in deployment.on_each_card() if card.card.name == launch.gpu), deployment)
+    here = next((card for card in deployment.on_each_gpu() if card.card.name == launch.gpu), deployment)
     command_line = engine_for(deployment).command_line
     given = command_line.read(command)
     backend = command_line.settings_in(given)["moe_backend"][1]
@@ -183,7 +182,7 @@ def _supervise(
     ready: ReadyFile | None,
     options: ServeOptions,
     report: ServeReport,
-    publish: Callable[[ServeReport], object],
+    announce: Callable[[ServeReport], None],
 ) -> ServeReport:
     """Run the engine until it ends. It gets its clients and its ready file only once it has passed any probe."""
     command, env, probe = start.command, start.env, start.probe
@@ -218,7 +217,7 @@ def _supervise(
             if ready:
                 ready.create()
             if probed is not None:
-                publish(report)
+                announce(report)
         status = engine.status(None)
 
     report = replace(report, ok=status == 0, exit_code=status)

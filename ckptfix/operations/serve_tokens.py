@@ -222,7 +222,7 @@ def check_tokens(
         source=source if is_converted else None,
         reference=_plain(with_weights(request.reference)) if is_compared else None,
         tokenizer=flagged_tokenizer(started),
-        options=options,
+        options=replace(options, announce=None),  # The job is pickled.
         verdict=Fleet.judge(model, started).verdict,
         forward=forward,
         wants_expected=probes and not request.expected,

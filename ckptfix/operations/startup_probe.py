@@ -9,8 +9,8 @@ from threading import Event
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.registry import engine_for
 from ckptfix.findings import EnvironmentFailure, Finding, errors, finding, fold
+from ckptfix.live.clients import ready_client
 from ckptfix.live.connection import Connection, NotReady, ServerFailed
-from ckptfix.live.discovery import ready_client
 from ckptfix.live.expected import Expected
 from ckptfix.live.judgement import Setup
 from ckptfix.operations.probe import examine_server
@@ -18,9 +18,8 @@ from ckptfix.remedies import Invocation
 from ckptfix.reports import ProbeReport
 from ckptfix.reports.behaviour import UNDECIDED
 from ckptfix.serving import hold
-from ckptfix.serving.endpoint import Endpoint
-from ckptfix.serving.holding import Hold
-from ckptfix.serving.listeners import require_no_stranger
+from ckptfix.serving.endpoint import Endpoint, require_no_stranger
+from ckptfix.serving.supervision import Hold
 
 _SECONDS_BETWEEN_TRIES = 0.5
 _LEAST_TIMEOUT = 2.0

@@ -33,7 +33,7 @@ from ckptfix.reports import VerifyReport
 from ckptfix.reports.page import write_page
 from ckptfix.storage.locating import notes_on
 from ckptfix.storage.sources import Source
-from ckptfix.transforms.restore import restored
+from ckptfix.transforms.padding import restored
 from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
 from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import ReferenceCheck, compare, summarize
@@ -148,7 +148,7 @@ def _check_model(
     checks = check_files(reading, context, _known_finite(model, compared))
 
     findings += _as_served(checks.findings, fleet, request.takes_corrections)
-    findings += fleet.verdict.findings
+    findings += fleet.findings_to_report()
     findings += _check_given_order(reading, deployment)
     findings += check_against_kernels(model, fleet, context)
     findings += check_side_files(reading.checkpoint.config, usable_files(source), source, request.reference)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ckptfix.engines.requirements import MARLIN
-from ckptfix.formats import layout_definitions as layouts
+from ckptfix.formats import definitions as layouts
 
 from .description import Description, ModuleFormat
 from .refusal import CannotServe, some_names
@@ -136,7 +136,8 @@ class ExpertShare:
     def _plain_or_marlin_shape(self, name: str, intermediate: int) -> tuple[int, ...]:
         outputs, inputs = self.hidden, intermediate
         if name.startswith("w13"):
-            outputs, inputs = intermediate * (2 if self.is_gpt_oss else 1), self.hidden
+            outputs = intermediate * (2 if self.is_gpt_oss else 1)
+            inputs = self.hidden
         tiled = self.description.layout == "marlin"
         if name.endswith("_weight"):
             return (inputs // 16, 2 * outputs) if tiled else (outputs, inputs // 2)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ckptfix.formats.layout_definitions import unpack_nibbles
+from ckptfix.formats.definitions import unpack_nibbles
 
 from .description import ModuleFormat, Swiglu
 from .refusal import CannotServe
@@ -75,7 +75,8 @@ def expert_outputs(
     if swiglu is None:
         hidden = hidden.relu().square()
     else:
-        gate, up = hidden[..., 0::2].clamp(max=swiglu.limit), hidden[..., 1::2].clamp(-swiglu.limit, swiglu.limit)
+        gate = hidden[..., 0::2].clamp(max=swiglu.limit)
+        up = hidden[..., 1::2].clamp(-swiglu.limit, swiglu.limit)
         hidden = (up + swiglu.beta) * gate * torch.sigmoid(swiglu.alpha * gate)
     outputs = hidden @ decode(w2, module_format).mT
     if w2.bias is not None:
@@ -169,9 +170,12 @@ def check_marlin_linear(
     run: Callable[[Quantized, torch.Tensor, int], torch.Tensor], module_format: ModuleFormat, device: torch.device
 ) -> None:
     """Check Marlin on a known case that needs padding. `run` takes its tensors, the tokens and the output size."""
-    case, outputs, inputs = KnownCase(module_format), 200, 384
+    case = KnownCase(module_format)
+    outputs = 200
+    inputs = 384
     plain = case.matrices(outputs, inputs)
-    marlin, weights = linear_to_marlin(plain.to(device), module_format), decode(plain, module_format)
+    marlin = linear_to_marlin(plain.to(device), module_format)
+    weights = decode(plain, module_format)
     batches = [case.tokens(count, inputs) for count in TOKEN_COUNTS]
     if fault := find_fault((run(marlin, x.to(device), outputs), x.float() @ weights.T) for x in batches):
         raise refusal(f"Marlin's {module_format.name} linear kernel", fault)

@@ -82,7 +82,8 @@ class LinearShare:
             raise CannotServe(f"Nothing was loaded for {some_names(unfilled)}. Run `ckptfix verify` on the checkpoint.")
 
     def for_marlin(self, tensors: Mapping[str, torch.Tensor]) -> Quantized:
-        weight, scale = tensors[self.format.linear_keys[0]].view(torch.uint8), tensors["weight_scale"]
+        weight = tensors[self.format.linear_keys[0]].view(torch.uint8)
+        scale = tensors["weight_scale"]
         if self.format.name == "fp8":
             scale = torch.cat([value.expand(rows, 1) for value, rows in zip(scale, self.local_outputs, strict=True)])
         global_scales = tensors.get("weight_scale_2")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ckptfix.engines.requirements import MARLIN
-from ckptfix.formats import layout_definitions as layouts
+from ckptfix.formats import definitions as layouts
 
 from .description import ModuleFormat
 from .refusal import CannotServe
@@ -107,7 +107,8 @@ def divide_down_bias(marlin: Quantized) -> Quantized | None:
     """
     if marlin.bias is None or marlin.global_scale is None:
         return marlin
-    bias, global_scale = marlin.bias.double(), marlin.global_scale.double()[:, None]
+    bias = marlin.bias.double()
+    global_scale = marlin.global_scale.double()[:, None]
     divided = torch.where(bias == 0, 0.0, bias / global_scale).bfloat16()
     surviving = torch.where(divided.abs() < torch.finfo(torch.bfloat16).tiny, 0.0, divided.double())
     error = (surviving * global_scale - bias).abs()

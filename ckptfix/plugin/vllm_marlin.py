@@ -127,7 +127,8 @@ def marlin_experts(
 
 def run_locally(experts: Any, activation: MoEActivation, w13: Quantized, w2: Quantized, batch: Batch) -> torch.Tensor:
     """Call a kernel as vLLM does while serving, less the exchange of tokens with other ranks."""
-    (tokens, top_k), local = batch.expert_ids.shape, len(w13.weight)
+    tokens, top_k = batch.expert_ids.shape
+    local = len(w13.weight)
     everywhere = local if batch.expert_map is None else len(batch.expert_map)
     _, _, intermediate, hidden, _ = experts.moe_problem_size(batch.tokens, w13.weight, w2.weight, batch.expert_ids)
     shapes = experts.workspace_shapes(tokens, intermediate, hidden, top_k, everywhere, local, None, activation)

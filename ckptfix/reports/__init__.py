@@ -133,7 +133,7 @@ class OutputFile:
 
 @dataclass(frozen=True, kw_only=True)
 class DeploymentReport(Report):
-    """What the commands that judge a deployment report. Of a fleet, the single fields are the first card's."""
+    """What the commands that judge a deployment report. Of a fleet, the single fields are the first GPU's."""
 
     deployment: Deployment
     serve: list[str] = field(default_factory=list)

@@ -137,9 +137,10 @@ def _facts(report: PagedReport) -> dict[str, str | None]:
     facts["Reference"] = report.reference
     facts["MoE kernel"] = report.kernel
     facts["Remedy"] = shell_line(report.remedy.command, report.remedy.env) if report.remedy else None
-    for launch in report.fleet if report.ok and report.deployment.has_engine and report.serve else ():
-        name = "Serve" if len(report.fleet) == 1 else f"Serve on {launch.gpu}"
-        facts[name] = shell_line(launch.serve, launch.serve_env)
+    if report.ok and report.deployment.has_engine and report.serve:
+        for launch in report.fleet:
+            name = "Serve" if len(report.fleet) == 1 else f"Serve on {launch.gpu}"
+            facts[name] = shell_line(launch.serve, launch.serve_env)
     return facts
 
 

@@ -49,13 +49,14 @@ def describe_memory(memory: Memory) -> str:
     """Say what a GPU holds, in one line."""
     weights = f"{format_memory(memory.weight_bytes)} of weights on each GPU"
     if memory.gpu_bytes is None:
-        return f"{weights}; name the card to see what fits"
+        return f"{weights}; name the GPU to see what fits"
     weights += f" of {format_memory(memory.gpu_bytes)}"
     if memory.fits is False:
         return f"{weights}; they do not fit"
     if memory.cache_bytes is None or memory.context_tokens is None:
         return weights
-    cache, tokens = format_memory(memory.cache_bytes), format_count(memory.context_tokens)
+    cache = format_memory(memory.cache_bytes)
+    tokens = format_count(memory.context_tokens)
     return f"{weights}; about {cache} of cache, or {tokens} tokens"
 
 
@@ -65,8 +66,8 @@ def describe_fix(remedy: SuggestedFix) -> str:
         return "The checkpoint itself will do. Serve it with:"
     output = f"{remedy.target} ({format_bytes(remedy.output_bytes or 0)}, {remedy.fidelity})"
     if remedy.unmended:
-        return f"No command mends {', '.join(remedy.unmended)}. To mend the rest, write it as {output}:"
-    return f"To mend it, write it as {output}:"
+        return f"No command fixes {', '.join(remedy.unmended)}. To fix the rest, write it as {output}:"
+    return f"To fix it, write it as {output}:"
 
 
 def tally(report: Report) -> str:
@@ -88,7 +89,7 @@ def describe_verdict(report: VerifyReport) -> str:
     if not report.serve:
         return f"NOT JUDGED for the engine. No error found in the files{ending}"
     unknown = {item.code for item in report.findings} & {"gpu-unknown", f"{report.deployment.engine}-unknown"}
-    if "gpu-unknown" in unknown and not any(card.has_capability for card in report.deployment.on_each_card()):
+    if "gpu-unknown" in unknown and not any(card.has_capability for card in report.deployment.on_each_gpu()):
         return f"NOT JUDGED for this GPU. No error found that holds on every GPU{ending}"
     if unknown:
         return f"OK, approximately: no error found for the nearest deployment that ckptfix knows{ending}"

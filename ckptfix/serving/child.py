@@ -11,11 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from ckptfix.context import HOST, Context, Host, Progress, working
+from ckptfix.context import HOST, Context, Host, Progress, Team, working
 from ckptfix.findings import CkptfixError, EnvironmentFailure, finding
 from ckptfix.serving.guardian import die_with_parent
 from ckptfix.storage.arrays import CUT_SHORT
-from ckptfix.workers import Team
 
 Result = TypeVar("Result")
 # The path is set before any import, as `python -c` would look in the working folder, which may be a checkpoint.
@@ -26,7 +25,8 @@ class _Relay(Progress):
     """Sends each call to the parent."""
 
     def __init__(self, pipe: IO[bytes]) -> None:
-        self._pipe, self._one_at_a_time = pipe, threading.Lock()
+        self._pipe = pipe
+        self._one_at_a_time = threading.Lock()
 
     def send(self, *message: Any) -> None:
         with self._one_at_a_time:

@@ -1,17 +1,23 @@
-"""Where the server that a command starts will answer, and whether its flags let the probe judge it."""
+"""Where the server that a command starts will answer, who listens there, and whether the probe can judge it."""
 
 import os
+import socket
+from contextlib import suppress
 from dataclasses import dataclass, field
+
+import psutil
 
 from ckptfix.engines import flags
 from ckptfix.engines.command_line import CommandLine
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.registry import engine_for
+from ckptfix.findings import EnvironmentFailure, finding
 
 _IMITATED_CACHES = (None, "bf16", "bfloat16", "float16", "fp8", "fp8_e4m3")
 _LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 _LOGPROBS = 20
+_EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,3 +83,28 @@ def endpoint_of(deployment: Deployment) -> Endpoint:
         obstacle=_obstacle(command_line, given),
         doubt=_doubt(command_line, given),
     )
+
+
+def listeners(host: str, port: int) -> list[int | None]:
+    """List the process of each socket that takes connections there; None for one of another user's."""
+    addresses = set(_EVERY_ADDRESS)
+    with suppress(OSError, UnicodeError):
+        addresses.update(str(found[4][0]) for found in socket.getaddrinfo(host, port))
+    sockets = [item for item in psutil.net_connections("tcp") if item.status == psutil.CONN_LISTEN]
+    return [item.pid for item in sockets if item.laddr and item.laddr.port == port and item.laddr.ip in addresses]
+
+
+def require_no_stranger(host: str, port: int, parent: int | None = None) -> bool:
+    """Return whether a process below `parent` listens there. Raises if any other does: vLLM would share its port."""
+    found = listeners(host, port)
+    own = _descendants(parent) if parent and found else set()
+    if any(process not in own for process in found):
+        raise EnvironmentFailure(finding("port-taken", f"{host}:{port}"))
+    return bool(found)
+
+
+def _descendants(process: int) -> set[int]:
+    try:
+        return {child.pid for child in psutil.Process(process).children(recursive=True)}
+    except psutil.NoSuchProcess:
+        return set()

@@ -1,24 +1,108 @@
 """Run the engine: in this process's place, or as a child that gets its signals and never outlives it."""
 
+import fcntl
 import os
+import secrets
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn, TypeVar
 
-from ckptfix.serving import guardian
-from ckptfix.serving.ready_file import ReadyFile
+from ckptfix.engines.engine import HOLD_MODULE
+from ckptfix.findings import UsageError, finding
+from ckptfix.serving import guardian, hold
+from ckptfix.serving.guardian import remove_ready_file
 
+_MARK = "Written by ckptfix serve, run "
 Result = TypeVar("Result")
 
 _GRACE_SECONDS, _GRACE_WITH_NO_CLIENTS = 10, 1
 _POLL_SECONDS = 0.05
+
+
+class ReadyFile:
+    """Its text says which run made it, and that run holds a lock on it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.text = f"{_MARK}{secrets.token_hex(8)}\n"
+        self._descriptor: int | None = None
+
+    def _is_abandoned(self) -> bool:
+        if self.path.is_symlink() or not self.path.is_file():
+            return False
+        with self.path.open("r+b") as stream, suppress(BlockingIOError):
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return stream.read(len(_MARK)) == _MARK.encode()
+        return False
+
+    def _taken(self) -> UsageError:
+        return UsageError(finding("ready-file-taken", str(self.path)))
+
+    def prepare(self) -> None:
+        """Remove one that a power cut has left, and refuse now a path that could not be used later."""
+        if self._is_abandoned():
+            self.path.unlink()
+        if os.path.lexists(self.path):
+            raise self._taken()
+        tempfile.TemporaryFile(dir=self.path.parent).close()
+
+    def create(self) -> None:
+        try:
+            self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        except FileExistsError:
+            raise self._taken() from None
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        os.write(self._descriptor, self.text.encode())
+
+    def remove(self) -> None:
+        remove_ready_file(str(self.path), self.text)
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A private folder on the engine's Python path, and the secret by which the probe gets through."""
+
+    folder: Path
+    secret: str = field(repr=False)
+
+    @property
+    def env(self) -> dict[str, str]:
+        path = os.pathsep.join(filter(None, (str(self.folder), os.environ.get("PYTHONPATH"))))
+        return {"PYTHONPATH": path, hold.SECRET_VARIABLE: self.secret}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {hold.HEADER: self.secret}
+
+    def let_clients_in(self) -> None:
+        (self.folder / hold.RELEASE_FILE).touch()
+
+
+@contextmanager
+def holding_clients() -> Iterator[Hold]:
+    """Yield a hold, whose folder lasts as long as the block."""
+    with tempfile.TemporaryDirectory(prefix="ckptfix-hold-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        shutil.copyfile(hold.__file__, folder / f"{HOLD_MODULE}.py")
+        package = folder / f"{HOLD_MODULE}-1.dist-info"
+        package.mkdir()
+        (package / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {HOLD_MODULE}\nVersion: 1\n")
+        entry = f"{HOLD_MODULE} = {HOLD_MODULE}:{hold.register_warmup.__name__}"
+        (package / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{entry}\n")
+        yield Hold(folder, secrets.token_hex(16))
 
 
 def become(program: str, command: Sequence[str], env: Mapping[str, str]) -> NoReturn:

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from ckptfix.findings import EnvironmentFailure, finding
-from ckptfix.formats.floats import CONTAINERS
+from ckptfix.formats.floats import CONTAINERS, from_float32, to_float32
 from ckptfix.formats.memory import contiguous, empty_like
 
 Shape = tuple[int, ...]
@@ -207,7 +207,8 @@ class View(Array):
 
     def __init__(self, base: Array, kept: tuple[range, ...], transposed: bool) -> None:
         self.base, self.kept, self.transposed = base, kept, transposed
-        self.dtype, self.shape = base.dtype, tuple(map(len, kept[::-1] if transposed else kept))
+        self.dtype = base.dtype
+        self.shape = tuple(map(len, kept[::-1] if transposed else kept))
 
     @property
     def inputs(self) -> Sequence[Array]:
@@ -225,9 +226,11 @@ class View(Array):
         return self.base.sources()
 
     def read(self) -> np.ndarray:
-        base, cuts = self.base, [slice(kept.start, kept.stop, kept.step) for kept in self.kept]
+        base = self.base
+        cuts = [slice(kept.start, kept.stop, kept.step) for kept in self.kept]
         if base.reads_by_row:
-            base, cuts[0] = base[cuts[0].start : cuts[0].stop], slice(None, None, cuts[0].step)
+            base = base[cuts[0].start : cuts[0].stop]
+            cuts[0] = slice(None, None, cuts[0].step)
         values = base.read()[tuple(cuts)]
         return values.T if self.transposed else values
 
@@ -297,7 +300,9 @@ class Stacked(Array):
     __slots__ = ("parts",)
 
     def __init__(self, parts: Sequence[Array]) -> None:
-        self.parts, self.dtype, self.shape = parts, parts[0].dtype, (len(parts), *parts[0].shape)
+        self.parts = parts
+        self.dtype = parts[0].dtype
+        self.shape = (len(parts), *parts[0].shape)
 
     @property
     def inputs(self) -> Sequence[Array]:
@@ -379,7 +384,8 @@ def _rejoined(first: Array, second: Array, interleave: bool) -> Array | None:
     if not (isinstance(first, View) and isinstance(second, View)):
         return None
     axis = len(first.kept) - 1 if first.transposed else 0
-    start, count = first.kept[axis].start, len(first.kept[axis])
+    start = first.kept[axis].start
+    count = len(first.kept[axis])
     rows = range(start, start + 2 * count)
 
     def with_rows(kept: range) -> tuple[range, ...]:
@@ -390,3 +396,41 @@ def _rejoined(first: Array, second: Array, interleave: bool) -> Array | None:
     if same_base and (first.kept, second.kept) == tuple(map(with_rows, halves)):
         return _view(first.base, with_rows(rows), first.transposed)
     return None
+
+
+def floats(array: Array) -> np.ndarray:
+    """Read an array as float32."""
+    return to_float32(array.read(), array.dtype)
+
+
+def scalar(array: Array) -> float:
+    """Read an array of one element."""
+    return float(floats(array).reshape(()))
+
+
+def elementwise(array: Array, dtype: str, function: Callable[[np.ndarray], np.ndarray]) -> Array:
+    """Apply a function to the stored elements."""
+    return Computed(dtype, array.shape, function, array, rowwise=bool(array.shape))
+
+
+def with_value(array: Array, value: float) -> Array:
+    """Return a float32 scalar that takes the place of `array`, and still reports its name."""
+    return Computed("F32", (), lambda _: np.array(value, np.float32), array)
+
+
+def _cast(source: str, target: str, values: np.ndarray) -> np.ndarray:
+    return from_float32(to_float32(values, source), target)
+
+
+def cast(array: Array, dtype: str) -> Array:
+    """Return the array rounded to another dtype."""
+    return array if array.dtype == dtype else elementwise(array, dtype, partial(_cast, array.dtype, dtype))
+
+
+def relabelled(array: Array, dtype: str) -> Array:
+    """Return the same bytes under another dtype of the same size."""
+    if array.dtype == dtype:
+        return array
+    if isinstance(array, Stored):
+        return Stored(array.name, array.shard, array.offset, dtype, array.shape)
+    return elementwise(array, dtype, lambda values: values.view(CONTAINERS[dtype]))

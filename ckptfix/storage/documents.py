@@ -14,13 +14,16 @@ from ckptfix.storage import limits
 Document = dict[str, Any]
 LFS_POINTER = b"version https://git-lfs"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+# Nested or piled-up repeats can take exponential time.
+_EXPLOSIVE = re.compile(r"\)[*+{]|(?:[*+{][^*+{]*){5}|(?:[?|][^?|]*){16}")
 
 
 def _nesting(data: bytes) -> int:
     structure = re.sub(rb"\\.", b"", data).translate(None, _NOT_STRUCTURE)
     marks = np.frombuffer(structure.replace(b'""', b""), np.uint8)
     outside = ~np.logical_xor.accumulate(marks == ord('"'))
-    opens, closes = np.isin(marks, tuple(b"[{")) & outside, np.isin(marks, tuple(b"]}")) & outside
+    opens = np.isin(marks, tuple(b"[{")) & outside
+    closes = np.isin(marks, tuple(b"]}")) & outside
     return int(np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32).max(initial=0))
 
 
@@ -77,3 +80,14 @@ def whole_number(value: Any) -> int | None:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value if type(value) is int else None
+
+
+def expressions_in(entries: list[str]) -> list[re.Pattern[str]] | None:
+    """Compile the entries that start with `re:`. Return None, to leave the list unjudged, if one is wrong or slow."""
+    expressions = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
+    if any(len(expression) > 500 or _EXPLOSIVE.search(expression) for expression in expressions):
+        return None
+    try:
+        return [re.compile(expression) for expression in expressions]
+    except (re.error, RecursionError, OverflowError):
+        return None

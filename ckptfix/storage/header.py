@@ -148,9 +148,11 @@ def read_header(shard: Shard, size: int, read: Callable[[int, int], bytes]) -> l
 
 def encode_entries(tensors: Iterable[tuple[str, Array]]) -> bytes:
     """Return the JSON part of a header, for tensors laid end to end."""
-    entries, offset = [f'"{_METADATA}":{{"format":"pt"}}'], 0
+    entries = [f'"{_METADATA}":{{"format":"pt"}}']
+    offset = 0
     for name, array in tensors:
-        end, shape = offset + array.nbytes, ",".join(map(str, array.shape))
+        end = offset + array.nbytes
+        shape = ",".join(map(str, array.shape))
         entries.append(
             f'{json.dumps(name)}:{{"dtype":"{array.dtype}","shape":[{shape}],"data_offsets":[{offset},{end}]}}'
         )

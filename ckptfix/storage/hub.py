@@ -37,7 +37,8 @@ _EXPLANATIONS: tuple[tuple[type[Exception], str, str], ...] = (
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:
-    record.msg, record.args = without_secrets(record.getMessage()), None
+    record.msg = without_secrets(record.getMessage())
+    record.args = None
     return True
 
 

@@ -35,7 +35,8 @@ def _text(source: Source, file: str) -> str:
 
 def _stays_with_a_model(link: Path, root: Path, homes: set[Path]) -> bool:
     """Whether a link may be followed. `homes` are the folders in which the weights lie."""
-    first, last = link.parent / link.readlink(), link.resolve()
+    first = link.parent / link.readlink()
+    last = link.resolve()
     if last.is_relative_to(root):  # A known name must not bring a private file along.
         is_annexed = last.is_relative_to(root / ".git" / "annex")
         return is_annexed or last.name == link.name or bool(_KNOWN.fullmatch(last.name))

@@ -12,19 +12,30 @@ from pathlib import Path
 
 import numpy as np
 
+from ckptfix.context import Team
+from ckptfix.findings import Refusal
 from ckptfix.formats.floats import CONTAINERS
 from ckptfix.formats.schemes import round_up
+from ckptfix.storage import limits
 from ckptfix.storage.arrays import Array, Computed, Shard, Stored, constant
-from ckptfix.storage.checkpoint import INDEX, ORDER_FILE, Checkpoint, odd_encoding
-from ckptfix.storage.documents import encode_document
+from ckptfix.storage.checkpoint import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    ORDER_FILE,
+    QUANTIZATION_FILES,
+    Checkpoint,
+    odd_encoding,
+)
+from ckptfix.storage.documents import encode_document, parse_document, require_few_values
 from ckptfix.storage.header import encode_entries, frame_header
 from ckptfix.storage.sources import Source
-from ckptfix.workers import Team
 
 PIECE_BYTES = 1 << 24
 BLOCK_BYTES = 4096
 # Keeps a header far below the size that safetensors accepts, however large the shards may be.
 _MOST_TENSORS_IN_A_SHARD = 50_000
+_OPENED = (CONFIG, GENERATION_CONFIG, INDEX, *QUANTIZATION_FILES)
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,8 @@ def _made_again(size: int, encode: Callable[[], bytes]) -> Array:
 def _aligned_pieces(run: Stored) -> Iterator[Array]:
     """Cut a byte range on block boundaries, since only whole blocks can be reflinked."""
     start, end = run.offset, run.offset + run.nbytes
-    first, last = round_up(start, BLOCK_BYTES), end - end % BLOCK_BYTES
+    first = round_up(start, BLOCK_BYTES)
+    last = end - end % BLOCK_BYTES
     inner = [*range(first, last, PIECE_BYTES), last] if run.nbytes > 16 * BLOCK_BYTES else []
     cuts = sorted({start, *inner, end})
     for left, right in pairwise(cuts):
@@ -83,7 +95,10 @@ def _merge_runs(arrays: list[Array]) -> list[Array]:
 
 def _header_size(entries: bytes, parts: list[Array]) -> int:
     """Padded so that the longest unchanged run keeps its place within a block, and so can be reflinked."""
-    size, offset, longest, shift = round_up(8 + len(entries), 8), 0, PIECE_BYTES // 16, 0
+    size = round_up(8 + len(entries), 8)
+    offset = 0
+    longest = PIECE_BYTES // 16
+    shift = 0
     for part in parts:
         if isinstance(part, Stored) and part.nbytes > longest and (part.offset - offset) % 8 == 0:
             longest, shift = part.nbytes, (part.offset - offset - size) % BLOCK_BYTES
@@ -120,9 +135,12 @@ def _in_source_order(names: Iterable[str], tensors: Mapping[str, Array]) -> Iter
 def _split_into_shards(names: list[str], tensors: Mapping[str, Array], most_bytes: int) -> list[list[str]]:
     shards: list[list[str]] = []
     # Only one run of bytes in a file can be lined up for reflinking, so a mere copy keeps the source's shards apart.
-    size, last_origin, is_copy = 0, "", all(isinstance(tensors[name], Stored) for name in names)
+    size = 0
+    last_origin = ""
+    is_copy = all(isinstance(tensors[name], Stored) for name in names)
     for name in _in_source_order(names, tensors):
-        nbytes, origin = tensors[name].nbytes, _source_order(tensors[name])[0]
+        nbytes = tensors[name].nbytes
+        origin = _source_order(tensors[name])[0]
         has_room = shards and size + nbytes <= most_bytes and len(shards[-1]) < _MOST_TENSORS_IN_A_SHARD
         if not has_room or (is_copy and origin != last_origin):
             shards.append([])
@@ -221,3 +239,29 @@ def share_of_rank(files: list[PlannedFile], team: Team) -> list[PlannedFile]:
         if taker == team.rank:
             own.add(file.name)
     return [file for file in files if file.name in own]
+
+
+def _check(files: list[PlannedFile], tensors: int) -> None:
+    limits.enforce(
+        sum(file.name.endswith(".safetensors") for file in files), limits.SHARDS, "shards", "--max-shard-size"
+    )
+    for file in files:
+        first = file.parts[0]
+        if file.name not in _OPENED or (isinstance(first, Stored) and first.shard.path is None):
+            continue
+        limits.enforce(file.size, limits.JSON_BYTES, "bytes", file.name)
+        if file.name == INDEX:  # Parsed, it would take as much memory as the rest of the plan.
+            require_few_values((part.read().tobytes().decode() for part in file.parts), INDEX)
+            limits.enforce(tensors, limits.TENSORS, "tensors", INDEX)
+        else:
+            parse_document(first.read().tobytes(), file.name)
+
+
+def require_readable(files: list[PlannedFile], tensors: int) -> None:
+    """Refuse files past the reader's limits, or JSON that it would refuse. The tensors were read back before."""
+    try:
+        _check(files, tensors)
+    except Refusal as refusal:
+        (item,) = refusal.findings
+        fix = "Raise --max-shard-size." if item.where == ("--max-shard-size",) else "Fix that file where it came from."
+        raise Refusal(replace(item, message=f"In the planned output: {item.message}").with_remedy(fix)) from None

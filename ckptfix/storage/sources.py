@@ -68,8 +68,11 @@ class Folder:
     def __init__(
         self, root: Path, place: Place | None = None, commit: str | None = None, note: Finding | None = None
     ) -> None:
-        self.root, self.place, self.commit = root, place or Place(str(root)), commit
-        self.name, self.note = name_of(self.place), note
+        self.root = root
+        self.place = place or Place(str(root))
+        self.commit = commit
+        self.name = name_of(self.place)
+        self.note = note
         self.sizes: dict[str, int] = {}
         self.dangling: list[str] = []
         for file in self._files():

@@ -21,12 +21,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ckptfix.context import Team
 from ckptfix.findings import EnvironmentFailure, finding
-from ckptfix.storage.access import keep_as_private_as
 from ckptfix.storage.checkpoint import CONFIG, MANIFEST
 from ckptfix.storage.plan import PlannedFile
-from ckptfix.storage.writer import Advance, hash_file, may_link, sync_folder, write_file
-from ckptfix.workers import Team
+from ckptfix.storage.writer import Advance, hash_file, keep_as_private_as, may_link, sync_folder, write_file
 
 _WORK = ".ckptfix-partial"
 _VOLUME_LITTER = {_WORK, "lost+found", ".snapshot", ".DS_Store"}
@@ -115,13 +114,15 @@ class Staging:
         sync_folder(self.root)
 
     def finished_hash(self, identity: str, file: PlannedFile) -> str | None:
-        receipt, path = self._job(identity) / file.name.replace("/", "%"), self.files / file.name
+        receipt = self._job(identity) / file.name.replace("/", "%")
+        path = self.files / file.name
         intact = receipt.exists() and path.exists() and (digest := hash_file(path)).encode() == receipt.read_bytes()
         return digest if intact else None
 
     def write(self, identity: str, file: PlannedFile, team: Team, advance: Advance) -> str:
         """A file gets its real name, and then its receipt, only once it is whole and synced."""
-        temporary, path = self.root / "unfinished" / secrets.token_hex(8), self.files / file.name
+        temporary = self.root / "unfinished" / secrets.token_hex(8)
+        path = self.files / file.name
         digest = write_file(file, temporary, team, advance)
         path.parent.mkdir(exist_ok=True)
         temporary.replace(path)

@@ -3,9 +3,10 @@
 import ctypes
 import errno
 import os
+import stat
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,11 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from ckptfix.context import Team
 from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.formats.memory import contiguous
-from ckptfix.storage.access import keep_as_private_as
 from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.plan import BLOCK_BYTES, PlannedFile
-from ckptfix.workers import Team
 
 Advance = Callable[[int], None]
 _BATCH_BYTES = 1 << 22
@@ -28,6 +28,26 @@ _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
 # The kernel lets one thread at a time write to a file, and has the others spin on cores that could be making pieces.
 _one_writer = threading.Lock()
+
+
+def _narrowed(status: os.stat_result, sources: Iterable[Path], permission: int) -> int:
+    """Return the mode less the classes of user that lack a `permission`, given as others' bit, on any source."""
+    mode = stat.S_IMODE(status.st_mode)
+    for source in map(Path.stat, sources):
+        if not source.st_mode & permission:
+            mode &= ~stat.S_IRWXO
+        # The members of another group are "others" to the source.
+        if not source.st_mode & (permission << 3 if source.st_gid == status.st_gid else permission):
+            mode &= ~stat.S_IRWXG
+    return mode
+
+
+def keep_as_private_as(path: Path, sources: Iterable[Path]) -> None:
+    """Close a new file or folder to those whom its sources keep out. Call it before anything is put in."""
+    status = path.stat()
+    mode = _narrowed(status, sources, stat.S_IXOTH if path.is_dir() else stat.S_IROTH)
+    if mode != stat.S_IMODE(status.st_mode):
+        path.chmod(mode)
 
 
 def _start_writeback(descriptor: int, offset: int, count: int) -> None:
@@ -128,7 +148,8 @@ def write_file(file: PlannedFile, path: Path, team: Team, advance: Advance) -> s
 
 def hash_file(path: Path, advance: Advance = lambda count: None) -> str:
     """Hash a file on disk."""
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 18))
+    digest = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(1 << 18))
     with path.open("rb", buffering=0) as stream:
         while count := stream.readinto(buffer):
             digest.update(buffer[:count])

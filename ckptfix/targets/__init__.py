@@ -1,7 +1,7 @@
 """One file for each --to, and the steps that their recipes share. `auto` chooses among them."""
 
 from ckptfix.targets import bf16, cutlass, fp8, humming, int4, int8, marlin, modelopt, mxfp4, nvfp4, same
-from ckptfix.targets.target import Target
+from ckptfix.targets.conversion import Target
 
 RECIPE_REVISION = 5
 """Raise this when the same source and options could give other bytes, so that older outputs are checked again."""

@@ -1,20 +1,133 @@
 """Choose the target: take the first candidate that serves, or refuse with the options that would."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+from ckptfix.engines.deployment import spell_release
+from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import Finding, Refusal, errors, finding
-from ckptfix.remedies import Remedy, by_converting
+from ckptfix.remedies import Command, Keywords, Remedy, as_flags, by_converting, flag_name
 from ckptfix.targets import TARGETS
 from ckptfix.targets.candidate import Candidate, plan, preferences, serving
 from ckptfix.targets.conversion import Conversion, Unsuitable
-from ckptfix.targets.dense_experts import partly_dense_groups
-from ckptfix.targets.fallback import PassedOver, check_growth, upgrade_that_helps
-from ckptfix.targets.offers import NO_TARGET, offers, what_works, with_options
+from ckptfix.targets.shaping import partly_dense_groups
 from ckptfix.units import format_bytes
 from ckptfix.validators.experts import check_unquantized
 
+NO_TARGET = Remedy("No target serves on this deployment; change it.")
+_MUCH_LARGER = 1.5
+_WIDER_WEIGHTS = 1.25
 _REQUANTIZING = tuple(name for name, target in TARGETS.items() if target.can_requantize)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Options, and the output that they give."""
+
+    options: Keywords
+    outcome: str
+
+    def __str__(self) -> str:
+        return f"{' '.join(as_flags(self.options))} ({self.outcome})"
+
+
+def with_options(base: Conversion, **changes: Any) -> Conversion:
+    """Return the conversion as it would start under other options."""
+    return replace(base, options=replace(base.options, **changes))
+
+
+def _offer(candidate: Candidate, **added: bool) -> Offer:
+    conversion = candidate.conversion
+    return Offer({"to": conversion.target, **added}, f"{format_bytes(candidate.size)}, {conversion.fidelity}")
+
+
+def offers(base: Conversion, targets: tuple[str, ...]) -> list[Offer]:
+    """Offer the targets that serve. One that needs consent is planned with it, as that can change the output."""
+    found = []
+    for candidate in serving(base, targets):
+        if candidate.conversion.guesses and not base.options.allow_lossy:
+            allowed = serving(with_options(base, allow_lossy=True), (candidate.conversion.target,))
+            found += [_offer(item, allow_lossy=True) for item in allowed]
+        else:
+            found.append(_offer(candidate))
+    return found
+
+
+def _all_offers(base: Conversion, first: tuple[str, ...], failed: Container[str] = ()) -> list[Offer]:
+    targets = tuple(dict.fromkeys((*first, *preferences(base), *TARGETS)))
+    found = offers(base, tuple(target for target in targets if target not in failed))
+    if not base.options.weight_only and any(matrix.input_scale for matrix in base.model.matrices.values()):
+        for candidate in serving(with_options(base, weight_only=True), targets[:1]):
+            if not candidate.conversion.guesses and _offer(candidate) not in found:
+                found.insert(0, _offer(candidate, weight_only=True))
+    return found
+
+
+def what_works(base: Conversion, first: tuple[str, ...] = (), failed: Container[str] = ()) -> Remedy:
+    """List the options that give an output which serves, starting with the `first` targets that do.
+
+    The `failed` targets are known not to serve under the present options. A plan takes seconds, for a large model.
+    """
+    without = ["gate_up"] if base.options.gate_up else []
+    base = with_options(base, gate_up=None)
+    found = _all_offers(base, first, () if without else failed)
+    if not found and base.deployment.moe_backend:
+        found = _all_offers(replace(base, deployment=base.engine.command_line.without_backend(base.deployment)), first)
+        without.append("moe_backend")
+    if not found:
+        return NO_TARGET
+    prose = f"Without {' or '.join(map(flag_name, without))}, these work:" if without else "These work:"
+    command = Command("convert", {**found[0].options, **dict.fromkeys(without)})
+    return Remedy(prose, command, choices=tuple(map(str, found)))
+
+
+@dataclass(frozen=True)
+class PassedOver:
+    """A target that `auto` tried and did not take."""
+
+    target: str
+    reason: str
+    candidate: Candidate | None = None
+    """Its plan, where only the engine's verdict stood against it."""
+
+
+def upgrade_that_helps(base: Conversion, passed_over: Sequence[PassedOver]) -> Remedy | None:
+    """Return the remedy that names the first later release on which one of these targets would serve."""
+    if not base.deployment.has_engine:
+        return None
+    candidates = [item.candidate for item in passed_over if item.candidate]
+    later = [release for release in base.engine.releases if release > base.engine.nearest_release(base.deployment)]
+    for release in later:
+        version = f"{spell_release(release)}.0"
+        deployment = base.deployment.on_engine(base.engine.name, version)
+        for candidate in candidates:
+            if not errors(Fleet.judge(candidate.stored, deployment).corrected().verdict.findings):
+                kept = f"as {candidate.conversion.target}, in {format_bytes(candidate.size)}"
+                engine = deployment.engine_title
+                prose = f"From {engine} {version}, the quantized weights are kept {kept}. Upgrade {engine}, and run:"
+                return by_converting(prose, **{base.engine.name: version}, to=None)
+    return None
+
+
+def check_growth(candidate: Candidate, base: Conversion, passed_over: Sequence[PassedOver]) -> Iterator[Finding]:
+    """Report an output that is much larger. It is only a note where the user named the target, or padding did it."""
+    source, target = base.source, candidate.conversion.target
+    before = sum(array.nbytes for array in source.checkpoint.tensors.values())
+    if (growth := candidate.size / max(before, 1)) < _MUCH_LARGER:
+        return
+    sizes = f"As {target}, the weights take {format_bytes(candidate.size)}, and the source's {format_bytes(before)}."
+    is_padding = growth < _WIDER_WEIGHTS * candidate.stored.weight_count / source.model.weight_count
+    if is_padding or target == base.options.to:
+        cause = "That is padding, which the kernels need" if is_padding else "That is the target that was asked for"
+        yield finding("output-much-larger", "--to", sizes, severity="info", fix=f"{cause}.")
+        return
+    reasons = [f"Not {item.target}: {item.reason.rstrip('.')}." for item in passed_over]
+    fix = upgrade_that_helps(base, passed_over)
+    if not reasons:
+        reasons = ["No smaller target holds these weights exactly on this deployment."]
+        fix = Remedy("Nothing to do, if that size will do.")
+    yield finding("output-much-larger", "--to", " ".join([sizes, *reasons]), fix=fix)
 
 
 def _unsuitable(detail: str, fix: Remedy, *faults: Finding) -> Refusal:
@@ -26,7 +139,7 @@ def _lacks_only_memory(candidate: Candidate) -> bool:
 
 
 def _first_that_serves(base: Conversion) -> tuple[Candidate, list[PassedOver]]:
-    """Where none serves, return the one that more memory would mend, or else the plainest."""
+    """Where none serves, return the one that more memory would fix, or else the plainest."""
     passed_over = []
     for target in preferences(base):
         try:

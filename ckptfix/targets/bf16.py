@@ -4,18 +4,17 @@ from ckptfix.formats.schemes import Dense
 from ckptfix.mappers.writing import assemble
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import shaping
-from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.conversion import Conversion, Target, Unsuitable
 from ckptfix.targets.side_scales import drop_side_scales
-from ckptfix.targets.target import Target
-from ckptfix.transforms import precision
+from ckptfix.transforms import recoding
 
 
 def _recipe(conversion: Conversion) -> Checkpoint:
     drop_side_scales(conversion)
     narrow = [name for name, matrix in conversion.model.matrices.items() if matrix.format == Dense("F8_E5M2")]
-    conversion.apply(precision.dequantized(conversion.model, narrow), "cast", "Widened E5M2 weights to bf16")
+    conversion.apply(recoding.dequantized(conversion.model, narrow), "cast", "Widened E5M2 weights to bf16")
     shaping.dequantize(conversion, conversion.model.matrices, report=False)
-    cast = precision.with_bf16_tensors(conversion.model)
+    cast = recoding.with_bf16_tensors(conversion.model)
     conversion.apply(cast, "cast", "Rounded float16 and float32 tensors to bf16", "rounding")
     if not conversion.family.is_inferred:
         hidden = shaping.padded_hidden(conversion, 1)

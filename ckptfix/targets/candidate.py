@@ -11,12 +11,11 @@ from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.storage.plan import headers_of
 from ckptfix.targets import TARGETS, shaping
-from ckptfix.targets.conversion import Conversion, Unsuitable
-from ckptfix.targets.dense_experts import give_each_layer_one_format, partly_dense_groups
-from ckptfix.targets.target import Formats
+from ckptfix.targets.conversion import Conversion, Formats, Unsuitable
+from ckptfix.targets.shaping import give_each_layer_one_format, partly_dense_groups
 from ckptfix.transforms.repairs import with_settings
 from ckptfix.validators.labels import check_labels
-from ckptfix.validators.scale_sets import check_calibration
+from ckptfix.validators.side_scales import check_calibration
 
 _FEWEST_BITS = 4.25
 
@@ -57,7 +56,7 @@ class Candidate:
 
     @property
     def no_target_fits(self) -> bool:
-        """Whether these weights would overflow a card even as MXFP4. That saves planning every target."""
+        """Whether these weights would overflow a GPU even as MXFP4. That saves planning every target."""
         if not any(item.code == "weights-do-not-fit" for item in self.conversion.not_ignored(self.faults)):
             return False
         least = self.conversion.source.model.weight_count * _FEWEST_BITS / 8 / self.size
@@ -99,9 +98,10 @@ def _run_recipe(conversion: Conversion) -> Checkpoint:
 
 
 def plan(base: Conversion, target: str) -> Candidate:
-    """Plan and judge one target, mending the settings and linear layers that the engine refuses. Raises Unsuitable."""
+    """Plan and judge one target, fixing the settings and linear layers that the engine refuses. Raises Unsuitable."""
     candidate = _plan_as_it_is(base.branch(target))
-    settings, unfit = candidate.verdict.config_repairs, () if target == "same" else candidate.verdict.unfit_matrices
+    settings = candidate.verdict.config_repairs
+    unfit = () if target == "same" else candidate.verdict.unfit_matrices
     if not (settings or unfit):
         return candidate
     conversion = base.branch(target)

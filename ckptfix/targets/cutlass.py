@@ -1,11 +1,10 @@
 """--to cutlass: NVFP4 with its scales swizzled for FlashInfer CUTLASS, served through the plugin."""
 
-from ckptfix.mappers import plugin_cutlass
+from ckptfix.mappers.dialects import plugin_cutlass
 from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4
-from ckptfix.targets.conversion import Conversion
-from ckptfix.targets.target import Target
+from ckptfix.targets.conversion import Conversion, Target
 
 
 def _recipe(conversion: Conversion) -> Checkpoint:

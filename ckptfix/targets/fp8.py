@@ -3,17 +3,22 @@
 from dataclasses import replace
 
 from ckptfix.formats.schemes import Fp8, Mxfp8
-from ckptfix.mappers import compressed_tensors
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
-from ckptfix.models.slots import Slot
+from ckptfix.mappers.dialects import compressed_tensors
+from ckptfix.models.architecture import Slot
+from ckptfix.models.model import Matrix, Model
 from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import shaping
-from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.conversion import (
+    Conversion,
+    Formats,
+    Target,
+    Unsuitable,
+    describe_experts,
+    is_stored_as,
+    quantized_matrices,
+)
 from ckptfix.targets.side_scales import repair_side_scales
-from ckptfix.targets.sources import describe_experts, is_stored_as, quantized_matrices
-from ckptfix.targets.target import Formats, Target
 
 
 def _suits(formats: Formats, model: Model) -> bool:

@@ -4,18 +4,22 @@ from functools import partial
 from math import lcm
 
 from ckptfix.formats.schemes import Format, Integer, Mxfp4, Nvfp4, ScaledFp4, round_up
-from ckptfix.mappers import humming
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
-from ckptfix.models.slots import Slot
+from ckptfix.mappers.dialects import humming
+from ckptfix.models.architecture import Slot
+from ckptfix.models.model import Matrix, Model
 from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import integers, shaping
-from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.conversion import (
+    Conversion,
+    Formats,
+    Target,
+    Unsuitable,
+    describe_experts,
+    require_stacked_experts,
+)
 from ckptfix.targets.side_scales import drop_side_scales
-from ckptfix.targets.sources import describe_experts, require_stacked_experts
-from ckptfix.targets.target import Formats, Target
-from ckptfix.transforms import grouping, precision
+from ckptfix.transforms import recoding
 
 _FP4_FORMATS = (Nvfp4, Mxfp4, ScaledFp4)
 _CODES_IN_A_WORD = 8
@@ -28,12 +32,12 @@ def _suits(formats: Formats, model: Model) -> bool:
 def _in_format(scheme: Format, matrix: Matrix) -> Matrix | None:
     """Return the matrix in this format and group size, or None where its codes would have to change."""
     if isinstance(scheme, ScaledFp4) and isinstance(matrix.format, _FP4_FORMATS):
-        matrix = precision.with_folded_scales(matrix)
-    elif isinstance(scheme, Integer) and scheme.bits == 8 and grouping.can_widen(matrix):
-        matrix = grouping.widened(matrix)
-    if matrix.format.name != scheme.name or matrix.zeros or not grouping.can_regroup(matrix, scheme.group_size):
+        matrix = recoding.with_folded_scales(matrix)
+    elif isinstance(scheme, Integer) and scheme.bits == 8 and recoding.can_widen(matrix):
+        matrix = recoding.widened(matrix)
+    if matrix.format.name != scheme.name or matrix.zeros or not recoding.can_regroup(matrix, scheme.group_size):
         return None
-    return grouping.regrouped(matrix, scheme.group_size)
+    return recoding.regrouped(matrix, scheme.group_size)
 
 
 def _fit_linear(scheme: Format, slots: list[Slot], matrices: list[Matrix], share: int) -> list[Matrix] | None:
@@ -57,7 +61,8 @@ def _keep_integers(conversion: Conversion, hidden: int) -> Integer:
 
 
 def _keep_fp4(conversion: Conversion) -> ScaledFp4:
-    scheme, names = ScaledFp4(), [slot.name for slot in conversion.model.slots("experts")]
+    scheme = ScaledFp4()
+    names = [slot.name for slot in conversion.model.slots("experts")]
     model = conversion.model.mapped_fused(lambda matrix: _in_format(scheme, matrix) or matrix, names)
     if any(matrix.format != scheme for matrix in model.served_experts()):
         raise Unsuitable(f"it holds FP4 in groups of 16, and the experts are {describe_experts(conversion)}")
@@ -69,7 +74,8 @@ def _keep_fp4(conversion: Conversion) -> ScaledFp4:
 def _recipe(conversion: Conversion) -> Checkpoint:
     require_stacked_experts(conversion)
     tile = conversion.requirements.humming.tile
-    experts, hidden = conversion.model.served_experts(), shaping.padded_hidden(conversion, tile)
+    experts = conversion.model.served_experts()
+    hidden = shaping.padded_hidden(conversion, tile)
     drop_side_scales(conversion)
     scheme: Format
     if all(isinstance(matrix.format, Integer) for matrix in experts):
@@ -82,7 +88,7 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     attention = [conversion.model.matrices[slot.name] for slot in conversion.model.slots("attention")]
     rounds = any(isinstance(matrix.format, Nvfp4) for matrix in attention)
     shaping.fit_linears(conversion, sizes, partial(_fit_linear, scheme), "Gave attention the experts' format")
-    rounded = precision.with_bf16_scales(conversion.model, conversion.model.matrices)
+    rounded = recoding.with_bf16_scales(conversion.model, conversion.model.matrices)
     conversion.apply(rounded, "scales", "Rounded the scales to bf16", "rounding")
     shaping.pad_to(conversion, sizes)
     conversion.steps.append(Step("layout", "Wrote the codes in Humming's layout", "rounding" if rounds else "exact"))

@@ -4,10 +4,8 @@ from ckptfix.formats.schemes import Integer
 from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import integers
-from ckptfix.targets.conversion import Conversion
-from ckptfix.targets.sources import is_stored_as
-from ckptfix.targets.target import Formats, Target
-from ckptfix.transforms import grouping
+from ckptfix.targets.conversion import Conversion, Formats, Target, is_stored_as
+from ckptfix.transforms import recoding
 
 
 def _suits(formats: Formats, model: Model) -> bool:
@@ -21,7 +19,7 @@ def _recipe(conversion: Conversion) -> Checkpoint:
             conversion.target = "int8"  # That holds the same values with no zero points.
             integers.widen_experts(conversion, names)
         else:
-            model = conversion.model.mapped(grouping.with_zero_points, names)
+            model = conversion.model.mapped(recoding.with_zero_points, names)
             conversion.apply(model, "zeros", "Gave every expert zero points")
     return integers.write_compressed_tensors(conversion, names)
 

@@ -7,10 +7,8 @@ from ckptfix.formats.quantize import INT8
 from ckptfix.formats.schemes import Integer
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import integers
-from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.conversion import Conversion, Target, Unsuitable, is_stored_as
 from ckptfix.targets.side_scales import drop_input_scales
-from ckptfix.targets.sources import is_stored_as
-from ckptfix.targets.target import Target
 from ckptfix.transforms import requantizing
 
 

@@ -5,22 +5,22 @@ from functools import partial
 from math import lcm
 
 from ckptfix.formats.schemes import Integer, round_up
-from ckptfix.mappers import compressed_tensors
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.slots import Slot
+from ckptfix.mappers.dialects import compressed_tensors
+from ckptfix.models.architecture import Slot
+from ckptfix.models.model import Matrix
 from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import shaping
-from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.conversion import Conversion, Unsuitable, describe_experts
 from ckptfix.targets.side_scales import drop_input_scales, repair_kv_cache
-from ckptfix.targets.sources import describe_experts
-from ckptfix.transforms import grouping
+from ckptfix.transforms import recoding
 from ckptfix.transforms.act_order import sorted_by_group
 
 
 def quantized_experts(conversion: Conversion) -> list[str]:
     """Return the expert matrices of every layer that has a quantized one."""
-    model, quantized = conversion.model, []
+    model = conversion.model
+    quantized = []
     for expert_group in model.architecture.expert_groups:
         names = expert_group.matrices()
         if not all(model.matrices[name].is_dense for name in names):
@@ -45,10 +45,10 @@ def keep_expert_codes(conversion: Conversion, widths: tuple[int, ...]) -> list[s
 
 def widen_experts(conversion: Conversion, names: list[str]) -> None:
     """Rewrite the experts as symmetric int8, with the same values."""
-    if not all(grouping.can_widen(conversion.model.matrices[name]) for name in names):
+    if not all(recoding.can_widen(conversion.model.matrices[name]) for name in names):
         raise Unsuitable("the experts are asymmetric 8-bit, which symmetric int8 cannot hold exactly")
     conversion.apply(
-        conversion.model.mapped(grouping.widened, names), "widen", "Wrote code minus zero point as symmetric int8"
+        conversion.model.mapped(recoding.widened, names), "widen", "Wrote code minus zero point as symmetric int8"
     )
 
 
@@ -56,7 +56,7 @@ def possible_groups(conversion: Conversion, names: list[str], sizes: Sequence[in
     """Return those of the group sizes that all these matrices can be given exactly."""
     every = (conversion.model.matrices[name] for name in names)
     matrices = {(matrix.format, matrix.shape): matrix for matrix in every}.values()
-    possible = [size for size in sizes if all(grouping.can_regroup(matrix, size) for matrix in matrices)]
+    possible = [size for size in sizes if all(recoding.can_regroup(matrix, size) for matrix in matrices)]
     if not possible:
         wanted = ", ".join(map(str, sizes))
         raise Unsuitable(
@@ -67,14 +67,15 @@ def possible_groups(conversion: Conversion, names: list[str], sizes: Sequence[in
 
 def regroup_experts(conversion: Conversion, names: list[str], size: int) -> None:
     """Repeat the experts' scales, for groups of this size."""
-    model = conversion.model.mapped(partial(grouping.regrouped, size=size), names)
+    model = conversion.model.mapped(partial(recoding.regrouped, size=size), names)
     conversion.apply(model, "regroup", f"Repeated the experts' scales, for groups of {size}")
 
 
 def choose_group(conversion: Conversion, names: list[str], sizes: Sequence[int], hidden: int) -> int:
     """Choose the largest group, unless the widest would need more padding than Marlin's tiles do anyway."""
     marlin, ranks = conversion.requirements.marlin, conversion.deployment.expert_ranks
-    possible, width = possible_groups(conversion, names, sizes), shaping.expert_width(conversion.model, hidden)
+    possible = possible_groups(conversion, names, sizes)
+    width = shaping.expert_width(conversion.model, hidden)
     fitting = [size for size in possible if width % size == 0] or possible[-1:]
     share = round_up(conversion.model.architecture.sizes.get("intermediate", 0), marlin.tile * ranks) // ranks
     needs_more_padding = fitting[0] > marlin.tile and share % fitting[0] != 0
@@ -87,16 +88,16 @@ def fit_the_rest(conversion: Conversion, sizes: shaping.Sizes, groups: Sequence[
 
     def fit(slots: list[Slot], matrices: list[Matrix], share: int) -> list[Matrix] | None:
         schemes = [matrix.format for matrix in matrices if isinstance(matrix.format, Integer)]
-        if len(schemes) < len(matrices) or not all(map(grouping.can_widen, matrices)):
+        if len(schemes) < len(matrices) or not all(map(recoding.can_widen, matrices)):
             return None
         # vLLM leaves the zero points of Mamba's last, narrow slice unfilled.
         must_be_symmetric = not takes_zero_points or slots[0].role == "in_proj"
         differ = len({(scheme.bits, scheme.symmetric) for scheme in schemes}) > 1
         if differ or (must_be_symmetric and not schemes[0].symmetric):
-            matrices = list(map(grouping.widened, matrices))
+            matrices = list(map(recoding.widened, matrices))
         for size in groups:
-            if share % lcm(size, row) == 0 and all(grouping.can_regroup(matrix, size) for matrix in matrices):
-                return [grouping.regrouped(matrix, size) for matrix in matrices]
+            if share % lcm(size, row) == 0 and all(recoding.can_regroup(matrix, size) for matrix in matrices):
+                return [recoding.regrouped(matrix, size) for matrix in matrices]
         return None
 
     drop_input_scales(conversion)

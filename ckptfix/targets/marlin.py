@@ -2,15 +2,13 @@
 
 from ckptfix.findings import finding
 from ckptfix.formats.schemes import Integer
-from ckptfix.mappers import plugin_marlin
+from ckptfix.mappers.dialects import plugin_marlin
 from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4, integers, shaping
-from ckptfix.targets.conversion import Conversion, Unsuitable
-from ckptfix.targets.sources import describe_experts, require_plain_model
-from ckptfix.targets.target import Target
-from ckptfix.transforms import precision
-from ckptfix.transforms.block_scales import for_marlin
+from ckptfix.targets.conversion import Conversion, Target, Unsuitable, describe_experts, require_plain_model
+from ckptfix.transforms import recoding
+from ckptfix.transforms.repairs import for_marlin
 from ckptfix.validators.checks import describe_flush
 
 _ACCEPTS = "NVFP4 or symmetric int4"
@@ -29,7 +27,8 @@ def _prepare_nvfp4(conversion: Conversion) -> None:
 
 def _prepare_int4(conversion: Conversion) -> None:
     require_plain_model(conversion)
-    names, needs = integers.keep_expert_codes(conversion, (4,)), conversion.requirements
+    names = integers.keep_expert_codes(conversion, (4,))
+    needs = conversion.requirements
     model = conversion.model
     has_dense_layers = conversion.family.stacks_experts and any(matrix.is_dense for matrix in model.served_experts())
     if has_dense_layers or any(model.matrices[name].zeros for name in names):
@@ -37,7 +36,7 @@ def _prepare_int4(conversion: Conversion) -> None:
     hidden = shaping.padded_hidden(conversion, needs.marlin.tile)
     size = integers.choose_group(conversion, names, needs.marlin.groups, hidden)
     integers.regroup_experts(conversion, names, size)
-    rounded = precision.with_bf16_scales(conversion.model, names)
+    rounded = recoding.with_bf16_scales(conversion.model, names)
     conversion.apply(rounded, "scales", "Rounded the experts' scales to bf16", "rounding")
     sizes = shaping.marlin_sizes(conversion, size, linear_share=needs.integer_row)
     integers.fit_the_rest(conversion, sizes, needs.marlin.groups, takes_zero_points=False)
@@ -48,7 +47,7 @@ def _recipe(conversion: Conversion) -> Checkpoint:
         _prepare_int4(conversion)
     else:
         _prepare_nvfp4(conversion)
-    rounded = precision.with_bf16_biases(conversion.model, [slot.name for slot in conversion.model.slots("experts")])
+    rounded = recoding.with_bf16_biases(conversion.model, [slot.name for slot in conversion.model.slots("experts")])
     conversion.apply(rounded, "biases", "Rounded the experts' biases to bf16", "rounding")
     conversion.steps.append(Step("layout", "Repacked the experts into Marlin's tiles"))
     return plugin_marlin.write(conversion.model, conversion.deployment.expert_ranks)

@@ -2,14 +2,12 @@
 
 from ckptfix.findings import finding
 from ckptfix.formats.schemes import Fp8, Mxfp8, Nvfp4
-from ckptfix.mappers import modelopt
+from ckptfix.mappers.dialects import modelopt
 from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4, shaping
-from ckptfix.targets.casting import cast_mxfp4
-from ckptfix.targets.conversion import Conversion, Unsuitable
-from ckptfix.targets.sources import describe_experts, quantized_matrices
-from ckptfix.targets.target import Formats, Target
+from ckptfix.targets.conversion import Conversion, Formats, Target, Unsuitable, describe_experts, quantized_matrices
+from ckptfix.targets.fp4 import cast_mxfp4
 
 
 def _suits(formats: Formats, model: Model) -> bool:
@@ -40,7 +38,8 @@ def recipe(conversion: Conversion) -> Checkpoint:
     """Plan the output. Where the engine cannot load it and none was named, it is written for other engines."""
     cast_mxfp4(conversion)
     _require_its_formats(conversion)
-    needs, experts = conversion.requirements, conversion.model.served_experts()
+    needs = conversion.requirements
+    experts = conversion.model.served_experts()
     if not needs.loads_modelopt_experts and not conversion.deployment.engine_was_given:
         conversion.deployment = conversion.deployment.without_engine()
         conversion.notes.append(finding("not-for-vllm", "quant_method"))

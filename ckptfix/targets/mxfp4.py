@@ -4,14 +4,12 @@ from functools import partial
 from math import lcm
 
 from ckptfix.formats.schemes import Mxfp4
-from ckptfix.mappers import openai_mxfp4
+from ckptfix.mappers.dialects import openai_mxfp4
 from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import shaping
-from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.conversion import Conversion, Formats, Target, Unsuitable, require_stacked_experts
 from ckptfix.targets.side_scales import drop_side_scales
-from ckptfix.targets.sources import require_stacked_experts
-from ckptfix.targets.target import Formats, Target
 from ckptfix.transforms import requantizing
 
 

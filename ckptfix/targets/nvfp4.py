@@ -1,15 +1,12 @@
 """--to nvfp4: ModelOpt's NVFP4 under the keys that the plugin loads. For other families it is --to modelopt."""
 
 from ckptfix.formats.schemes import Nvfp4
-from ckptfix.mappers import plugin_nvfp4
-from ckptfix.models.matrix import GATE_UP_ORDERS
-from ckptfix.models.model import Model
+from ckptfix.mappers.dialects import plugin_nvfp4
+from ckptfix.models.model import GATE_UP_ORDERS, Model
 from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4, modelopt
-from ckptfix.targets.conversion import Conversion
-from ckptfix.targets.sources import is_stored_as
-from ckptfix.targets.target import Formats, Target
+from ckptfix.targets.conversion import Conversion, Formats, Target, is_stored_as
 
 
 def _suits(formats: Formats, model: Model) -> bool:

@@ -8,19 +8,17 @@ from ckptfix.context import Context, Progress
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Refusal, errors, finding, usage_error
 from ckptfix.mappers.reading import Reading
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
+from ckptfix.models.model import Matrix, Model
 from ckptfix.options import ConversionOptions
 from ckptfix.reports import Step
-from ckptfix.storage.numeric import scalar
+from ckptfix.storage.arrays import scalar
 from ckptfix.targets.conversion import Conversion
 from ckptfix.transforms import repairs
-from ckptfix.transforms.misreadings import KINDS, Misreading
-from ckptfix.transforms.restore import restored
+from ckptfix.transforms.layout_faults import KINDS, LayoutFault
+from ckptfix.transforms.padding import restored
 from ckptfix.validators.checks import FileChecks
 from ckptfix.validators.difference import measure
-from ckptfix.validators.reference import check_settings
-from ckptfix.validators.reference_shapes import check_architecture
+from ckptfix.validators.reference import check_architecture, check_settings
 from ckptfix.validators.values import Faults, scan_values
 
 
@@ -48,7 +46,8 @@ _AMBIGUOUS_SCALE = 0.05
 def _inverted_by_reference(model: Model, reference: Model) -> Faults:
     faults = {}
     for name, matrix in model.matrices.items():
-        scale, other = matrix.global_scale, reference.matrices.get(name)
+        scale = matrix.global_scale
+        other = reference.matrices.get(name)
         if scale and other and other.shape == matrix.shape and _AMBIGUOUS_SCALE < (value := scalar(scale)) < 1e18:
             slope = measure(model.architecture.matrices[name], matrix.rows(slice(32)), other.rows(slice(32))).slope
             if abs(slope - 1) > 0.1 and abs(slope / value**2 - 1) < 0.05:
@@ -74,14 +73,14 @@ def _repair_values(conversion: Conversion, faults: Faults) -> None:
     conversion.notes += left
 
 
-def _undo(conversion: Conversion, misreading: Misreading) -> None:
-    if not (names := misreading.matrices(conversion.model)):
-        detail = f"--undo {str(misreading)[:80]} matches no matrix that could have that fault."
+def _undo(conversion: Conversion, fault: LayoutFault) -> None:
+    if not (names := fault.matrices(conversion.model)):
+        detail = f"--undo {str(fault)[:80]} matches no matrix that could have that fault."
         raise usage_error("--undo", detail, "Take the option from the remedy that ckptfix verify prints.")
-    model = misreading.undone(conversion.model)
+    model = fault.undone(conversion.model)
     rounds = any(model.matrices[name].is_dense and not conversion.model.matrices[name].is_dense for name in names)
-    description = f"{KINDS[misreading.code].step}, in {len(names)} matrices"
-    conversion.apply(model, misreading.code, description, "rounding" if rounds else "exact")
+    description = f"{KINDS[fault.code].step}, in {len(names)} matrices"
+    conversion.apply(model, fault.code, description, "rounding" if rounds else "exact")
 
 
 def _repair_source(conversion: Conversion, checks: FileChecks, reference: Model | None) -> None:
@@ -103,7 +102,7 @@ def _repair_source(conversion: Conversion, checks: FileChecks, reference: Model 
     inverted = _inverted_by_reference(conversion.model, reference) if reference and conversion.model.has_data else {}
     _repair_values(conversion, checks.values | inverted)
     for text in conversion.options.undo:
-        _undo(conversion, Misreading.parse(text))
+        _undo(conversion, LayoutFault.parse(text))
 
 
 def start_conversion(

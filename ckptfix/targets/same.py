@@ -6,19 +6,17 @@ from ckptfix.findings import errors
 from ckptfix.mappers.reading import read_model
 from ckptfix.mappers.rewriting import CannotRewrite, rewritten_tensors
 from ckptfix.mappers.writing import checkpoint_of
+from ckptfix.models.architecture import text_config_of
 from ckptfix.models.model import Model
-from ckptfix.models.wrapper import text_config_of
 from ckptfix.reports import Step
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import CONFIG, QUANTIZATION_FILES, Checkpoint
 from ckptfix.storage.documents import Document, section
 from ckptfix.storage.plan import headers_of
-from ckptfix.targets.conversion import Conversion, Unsuitable
+from ckptfix.targets.conversion import Conversion, Formats, Target, Unsuitable, quantized_matrices
 from ckptfix.targets.side_scales import repair_side_scales
-from ckptfix.targets.sources import quantized_matrices
-from ckptfix.targets.target import Formats, Target
 from ckptfix.validators.labels import check_labels
-from ckptfix.validators.scale_sets import check_act_order
+from ckptfix.validators.side_scales import check_act_order
 
 _LABEL_FAULTS = {"label-mismatch", "label-conflict", "exclude-list-wrong", "zero-point-convention"}
 

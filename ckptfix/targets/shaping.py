@@ -1,17 +1,19 @@
-"""Steps that several targets share: choosing sizes, padding, and fitting or dequantizing what is not an expert."""
+"""Steps that several targets share: choosing sizes, padding, and fitting or dequantizing what cannot stay as it is."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from math import lcm
 
 from ckptfix.findings import finding
 from ckptfix.formats.schemes import Fp8, round_up
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
-from ckptfix.models.slots import QKV_ROLES, ROW_PARALLEL_ROLES, Axis, Slot
+from ckptfix.models.architecture import QKV_ROLES, ROW_PARALLEL_ROLES, Axis, ExpertGroup, Slot
+from ckptfix.models.model import Matrix, Model
 from ckptfix.storage import limits
 from ckptfix.targets.conversion import Conversion, Unsuitable
 from ckptfix.transforms.padding import padded
-from ckptfix.transforms.precision import dequantized, is_exact_in_bf16
+from ckptfix.transforms.recoding import dequantized, is_exact_in_bf16
+from ckptfix.transforms.requantizing import can_quantize_like, quantized_like
+from ckptfix.validators.experts import count_experts, dense_among_quantized
 
 Sizes = dict[Axis, int]
 """For each axis, the number whose next multiple it is padded to. For the hidden axis, the padded size itself."""
@@ -122,7 +124,8 @@ def fit_linears(
     changes: dict[str, Matrix] = {}
     unfit: list[str] = []
     for slots in _linear_sets(conversion.model):
-        names, inputs = [slot.name for slot in slots], slots[0].sizes[1]
+        names = [slot.name for slot in slots]
+        inputs = slots[0].sizes[1]
         matrices = [conversion.model.matrices[name] for name in names]
         columns = round_up(inputs.length, sizes.get(inputs.axis, 1)) if inputs.axis else inputs.length
         share = columns // conversion.deployment.tp if slots[0].role in ROW_PARALLEL_ROLES else columns
@@ -135,3 +138,43 @@ def fit_linears(
             unfit += names
     conversion.apply(conversion.model.with_matrices(changes), "linears", description)
     dequantize(conversion, unfit)
+
+
+def partly_dense_groups(model: Model) -> dict[ExpertGroup, list[str]]:
+    """Return each layer's experts where only some are quantized, with the names of the dense matrices."""
+    return {
+        expert_group: names
+        for expert_group in model.architecture.expert_groups
+        if (names := dense_among_quantized(model, expert_group))
+    }
+
+
+def _quantized(model: Model, expert_group: ExpertGroup, dense: list[str]) -> Model:
+    for roles in (expert_group.input_roles, expert_group.roles[-1:]):
+        neighbours = (model.matrices[name] for name in (*expert_group.matrices(*roles), *expert_group.matrices()))
+        neighbour = next(matrix for matrix in neighbours if not matrix.is_dense)
+        names = [name for name in dense if name.endswith(roles)]
+        model = model.mapped_fused(partial(quantized_like, neighbour), names)
+    return model
+
+
+def give_each_layer_one_format(conversion: Conversion) -> None:
+    """Quantize the dense experts where that is allowed; otherwise dequantize the others of their layers."""
+    model = conversion.model
+    expert_groups = partly_dense_groups(conversion.model)
+    quantized = (model.matrices[name] for group in expert_groups for name in group.matrices())
+    if not (conversion.options.allow_lossy and all(m.is_dense or can_quantize_like(m) for m in quantized)):
+        dequantize(
+            conversion, [name for expert_group in expert_groups for name in expert_group.matrices()], report=False
+        )
+        return
+    for expert_group, names in expert_groups.items():
+        model = _quantized(model, expert_group, names)
+    dense = [name for names in expert_groups.values() for name in names]
+    origins = [conversion.model.matrices[name].codes.origin for name in dense]
+    count = count_experts(dense)
+    description = f"Quantized {count} dense expert{'' if count == 1 else 's'} to the format of the others"
+    if conversion.apply(model, "experts-unquantized", description, "lossy"):
+        fix = "convert quantized them by plain rounding; added_error gives the largest error."
+        detail = f"In the source: {count} of the experts are dense among quantized ones."
+        conversion.notes.append(finding("experts-unquantized", origins, detail, severity="info", fix=fix))

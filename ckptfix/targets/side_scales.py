@@ -3,19 +3,20 @@
 from ckptfix.codes import CODES
 from ckptfix.findings import Finding, errors, finding
 from ckptfix.formats.schemes import Nvfp4
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
+from ckptfix.models.model import Matrix, Model
 from ckptfix.targets.conversion import Conversion
 from ckptfix.transforms import repairs
-from ckptfix.transforms.block_scales import with_shared_global_scale
-from ckptfix.validators import scale_sets
-from ckptfix.validators.kv_cache import check_kv_cache
+from ckptfix.transforms.repairs import with_shared_global_scale
+from ckptfix.validators import side_scales
+from ckptfix.validators.side_scales import check_kv_cache
 
 
 def _share_global_scales(conversion: Conversion) -> None:
     model = conversion.model
+    if not model.has_data:
+        return
     shared: dict[bool, dict[str, Matrix]] = {True: {}, False: {}}
-    for names, fault in scale_sets.unshared_global_scales(model) if model.has_data else ():
+    for names, fault in side_scales.unshared_global_scales(model):
         matrices, exact = with_shared_global_scale([model.matrices[name] for name in names])
         shared[exact].update(zip(names, matrices, strict=True))
         conversion.repaired([fault], guessed=not exact)
@@ -65,7 +66,8 @@ def drop_side_scales(conversion: Conversion) -> None:
 
 def repair_kv_cache(conversion: Conversion) -> None:
     """Keep the FP8 KV cache, for a target that can declare one, unless its format or its scales are unusable."""
-    found, plain = list(check_kv_cache(conversion.model)), repairs.without_kv_cache(conversion.model)
+    found = list(check_kv_cache(conversion.model))
+    plain = repairs.without_kv_cache(conversion.model)
     if any(CODES[item.code].repair == "automatic" for item in found):
         _drop(conversion, plain, "the KV cache's label and scales, so that the cache is bf16")
         fix = "convert left them out, so the engine keeps the cache in bf16."
@@ -88,7 +90,7 @@ def repair_side_scales(conversion: Conversion) -> None:
         has_nvfp4 = any(isinstance(matrix.format, Nvfp4) for matrix in conversion.model.matrices.values())
         what = "the input scales, and labelled the result W4A16" if has_nvfp4 else "the input scales"
         _drop(conversion, repairs.weight_only(conversion.model), what)
-    faults = list(scale_sets.check_input_scales(conversion.model))
+    faults = list(side_scales.check_input_scales(conversion.model))
     guessed = repairs.with_largest_input_scales(conversion.model, [name for name, _ in faults])
     _guess(
         conversion, guessed, [item for _, item in faults], "Took the layer's largest input scale for absent or bad ones"

@@ -8,8 +8,7 @@ import numpy as np
 from ckptfix.findings import Refusal, finding
 from ckptfix.formats.memory import pack, unpack
 from ckptfix.formats.schemes import Integer
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
+from ckptfix.models.model import Matrix, Model
 from ckptfix.storage.arrays import Array, Computed
 from ckptfix.storage.checkpoint import ORDER_FILE
 
@@ -24,7 +23,8 @@ def _reorder_expert(model: Model, down_name: str, order: Array, groups: Array | 
     def take_rows(part: Array) -> Array:
         return Computed(part.dtype, part.shape, lambda values, order: values[order], part, order)
 
-    down, prefix = model.matrices[down_name], down_name.removesuffix("down_proj")
+    down = model.matrices[down_name]
+    prefix = down_name.removesuffix("down_proj")
     assert isinstance(down.format, Integer)
     codes = Computed("I32", down.codes.shape, partial(_take_columns, down.format.bits), down.codes, order)
     inputs = [name for name in (f"{prefix}gate_proj", f"{prefix}up_proj") if name in model.matrices]

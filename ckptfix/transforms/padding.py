@@ -1,4 +1,4 @@
-"""Pad the hidden and intermediate sizes with zeros, and take the padding off again.
+"""Pad the hidden and intermediate sizes with zeros, and restore a model that was padded or reordered.
 
 A padded output row is zero, so it adds nothing. A padded input column only ever meets those zeros, so any finite
 weight will do there. The norms over the hidden axis see more zeros, and their weights and epsilon make up for it.
@@ -15,13 +15,11 @@ import numpy as np
 from ckptfix.findings import Refusal, finding
 from ckptfix.formats.floats import E8M0_ONE, FLOATS, from_float32, to_float32
 from ckptfix.formats.schemes import Dense, Integer, round_up
-from ckptfix.models.architecture import Architecture
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import RECORD, Model
-from ckptfix.models.slots import Axis, Slot
-from ckptfix.storage.arrays import Array, Computed, Shape, pad
+from ckptfix.models.architecture import Architecture, Axis, Slot
+from ckptfix.models.model import RECORD, Matrix, Model
+from ckptfix.storage.arrays import Array, Computed, Shape, elementwise, pad
 from ckptfix.storage.documents import Document, whole_number
-from ckptfix.storage.numeric import elementwise
+from ckptfix.transforms.act_order import in_original_order
 
 _DEFAULT_EPSILON = 1e-5
 _MIDPOINT_WORDS = {4: 0x88888888 - (1 << 32), 8: 0x80808080 - (1 << 32)}
@@ -132,7 +130,8 @@ def padded(model: Model, multiples: Mapping[Axis, int]) -> Model:
         return model
     tensors, record = dict(model.tensors), dict(model.record)
     if "hidden_size" in changes:
-        ratio, norms = before.sizes["hidden"] / changes["hidden_size"], _norms(model)
+        ratio = before.sizes["hidden"] / changes["hidden_size"]
+        norms = _norms(model)
         changes |= _hidden_settings(model, ratio)
         for name, norm in norms.items():
             tensors[name] = elementwise(norm, "F32", partial(_compensate, math.sqrt(ratio), norm.dtype))
@@ -162,3 +161,8 @@ def unpadded(model: Model) -> Model:
         for name, norm in _norms(model).items():
             tensors[name] = elementwise(norm, dtype, partial(_decompensate, math.sqrt(ratio), norm.dtype, dtype))
     return _reshape(model, original, tensors)
+
+
+def restored(model: Model) -> Model:
+    """Return the model at its original sizes and in its original order."""
+    return in_original_order(unpadded(model))

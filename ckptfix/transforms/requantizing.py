@@ -12,7 +12,7 @@ from ckptfix.formats.floats import from_float32, is_column_major
 from ckptfix.formats.packed import Packed, decode
 from ckptfix.formats.rounding import round_to
 from ckptfix.formats.schemes import Fp8, Integer, Mxfp4, Nvfp4, ceil_div
-from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Matrix
 from ckptfix.storage.arrays import Array, Shape
 
 # So many weights at a time stay in the cache between the decoding and the search.

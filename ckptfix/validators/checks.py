@@ -6,20 +6,19 @@ from functools import cache
 
 from ckptfix.codes import CODES
 from ckptfix.context import Context
-from ckptfix.engines.fleet import Fleet
-from ckptfix.engines.prediction import Verdict
+from ckptfix.engines.fleet import Fleet, GpuVerdict
 from ckptfix.findings import Finding, errors, finding
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import CONFIG
-from ckptfix.transforms.block_scales import for_marlin
 from ckptfix.transforms.padding import unpadded
-from ckptfix.validators import scale_sets
+from ckptfix.transforms.repairs import for_marlin
+from ckptfix.validators import side_scales
 from ckptfix.validators.experts import check_copies, check_unquantized
 from ckptfix.validators.holes import check_holes
-from ckptfix.validators.kv_cache import check_kv_cache
 from ckptfix.validators.labels import check_labels
 from ckptfix.validators.side_files import check_stop_tokens
+from ckptfix.validators.side_scales import check_kv_cache
 from ckptfix.validators.tokenizer import check_encodings, check_stop_token_range
 from ckptfix.validators.values import Faults, check_padding, scan_values
 
@@ -53,25 +52,27 @@ def check_files(reading: Reading, context: Context, known_finite: Container[str]
     """Run those checks. Tensors in `known_finite` are not scanned for NaN, and without `scan` only scalars are read."""
     model, family = reading.model, reading.model.architecture.family
     structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents, family)]
-    structure += [*scale_sets.check_act_order(model), *scale_sets.check_input_factors(model), *check_unquantized(model)]
+    structure += [
+        *side_scales.check_act_order(model),
+        *side_scales.check_input_factors(model),
+        *check_unquantized(model),
+    ]
     structure += check_stop_token_range(reading)
     if (source := reading.checkpoint.source) and source.path(CONFIG):
         structure += check_encodings(source)
-    side_scales = [item for _, item in scale_sets.check_input_scales(model)]
-    side_scales += check_kv_cache(model)
+    scales = [item for _, item in side_scales.check_input_scales(model)]
+    scales += check_kv_cache(model)
     if model.has_data:
-        side_scales += [item for _, item in scale_sets.unshared_global_scales(model)]
+        scales += [item for _, item in side_scales.unshared_global_scales(model)]
     original = unpadded(model)
     if not (model.has_data and scan):
-        return FileChecks(structure, {}, side_scales)
+        return FileChecks(structure, {}, scales)
     for expert_group in model.architecture.expert_groups:
         structure += check_copies(model, expert_group, known_finite)
     structure += check_holes(reading, context.team, known_finite)
     if original is not model:
         structure += check_padding(model, original)
-    return FileChecks(
-        structure, scan_values(model, context.team, context.progress, known_finite=known_finite), side_scales
-    )
+    return FileChecks(structure, scan_values(model, context.team, context.progress, known_finite=known_finite), scales)
 
 
 def describe_flush(lost: dict[str, int]) -> str:
@@ -87,8 +88,9 @@ def check_against_kernels(model: Model, fleet: Fleet, context: Context, scan: bo
         lost = for_marlin(model, context.team)[1] if model.dialect != "marlin" else {}
         return [finding("scale-flushed", lost, describe_flush(lost))] if lost else []
 
-    def check(verdict: Verdict) -> list[Finding]:
+    def check(card: GpuVerdict) -> list[Finding]:
+        verdict = card.verdict
         flushed = flushed_by_marlin() if verdict.kernel == "marlin" and scan else []
-        return [*scale_sets.check_calibration(model, verdict.quantizes_expert_inputs), *flushed]
+        return [*side_scales.check_calibration(model, verdict.quantizes_expert_inputs), *flushed]
 
     return fleet.findings_of(check) if model.has_data else []

@@ -1,4 +1,4 @@
-"""Name the cause of a failed comparison, by trying each known misreading on the matrices that failed."""
+"""Name the cause of a failed comparison, by trying each known layout fault on the matrices that failed."""
 
 import math
 import statistics
@@ -8,18 +8,17 @@ from typing import Literal
 
 import numpy as np
 
+from ckptfix.context import Team
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.packed import decode
 from ckptfix.formats.schemes import Integer
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
-from ckptfix.storage.numeric import floats
+from ckptfix.models.model import Matrix, Model
+from ckptfix.storage.arrays import floats
 from ckptfix.validators.difference import MOST_SLOPE_ERROR, Difference, Tolerance, measure, sums_of
 from ckptfix.validators.lines import Lines
 from ckptfix.validators.smoothing import Smoothing, with_factors
-from ckptfix.workers import Team
 
-# A misreading is tried on a band of rows. Past so many matrices, the rest are reported without one.
+# A layout fault is tried on a band of rows. Past so many matrices, the rest are reported without one.
 _BAND = 32
 _MOST_DIAGNOSED = 512
 # Shifted zero points and misplaced scales give errors from 0.28 up, which sound GPTQ reaches too.
@@ -106,7 +105,8 @@ def _zero_points_off(failure: _Failure) -> bool:
     scheme = failure.matrix.format
     if not isinstance(scheme, Integer):
         return False
-    packed, theirs = failure.matrix.rows(slice(0, _BAND)).load(), failure.band(failure.reference)
+    packed = failure.matrix.rows(slice(0, _BAND)).load()
+    theirs = failure.band(failure.reference)
     assert packed.scales is not None
     zeros = np.full(packed.scales.shape, scheme.midpoint) if packed.zeros is None else packed.zeros.astype(np.int64)
     errors = [np.linalg.norm(decode(replace(packed, zeros=zeros + shift)) - theirs) for shift in (-1, 1, 0)]
@@ -118,7 +118,8 @@ def _scales_misplaced(failure: _Failure) -> bool:
     size, (rows, columns) = failure.matrix.format.group_size, failure.matrix.shape
     if not size or size >= columns or failure.matrix.group_of_column:
         return False
-    spread, name = slice(0, None, max(1, rows // _BAND)), failure.difference.slot.name
+    spread = slice(0, None, max(1, rows // _BAND))
+    name = failure.difference.slot.name
     bands = (side.matrices[name].rows(spread).decoded().read() for side in (failure.model, failure.reference))
     ours, theirs = (band[:, : columns // size * size].reshape(len(band), -1, size).astype(np.float64) for band in bands)
     has_scale = np.any(ours, axis=2)  # Swizzling pads with zeros, and a group that got one has no codes to show.
@@ -128,7 +129,9 @@ def _scales_misplaced(failure: _Failure) -> bool:
         factors = np.nan_to_num((ours * theirs).sum(axes, keepdims=True) / np.square(ours).sum(axes, keepdims=True))
         return np.asarray(np.square(np.abs(factors) * ours - theirs).sum(2))
 
-    by_group, by_row, energies = left_after_fitting((2,)), left_after_fitting((1, 2)), np.square(theirs).sum(2)
+    by_group = left_after_fitting((2,))
+    by_row = left_after_fitting((1, 2))
+    energies = np.square(theirs).sum(2)
     codes_fit = (by_group <= 0.4 * energies).all(1) & (by_group.sum(1) <= failure.difference.limit**2 * energies.sum(1))
     is_mended = codes_fit & (by_group.sum(1) < 0.75 * by_row.sum(1))
     return bool(is_mended[np.any(has_scale, axis=1)].mean() > 0.4)
@@ -152,7 +155,8 @@ def _fits_with_own_factors(failure: _Failure, axis: Literal["rows", "columns"]) 
     slot = failure.difference.slot
     theirs = failure.reference.matrices[slot.name]
     lines = (Lines.rows if axis == "rows" else Lines.columns)(sums_of(failure.matrix, theirs))
-    factors, is_strong = lines.slopes().astype(np.float32), lines.energy >= np.median(lines.energy)
+    factors = lines.slopes().astype(np.float32)
+    is_strong = lines.energy >= np.median(lines.energy)
     is_uneven = np.std(factors) > failure.difference.limit if failure.matrix.is_dense else lines.are_uneven(1)
     # Strong smoothing leaves a few columns with nothing but zeros.
     if not (is_uneven and (factors[is_strong] > 0.01).mean() > 0.98):
@@ -185,7 +189,8 @@ def _has_few_damaged_lines(difference: Difference) -> bool:
 def _scale_factor(model: Model, difference: Difference) -> Finding | None:
     if not (difference.is_off_by_a_factor and difference.noise < min(difference.limit, 0.9)):
         return None
-    matrix, where = model.matrices.get(difference.slot.name), difference.stored_name
+    matrix = model.matrices.get(difference.slot.name)
+    where = difference.stored_name
     scale = matrix and (matrix.global_scale or matrix.scales)
     return finding("scale-factor", (scale.origin, where) if scale else where)
 
@@ -264,7 +269,7 @@ def _diagnose_bias(model: Model, reference: Model, difference: Difference) -> Fi
 
 
 def _is_another_model(differences: list[Difference]) -> bool:
-    """No misreading of quantized weights touches the embeddings as well as nearly every matrix."""
+    """No layout fault of quantized weights touches the embeddings as well as nearly every matrix."""
     matrices = [difference.passes for difference in differences if difference.is_matrix]
     embeddings = [difference.passes for difference in differences if difference.slot.kind == "embedding"]
     return not any(embeddings) and sum(matrices) <= 0.2 * len(matrices)
@@ -283,7 +288,8 @@ def _with_partners_named(model: Model, smoothing: Smoothing, causes: dict[str, F
 
 def diagnose(model: Model, smoothing: Smoothing, differences: list[Difference], team: Team) -> dict[str, Finding]:
     """Name the cause of each fault, by the model's name for the matrix or tensor."""
-    reference, failed = smoothing.reference, [difference for difference in differences if not difference.passes]
+    reference = smoothing.reference
+    failed = [difference for difference in differences if not difference.passes]
     if failed and _is_another_model(differences):
         detail = "The embeddings and nearly every matrix differ, so the reference is another model."
         return {item.slot.name: finding("reference-mismatch", item.stored_name, detail) for item in failed}

@@ -8,18 +8,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from ckptfix.context import Progress
+from ckptfix.context import Progress, Team
 from ckptfix.formats.packed import Sums, sum_differences
 from ckptfix.formats.schemes import COARSE_NOISE, COMPENSATED_NOISE, NOISE, SMALLEST_GROUP, SMOOTHED, Integer
-from ckptfix.models.matrix import Matrix, can_fuse, fuse, scaled
-from ckptfix.models.model import Model
-from ckptfix.models.slots import Slot
+from ckptfix.models.architecture import Slot
+from ckptfix.models.model import Matrix, Model, can_fuse, fuse, scaled
 from ckptfix.reports import NOT_MEASURABLE
-from ckptfix.storage.arrays import Array
-from ckptfix.storage.numeric import floats
-from ckptfix.validators import lines, runs
+from ckptfix.storage.arrays import Array, floats
+from ckptfix.validators import compensation, lines
 from ckptfix.validators.lines import Lines
-from ckptfix.workers import Team
 
 # Any tensor may have been rounded to bf16, which is how it is served.
 _ROUNDING = 0.005
@@ -185,20 +182,21 @@ def _chance_in_row(ours: Matrix, theirs: Matrix, row: int) -> float:
 
 
 def _damage_after_compensation(sums: Sums, ours: Matrix, theirs: Matrix, packing: Packing) -> tuple[int, int]:
-    rows, word = Lines.rows(sums), packing.columns_in_a_word
+    rows = Lines.rows(sums)
+    word = packing.columns_in_a_word
     astray = lines.count_rows_astray(rows, packing.row_window, partial(_chance_in_row, ours, theirs))
     # Where the whole matrix is wrong, no part is worth a closer look.
     if not lines.typical(rows.errors(packing.row_window)) < 1:
         return astray, 0
-    suspects = runs.suspect_columns(rows, Lines.columns(sums), word, packing.column_window)
-    return astray, runs.count_damaged_columns(ours, theirs, suspects, word)
+    suspects = compensation.suspect_columns(rows, Lines.columns(sums), word, packing.column_window)
+    return astray, compensation.count_damaged_columns(ours, theirs, suspects, word)
 
 
 def _without_dead_inputs(ours: Matrix, theirs: Matrix, sums: Sums) -> tuple[Matrix, Sums]:
     """GPTQ sets to zero the columns that no calibration input reached. The reference, with those at zero too."""
     is_dead = Lines.columns(sums).are_zeroed()
     # Dead inputs lie anywhere. Where a few are all side by side, it is a group that lost its scales.
-    is_a_group = is_dead.mean() < 0.5 and runs.least_in_each_word(is_dead, SMALLEST_GROUP).any()
+    is_a_group = is_dead.mean() < 0.5 and compensation.least_in_each_word(is_dead, SMALLEST_GROUP).any()
     if not is_dead.any() or is_dead.all() or is_a_group:
         return theirs, sums
     masked = scaled(theirs, columns=(~is_dead).astype(np.float32))
@@ -210,7 +208,8 @@ def _with_lines_judged(whole: Difference, sums: Sums, ours: Matrix, theirs: Matr
     if whole.is_compensated:
         whole = replace(whole, dead_share=float(Lines.columns(sums).are_zeroed().mean()))
         theirs, sums = _without_dead_inputs(ours, theirs, sums)
-    rows, columns = Lines.rows(sums), Lines.columns(sums)
+    rows = Lines.rows(sums)
+    columns = Lines.columns(sums)
     errors = rows.errors(packing.row_window)
     if whole.is_compensated:
         damaged_rows, damaged_columns = _damage_after_compensation(sums, ours, theirs, packing)
@@ -238,7 +237,8 @@ def _was_requantized(matrix: Matrix) -> bool:
 def _judge(slot: Slot, ours: Matrix, theirs: Matrix, sums: Sums, tolerance: Tolerance) -> Difference:
     is_matrix = slot.kind not in ("embedding", "router", "lm_head", "tower") or not ours.is_dense
     is_compensated = slot.name in tolerance.compensated
-    limit, min_cosine = error_limit(ours, theirs, is_compensated), tolerance.min_cosine if is_matrix else None
+    limit = error_limit(ours, theirs, is_compensated)
+    min_cosine = tolerance.min_cosine if is_matrix else None
     if min_cosine is not None:
         limit = max(limit, math.sqrt(1 - min_cosine**2))
     figures = _figures(*map(float, sums.by_row.sum(axis=1)))

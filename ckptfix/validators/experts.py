@@ -5,8 +5,8 @@ from collections.abc import Container, Iterator
 import numpy as np
 
 from ckptfix.findings import Finding, finding
+from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.model import Model
-from ckptfix.models.slots import ExpertGroup
 from ckptfix.validators.values import first_codes, stored_codes
 
 

@@ -11,6 +11,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from ckptfix.context import Team
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import DENSE_WEIGHTS
 from ckptfix.mappers.reading import Reading
@@ -19,7 +20,6 @@ from ckptfix.storage.arrays import Array, Stored
 from ckptfix.storage.checkpoint import MANIFEST
 from ckptfix.validators.tokenizer import read_tokenizer
 from ckptfix.validators.values import stored_codes
-from ckptfix.workers import Team
 
 _SECTOR, _PAGE, _CHUNK = 512, 4096, 1 << 19
 _SAMPLE_BYTES = 16
@@ -89,7 +89,8 @@ def _zeros_in(target: _Scanned) -> _Zeros | None:
     is_live_column = np.asarray(words.any(axis=0))
     if rows == 1:  # A vector has no other row to go by. Its padding is at its end.
         is_live_column = np.maximum.accumulate(is_live_column[::-1])[::-1]
-    ragged, step = [], max(1, _BYTES_AT_ONCE // words[0].nbytes)
+    ragged = []
+    step = max(1, _BYTES_AT_ONCE // words[0].nbytes)
     for first in range(0, rows, step):
         is_zero = words[first : first + step] == 0
         for run in _runs(is_zero.reshape(-1), target.shortest // values.itemsize):
@@ -168,7 +169,8 @@ def _targets(model: Model, known_sound: Container[str], has_hashes: bool) -> Ite
         if array.dtype in DENSE_WEIGHTS and name not in known_sound and not is_padded:
             yield from (_Scanned(source, _SECTOR, _SECTOR // 2) for source in stored(array))
     for slot in model.slots():
-        matrix, has_token_rows = model.matrices[slot.name], slot.kind in ("embedding", "lm_head")
+        matrix = model.matrices[slot.name]
+        has_token_rows = slot.kind in ("embedding", "lm_head")
         if slot.name in known_sound or (is_padded and not has_token_rows):
             continue
         if matrix.is_dense:

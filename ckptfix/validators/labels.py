@@ -7,13 +7,11 @@ import numpy as np
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.memory import unpack
 from ckptfix.formats.schemes import FP8_BY_CHANNEL, Fp8, Integer, Nvfp4
-from ckptfix.mappers.label import Declaration, Label
+from ckptfix.mappers.labels import Declaration, Label
 from ckptfix.mappers.reading import Reading
 from ckptfix.models import known_families
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import PLUGIN_DIALECTS, Model
-from ckptfix.models.slots import Slot
-from ckptfix.models.wrapper import text_config_of
+from ckptfix.models.architecture import Slot, text_config_of
+from ckptfix.models.model import PLUGIN_DIALECTS, Matrix, Model
 from ckptfix.storage.checkpoint import CONFIG, QUANTIZATION_FILES
 
 _KEY = "quantization_config"
@@ -31,7 +29,8 @@ def _fills_groups_of(matrix: Matrix, size: int) -> bool:
 
 def _check_groups(model: Model, matrix: Matrix, label: Label, confirmed: set[Label]) -> Finding | None:
     """Where it is the tensor and not the config that is wrong, relabelling would hide the damage."""
-    scheme, declared = matrix.format, label.group_size or 0
+    scheme = matrix.format
+    declared = label.group_size or 0
     if matrix.zeros and label.symmetric and label in confirmed:
         detail = "The zero points of a few matrices are off centre, where the config and the others are symmetric."
         return finding("zero-point-implausible", matrix.zeros.origin, detail)
@@ -62,8 +61,11 @@ def _may_be_dense(model: Model, slot: Slot) -> bool:
 def _check_matrix(
     model: Model, slot: Slot, label: Label, declaration: Declaration, confirmed: set[Label]
 ) -> Finding | None:
-    matrix, file, module = model.matrices[slot.name], declaration.file, model.architecture.stored_name(slot.module)
-    scheme, is_dense = matrix.stored_format, matrix.is_dense and not matrix.decoded_from
+    matrix = model.matrices[slot.name]
+    file = declaration.file
+    module = model.architecture.stored_name(slot.module)
+    scheme = matrix.stored_format
+    is_dense = matrix.is_dense and not matrix.decoded_from
     if is_dense or label.format == "dense":
         if is_dense == (label.format == "dense") or label.may_be_dense or (is_dense and _may_be_dense(model, slot)):
             return None
@@ -108,7 +110,8 @@ def _check_lists(model: Model, declaration: Declaration) -> Iterator[Finding]:
 
 
 def _check_presence(reading: Reading) -> Iterator[Finding]:
-    documents, declared = reading.checkpoint.documents, {declaration.file for declaration in reading.declarations}
+    documents = reading.checkpoint.documents
+    declared = {declaration.file for declaration in reading.declarations}
     claims = [file for file in QUANTIZATION_FILES if file in documents]
     if documents[CONFIG].get(_KEY) or (text_config_of(documents[CONFIG]) or {}).get(_KEY):
         claims.append(CONFIG)
@@ -140,7 +143,8 @@ def _representatives(model: Model) -> list[Slot]:
 
 def check_labels(reading: Reading) -> Iterator[Finding]:
     """Report each claim of a config that the tensors, or another config, contradict."""
-    model, slots = reading.model, _representatives(reading.model)
+    model = reading.model
+    slots = _representatives(reading.model)
     yield from _check_presence(reading)
     yield from _check_dtype(model)
     labels = [[declaration.label(slot) for slot in slots] for declaration in reading.declarations]

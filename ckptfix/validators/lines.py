@@ -116,7 +116,8 @@ class Lines:
 
         Only slopes over the median count: rounding beside an outlier lowers a line's slope, and never raises it.
         """
-        total, usual = float(self.energy.sum()), self.median_slope()
+        total = float(self.energy.sum())
+        usual = self.median_slope()
         if not (0 < total < math.inf and usual > 0) or min(self.length, self.energy.size) < _FEWEST_FOR_A_FACTOR:
             return 0.0, 0.0
         excess = np.maximum(self.slopes() - usual, 0)

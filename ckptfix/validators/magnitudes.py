@@ -14,9 +14,8 @@ from statistics import median_low
 import numpy as np
 
 from ckptfix.findings import Finding, finding
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
-from ckptfix.storage.numeric import scalar
+from ckptfix.models.model import Matrix, Model
+from ckptfix.storage.arrays import scalar
 
 # The largest weight of a trained matrix lies well within the first two, and nearly always within the third.
 ABSURDLY_LARGE, ABSURDLY_SMALL, _ORDINARY = 3e4, 1e-12, (1e-4, 64.0)
@@ -117,7 +116,8 @@ def check_magnitudes(model: Model, largest_weights: Mapping[str, float]) -> Iter
     small: dict[str, str] = {}
     for name, largest_weight in largest_weights.items():
         matrix, slot = model.matrices[name], model.architecture.matrices[name]
-        stored, neighbours = matrix.global_scale or matrix.scales, by_role.get((slot.kind, slot.role))
+        stored = matrix.global_scale or matrix.scales
+        neighbours = by_role.get((slot.kind, slot.role))
         if stored is None or largest_weight == 0:
             continue
         ratio = _ratio(matrix, largest_weight, neighbours)

@@ -1,20 +1,25 @@
-"""Compare a model with its reference: the same architecture, the same settings, and the same weights."""
+"""Compare a model with its reference: the same tensors, the same settings, the same weights and the same scales."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckptfix.context import Progress
+import numpy as np
+
+from ckptfix.context import Progress, Team
 from ckptfix.findings import Finding, finding
+from ckptfix.formats.floats import from_float32, is_usable_scale, to_float32
+from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
 from ckptfix.reports import Comparison, LayerComparison, MatrixComparison
+from ckptfix.storage.arrays import Shape, floats, scalar
 from ckptfix.storage.checkpoint import CONFIG
 from ckptfix.validators.compensation import compensated_matrices
 from ckptfix.validators.diagnosis import diagnose
 from ckptfix.validators.difference import Difference, Tolerance, measure_all
-from ckptfix.validators.reference_scales import check_router_biases, check_scales
-from ckptfix.validators.reference_shapes import check_architecture, missing_beside, with_tied_head
+from ckptfix.validators.lines import median
+from ckptfix.validators.side_scales import is_uninitialized
 from ckptfix.validators.smoothing import (
     Smoothing,
     undo_input_factors,
@@ -22,7 +27,141 @@ from ckptfix.validators.smoothing import (
     undo_projection_smoothing,
     without_input_factors,
 )
-from ckptfix.workers import Team
+
+_MOST_DIFFERING = 0.25
+"""Where a larger share of the names is on one side only, it is another model and not one that has lost tensors."""
+_ROUNDING = 0.01
+# Two calibrations of one model see other outliers, so only a large factor says anything.
+MOST_BETWEEN_CALIBRATIONS, _MOST_ON_THE_SAME_WEIGHTS = 8.0, 4.0
+_MOST_OF_SPREAD_LOST = 0.03
+_CALIBRATED_APART = "Input or KV scales differ from the reference's, by no more than another calibration explains."
+
+
+def _shapes(side: Model, other: Model) -> dict[str, Shape]:
+    """By name, less what one side may lack as a whole: MTP layers, towers, or an output head that is tied."""
+    has_towers = any(slot.kind == "tower" for slot in other.architecture.matrices.values())
+    is_tied = any(model.config.get("tie_word_embeddings", True) for model in (side, other))
+
+    def counts(slot: Slot) -> bool:
+        if slot.kind == "lm_head" and slot.name not in other.matrices:
+            return not is_tied
+        return not slot.is_mtp and (slot.kind != "tower" or has_towers)
+
+    slots = {**side.architecture.tensors, **side.architecture.matrices}
+    return {name: slot.shape for name, slot in slots.items() if counts(slot)}
+
+
+def _comes_from_headers(model: Model, slot: Slot) -> bool:
+    return model.architecture.family.is_inferred or slot.kind == "tower"
+
+
+def check_architecture(model: Model, reference: Model) -> Finding | None:
+    """Report a reference that is another model. A few tensors that no config accounts for may be on one side only."""
+    ours, theirs = _shapes(model, reference), _shapes(reference, model)
+    differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    slots = {name: slot for side in (model, reference) for name, slot in _slots(side).items()}
+    are_few = len(differing) <= _MOST_DIFFERING * len(theirs)
+    if are_few and all(
+        (name in ours) != (name in theirs) and _comes_from_headers(model, slots[name]) for name in differing
+    ):
+        return None
+    first = differing[0]
+    here, there = (list(side[first]) if first in side else "absent" for side in (ours, theirs))
+    return finding(
+        "reference-mismatch", differing, f"The reference is another model: {first} is {here} here, {there} there."
+    )
+
+
+def _slots(model: Model) -> dict[str, Slot]:
+    return {**model.architecture.tensors, **model.architecture.matrices}
+
+
+def _stored_name(model: Model, name: str) -> str:
+    return (model.tensors[name] if name in model.tensors else model.matrices[name].codes).origin
+
+
+def missing_beside(model: Model, reference: Model) -> Iterator[Finding]:
+    """Report the tensors that only one side has, in a model whose config does not list its tensors."""
+    ours, theirs = _shapes(model, reference), _shapes(reference, model)
+    lost = [name for name in theirs if name not in ours]
+    # Buffers that follow from the config are saved by some releases of transformers and not by others.
+    names = [_stored_name(reference, name) for name in lost if not name.endswith(("inv_freq", "position_ids"))]
+    biases = (
+        matrix.bias for name, matrix in reference.matrices.items() if name in ours and not model.matrices[name].bias
+    )
+    if names := names + [bias.origin for bias in biases if bias]:
+        yield finding("tensor-missing", names, "The reference has these tensors, and the checkpoint does not.")
+    if extra := [_stored_name(model, name) for name in ours if name not in theirs and not name.endswith("inv_freq")]:
+        fix = "Check that the reference is the model that this one was made from."
+        yield finding("tensor-unexpected", extra, "The reference has no such tensors.", severity="warning", fix=fix)
+
+
+def with_tied_head(model: Model, reference: Model) -> Model:
+    """Give the reference its embedding as an output head, where it ties the two and the model stores both."""
+    heads = [slot for slot in model.slots("lm_head") if slot.name not in reference.matrices]
+    tied = {
+        head.name: reference.matrices[embedding.name]
+        for head in heads
+        for embedding in reference.slots("embedding")[:1]
+        if embedding.shape == head.shape
+    }
+    return replace(reference, matrices={**reference.matrices, **tied}) if tied else reference
+
+
+def scale_ratios(model: Model, reference: Model) -> dict[str, float]:
+    """Return the range of each usable input or KV scale over the reference's, by its stored name."""
+    pairs: dict[str, tuple[float, float]] = {}
+    for name, ours in model.matrices.items():
+        theirs = reference.matrices.get(name)
+        if ours.input_scale and theirs and theirs.input_scale:
+            pair = ours.largest_input(), theirs.largest_input()
+            if pair[0] != pair[1] or ours.input_scale.origin not in pairs:  # One tensor may hold all the experts'.
+                pairs[ours.input_scale.origin] = pair
+    for name, scale in model.kv_scales.items():
+        if name in reference.kv_scales and not (is_uninitialized(model) or is_uninitialized(reference)):
+            pair = scalar(scale), scalar(reference.kv_scales[name])
+            if 1 not in pair:  # A scale of 1 is a plain cast, and no calibration.
+                pairs[scale.origin] = pair
+    return {name: pair[0] / pair[1] for name, pair in pairs.items() if all(map(is_usable_scale, pair))}
+
+
+def check_scales(model: Model, reference: Model, differences: list[Difference]) -> Iterator[Finding]:
+    """Report input and KV scales that differ: at all in one calibration, or by more than two calibrations do."""
+    ratios = scale_ratios(model, reference)
+    values = np.array(list(ratios.values()))
+    errors = np.array([item.relative_error for item in differences if item.is_matrix])
+    has_one_ratio = bool(ratios) and np.isclose(values, median(values), rtol=1e-4).mean() >= 0.5
+    has_same_weights = median(errors) < _ROUNDING
+    differing = {name: max(ratio, 1 / ratio) for name, ratio in ratios.items() if abs(ratio - 1) > _ROUNDING}
+    most = _MOST_ON_THE_SAME_WEIGHTS if has_same_weights else MOST_BETWEEN_CALIBRATIONS
+    if has_one_ratio and has_same_weights:
+        yield from (finding("scales-differ", name) for name in differing)
+    elif far := [name for name, factor in differing.items() if factor > most]:
+        detail = f"Input or KV scales are over {most:g} times the reference's, or under 1/{most:g} of them."
+        yield finding("scales-differ", far, f"{detail} Two calibrations of one model do not differ so much.")
+    elif has_same_weights and differing:
+        fix = "If it was calibrated again, nothing: the forward pass holds them to real activations."
+        yield finding("scales-differ", differing, _CALIBRATED_APART, severity="warning", fix=fix)
+    if model.kv_cache == "fp8" and not model.kv_scales and not is_uninitialized(reference):
+        lost = [scale.origin for scale in reference.kv_scales.values() if scalar(scale) != 1]
+        detail = "The reference has calibrated KV scales, and this FP8 cache has none, which means scales of 1."
+        fix = "Export it again with its scales, unless the forward pass finds that 1 suits the keys and values."
+        yield from (finding("scales-differ", name, detail, severity="warning", fix=fix) for name in lost)
+
+
+def check_router_biases(model: Model, reference: Model) -> Iterator[Finding]:
+    """Report routing biases rounded to 16 bits. Only their differences count, and large biases lose those."""
+    for name, stored in model.tensors.items():
+        if not (name.endswith(".e_score_correction_bias") and name in reference.tensors):
+            continue
+        ours, theirs = floats(stored), floats(reference.tensors[name])
+        roundings = (to_float32(from_float32(theirs, dtype), dtype) for dtype in ("BF16", "F16"))
+        if any(np.array_equal(ours, rounded) for rounded in roundings):
+            if np.std(ours - theirs) > _MOST_OF_SPREAD_LOST * np.std(theirs):
+                yield finding("router-bias-rounded", stored.origin)
+            elif np.unique(ours).size < np.unique(theirs).size:
+                detail = "The routing biases were rounded to 16 bits, which makes a few nearly equal ones tie."
+                yield finding("router-bias-rounded", stored.origin, detail, severity="warning")
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,16 @@
-"""Read a checkpoint again as if it had a known misreading, and find the options of `convert` that undo one."""
+"""Read a checkpoint again as if it had a known layout fault, and find the options of `convert` that undo one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptfix.findings import Finding
 from ckptfix.mappers.reading import Reading, read_model
-from ckptfix.models.matrix import GATE_UP_ORDERS, GateUp
-from ckptfix.models.model import Model
+from ckptfix.models.model import GATE_UP_ORDERS, GateUp, Model
 from ckptfix.remedies import Command, Keywords, Remedy, by_converting
-from ckptfix.transforms.misreadings import KINDS, Misreading, covering, whole_model_misreadings
-from ckptfix.transforms.restore import restored
+from ckptfix.transforms.layout_faults import KINDS, LayoutFault, covering, whole_model_faults
+from ckptfix.transforms.padding import restored
 from ckptfix.validators.difference import measure
-from ckptfix.validators.reference import ReferenceCheck
-from ckptfix.validators.reference_shapes import check_architecture
+from ckptfix.validators.reference import ReferenceCheck, check_architecture
 
 _SETTLING_ROWS = 32
 _GATE_UP_CODES = ("gate-up-swapped", "gate-up-misordered")
@@ -39,8 +37,8 @@ def _convert_in_order(reading: Reading, order: GateUp) -> Remedy:
     )
 
 
-def _stored_names(model: Model, misreading: Misreading) -> list[str]:
-    return [model.matrices[name].codes.origin for name in misreading.matrices(model)]
+def _stored_names(model: Model, fault: LayoutFault) -> list[str]:
+    return [model.matrices[name].codes.origin for name in fault.matrices(model)]
 
 
 def _other_orders(reading: Reading) -> Iterator[Rereading]:
@@ -48,20 +46,21 @@ def _other_orders(reading: Reading) -> Iterator[Rereading]:
         if order != reading.gate_up:
             is_swap = {order, reading.gate_up} == {"gate-first", "up-first"}
             model = restored(read_model(reading.checkpoint, order).model)
-            names = _stored_names(model, Misreading(_GATE_UP_CODES[0]))
-            code, fix = _GATE_UP_CODES[0 if is_swap else 1], _convert_in_order(reading, order)
+            names = _stored_names(model, LayoutFault(_GATE_UP_CODES[0]))
+            code = _GATE_UP_CODES[0 if is_swap else 1]
+            fix = _convert_in_order(reading, order)
             yield Rereading(code, {"source_gate_up": order}, fix, model, names)
 
 
 def rereadings(reading: Reading) -> Iterator[Rereading]:
-    """Yield the model under each known misreading that this checkpoint could have throughout."""
+    """Yield the model under each known layout fault that this checkpoint could have throughout."""
     model = restored(reading.model)
     if model.architecture.family.is_gated:
         yield from _other_orders(reading)
-    for misreading in whole_model_misreadings(model):
-        options = {"undo": [str(misreading)]}
-        names = _stored_names(model, misreading)
-        yield Rereading(misreading.code, options, by_converting("Run:", **options), misreading.undone(model), names)
+    for fault in whole_model_faults(model):
+        options = {"undo": [str(fault)]}
+        names = _stored_names(model, fault)
+        yield Rereading(fault.code, options, by_converting("Run:", **options), fault.undone(model), names)
 
 
 def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
@@ -84,8 +83,9 @@ def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
 
 
 def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) -> list[Finding]:
-    """Give each misreading among the findings the command that undoes just the matrices that have it."""
-    model, fixes = restored(reading.model), {}
+    """Give each layout fault among the findings the command that undoes just the matrices that have it."""
+    model = restored(reading.model)
+    fixes = {}
     for code in KINDS.keys() & result.causes.values():
         named = {name for name, cause in result.causes.items() if cause == code}
         order = order_that_fits(reading, reference) if code in _GATE_UP_CODES else None
@@ -101,13 +101,15 @@ def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) ->
             fixes[code] = _convert_in_order(reading, order)
             if not reading.has_recorded_order:
                 continue
-        misreadings = covering(model, code, named, set(result.causes))
-        if misreadings and _mends(misreadings[0], model, reference):
-            fixes[code] = by_converting("Run:", undo=list(map(str, misreadings)))
+        faults = covering(model, code, named, set(result.causes))
+        if faults and _restores(faults[0], model, reference):
+            fixes[code] = by_converting("Run:", undo=list(map(str, faults)))
     return [item.with_remedy(fixes[item.code]) if item.code in fixes else item for item in result.findings]
 
 
-def _mends(misreading: Misreading, model: Model, reference: Model) -> bool:
-    name, band = misreading.matrices(model)[0], slice(_SETTLING_ROWS)
-    ours, theirs = misreading.undone(model).matrices[name].rows(band), reference.matrices[name].rows(band)
+def _restores(fault: LayoutFault, model: Model, reference: Model) -> bool:
+    name = fault.matrices(model)[0]
+    band = slice(_SETTLING_ROWS)
+    ours = fault.undone(model).matrices[name].rows(band)
+    theirs = reference.matrices[name].rows(band)
     return measure(model.architecture.matrices[name], ours, theirs).cosine > 0.9

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Refusal, finding
-from ckptfix.models.architecture import Family
-from ckptfix.models.wrapper import text_config_of
+from ckptfix.models.architecture import Family, text_config_of
 from ckptfix.remedies import Command, Remedy
 from ckptfix.storage.checkpoint import CONFIG, GENERATION_CONFIG, read_document
 from ckptfix.storage.documents import LFS_POINTER, Document, section, texts

@@ -9,14 +9,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ckptfix.models.matrix import Matrix, scaled
-from ckptfix.models.model import Model
-from ckptfix.storage.arrays import Array, constant
+from ckptfix.context import Team
+from ckptfix.models.model import Matrix, Model, scaled
+from ckptfix.storage.arrays import Array, constant, floats
 from ckptfix.storage.documents import whole_number
-from ckptfix.storage.numeric import floats
 from ckptfix.validators.difference import Difference, sums_of
 from ckptfix.validators.lines import Lines, are_strong, median
-from ckptfix.workers import Team
 
 # More than a rounding to bf16 moves a channel.
 _LEAST_FACTOR = 0.01
@@ -105,7 +103,8 @@ def undo_norm_smoothing(model: Model, reference: Model) -> Smoothing:
         if factors is not None:
             smoothed[norm] = readers
             values = np.where(np.isnan(factors), floats(reference.tensors[norm]), floats(model.tensors[norm]))
-            tensors[norm], factors = constant(values, "F32"), np.nan_to_num(factors, nan=1)
+            tensors[norm] = constant(values, "F32")
+            factors = np.nan_to_num(factors, nan=1)
             matrices |= {name: with_factors(reference.matrices[name], columns=factors) for name in readers}
     return Smoothing(replace(reference.with_matrices(matrices), tensors=tensors), smoothed)
 
@@ -122,7 +121,8 @@ class _Link:
 
 
 def _link(model: Model, reader: str) -> _Link | None:
-    architecture, (prefix, _, role) = model.architecture, reader.rpartition(".")
+    architecture = model.architecture
+    prefix, _, role = reader.rpartition(".")
     source = f"{prefix}.{_SOURCE_ROLES.get(role)}"
     if source not in model.matrices or architecture.matrices[reader].kind == "tower":
         return None
@@ -166,7 +166,8 @@ def _move_factors(model: Model, reference: Model, link: _Link) -> tuple[Matrix, 
     source, reader = reference.matrices[link.source], reference.matrices[link.reader]
     rows = Lines.rows(sums_of(model.matrices[link.source], source))
     columns = Lines.columns(sums_of(model.matrices[link.reader], reader))
-    factors, found = _row_factors(model.matrices[link.source], source, rows), columns.slopes()
+    factors = _row_factors(model.matrices[link.source], source, rows)
+    found = columns.slopes()
     is_intact = (factors > 0) & (rows.residuals() < np.square(factors) * rows.energy)
     usable = is_intact[link.row_of_column] & (found > 0) & are_strong(np.square(found) * columns.energy, _GROUP)
     own = factors[link.row_of_column]
@@ -204,7 +205,9 @@ def undo_projection_smoothing(model: Model, reference: Model, differences: list[
         with np.errstate(all="ignore"):
             return _move_factors(model, reference, link)
 
-    matrices, readers, inexact = {}, {}, []
+    matrices = {}
+    readers = {}
+    inexact = []
     for link, moved in zip(links, team.stream(fit, links), strict=True):
         if moved:
             matrices[link.source], matrices[link.reader], power = moved

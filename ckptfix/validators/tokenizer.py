@@ -154,7 +154,8 @@ def _is_token(token: object, vocabulary: int) -> bool:
 
 def check_stop_token_range(reading: Reading) -> Iterator[Finding]:
     """Report stop tokens that the model can never write."""
-    documents, vocabulary = reading.checkpoint.documents, _vocabulary(reading)
+    documents = reading.checkpoint.documents
+    vocabulary = _vocabulary(reading)
     tokens = stop_tokens(documents)
     if vocabulary and (wrong := [token for token in tokens if not _is_token(token, vocabulary)]):
         file = GENERATION_CONFIG if "eos_token_id" in documents.get(GENERATION_CONFIG, {}) else CONFIG

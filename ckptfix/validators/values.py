@@ -11,17 +11,14 @@ import numpy as np
 
 from ckptfix.codes import Severity
 from ckptfix.codes.entry import EXPORT_AGAIN
-from ckptfix.context import Progress
+from ckptfix.context import Progress, Team
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import DENSE_WEIGHTS, E4M3_NAN, is_usable_scale, largest_magnitude
 from ckptfix.formats.schemes import Fp8, Nvfp4
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.model import Model
+from ckptfix.models.model import Matrix, Model
 from ckptfix.remedies import Remedy
-from ckptfix.storage.arrays import Array, Stored, View
-from ckptfix.storage.numeric import floats, scalar
+from ckptfix.storage.arrays import Array, Stored, View, floats, scalar
 from ckptfix.validators.magnitudes import ABSURDLY_LARGE, ABSURDLY_SMALL, check_magnitudes
-from ckptfix.workers import Team
 
 Faults = dict[str, list[Finding]]
 """Findings by the model's name for the matrix or tensor, which a repair needs."""
@@ -152,11 +149,13 @@ class _Scanner:
     def matrices(self, names: tuple[str, ...]) -> Iterator[_Outcome]:
         scan, scan_scales = cache(_scan), cache(_scan_block_scales)  # Gate and up usually lie in the same arrays.
         for name in names:
-            matrix, is_router = self.model.matrices[name], self.model.architecture.matrices[name].kind == "router"
+            matrix = self.model.matrices[name]
+            is_router = self.model.architecture.matrices[name].kind == "router"
             scans = {source: scan_scales(source) for source in (matrix.scales.sources() if matrix.scales else ())}
             found = list(_check_scales(matrix, scans))
-            for source in matrix.bias.sources() if matrix.bias else ():
-                found += _check_dense(source, scan(source), None)
+            if matrix.bias:
+                for source in matrix.bias.sources():
+                    found += _check_dense(source, scan(source), None)
             if matrix.format.codes_per_word == 1 and name not in self.known_finite:
                 for source in matrix.codes.sources():
                     found += _check_dense(source, scan(source), "warning" if is_router else "error")
@@ -189,7 +188,8 @@ def _zero_by_design(model: Model, faults: Faults) -> list[str]:
     slots, is_inferred = model.architecture.tensors, model.architecture.family.is_inferred
     role_of = {name: re.sub(r"\d+", "", name) for name in slots if name.endswith(".weight")}
     blank = [name for name in role_of if [item.code for item in faults.get(name, ())] == ["matrix-blank"]]
-    counts, blank_counts = Counter(role_of.values()), Counter(role_of[name] for name in blank)
+    counts = Counter(role_of.values())
+    blank_counts = Counter(role_of[name] for name in blank)
     by_design = [name for name in blank if blank_counts[role_of[name]] == counts[role_of[name]]]
     is_foreign = [name for name in by_design if is_inferred or slots[name].kind == "tower"]
     return is_foreign if any(counts[role_of[name]] > 1 for name in is_foreign) else []

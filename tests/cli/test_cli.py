@@ -136,7 +136,7 @@ def test_convert_does_not_ask_for_the_reference_that_it_was_given(out):
     (note,) = (
         item for item in ckptfix.convert(GPTQ, out, reference=REFERENCE).findings if item.code == "gate-up-reading"
     )
-    assert "--reference" not in note.fix
+    assert "pass --reference" not in note.fix and note.command is None
 
 
 def test_a_bug_exits_4_without_a_traceback():

@@ -13,12 +13,12 @@ from ckptfix.engines.gpus import GENERATIONS
 from ckptfix.engines.prediction import judge, working_tp_degrees
 from ckptfix.engines.vllm.kernels import BACKENDS
 from ckptfix.engines.vllm.releases import EVERY_RELEASE
-from ckptfix.mappers import compressed_tensors, plugin_nvfp4
+from ckptfix.mappers.dialects import compressed_tensors, plugin_nvfp4
 from ckptfix.mappers.reading import read_model
 from ckptfix.storage.checkpoint import open_checkpoint
 from ckptfix.storage.locating import locate
 from ckptfix.storage.plan import headers_of
-from ckptfix.transforms.grouping import regrouped
+from ckptfix.transforms.recoding import regrouped
 from tests.engines.sources import make_source
 
 SOURCES = {

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from ckptfix.formats import definitions, layout_definitions, layouts, memory, quantize
+from ckptfix.formats import definitions, layouts, memory, quantize
 from ckptfix.formats.floats import E4M3_VALUES, from_float32, largest_magnitude, to_float32
 from ckptfix.formats.packed import Packed, decode, sum_differences
 from ckptfix.formats.schemes import Dense, Fp8, Integer, Mxfp4, Nvfp4, ceil_div
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.slots import Size, Slot
+from ckptfix.models.architecture import Size, Slot
+from ckptfix.models.model import Matrix
 from ckptfix.storage.arrays import constant
 from ckptfix.validators.difference import measure
 from tests.support import DATA
@@ -206,9 +206,9 @@ def test_each_layout_equals_its_definition_and_inverts(seed, bands, groups, orde
         random_bytes(seed, 64 * bands, 2 * groups).view(np.uint16),
     )
     tiles = layouts.to_marlin_tiles(codes)
-    np.testing.assert_array_equal(tiles, layout_definitions.marlin_tile(torch.tensor(codes).contiguous()).numpy())
+    np.testing.assert_array_equal(tiles, definitions.marlin_tile(torch.tensor(codes).contiguous()).numpy())
     np.testing.assert_array_equal(layouts.from_marlin_tiles(tiles), codes)
-    permuted = layout_definitions.marlin_permute_scales(torch.tensor(halves.view(np.int16)))
+    permuted = definitions.marlin_permute_scales(torch.tensor(halves.view(np.int16)))
     np.testing.assert_array_equal(layouts.to_marlin_scales(halves), raw(permuted))
     for values in (scales, halves):
         np.testing.assert_array_equal(layouts.from_marlin_scales(layouts.to_marlin_scales(values)), values)

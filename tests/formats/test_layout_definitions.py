@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from ckptfix.formats import layout_definitions as layouts
+from ckptfix.formats import definitions as layouts
 from tests.support import DATA
 
 RECORDED = load_file(DATA / "kernel-layouts.safetensors")

@@ -10,8 +10,8 @@ from ckptfix.formats.floats import CONTAINERS
 from ckptfix.formats.memory import unpack
 from ckptfix.formats.packed import Packed, decode, decode_plainly
 from ckptfix.formats.schemes import FP8_BY_BLOCK, FP8_BY_CHANNEL, NOISE, Dense, Format, Integer, Mxfp4, Mxfp8, Nvfp4
-from ckptfix.models.matrix import Matrix
-from ckptfix.models.slots import Size, Slot
+from ckptfix.models.architecture import Size, Slot
+from ckptfix.models.model import Matrix
 from ckptfix.storage.arrays import constant
 from ckptfix.validators.difference import measure
 

@@ -25,14 +25,14 @@ import pytest
 
 import ckptfix
 from benchmarks.checkpoints import make_checkpoint
+from ckptfix.context import Team
 from ckptfix.forward.prompts import choose_prompts
-from ckptfix.mappers import compressed_tensors
+from ckptfix.mappers.dialects import compressed_tensors
 from ckptfix.operations.loading import load
 from ckptfix.storage.arrays import constant
 from ckptfix.storage.locating import locate
 from ckptfix.storage.plan import plan_checkpoint
 from ckptfix.storage.writer import write_file
-from ckptfix.workers import Team
 from tests.gpu import cases
 from tests.gpu.bench import TOKENIZER, find_deployment, is_trained, outside_pytest
 from tests.gpu.cases import VOCABULARY

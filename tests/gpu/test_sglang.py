@@ -26,14 +26,14 @@ import pytest
 from tokenizers import Tokenizer
 
 import ckptfix
+from ckptfix.context import Team
 from ckptfix.live.connection import Connection
-from ckptfix.mappers import compressed_tensors
+from ckptfix.mappers.dialects import compressed_tensors
 from ckptfix.operations.loading import load
 from ckptfix.storage.locating import locate
 from ckptfix.storage.plan import plan_checkpoint
 from ckptfix.storage.writer import write_file
-from ckptfix.transforms.grouping import regrouped
-from ckptfix.workers import Team
+from ckptfix.transforms.recoding import regrouped
 from tests.engines.sglang import memory_cases
 from tests.gpu.bench import HERE, cosines, is_trained, outside_pytest
 from tests.gpu.clients import polling, status_of

@@ -11,9 +11,9 @@ import pytest
 
 import ckptfix
 from ckptfix.findings import EnvironmentFailure, UsageError
-from ckptfix.live import discovery
+from ckptfix.live import clients
 from ckptfix.live.connection import KEY_VARIABLES
-from ckptfix.live.distance import distance
+from ckptfix.live.expected import distance
 from tests import support
 from tests.gpu.test_probe import DEEP, SERVERS, prepare
 from tests.loopback import RECORDINGS, recording, replaying, saved_values
@@ -228,7 +228,7 @@ def test_a_faulty_checkpoint_has_no_expected_values(copy, out):
 
 
 def test_wait_rides_out_a_start(expected, monkeypatch):
-    monkeypatch.setattr(discovery, "_SECONDS_BETWEEN_TRIES", 0.01)
+    monkeypatch.setattr(clients, "_SECONDS_BETWEEN_TRIES", 0.01)
 
     def starting(request):
         """First it hangs up, then a proxy answers for it."""

@@ -6,7 +6,7 @@ import pytest
 
 import ckptfix
 from ckptfix.findings import EnvironmentFailure
-from ckptfix.live import discovery
+from ckptfix.live import clients
 from tests.loopback import recording, replaying, saved_values
 from tests.support import TRAINED_EXAMPLE, codes
 
@@ -80,6 +80,6 @@ def test_wait_lasts_until_it_has_warmed_up(expected, monkeypatch, statuses):
         assert request.path != "/generate" or not statuses
         return request.path == "/health" and statuses and request.answer(statuses.pop(), "")
 
-    monkeypatch.setattr(discovery, "_SECONDS_BETWEEN_TRIES", 0.01)
+    monkeypatch.setattr(clients, "_SECONDS_BETWEEN_TRIES", 0.01)
     statuses = list(statuses)
     assert probe(recording(RIGHT), starting, expected=expected, wait=30).ok and not statuses

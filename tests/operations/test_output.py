@@ -193,8 +193,8 @@ def test_a_current_destination_is_left_alone(copy, out):
     ]
     for report in again:
         assert report.current and (report.serve, report.steps) == (first.serve, first.steps)
-        assert [(item.message, item.remedy) for item in report.findings] == [
-            (item.message, item.remedy) for item in first.findings
+        assert [(item.message, item.how_to_fix) for item in report.findings] == [
+            (item.message, item.how_to_fix) for item in first.findings
         ]
     assert written == {path: path.stat().st_mtime_ns for path in out.iterdir()}
 

@@ -9,8 +9,6 @@ import pytest
 
 import ckptfix
 from ckptfix.operations import serve_tokens
-from ckptfix.operations.serve import run_serve
-from ckptfix.options import ServeOptions
 from tests.gpu.clients import polling, status_of
 from tests.loopback import free_port, recording, replaying, saved_values
 from tests.pretending import is_alive, wait_for
@@ -36,8 +34,7 @@ def until_probed(engine, source=GPTQ, flags=(), **options):
         if report.probe is not None:
             signal.raise_signal(signal.SIGTERM)
 
-    given = ServeOptions(source, cache=engine.cache, engine_flags=["--port", free_port(), *flags], **options)
-    return run_serve(given, announce=end_engine)
+    return engine.serve(source, engine_flags=["--port", free_port(), *flags], announce=end_engine, **options)
 
 
 @pytest.mark.parametrize("flags", ["--uds /run/vllm", "--ssl-certfile x", "--max-logprobs 5", "--max-model-len 16"])

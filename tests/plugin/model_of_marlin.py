@@ -2,7 +2,7 @@
 
 import torch
 
-from ckptfix.formats import layout_definitions as layouts
+from ckptfix.formats import definitions as layouts
 from ckptfix.plugin.description import ModuleFormat
 from ckptfix.plugin.guard import RoutingWeights, decode, expert_outputs
 from ckptfix.plugin.repack import MARLIN_FP8_SCALE_FACTOR, Quantized

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptfix.formats import layout_definitions as layouts
+from ckptfix.formats import definitions as layouts
 from ckptfix.plugin.description import Description, ModuleFormat, Swiglu
 from ckptfix.plugin.expert_share import PROJECTIONS, ExpertShare
 from ckptfix.plugin.guard import EXPERTS, KnownCase, RoutingWeights, decode, expert_outputs

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckptfix
+from ckptfix.context import available_cpus
 from ckptfix.findings import Refusal
 from ckptfix.storage import limits
 from ckptfix.storage.arrays import Shard, Stored, join_rows, pad, stack
 from ckptfix.storage.documents import parse_document
-from ckptfix.workers import available_cpus
 from tests import fuzz
 from tests.support import (
     EXAMPLE,

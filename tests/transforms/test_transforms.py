@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import ckptfix
+from ckptfix.context import Team
 from ckptfix.mappers.writing import assemble
 from ckptfix.operations.loading import load
 from ckptfix.storage.locating import locate
 from ckptfix.storage.plan import plan_checkpoint
 from ckptfix.storage.writer import write_file
-from ckptfix.workers import Team
 from tests.gptq_writer import repack_gptq
 from tests.support import (
     assert_same_model,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import save_file
 
-from ckptfix.formats.layout_definitions import cutlass_swizzle
+from ckptfix.formats.definitions import cutlass_swizzle
 from tests.support import editing_json, editing_tensors, reshard, tensors_of
 from tests.validators.victim import octets
 

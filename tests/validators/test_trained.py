@@ -10,15 +10,14 @@ import pytest
 import torch
 
 import ckptfix
-from ckptfix.context import Progress
+from ckptfix.context import Progress, Team
 from ckptfix.formats.schemes import Integer
-from ckptfix.models.matrix import Matrix
+from ckptfix.models.model import Matrix
 from ckptfix.storage.arrays import constant
 from ckptfix.transforms.requantizing import quantized_like
 from ckptfix.validators import lines
 from ckptfix.validators.difference import measure, sums_of
 from ckptfix.validators.reference import compare
-from ckptfix.workers import Team
 from tests.gptq_writer import repack_gptq
 from tests.support import (
     TRAINED,

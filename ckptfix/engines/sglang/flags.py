@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from ckptfix.engines import flags
 from ckptfix.engines.command_line import CommandLine, as_count
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.deployment import Deployment, Workaround, choosing_backend
 from ckptfix.engines.flags import EngineFlag
 from ckptfix.engines.rules import config_key
-from ckptfix.engines.workaround import Workaround, choosing_backend
 from ckptfix.storage.documents import Document
 
 RUNNER, EP_SIZE, OVERRIDES = "--moe-runner-backend", "--ep-size", "--json-model-override-args"

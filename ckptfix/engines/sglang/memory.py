@@ -1,16 +1,16 @@
-"""How SGLang divides a card: the weights and the cache get one share of it, and the cache is what the weights leave."""
+"""How SGLang divides a GPU: the weights and the cache get one share of it, and the cache is what the weights leave."""
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
-from ckptfix.engines.case import Case
+from ckptfix.engines.deployment import Workaround, setting
 from ckptfix.engines.gpus import GIB, MIB
 from ckptfix.engines.memory import Memory, Shortage, bytes_of_a_weight, expert_bytes
+from ckptfix.engines.rules import Case
 from ckptfix.engines.settings import EngineSettings
 from ckptfix.engines.sglang.flags import attention_backends
 from ckptfix.engines.sglang.runners import CUTLASS, FLASHINFER_MXFP4, MARLIN_RUNNER, TRITON, TRTLLM
-from ckptfix.engines.workaround import Workaround, setting
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.schemes import ceil_div, round_up
 from ckptfix.storage.documents import texts
@@ -38,7 +38,7 @@ _PADDING = {
 }
 """For each format and runner, the multiples to which a rank's intermediate size and the experts' width are padded."""
 _STEPS = ((20, 2048, 8, 8), (60, 4096, 128, 160), (160, 8192, 256, 512))
-"""Below each size of card in GiB: the tokens of a prefill step, and the largest batch under TP 4 and from there on."""
+"""Below each size of GPU in GiB: the tokens of a prefill step, and the largest batch under TP 4 and from there on."""
 _LARGEST_STEP = (16384, 512, 512)
 _PREFILL_GRAPHS = {2048: 42, 4096: 50, 8192: 58, 16384: 74}
 _SMALL_BATCH = {"--chunked-prefill-size": 2048, "--max-running-requests": 32}
@@ -57,7 +57,8 @@ def held_bytes(case: Case) -> float:
     if (case.format, case.kernel) == ("mxfp4", TRITON):
         size = 2
     inner_multiple, width_multiple = _PADDING.get((case.format, case.kernel or ""), (1, 1))
-    inner, width = ceil_div(case.traits.rows, case.ranks), case.traits.columns
+    inner = ceil_div(case.traits.rows, case.ranks)
+    width = case.traits.columns
     weights = len(case.matrices) * round_up(inner, inner_multiple) * round_up(width, width_multiple)
     return expert_bytes(case, weights, size)
 
@@ -71,7 +72,8 @@ def _captures_graphs(settings: EngineSettings, phase: str) -> bool:
 
 def _working_bytes(settings: EngineSettings) -> int:
     """What SGLang expects to need for activations and CUDA graphs."""
-    card, tp = settings.deployment.card.memory or 0, settings.deployment.tp
+    card = settings.deployment.card.memory or 0
+    tp = settings.deployment.tp
     tokens, narrow, wide = next((step[1:] for step in _STEPS if card < step[0] * GIB), _LARGEST_STEP)
     tokens = max(settings.count("--chunked-prefill-size") or tokens, 2048)
     batch = settings.count("--max-running-requests") or (narrow if tp < 4 else wide)
@@ -110,7 +112,7 @@ class SglangBudget:
 
     @property
     def share(self) -> float:
-        """On a large card, SGLang by itself leaves at least 10 GiB for its work."""
+        """On a large GPU, SGLang by itself leaves at least 10 GiB for its work."""
         least = 10 * GIB if self.card_bytes > 60 * GIB else 0
         return self.settings.fraction(SHARE) or self._share_beside(max(_working_bytes(self.settings), least))
 
@@ -156,7 +158,7 @@ class SglangBudget:
     def flags_to_fit(self) -> Workaround | None:
         """Return the flags that leave room for a useful context, or None where the weights leave none.
 
-        A share of the card that the user set may be all that is theirs.
+        A share of the GPU that the user set may be all that is theirs.
         """
         if self._holds(_USEFUL_CONTEXT):
             return Workaround()
@@ -170,7 +172,8 @@ class SglangBudget:
 
     def shortages(self, ignored: Container[str]) -> Iterator[tuple[Finding, Workaround]]:
         """Yield what does not fit. SGLang starts with a cache shorter than its context, so that needs no flag."""
-        pools, smaller = self, self.flags_to_fit()
+        pools = self
+        smaller = self.flags_to_fit()
         if smaller and smaller.flags:
             detail = f"SGLang's own {SHARE}, {self.share}, leaves {format_memory(self.cache_bytes)} for the cache."
             item = _STATIC.avoided_by(smaller, detail, self.settings.deployment)

@@ -1,10 +1,9 @@
 """The MoE runner that each format gets, given the one that the server was told or has chosen for the family."""
 
-from ckptfix.engines.case import Case
-from ckptfix.engines.rules import Rule, config_key
+from ckptfix.engines.deployment import dropping
+from ckptfix.engines.rules import Case, Rule, config_key
 from ckptfix.engines.sglang.flags import AT_RUNNER, on_runner
 from ckptfix.engines.sglang.methods import MIXED
-from ckptfix.engines.workaround import dropping
 from ckptfix.remedies import by_converting
 
 TRITON, MARLIN_RUNNER = "triton", "marlin"

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from ckptfix.engines.case import Case
-from ckptfix.engines.rules import Rule, config_key
+from ckptfix.engines.deployment import Workaround, dropping, setting
+from ckptfix.engines.rules import Case, Rule, config_key
 from ckptfix.engines.sglang.flags import attention_backends, attention_replicas, refused_flags
 from ckptfix.engines.sglang.memory import STATES_OF_A_REQUEST
-from ckptfix.engines.workaround import Workaround, dropping, setting
 
 ALLOWS_LONG_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
-_AT_CACHE, _AT_QUANTIZATION = config_key("--kv-cache-dtype"), config_key("--quantization")
+_AT_CACHE = config_key("--kv-cache-dtype")
+_AT_QUANTIZATION = config_key("--quantization")
 _JUDGED_CACHES = (None, "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 _CACHES_OF_VLLM = {"fp8": "fp8_e4m3", "float16": "auto"}
 _OTHER_NAMES = {"gptq": ("gptq_marlin",), "awq": ("awq_marlin",)}

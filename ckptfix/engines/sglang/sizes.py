@@ -2,9 +2,8 @@
 
 from math import lcm
 
-from ckptfix.engines.case import Case
 from ckptfix.engines.requirements import MARLIN
-from ckptfix.engines.rules import PADDABLE, Rule, config_key, size_key
+from ckptfix.engines.rules import PADDABLE, Case, Rule, config_key, size_key
 from ckptfix.engines.sglang.flags import EP_SIZE, MEASURED, attention_replicas
 from ckptfix.engines.sglang.runners import MARLIN_RUNNER, TRTLLM
 from ckptfix.remedies import by_converting

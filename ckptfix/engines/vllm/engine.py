@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping
 from math import lcm
 
 from ckptfix.engines import flags
-from ckptfix.engines.case import Case
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.engine import HOLD_MODULE, CheckpointTraits, Engine, Profile, Suspect
 from ckptfix.engines.memory import Budget, weight_bytes
 from ckptfix.engines.requirements import HUMMING, MARLIN, NVFP4_GROUP, Requirements
-from ckptfix.engines.rules import Rule
+from ckptfix.engines.rules import Case, Rule
 from ckptfix.engines.settings import EngineSettings
 from ckptfix.engines.vllm import formats, kernels, linear_kernels, loading, settings, sizes
 from ckptfix.engines.vllm.flags import CHOSEN_BY_VLLM, COMMAND_LINE

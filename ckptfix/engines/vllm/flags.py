@@ -1,8 +1,8 @@
 """The flags of `vllm serve`."""
 
 from ckptfix.engines.command_line import CommandLine, as_count
+from ckptfix.engines.deployment import Workaround, choosing_backend
 from ckptfix.engines.rules import config_key
-from ckptfix.engines.workaround import Workaround, choosing_backend
 
 _SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 

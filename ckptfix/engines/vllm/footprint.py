@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from math import prod
 
 from ckptfix.engines import flags
-from ckptfix.engines.case import Case
 from ckptfix.engines.memory import bytes_of_a_weight, expert_bytes
+from ckptfix.engines.rules import Case
 from ckptfix.engines.settings import EngineSettings
 from ckptfix.engines.vllm.linear_kernels import runs_on_humming
 from ckptfix.formats.schemes import ceil_div, round_up
@@ -29,7 +29,8 @@ def _tiled(rows: int, columns: int) -> int:
 
 def _weights_of_an_expert(case: Case, projections: int) -> int:
     """Count one rank's part of one expert. All its projections but the last are fused into one matrix."""
-    inner, width = ceil_div(case.traits.rows, case.ranks), case.traits.columns
+    inner = ceil_div(case.traits.rows, case.ranks)
+    width = case.traits.columns
     if case.kernel == "humming":
         return _tiled((projections - 1) * inner, width) + _tiled(width, inner)
     padding = _MXFP4_PADDING if case.format == "mxfp4" else _PADDING
@@ -65,16 +66,15 @@ class CacheLayout:
     @classmethod
     def of(cls, settings: EngineSettings, batch_tokens: int) -> CacheLayout:
         architecture = settings.model.architecture
-        attentions, mixers = settings.sublayers("attention"), settings.sublayers("mamba")
+        attentions = settings.sublayers("attention")
+        mixers = settings.sublayers("mamba")
         window = architecture.settings["sliding_window"] if settings.loader.slides_every_other_layer else 0
         sliding = ceil_div(len(attentions), 2) if window else 0
         full, sliding, mamba = (ceil_div(n, settings.stages) for n in (len(attentions) - sliding, sliding, len(mixers)))
         counts = [count for count in (full, sliding, mamba) if count] or [1]
         group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
-        token, state = (
-            max(map(settings.token_bytes, attentions), default=1),
-            max(map(settings.state_bytes, mixers), default=0),
-        )
+        token = max(map(settings.token_bytes, attentions), default=1)
+        state = max(map(settings.state_bytes, mixers), default=0)
         caches_prefixes = flags.value_of(settings.deployment.engine_flags, "--enable-prefix-caching") != flags.OFF
         # A block of attention grows until it is as large as one state.
         block_tokens = round_up(max(1, ceil_div(state, token)), _BLOCK_TOKENS)

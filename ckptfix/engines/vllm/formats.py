@@ -3,9 +3,8 @@
 Each release's own loader was run on a CPU to find these. No kernel was.
 """
 
-from ckptfix.engines.case import Case
 from ckptfix.engines.requirements import MARLIN
-from ckptfix.engines.rules import Rule, config_key, stored
+from ckptfix.engines.rules import Case, Rule, config_key, stored
 from ckptfix.engines.vllm.releases import FIRST_TO_PAD_SHARES, UPGRADE, before
 from ckptfix.formats.schemes import FP8_BY_BLOCK
 

@@ -6,10 +6,9 @@ The tables record what each release's own selection code answers for each GPU.
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
-from ckptfix.engines.case import Case
 from ckptfix.engines.gpus import GENERATIONS
 from ckptfix.engines.requirements import MARLIN
-from ckptfix.engines.rules import Rule, stored
+from ckptfix.engines.rules import Case, Rule, stored
 from ckptfix.engines.vllm.flags import AT_BACKEND, on_backend
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, TRTLLM_WIDTH, before, since
 from ckptfix.remedies import by_converting
@@ -171,7 +170,8 @@ def _heeds_request(case: Case, scheme: str) -> bool:
 
 def choose_kernel(case: Case) -> str | None:
     """Return the experts' kernel, or None where vLLM would find none, or not the one asked for."""
-    scheme, wanted = _scheme(case), case.deployment.moe_backend
+    scheme = _scheme(case)
+    wanted = case.deployment.moe_backend
     kernels = [kernel for kernel in KERNELS[scheme] if kernel.fits(case)]
     if wanted and _heeds_request(case, scheme):
         return wanted if wanted not in BACKENDS or any(kernel.backend == wanted for kernel in kernels) else None

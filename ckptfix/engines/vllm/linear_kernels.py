@@ -1,9 +1,8 @@
 """Which kernel runs a quantized linear layer, where that decides whether it serves, and the faults of those kernels."""
 
-from ckptfix.engines.case import Case
+from ckptfix.engines.deployment import Workaround
 from ckptfix.engines.requirements import MARLIN
-from ckptfix.engines.rules import Rule
-from ckptfix.engines.workaround import Workaround
+from ckptfix.engines.rules import Case, Rule
 from ckptfix.remedies import by_converting
 
 DISABLED_KERNELS = "VLLM_DISABLED_KERNELS"

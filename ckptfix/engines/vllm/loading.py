@@ -2,9 +2,8 @@
 
 from fnmatch import fnmatchcase
 
-from ckptfix.engines.case import Case
 from ckptfix.engines.requirements import NVFP4_GROUP
-from ckptfix.engines.rules import AT_METHOD, Rule, config_key, stored
+from ckptfix.engines.rules import AT_METHOD, Case, Rule, config_key, stored
 from ckptfix.engines.vllm.flags import on_backend
 from ckptfix.engines.vllm.kernels import quantizes_activations
 from ckptfix.engines.vllm.releases import FIRST_WITH_PLUGIN, FIRST_WITH_QUANTIZED_LM_HEAD, UPGRADE, before, since
@@ -20,7 +19,8 @@ def _borrows_shared_label(case: Case) -> bool:
     if not (case.experts and case.algorithm == "MIXED_PRECISION") or case.quantized:
         return False
     config = case.model.quantization_config
-    excluded, listed = texts(config.get("ignore", config.get("exclude_modules"))), section(config, "quantized_layers")
+    excluded = texts(config.get("ignore", config.get("exclude_modules")))
+    listed = section(config, "quantized_layers")
     return any(
         any(name.startswith(expert_group.removesuffix("experts")) for name in listed)
         and not any(entry in expert_group or fnmatchcase(expert_group, entry) for entry in excluded)

@@ -1,15 +1,15 @@
-"""How vLLM divides a card among the weights, its own work and the cache, and the flags that make them fit."""
+"""How vLLM divides a GPU among the weights, its own work and the cache, and the flags that make them fit."""
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
 from ckptfix.engines import flags
+from ckptfix.engines.deployment import Workaround, setting
 from ckptfix.engines.gpus import GIB, MIB
 from ckptfix.engines.memory import Memory, Shortage
 from ckptfix.engines.settings import EngineSettings
 from ckptfix.engines.vllm.flags import CHOSEN_BY_VLLM
 from ckptfix.engines.vllm.footprint import CacheLayout
-from ckptfix.engines.workaround import Workaround, setting
 from ckptfix.findings import Finding
 from ckptfix.units import format_memory
 
@@ -31,7 +31,7 @@ _FIRST_WITH_LARGEST_BATCH = 28
 _FIRST_TO_MEASURE_CACHE = 34
 # docs/memory.md has the measurements that these were set by.
 _DRIVER_BYTES = 600 * MIB
-"""CUDA's total for a card is this much less than nvidia-smi's."""
+"""CUDA's total for a GPU is this much less than nvidia-smi's."""
 _CUDA_CONTEXT_BYTES = 700 * MIB
 _LIBRARY_BYTES = 300 * MIB
 _COLLECTIVE_BYTES = 1 * GIB
@@ -73,7 +73,7 @@ class VllmBudget:
         return asked or (1.0 if self.measures_cache else _DEFAULT_UTILIZATION)
 
     def _default_batch(self) -> tuple[int, int]:
-        """The tokens and the requests of one step, which vLLM chooses by the card."""
+        """The tokens and the requests of one step, which vLLM chooses by the GPU."""
         card = self.settings.deployment.card
         if (card.memory or 0) >= 160 * GIB and self.settings.release >= _FIRST_WITH_LARGEST_BATCH:
             return 16384, 1024
@@ -107,7 +107,8 @@ class VllmBudget:
     def _peak_bytes(self) -> int:
         """What a full step needs while it runs: first for activations and Mamba's new states, then for sampling."""
         architecture = self.settings.model.architecture
-        hidden, inner = architecture.sizes["hidden"], architecture.sizes.get("intermediate", 0)
+        hidden = architecture.sizes["hidden"]
+        inner = architecture.sizes.get("intermediate", 0)
         routed = int(architecture.settings["num_experts_per_tok"] or 0) * (hidden + 2 * inner) if inner else 0
         activations = self.batch_tokens * max(routed, 8 * hidden) * self.settings.value_bytes
         states = round(self.batch_requests * self.layout.state_bytes * _COPIES_OF_A_STATE)
@@ -115,7 +116,7 @@ class VllmBudget:
 
     @property
     def granted_bytes(self) -> int:
-        """The part of the card that vLLM allows itself. A cache of a given size may take all of it."""
+        """The part of the GPU that vLLM allows itself. A cache of a given size may take all of it."""
         share = 1 if self.settings.count("--kv-cache-memory-bytes") else self.utilization
         return max(0, round((self.card_bytes - _DRIVER_BYTES) * share))
 
@@ -125,7 +126,7 @@ class VllmBudget:
         kept, peak = self._kept_bytes, self._peak_bytes
         if not self.measures_cache:
             return kept + peak
-        # It then leaves a margin of the whole card free, unless its share of the card leaves more than that anyway.
+        # It then leaves a margin of the whole GPU free, unless its share of the GPU leaves more than that anyway.
         unused = self.card_bytes - _DRIVER_BYTES - self.granted_bytes
         margin = max(0, _CUDA_CONTEXT_BYTES + max(GIB, 3 * peak // 4) - unused)
         return kept + round(peak * _RESERVED_FOR_A_PEAK) + margin
@@ -151,7 +152,7 @@ class VllmBudget:
         return self.layout.request_bytes(min(tokens, self.settings.context_length)) <= cache_bytes
 
     def _smaller_flags(self) -> Iterator[Workaround]:
-        """From the least change to the greatest. A share of the card that the user set may be all that is theirs."""
+        """From the least change to the greatest. A share of the GPU that the user set may be all that is theirs."""
         yield Workaround()
         now = {"--max-num-seqs": self.batch_requests, "--max-num-batched-tokens": self.batch_tokens}
         smaller = Workaround({name: str(size) for name, size in _SMALL_BATCH.items() if size < now[name]})

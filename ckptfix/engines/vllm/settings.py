@@ -1,12 +1,10 @@
 """Faults in the flags of `vllm serve`, and in the settings that it takes from the config."""
 
-from ckptfix.engines.case import Case
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.deployment import Deployment, Workaround, dropping, setting
 from ckptfix.engines.gpus import AMD
-from ckptfix.engines.rules import AT_METHOD, Rule, config_key
+from ckptfix.engines.rules import AT_METHOD, Case, Rule, config_key
 from ckptfix.engines.settings import Loader
 from ckptfix.engines.vllm.releases import TRTLLM_WIDTH
-from ckptfix.engines.workaround import Workaround, dropping, setting
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.remedies import by_converting
 

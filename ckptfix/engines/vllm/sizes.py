@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from math import lcm
 
-from ckptfix.engines.case import Case
 from ckptfix.engines.requirements import HUMMING, MARLIN
-from ckptfix.engines.rules import PADDABLE, Rule, config_key, size_key, stored
+from ckptfix.engines.rules import PADDABLE, Case, Rule, config_key, size_key, stored
 from ckptfix.engines.vllm.linear_kernels import fits_machete
 from ckptfix.engines.vllm.releases import FIRST_TO_PAD_SHARES, before, since
 from ckptfix.remedies import by_converting

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from math import isclose, log
 
-from ckptfix.models.architecture import Architecture, Family, NativeLayout
-from ckptfix.models.slots import Size, Slot
+from ckptfix.models.architecture import Architecture, Family, NativeLayout, Size, Slot
 from ckptfix.storage import limits
 from ckptfix.storage.arrays import Array, stack
 from ckptfix.storage.documents import Document, section, whole_number
@@ -25,11 +24,13 @@ def _check_settings(architecture: Architecture) -> None:
 
 
 def _add_tensors(architecture: Architecture) -> None:
-    hidden, experts = architecture.size("hidden"), architecture.number("num_local_experts")
+    hidden = architecture.size("hidden")
+    experts = architecture.number("num_local_experts")
     architecture.number("num_experts_per_tok", architecture.number("experts_per_token", min(4, experts)), most=experts)
     for index in range(architecture.number("num_hidden_layers", most=limits.LAYERS)):
         layer = f"model.layers.{index}"
-        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        attention = f"{layer}.self_attn"
+        mlp = f"{layer}.mlp"
         architecture.add_sublayer(layer, attention, "attention", norm=f"{layer}.input_layernorm")
         architecture.add_attention(layer, attention, bias=architecture.flag("attention_bias", True))
         architecture.add_tensor(layer, f"{attention}.sinks", "other", Size(architecture.number("num_attention_heads")))

@@ -2,9 +2,17 @@
 
 import re
 
-from ckptfix.models.architecture import Architecture, Family, MtpLayout, invalid_setting
-from ckptfix.models.slots import Axis, Kind, Size, Slot
-from ckptfix.models.wrapper import WrapperLayout
+from ckptfix.models.architecture import (
+    Architecture,
+    Axis,
+    Family,
+    Kind,
+    MtpLayout,
+    Size,
+    Slot,
+    WrapperLayout,
+    invalid_setting,
+)
 from ckptfix.storage import limits
 from ckptfix.storage.documents import Document
 
@@ -43,7 +51,8 @@ def _mixers(config: Document, mtp: bool = False) -> list[str]:
         key = f"{prefix}hybrid_override_pattern"
     pattern = config.get(key) or ("*E" if mtp else None)
     if blocks := _blocks(config, mtp):
-        key, pattern = f"{prefix}block_configs", [block.get("block_type") for block in blocks]
+        key = f"{prefix}block_configs"
+        pattern = [block.get("block_type") for block in blocks]
     if not isinstance(pattern, str | list):
         raise invalid_setting(key, pattern, "the kind of each layer")
     limits.enforce(len(pattern), limits.LAYERS, "layers", "config.json")
@@ -53,8 +62,11 @@ def _mixers(config: Document, mtp: bool = False) -> list[str]:
 
 
 def _add_mamba(architecture: Architecture, layer: str) -> None:
-    mixer, hidden, heads = f"{layer}.mixer", architecture.size("hidden"), architecture.number("mamba_num_heads")
-    inner, bias = heads * architecture.number("mamba_head_dim"), architecture.flag("use_bias", False)
+    mixer = f"{layer}.mixer"
+    hidden = architecture.size("hidden")
+    heads = architecture.number("mamba_num_heads")
+    inner = heads * architecture.number("mamba_head_dim")
+    bias = architecture.flag("use_bias", False)
     convolved = inner + 2 * architecture.number("n_groups", 8) * architecture.number("ssm_state_size", 128)
     architecture.add_matrix(layer, f"{mixer}.in_proj", "mamba", Size(inner + convolved + heads), hidden, bias)
     architecture.add_matrix(layer, f"{mixer}.out_proj", "mamba", hidden, Size(inner), bias)
@@ -67,13 +79,16 @@ def _add_mamba(architecture: Architecture, layer: str) -> None:
 
 
 def _add_projections(architecture: Architecture, layer: str, names: tuple[str, str], kind: Kind, inner: Size) -> None:
-    hidden, bias = architecture.size("hidden"), architecture.flag("mlp_bias", False)
+    hidden = architecture.size("hidden")
+    bias = architecture.flag("mlp_bias", False)
     architecture.add_matrix(layer, f"{layer}.mixer.{names[0]}", kind, inner, hidden, bias)
     architecture.add_matrix(layer, f"{layer}.mixer.{names[1]}", kind, hidden, inner, bias)
 
 
 def _add_moe(architecture: Architecture, layer: str) -> None:
-    mixer, experts, width = f"{layer}.mixer", architecture.number("n_routed_experts"), architecture.size("hidden")
+    mixer = f"{layer}.mixer"
+    experts = architecture.number("n_routed_experts")
+    width = architecture.size("hidden")
     architecture.number("num_experts_per_tok", 1, most=experts)
     architecture.number("topk_group", 1, most=architecture.number("n_group", 1, most=experts))
     architecture.require_positive("routed_scaling_factor")
@@ -121,7 +136,8 @@ def _add_layer(architecture: Architecture, layer: str, mixer: str, own_settings:
 
 
 def _add_mtp_step(architecture: Architecture, step: int) -> None:
-    hidden, kinds = architecture.size("hidden"), _mixers(architecture.config, mtp=True)
+    hidden = architecture.size("hidden")
+    kinds = _mixers(architecture.config, mtp=True)
     layers = [f"mtp.layers.{step * len(kinds) + index}" for index in range(len(kinds))]
     limits.enforce((step + 1) * len(kinds), limits.LAYERS, "MTP layers", "config.json")
     for layer, mixer, own in zip(layers, kinds, _own_settings(architecture.config, kinds, mtp=True), strict=True):

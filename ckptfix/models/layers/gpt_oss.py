@@ -60,7 +60,8 @@ class GptOssLayers:
     def activation(self, experts: Any) -> Callable[[torch.Tensor], torch.Tensor]:
         # Older releases fix both, whatever the config says. A null limit is no clamp.
         limit = self.settings["swiglu_limit"]
-        experts.alpha, experts.limit = float(self.settings["swiglu_alpha"]), math.inf if limit is None else float(limit)
+        experts.alpha = float(self.settings["swiglu_alpha"])
+        experts.limit = math.inf if limit is None else float(limit)
         activation: Callable[[torch.Tensor], torch.Tensor] = experts._apply_gate
         return activation
 

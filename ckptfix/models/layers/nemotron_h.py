@@ -39,7 +39,8 @@ def mamba_chunks_agree() -> bool:
     sizes = {"hidden_size": 16, "mamba_num_heads": 4, "mamba_head_dim": 4, "ssm_state_size": 4, "n_groups": 2}
     config = nemotron_h.NemotronHConfig(hybrid_override_pattern="M", use_mamba_kernels=False, **sizes)
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-        whole, chunked = _mamba(config, 16).eval(), _mamba(config, 4).eval()
+        whole = _mamba(config, 16).eval()
+        chunked = _mamba(config, 4).eval()
         generator = torch.Generator().manual_seed(0)
         for parameter in whole.parameters():
             parameter.normal_(0, 0.5, generator=generator)
@@ -99,7 +100,8 @@ class NemotronHLayers:
         return nemotron_h.NemotronHRMSNorm(self.config.hidden_size, eps=self.config.layer_norm_epsilon)
 
     def module(self, index: int, longest: int) -> tuple[Any, Call]:
-        sublayer, settings = self.architecture.sublayers[index], self._settings_of(index)
+        sublayer = self.architecture.sublayers[index]
+        settings = self._settings_of(index)
         layer = self.architecture.for_layer(sublayer.name.removesuffix(".mixer"))
         config = self.config if layer is self.architecture else _config(layer, settings)
         if sublayer.kind == "mamba":

@@ -1,7 +1,6 @@
 """Qwen3-MoE: attention with a norm on queries and keys, then gated experts that are stored one by one."""
 
-from ckptfix.models.architecture import Architecture, Family
-from ckptfix.models.slots import Size, Slot
+from ckptfix.models.architecture import Architecture, Family, Size, Slot
 from ckptfix.storage import limits
 
 

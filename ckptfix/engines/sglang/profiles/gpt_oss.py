@@ -1,15 +1,13 @@
 """gpt-oss in SGLang, whose loader knows bf16 and OpenAI's MXFP4, and drops every other key in silence."""
 
 from ckptfix.codes.entry import CONVERT
-from ckptfix.engines.case import Case
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.deployment import Deployment, dropping, setting
 from ckptfix.engines.engine import CheckpointTraits, Profile, Suspect
-from ckptfix.engines.rules import AT_METHOD, Rule, config_key, stored
+from ckptfix.engines.rules import AT_METHOD, Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
 from ckptfix.engines.sglang.flags import EP_SIZE, MEASURED, attention_backends, config_dtype, on_runner
 from ckptfix.engines.sglang.runners import CUTLASS, FLASHINFER_MXFP4, MARLIN_RUNNER, TRITON, TRTLLM
 from ckptfix.engines.sglang.settings import on_triton_attention, parser_rule
-from ckptfix.engines.workaround import dropping, setting
 from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, has_usual_attention_factor
 from ckptfix.models.model import Model
 from ckptfix.remedies import by_converting

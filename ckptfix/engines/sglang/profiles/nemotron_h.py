@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 
 from ckptfix.codes.entry import CONVERT
-from ckptfix.engines.case import Case
 from ckptfix.engines.engine import Profile
 from ckptfix.engines.modules import module_classes
-from ckptfix.engines.rules import Rule, config_key, stored
+from ckptfix.engines.rules import Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
-from ckptfix.engines.sglang.exclusions import misses_dense_experts, misses_in_compressed_tensors
 from ckptfix.engines.sglang.flags import MEASURED
-from ckptfix.engines.sglang.methods import MIXED, has_nvfp4
+from ckptfix.engines.sglang.methods import MIXED, has_nvfp4, misses_dense_experts, misses_in_compressed_tensors
 from ckptfix.engines.sglang.runners import CUTLASS, MARLIN_RUNNER, TRTLLM
 from ckptfix.engines.sglang.settings import parser_rule
 from ckptfix.engines.sglang.sizes import runs_fp8_on_marlin
@@ -38,13 +36,15 @@ def _unread_groups(case: Case) -> Document:
     """The layers are built from mamba_n_groups, and their cache from n_groups, which has no default."""
     if case.traits.role != "in_proj":
         return {}
-    groups, read = case.model.architecture.number("n_groups", _DEFAULT_GROUPS), {"mamba_n_groups": _DEFAULT_GROUPS}
+    groups = case.model.architecture.number("n_groups", _DEFAULT_GROUPS)
+    read = {"mamba_n_groups": _DEFAULT_GROUPS}
     return {key: groups for key in ("mamba_n_groups", "n_groups") if (read | case.settings.config).get(key) != groups}
 
 
 def _unread_layer_sizes(case: Case) -> list[str]:
     """An intermediate_size for each MLP is read from a list, but not from block_configs."""
-    config, blocks = case.model.config, case.model.architecture.layer_settings.values()
+    config = case.model.config
+    blocks = case.model.architecture.layer_settings.values()
     keys = {"mamba": MAMBA_SIZE_KEYS, "mlp": ("intermediate_size",)}.get(case.traits.kind, ())
     return [
         key

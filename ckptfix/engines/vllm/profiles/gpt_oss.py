@@ -1,15 +1,13 @@
 """gpt-oss in vLLM, whose loader for it maps a fixed list of keys, and whose kernels often lack its biases."""
 
 from ckptfix.codes.entry import CONVERT
-from ckptfix.engines.case import Case
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.deployment import Deployment, setting
 from ckptfix.engines.engine import CheckpointTraits, Profile, Suspect
-from ckptfix.engines.rules import AT_METHOD, Rule, config_key, stored
+from ckptfix.engines.rules import AT_METHOD, Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
 from ckptfix.engines.vllm.flags import AT_BACKEND, on_backend
 from ckptfix.engines.vllm.kernels import is_padded_by_trtllm
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, TRTLLM_WIDTH, UPGRADE, before, since
-from ckptfix.engines.workaround import setting
 from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, SWIGLU_LIMIT, has_usual_attention_factor
 from ckptfix.models.model import PLUGIN_DIALECTS
 from ckptfix.remedies import Remedy, by_converting

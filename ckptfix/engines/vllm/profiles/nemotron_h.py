@@ -2,15 +2,13 @@
 
 from importlib import metadata
 
-from ckptfix.engines.case import Case
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.deployment import Deployment, setting
 from ckptfix.engines.engine import CheckpointTraits, Profile, Suspect
-from ckptfix.engines.rules import Rule, config_key, stored
+from ckptfix.engines.rules import Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
 from ckptfix.engines.vllm.flags import AT_BACKEND, on_backend
 from ckptfix.engines.vllm.kernels import is_padded_by_trtllm
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, TRTLLM_WIDTH, before
-from ckptfix.engines.workaround import setting
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.families.nemotron_h import FAMILY, MAMBA_SIZE_KEYS
 from ckptfix.models.model import PLUGIN_DIALECTS
@@ -45,7 +43,8 @@ def _lacks_remote_code(case: Case) -> bool:
 
 
 def _own_mamba_sizes(case: Case) -> list[str]:
-    config, layers = case.model.config, case.model.architecture.layer_settings.values()
+    config = case.model.config
+    layers = case.model.architecture.layer_settings.values()
     return [key for key in MAMBA_SIZE_KEYS if any(own.get(key, config.get(key)) != config.get(key) for own in layers)]
 
 

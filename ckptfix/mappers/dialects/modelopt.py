@@ -1,0 +1,441 @@
+"""ModelOpt's export: linear layers as [out, in], stacked experts as [E, in, out], and two quantization configs."""
+
+import re
+from collections.abc import Container
+from dataclasses import replace
+from fnmatch import translate
+from typing import Any
+
+import numpy as np
+
+from ckptfix.findings import Finding, finding
+from ckptfix.formats.floats import FLOATS
+from ckptfix.formats.memory import pack
+from ckptfix.formats.schemes import FP8_BY_BLOCK, FP8_BY_CHANNEL, Format, Fp8, Integer, Mxfp4, Mxfp8, Nvfp4
+from ckptfix.mappers.dialects import dense
+from ckptfix.mappers.fused import (
+    Experts,
+    Projection,
+    expert_scalars,
+    fused_experts,
+    prefixed,
+    present,
+    projections,
+    read_fused,
+    stacked,
+)
+from ckptfix.mappers.labels import DENSE, Declaration, Label, Schema, any_value, kv_cache_format
+from ckptfix.mappers.linears import grid_of, read_fp8, read_signed, stored_scales, with_scales
+from ckptfix.mappers.reader import Dialect, Reader, unsupported
+from ckptfix.mappers.writing import assemble, quantized_modules
+from ckptfix.models.architecture import ExpertGroup, Slot
+from ckptfix.models.model import Matrix, Model
+from ckptfix.storage.arrays import Array, Computed, Shape, relabelled
+from ckptfix.storage.checkpoint import CONFIG, Checkpoint
+from ckptfix.storage.documents import Document, section, texts, whole_number
+
+SIDE_FILE = "hf_quant_config.json"
+_MIXED = "MIXED_PRECISION"
+_ALGORITHMS = {
+    "NVFP4": Label("nvfp4", 16, input_scale=True),
+    "NVFP4_AWQ": Label("nvfp4", 16, input_scale=True),
+    "W4A16_NVFP4": Label("nvfp4", 16, input_scale=False),
+    "W4A8_NVFP4_FP8": Label("nvfp4", 32, input_scale=True, input_format="fp8"),
+    "MXFP4": Label("mxfp4", input_format="mxfp4"),
+    "W4A16_MXFP4": Label("mxfp4"),
+    "W4A8_MXFP4_FP8": Label("mxfp4", input_scale=True, input_format="fp8"),
+    "FP8": Label("fp8", input_scale=True, fp8=Fp8()),
+    "FP8_PER_CHANNEL_PER_TOKEN": Label("fp8", input_scale=False, input_format="fp8", fp8=FP8_BY_CHANNEL),
+    "FP8_PB_WO": Label("fp8", input_scale=False, fp8=FP8_BY_BLOCK),
+    "MXFP8": Label("mxfp8", input_scale=False, input_format="mxfp8"),
+    "W8A16": Label("int8", input_scale=False),
+    "W8A8_SQ_PER_CHANNEL": Label("int8", input_scale=True),
+    "W4A16_AWQ": Label("int4", 128, input_scale=False),
+    "W4A8_AWQ": Label("int4", 128, input_scale=True, input_format="fp8"),
+}
+GROUP_SIZES = (16, 32)
+_NVFP4 = {size: Nvfp4(size) for size in GROUP_SIZES}
+
+
+def _is_known(algorithm: Any) -> bool:
+    return str(algorithm).upper() in (*_ALGORITHMS, _MIXED, "NONE")
+
+
+_MODULE_SETTINGS: Schema = {"quant_algo": _is_known, **any_value("group_size pre_quant_scale")}
+_FLAT_SETTINGS: Schema = {
+    **_MODULE_SETTINGS,
+    **any_value("quant_method quant_library producer ignore exclude_modules config_groups"),
+    **any_value("kv_cache_quant_algo kv_cache_scheme kv_cache_quantized_layers kv_cache_deployment_supported"),
+    "quantized_layers": {"*": _MODULE_SETTINGS},
+}
+SETTINGS: Schema = {**_FLAT_SETTINGS, "quantization": _FLAT_SETTINGS}
+_FP8_VALUES = {"dynamic": False, "num_bits": 8, "type": "float"}
+
+
+def settings_by_file(checkpoint: Checkpoint) -> dict[str, Document]:
+    """Return ModelOpt's settings from each file that has them, in the flat form or the nested one."""
+    own = section(checkpoint.config, "quantization_config")
+    is_modelopt = str(own.get("quant_method", "modelopt")).startswith("modelopt")
+    documents = {CONFIG: own if is_modelopt else {}, SIDE_FILE: checkpoint.documents.get(SIDE_FILE, {})}
+    flat = {file: section(document, "quantization") or document for file, document in documents.items()}
+    return {file: settings for file, settings in flat.items() if "quant_algo" in settings}
+
+
+def _label_of(settings: Document) -> Label:
+    label = _ALGORITHMS.get(str(settings.get("quant_algo")).upper(), DENSE)
+    groups = [section(group) for group in section(settings, "config_groups").values()]
+    sizes = [settings.get("group_size"), *(section(group, "weights").get("group_size") for group in groups)]
+    size = next((size for size in map(whole_number, sizes) if size and size > 0), None)
+    if size and label.fp8 == FP8_BY_BLOCK:
+        return label._replace(fp8=Fp8("block", size, size))
+    return label._replace(group_size=size) if size and label.group_size else label
+
+
+def _module_labels(settings: Document) -> dict[str, Label]:
+    labels = {}
+    last_entry = None
+    label = DENSE
+    for name, entry in section(settings, "quantized_layers").items():
+        if entry != last_entry:  # Thousands in a row say the same.
+            last_entry = entry
+            label = _label_of(section(entry))
+        labels[name] = label
+    for name, label in list(labels.items()):
+        if ".experts." in name:
+            labels.setdefault(name.partition(".experts.")[0] + ".experts", label)
+    return labels
+
+
+def _declaration(file: str, settings: Document) -> Declaration:
+    list_key = "ignore" if "ignore" in settings else "exclude_modules"
+    excluded = texts(settings.get(list_key))
+    plain = {entry for entry in excluded if "*" not in entry}
+    # The engine lets an entry match any part of a name. Experts listed one by one stand for all of their layer's.
+    plain = {re.sub(r"(?<=\.experts)\.\d+\..*", "", entry) for entry in plain}
+    patterns = [re.compile(translate(entry)) for entry in excluded if "*" in entry]
+    mixed = str(settings.get("quant_algo")).upper() == _MIXED
+    by_module = _module_labels(settings)
+    uniform = _label_of(settings)
+    verdicts = {}
+
+    def is_excluded(module: str) -> bool:
+        if module not in verdicts:
+            verdicts[module] = any(entry in module for entry in plain) or any(p.match(module) for p in patterns)
+        return verdicts[module]
+
+    def label(slot: Slot) -> Label | None:
+        if slot.kind == "router":
+            return None
+        if is_excluded(slot.module):
+            return DENSE
+        if mixed:
+            return by_module.get(slot.name) or by_module.get(slot.module, DENSE) if by_module else None
+        return DENSE if slot.kind == "embedding" else uniform
+
+    kv_cache = kv_cache_format(settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme"))
+    return Declaration(file, label, "quantized_layers" if mixed else list_key, tuple(excluded), kv_cache)
+
+
+def declarations(checkpoint: Checkpoint) -> list[Declaration]:
+    """Reduce each config to a label for each module."""
+    return [_declaration(file, settings) for file, settings in settings_by_file(checkpoint).items()]
+
+
+def _algorithm_name(matrix: Matrix) -> str:
+    """The algorithm for the matrix's format that rounds the inputs as it does, or else the first for that format."""
+    scheme = matrix.stored_format
+    scaling = scheme.scaling if isinstance(scheme, Fp8) else None
+    fitting = {
+        name: label
+        for name, label in _ALGORITHMS.items()
+        if label.format == scheme.name and (label.fp8 and label.fp8.scaling) == scaling
+    }
+    if matrix.input_factors is None and scheme.name == "nvfp4":
+        del fitting["NVFP4_AWQ"]
+    elif matrix.input_factors is not None and matrix.activations == "nvfp4":
+        return "NVFP4_AWQ"
+    inputs = (matrix.input_scale is not None, matrix.input_format)
+    exact = (name for name, label in fitting.items() if (bool(label.input_scale), label.input_format) == inputs)
+    return next(exact, next(iter(fitting)))
+
+
+def _algorithm(matrix: Matrix) -> Document:
+    name = _algorithm_name(matrix)
+    size = matrix.stored_format.group_size
+    entry: Document = {"quant_algo": name}
+    if size and not name.startswith("W8A"):
+        entry["group_size"] = size
+    if name.endswith("AWQ"):
+        entry |= {"has_zero_point": False, "pre_quant_scale": True}
+    return entry
+
+
+def _values(name: str, *, dynamic: bool = False, group_size: int | None = None) -> Document:
+    values = {"dynamic": dynamic, "num_bits": int(name[-1]), "type": "int" if name.startswith("int") else "float"}
+    return values | ({"group_size": group_size} if group_size else {})
+
+
+def _config_group(entry: Document, targets: list[str]) -> Document:
+    label = _ALGORITHMS[entry["quant_algo"]]
+    weights = _values(label.format, group_size=None if label.fp8 else entry.get("group_size"))
+    if label.fp8 and label.fp8.scaling != "tensor":
+        weights["strategy"] = label.fp8.scaling
+    if label.fp8 == FP8_BY_BLOCK:
+        weights["block_structure"] = [entry["group_size"]] * 2
+    if not (label.input_scale or label.input_format):
+        return {"weights": weights, "targets": targets}
+    inputs = label.input_format or label.format
+    size = entry.get("group_size") if inputs in ("nvfp4", "mxfp4", "mxfp8") else None
+    activations = _values(inputs, dynamic=not label.input_scale, group_size=size)
+    return {"input_activations": activations, "weights": weights, "targets": targets}
+
+
+def _excluded(model: Model, quantized: dict[str, Matrix]) -> list[str]:
+    """Full module names, since the engine would match a shorter one against other layers too."""
+    excluded = [module for module in model.modules() if module not in quantized]
+    weights = (name for name, slot in model.architecture.tensors.items() if len(slot.sizes) > 1)
+    excluded += [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
+    if not any(module.startswith("mtp.") for module in quantized):
+        excluded = ["mtp*" if module.startswith("mtp.") else module for module in excluded]
+    return sorted(set(map(model.architecture.stored_name, excluded)))
+
+
+def write_configs(model: Model) -> tuple[Document, Document]:
+    """Return the quantization config for config.json, and hf_quant_config.json."""
+    quantized = quantized_modules(model)
+    layers = {model.architecture.stored_name(module): _algorithm(matrix) for module, matrix in quantized.items()}
+    targets: dict[str, list[str]] = {}
+    for module, entry in layers.items():
+        targets.setdefault(str(entry), []).append(module)
+    # A single algorithm is for the linear layers alone.
+    uniform = len(targets) == 1 and all(slot.name not in quantized for slot in model.slots("embedding"))
+    shared = next(iter(layers.values())) if uniform else {"quant_algo": _MIXED, "quantized_layers": layers}
+    groups = [_config_group(layers[names[0]], ["Linear"] if uniform else names) for names in targets.values()]
+    excluded = _excluded(model, quantized)
+    producer = section(model.quantization_config, "producer")
+    producer = producer if producer.get("name") == "modelopt" else {"name": "modelopt", "version": "unknown"}
+    config = {
+        "quant_method": "modelopt",
+        "producer": producer,
+        **shared,
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": excluded,
+        **({"kv_cache_scheme": _FP8_VALUES} if model.kv_cache else {}),
+    }
+    kv_algorithm = "FP8" if model.kv_cache else None
+    nested = {**shared, "kv_cache_quant_algo": kv_algorithm, "exclude_modules": excluded}
+    return config, {"producer": producer, "quantization": nested}
+
+
+def is_mxfp4(reader: Reader, scale_name: str) -> bool:
+    """Whether FP4 codes with these scales are MXFP4, and not NVFP4."""
+    return f"{scale_name}_2" not in reader and reader.peek(scale_name).dtype != "F8_E4M3"
+
+
+def _fp8_scale_shape(scheme: Fp8, grid: Shape) -> Shape:
+    return grid[:1] if scheme.scaling == "channel" else (grid[0], 1, grid[1], 1)
+
+
+def _is_int4(reader: Reader, module: str, codes: Array) -> bool:
+    """Its bytes hold two rows where FP4's hold two columns, so it has twice as many rows of scales as of codes."""
+    scales = reader.unclaimed.get(f"{module}.weight_scale")
+    return scales is not None and scales.dtype in FLOATS and scales.shape[:1] == (2 * codes.shape[0],)
+
+
+def matrix_shape(reader: Reader, module: str, codes: Array) -> Shape:
+    """Return a module's [out, in]."""
+    rows, columns = codes.shape
+    if codes.dtype != "U8":
+        return rows, columns
+    return (2 * rows, columns) if _is_int4(reader, module, codes) else (rows, 2 * columns)
+
+
+def _pack_row_pairs(stored: np.ndarray) -> np.ndarray:
+    unsigned = stored ^ np.uint8(0x88)
+    return pack(np.stack([unsigned & 15, unsigned >> 4], axis=1).reshape(-1, stored.shape[1]), 4)
+
+
+def _read_int4(reader: Reader, slot: Slot) -> Matrix:
+    weight = f"{slot.name}.weight"
+    rows, columns = slot.shape
+    stored = reader.take(weight, (reader.packed_length(weight, rows, 2), columns), ("U8",))
+    if columns % 8:
+        raise unsupported(stored.origin, f"4-bit integers with {columns} inputs, not a multiple of 8, are not read.")
+    size = reader.group_size(f"{weight}_scale", -1, columns)
+    reader.pass_over(f"{weight}_scale_2")  # W4A8's kernels round the decoded weights to FP8 with it.
+    codes = Computed("I32", (rows, columns // 8), _pack_row_pairs, stored)
+    return Matrix(
+        Integer(4, size), codes, reader.take(f"{weight}_scale", (rows, columns // size)), bias=reader.bias(slot)
+    )
+
+
+def _read_fp4(reader: Reader, slot: Slot) -> Matrix:
+    weight = f"{slot.name}.weight"
+    scale = f"{slot.name}.weight_scale"
+    rows, columns = slot.shape
+    codes = reader.take(weight, (rows, reader.packed_length(weight, columns, 2)), ("U8",))
+    if is_mxfp4(reader, scale):
+        groups = reader.packed_length(scale, columns, Mxfp4.group_size)
+        return Matrix(Mxfp4(), codes, reader.e8m0_scales(scale, (rows, groups)), bias=reader.bias(slot))
+    size = reader.group_size(scale, -1, columns, GROUP_SIZES)
+    scales = reader.e4m3_scales(scale, (rows, columns // size))
+    return Matrix(_NVFP4[size], codes, scales, global_scale=reader.scalars(f"{scale}_2"), bias=reader.bias(slot))
+
+
+def read_matrix(reader: Reader, slot: Slot) -> Matrix:
+    """Read one linear layer, in whichever format its tensors show."""
+    codes = reader.peek(f"{slot.name}.weight")
+    if codes.dtype == "F8_E4M3":
+        matrix = read_fp8(reader, slot, "weight_scale", _fp8_scale_shape)
+    elif codes.dtype == "I8":
+        matrix = read_signed(reader, slot)
+    elif codes.dtype != "U8":
+        return dense.read_matrix(reader, slot)
+    elif codes.shape[1:] == slot.shape[1:]:
+        matrix = _read_int4(reader, slot)
+    else:
+        matrix = _read_fp4(reader, slot)
+    if input_scale := reader.optional_scalars(f"{slot.name}.input_scale"):
+        matrix = replace(matrix, input_scale=input_scale)
+    if (factors := f"{slot.name}.pre_quant_scale") in reader:
+        matrix = replace(matrix, input_factors=reader.take(factors, slot.shape[1:]))
+    return matrix
+
+
+def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
+    """Return the tensors of one linear layer in FP4 or FP8."""
+    if isinstance(matrix.format, Fp8 | Mxfp8):
+        scales = present(weight_scale=stored_scales(matrix, _fp8_scale_shape))
+    elif isinstance(matrix.format, Mxfp4):
+        scales = present(weight_scale=matrix.scales and relabelled(matrix.scales, "U8"))
+    else:
+        scales = present(weight_scale=matrix.scales, weight_scale_2=matrix.global_scale)
+    inputs = present(input_scale=matrix.input_scale, pre_quant_scale=matrix.input_factors)
+    return prefixed(f"{name}.", present(weight=matrix.codes, **inputs, bias=matrix.bias) | scales)
+
+
+def read_nvfp4_experts(reader: Reader, projection: Projection, weight: str, prefix: str) -> Experts:
+    """Read one projection of stacked NVFP4 experts. `prefix` starts the names of its scales and its bias."""
+    count, rows, columns = projection.count, projection.rows, projection.columns
+    codes = reader.take(weight, (count, reader.packed_length(weight, columns, 2), rows), ("U8",))
+    size = reader.group_size(f"{prefix}weight_scale", -2, columns, GROUP_SIZES)
+    scales = reader.e4m3_scales(f"{prefix}weight_scale", (count, columns // size, rows))
+    biases = reader.take(f"{prefix}bias", (count, rows))
+    return Experts(
+        [Matrix(Nvfp4(size), codes[e].T, scales[e].T, bias=biases[e]) for e in range(count)],
+        reader.scalars(f"{prefix}weight_scale_2", *projection.scalar_shapes),
+        reader.optional_scalars(f"{prefix}input_scale", *projection.scalar_shapes),
+    )
+
+
+def _read_along_outputs(reader: Reader, projection: Projection) -> Experts:
+    """MXFP4, MXFP8 and W4A8 experts have their groups along `out`, which no engine takes, so they are read decoded."""
+    name, count, rows, columns = projection.name, projection.count, projection.rows, projection.columns
+    scale = f"{name}_weight_scale"
+    is_fp4 = reader.peek(name).dtype == "U8"
+    scheme: Format = Mxfp8() if not is_fp4 else Mxfp4() if is_mxfp4(reader, scale) else Nvfp4(32)
+    groups = reader.packed_length(name, rows, scheme.group_size)
+    codes = reader.take(name, (count, columns, rows // scheme.codes_per_word), ("U8", "F8_E4M3"))
+    global_scale = input_scale = None
+    if isinstance(scheme, Nvfp4):
+        scales = reader.e4m3_scales(scale, (count, columns, groups))
+        global_scale = reader.scalars(f"{scale}_2")
+        input_scale = reader.optional_scalars(f"{name}_input_scale", *projection.scalar_shapes)
+    else:
+        scales = reader.e8m0_scales(scale, (count, columns, groups))
+    biases = dense.read_biases(reader, projection)
+    matrices = []
+    for expert in range(count):
+        transposed = Matrix(scheme, codes[expert], scales[expert], global_scale=global_scale)
+        matrix = Matrix.dense(transposed.decoded("F32" if global_scale else "BF16").T, biases[expert])
+        matrices.append(replace(matrix, earlier_formats=(scheme.name,), decoded_from=scheme))
+    return Experts(matrices, input_scale=input_scale)
+
+
+def _read_fp8_experts(reader: Reader, projection: Projection) -> Experts:
+    name, count, rows = projection.name, projection.count, projection.rows
+    scale = f"{name}_weight_scale"
+    values = reader.take(name, (count, projection.columns, rows), ("F8_E4M3",))
+    biases = dense.read_biases(reader, projection)
+    if len(reader.peek(scale).shape) == 5:
+        # The scales have the shape of the grid [out, in], and lie in the order of the grid [in, out].
+        across, down = grid_of(FP8_BY_BLOCK, rows, projection.columns)
+        grids = reader.take(scale, (count, across, 1, down, 1)).reshaped((count, down, across))
+        blocks = [with_scales(FP8_BY_BLOCK, values[expert].T, grids[expert].T) for expert in range(count)]
+        return Experts([replace(matrix, bias=biases[expert]) for expert, matrix in enumerate(blocks)])
+    return Experts(
+        [Matrix(Fp8(), values[expert].T, bias=biases[expert]) for expert in range(count)],
+        reader.scalars(scale, *projection.scalar_shapes),
+        reader.optional_scalars(f"{name}_input_scale", *projection.scalar_shapes),
+    )
+
+
+def _read_projection(reader: Reader, projection: Projection) -> Experts:
+    name = projection.name
+    codes = reader.peek(projection.name)
+    if codes.dtype not in ("U8", "F8_E4M3"):
+        return dense.read_projection(reader, projection)
+    if codes.dtype == "F8_E4M3":
+        has_exponents = reader.peek(f"{name}_weight_scale").dtype in ("U8", "F8_E8M0")
+        return (_read_along_outputs if has_exponents else _read_fp8_experts)(reader, projection)
+    if codes.shape[1:] == (projection.columns, projection.rows // 2):
+        return _read_along_outputs(reader, projection)
+    return read_nvfp4_experts(reader, projection, name, f"{name}_")
+
+
+def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
+    if reader.architecture.family.stacks_experts and not dense.is_split(reader, expert_group):
+        return read_fused(reader, expert_group, _read_projection)
+    return dense.read_experts(reader, expert_group)
+
+
+def _one_scalar_if_alike(model: Model, projection: Projection, part: str) -> Array | None:
+    scalars = [expert[0] for expert in expert_scalars(model, projection, part)]
+    first = scalars[0]
+    if first is None or all(other is first or (model.has_data and other.read() == first.read()) for other in scalars):
+        return first
+    return stacked(scalars)
+
+
+def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
+    tensors = {}
+    for projection in projections(model, expert_group):
+        experts = fused_experts(model, projection)
+        parts = present(
+            bias=stacked([expert.bias for expert in experts]),
+            weight_scale=_one_scalar_if_alike(model, projection, "global_scale"),
+            input_scale=_one_scalar_if_alike(model, projection, "input_scale"),
+        )
+        if isinstance(experts[0].format, Nvfp4):
+            parts["weight_scale_2"] = parts["weight_scale"]
+            parts["weight_scale"] = stacked([expert.scales and expert.scales.T for expert in experts])
+        tensors[projection.name] = stacked([expert.codes.T for expert in experts])
+        tensors |= prefixed(f"{projection.name}_", parts)
+    return tensors
+
+
+def _per_expert_scales(tensors: dict[str, Array]) -> list[Finding]:
+    names = [name for name, array in tensors.items() if name.endswith("_proj_weight_scale_2") and array.shape]
+    return [finding("scale-per-expert", names)] if names else []
+
+
+def write(model: Model) -> Checkpoint:
+    """Plan a checkpoint in ModelOpt's layout, with both of its configs."""
+    config, side_file = write_configs(model)
+    checkpoint = assemble(
+        model, config, write_matrix, _write_experts if model.architecture.family.stacks_experts else None
+    )
+    checkpoint.documents[SIDE_FILE] = side_file
+    checkpoint.findings += _per_expert_scales(checkpoint.tensors)
+    return checkpoint
+
+
+def _write_unless_integer(name: str, matrix: Matrix) -> dict[str, Array] | None:
+    return None if isinstance(matrix.format, Integer) else write_matrix(name, matrix)
+
+
+def _relabel(model: Model, faults: Container[str]) -> dict[str, Document]:
+    return dict(zip((CONFIG, SIDE_FILE), write_configs(model), strict=True))
+
+
+DIALECT = Dialect("modelopt", read_matrix, _read_experts, declarations, matrix_shape, _write_unless_integer, _relabel)
