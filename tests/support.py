@@ -260,3 +260,13 @@ def alarms(report):
 def formats_of(folder):
     """The descriptions of the quantized formats that `inspect` finds."""
     return {item.format for item in ckptfix.inspect(folder).modules} - {"bf16", "f16", "f32", "i64"}
+
+
+def sample(cases, *kept):
+    """Parameters of which only those at these places, or with these values, run by default. The rest are exhaustive."""
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    is_kept = [place in kept or (isinstance(case[0], str) and case[0] in kept) for place, case in enumerate(cases)]
+    return [
+        pytest.param(*case, marks=() if runs else pytest.mark.exhaustive)
+        for case, runs in zip(cases, is_kept, strict=True)
+    ]

@@ -27,6 +27,7 @@ from tests.support import (
     editing_json,
     editing_tensors,
     named,
+    sample,
     streamed_logits,
 )
 
@@ -157,7 +158,7 @@ def test_only_routed_experts_are_decoded_and_few_are_held_at_once(synthetic, mon
 
 
 def test_the_ranges_do_not_depend_on_the_number_of_workers():
-    two, five = (forward(support.TRAINED_EXAMPLE, workers=count).forward for count in (2, 5))
+    two, five = (forward(support.EXAMPLE, workers=count).forward for count in (2, 5))
     assert two.input_ranges and two == five
 
 
@@ -169,7 +170,12 @@ def test_a_product_taken_in_bands_equals_the_whole_one(folder, monkeypatch):
         torch.testing.assert_close(weights.multiply(rows, matrix), rows @ weights.fetch(matrix, CPU).values.T)
 
 
-@pytest.mark.parametrize("name", [name for name in support.CORPUS if "bf16" not in name])
+@pytest.mark.parametrize(
+    "name",
+    sample(
+        [name for name in support.CORPUS if "bf16" not in name], *support.COMMITTED, "gptoss-square-modelopt042-nvfp4"
+    ),
+)
 def test_sound_checkpoints_raise_no_alarm(name):
     report = forward(support.corpus(name), support.reference_of(name))
     assert not [item for item in report.findings if item.code.startswith("forward-")]

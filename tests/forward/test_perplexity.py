@@ -15,7 +15,7 @@ from ckptfix.forward.prompts import choose_prompts
 from ckptfix.forward.texts import EXCHANGES
 from ckptfix.storage.locating import locate
 from tests import support
-from tests.support import TRAINED_EXAMPLE, TRAINED_REFERENCE, codes, corpus, editing_tensors, named
+from tests.support import TRAINED_EXAMPLE, TRAINED_REFERENCE, codes, corpus, editing_tensors, named, sample
 
 TOKENIZER = Tokenizer.from_file(str(TRAINED_REFERENCE / "tokenizer.json"))
 IDS = TOKENIZER.encode(topics["execmodel"]).ids
@@ -128,8 +128,10 @@ MISREAD = [
 ]
 
 
-@pytest.mark.parametrize(("name", "edit", "code"), MISREAD, ids=[f"{name}-{code}" for name, _, code in MISREAD])
-def test_a_misreading_is_named_with_no_reference_and_its_remedy_runs(name, edit, code, copy, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "edit", "code"), sample(MISREAD, 1, 3, 5), ids=[f"{name}-{code}" for name, _, code in MISREAD]
+)
+def test_a_layout_fault_is_named_with_no_reference_and_its_remedy_runs(name, edit, code, copy, tmp_path):
     folder = copy(corpus(name))
     with editing_tensors(folder) as tensors:
         edit(tensors)
@@ -141,7 +143,7 @@ def test_a_misreading_is_named_with_no_reference_and_its_remedy_runs(name, edit,
 
 @pytest.fixture
 def scrambled(copy):
-    """Each expert has the next one's down projection, which no known misreading undoes."""
+    """Each expert has the next one's down projection, which no known layout fault undoes."""
     folder = copy(TRAINED_REFERENCE)
     with editing_tensors(folder) as tensors:
         tensors |= {name: weights.roll(1, 0) for name, weights in tensors.items() if name.endswith("down_proj")}

@@ -65,11 +65,18 @@ def noisy(size, applies=lambda position: True):
     return lambda position, top: {token: value + applies(position) * draw(0, size) for token, value in top.items()}
 
 
-@pytest.mark.parametrize("server", RECORDED, ids=lambda server: server.name)
-def test_real_servers_are_told_apart(server, tmp_path):
-    """From the weights where that is quick, so that the forward pass and the noise it measures are tested too."""
+QUICK_TO_COMPUTE = [server for server in RECORDED if server.source not in DEEP and server.to != "nan"]
+
+
+@pytest.mark.parametrize(
+    ("server", "from_weights"),
+    [*((server, False) for server in RECORDED), *support.sample(((server, True) for server in QUICK_TO_COMPUTE), 0, 3)],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_real_servers_are_told_apart(server, from_weights, tmp_path):
+    """From the weights too, so that the forward pass and the noise that it measures are tested."""
     expected = saved_values(server.name, tmp_path)
-    if server.source not in DEEP and server.to != "nan" and support.is_at_hand(server.source):
+    if from_weights:
         checkpoint, _ = prepare(server, tmp_path, "0.34.0", "sm90")
         (tmp_path / "prompts.json").write_text(json.dumps(json.loads(expected.read_text())["prompts"]))
         assert ckptfix.probe(ckpt=checkpoint, save=expected, prompts=tmp_path / "prompts.json", device="cpu").ok

@@ -15,8 +15,10 @@ from tests.support import (
     median_cosine,
     reference_of,
     same_bytes,
+    sample,
     tensors_of,
     transformers_logits,
+    verify_files,
 )
 
 KNOWN_FAULTS = {
@@ -46,7 +48,7 @@ def test_decodes_to_the_producers_matrices(name):
         torch.testing.assert_close(rows, wanted, rtol=0, atol=0.01 * in_16_bits * float(wanted.abs().max()))
 
 
-@pytest.mark.parametrize("name", CORPUS)
+@pytest.mark.parametrize("name", sample(CORPUS, *COMMITTED))
 def test_bf16_output_gives_the_expected_logits(name, out):
     answers = expected(name)
     assert ckptfix.convert(corpus(name), out, to="bf16").ok
@@ -56,12 +58,14 @@ def test_bf16_output_gives_the_expected_logits(name, out):
 
 @pytest.mark.parametrize("name", CORPUS)
 def test_no_false_alarm(name):
-    report = ckptfix.verify(corpus(name), reference=reference_of(name), vllm="none")
+    report = verify_files(corpus(name), reference=reference_of(name), vllm="none")
     assert codes(report) == KNOWN_FAULTS.get(name, set())
     assert report.comparison.min_cosine > 0.98
 
 
-@pytest.mark.parametrize("name", [name for name in CORPUS if "gptoss" in name and "mxfp4-openai" not in name])
+@pytest.mark.parametrize(
+    "name", sample([name for name in CORPUS if "gptoss" in name and "mxfp4-openai" not in name], *COMMITTED)
+)
 def test_no_false_alarm_against_an_mxfp4_reference(name):
     report = ckptfix.verify(corpus(name), reference=corpus("gptoss-square-mxfp4-openai"), vllm="none")
     assert codes(report) == KNOWN_FAULTS.get(name, set())

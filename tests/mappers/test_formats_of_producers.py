@@ -1,5 +1,7 @@
 """Each format, from its real producer, against that producer's own values and logits."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ from tests.support import (
     fixture,
     formats_of,
     median_cosine,
+    sample,
     shared,
     tensors_of,
     transformers_logits,
@@ -70,8 +73,7 @@ def test_gpt_oss_with_a_cast_kv_cache(out):
     assert ckptfix.convert(folder, out, reference=corpus("gptoss-square-bf16")).ok
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("family", ["nemotron", "qwen3-moe"])
+@pytest.mark.parametrize(("family", "recipe"), sample(product(["nemotron", "qwen3-moe"], RECIPES), "nemotron", 9))
 def test_a_recipe_has_modelopts_values_and_raises_no_alarm(family, recipe, exported, out):
     folder, reference = exported(family, recipe), exported(family)
     assert_modelopts_values(folder)

@@ -23,6 +23,7 @@ from tests.support import (
     named,
     run_cli,
     run_json,
+    sample,
 )
 from tests.validators.checking import assert_found, assert_refused, assert_repaired
 
@@ -41,7 +42,9 @@ def swap_gate_and_up(tensors):
             tensors[name] = tensors[name].flip(-1).flatten(-2).view(values.dtype)
 
 
-@pytest.mark.parametrize(("plant", "code"), [(swap_nibbles, "nibbles-swapped"), (swap_gate_and_up, "gate-up-swapped")])
+@pytest.mark.parametrize(
+    ("plant", "code"), sample([(swap_nibbles, "nibbles-swapped"), (swap_gate_and_up, "gate-up-swapped")], 1)
+)
 def test_verify_names_the_cause_of_garbage(plant, code, copy):
     with editing_tensors(folder := copy(TRAINED_EXAMPLE)) as tensors:
         plant(tensors)
@@ -62,7 +65,7 @@ def test_convert_runs_no_tokens_and_ends_by_naming_verify(out):
     assert run_cli("convert", TRAINED_EXAMPLE, out).stdout.endswith(f"  ckptfix verify {out}\n")
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", sample(TRAINED, 0, 2))
 def test_a_healthy_trained_checkpoint_passes_with_no_option(name, out):
     assert ckptfix.convert(corpus(name), out)
     report = ckptfix.verify(out)

@@ -50,6 +50,6 @@ def test_verify_gathers_every_ranks_findings(copy):
             "model.layers.1.self_attn.sinks",
         ):
             tensors[name].view(-1)[0] = float("nan")
-    done = torchrun("ckptfix", "verify", source, "--reference", REFERENCE, "--json")
+    done = torchrun("ckptfix", "verify", source, "--reference", REFERENCE, "--no-forward", "--json")
     assert done.returncode != 0
-    assert json.loads(done.stdout) == ckptfix.verify(source, reference=REFERENCE).to_dict()
+    assert json.loads(done.stdout) == ckptfix.verify(source, reference=REFERENCE, forward=False).to_dict()

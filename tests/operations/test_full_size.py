@@ -11,7 +11,7 @@ import ckptfix
 from benchmarks.checkpoints import NEMOTRON, QUANTIZATION_CONFIGS
 from ckptfix.models import family_of
 from tests import stand_ins
-from tests.support import codes, config_of, fixture, formats_of, named, shared, verify_files
+from tests.support import codes, config_of, fixture, formats_of, named, sample, shared, verify_files
 
 
 def published(path):
@@ -81,7 +81,7 @@ def dense_nano():
     return config, stand_ins.nemotron_tensors(architecture, lambda name: False, kv_scales=False)
 
 
-@pytest.mark.parametrize("scaling", ["channel", "block"])
+@pytest.mark.parametrize("scaling", sample(["channel", "block"], 1))
 def test_nano_in_fp8(scaling, tmp_path):
     config, tensors = dense_nano()
     config["quantization_config"] = {
@@ -142,6 +142,7 @@ def test_super(tmp_path):
     assert ckptfix.inspect(folder).parameters == pytest.approx(123.6e9, rel=0.01)
 
 
+@pytest.mark.exhaustive
 def test_400_000_tensors(tmp_path):
     config = NEMOTRON | {"hybrid_override_pattern": "ME" * 98, "n_routed_experts": 512}
     config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}

@@ -8,6 +8,7 @@ import signal
 import stat
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
@@ -27,6 +28,7 @@ from tests.support import (
     run_cli,
     run_forked,
     run_json,
+    sample,
     verify_files,
 )
 
@@ -71,8 +73,9 @@ def prepare(situation, out, old):
     return visible(out)
 
 
-@pytest.mark.parametrize("how", ["kill", "ENOSPC"])
-@pytest.mark.parametrize("situation", ["fresh", "force", "volume", "volume, force"])
+@pytest.mark.parametrize(
+    ("how", "situation"), sample(product(["kill", "ENOSPC"], ["fresh", "force", "volume", "volume, force"]), 1, 3, 4, 6)
+)
 def test_a_failure_at_any_stage_leaves_nothing_half_done_and_a_rerun_gives_the_same_bytes(
     how, situation, outputs, tmp_path
 ):
@@ -153,7 +156,7 @@ def test_free_space_is_checked_before_the_first_write(out, monkeypatch):
     assert failure.value.exit_code == 3 and list(out.parent.iterdir()) == []
 
 
-@pytest.mark.parametrize("volume", [False, True])
+@pytest.mark.parametrize("volume", sample([False, True], 0))
 def test_replicas_wait_for_the_holder_and_outlive_it(volume, outputs, out):
     if volume:
         (out / "lost+found").mkdir(parents=True)

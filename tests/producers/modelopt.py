@@ -13,12 +13,31 @@ import modelopt.torch.quantization as mtq
 import torch
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization import tensor_quant
-from modelopt.torch.quantization.qtensor import FP8QTensor, INT8QTensor, MXFP8QTensor, NVFP4QTensor
+from modelopt.torch.quantization.qtensor import FP8QTensor, INT8QTensor, MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 from transformers import AutoModelForCausalLM, NemotronHConfig, Qwen3MoeConfig
 
 from examples.export_with_modelopt import _fake_quantize_on_cpu, small_gpt_oss
 from tests.producers.answers import calibration_for, save_answers
 
+
+def _joined(recipe, *entries):
+    return recipe | {"quant_cfg": [*recipe["quant_cfg"], *entries]}
+
+
+_FP8_CACHE = mtq.FP8_KV_CFG["quant_cfg"]
+_FP8_ATTENTION = [
+    {"quantizer_name": f"*.[qkvo]_proj.{kind}_quantizer", "cfg": {"num_bits": (4, 3), "axis": None}}
+    for kind in ("weight", "input")
+]
+PARTIAL_RECIPES = {
+    "mixed": _joined(mtq.NVFP4_DEFAULT_CFG, *_FP8_ATTENTION),
+    "mxfp4-mlp": mtq.MXFP4_MLP_WEIGHT_ONLY_CFG,
+    "nvfp4-experts": mtq.NVFP4_EXPERTS_ONLY_CFG,
+    "nvfp4-fp8kv": _joined(mtq.NVFP4_DEFAULT_CFG, *_FP8_CACHE),
+    "nvfp4-mlp-weightonly": mtq.NVFP4_MLP_WEIGHT_ONLY_CFG,
+    "w4a16": mtq.W4A16_NVFP4_CFG,
+    "mamba-conservative-fp8kv": _joined(mtq.MAMBA_MOE_NVFP4_CONSERVATIVE_CFG, *_FP8_CACHE),
+}
 RECIPES = {
     "nvfp4": mtq.NVFP4_DEFAULT_CFG,
     "fp8": mtq.FP8_DEFAULT_CFG,
@@ -52,6 +71,9 @@ CONFIGS = {
 
 
 def _fake_quantize(inputs, block_size, amax, bits, *rest):
+    if bits == (2, 1) and block_size == 32 and amax is None:
+        codes, scale = MXFP4QTensor.quantize(inputs.contiguous(), block_size)
+        return codes.dequantize(scale=scale, block_sizes={-1: block_size})
     if bits == (2, 1):
         return _fake_quantize_on_cpu(inputs.contiguous(), block_size, amax)
     codes, scale = MXFP8QTensor.quantize(inputs.contiguous())
@@ -61,7 +83,7 @@ def _fake_quantize(inputs, block_size, amax, bits, *rest):
 def export(base, folder, recipe, group_size=None):
     """Write the export, and beside it the logits of ModelOpt's own model with only its weights quantized."""
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16, experts_implementation="eager").eval()
-    settings, calibration = copy.deepcopy(RECIPES[recipe]), calibration_for(base)[:2]
+    settings, calibration = copy.deepcopy((RECIPES | PARTIAL_RECIPES)[recipe]), calibration_for(base)[:2]
     for entry in settings["quant_cfg"] if group_size else ():
         if sizes := (entry.get("cfg") or {}).get("block_sizes"):
             sizes[-1] = group_size
@@ -69,7 +91,8 @@ def export(base, folder, recipe, group_size=None):
     with torch.no_grad(), on_cpu, warnings.catch_warnings(action="ignore"):
         quantized = mtq.quantize(model, settings, lambda model: model(calibration, use_cache=False))
         weight_only = copy.deepcopy(quantized).float()
-        mtq.disable_quantizer(weight_only, "*input_quantizer")
+        for unrounded in ("*input_quantizer", "*bmm_quantizer"):
+            mtq.disable_quantizer(weight_only, unrounded)
         save_answers(folder, weight_only)
         export_hf_checkpoint(quantized, export_dir=folder)
     return folder
@@ -77,6 +100,10 @@ def export(base, folder, recipe, group_size=None):
 
 def dequantize(codes, scale, second=None):
     """One matrix [out, in] by ModelOpt's own dequantizer for its format. It has none for the int4 that it exports."""
+    if codes.dtype == scale.dtype == torch.uint8:
+        shape = torch.Size((len(codes), 2 * codes.shape[1]))
+        exponents = scale.reshape(-1, 1)
+        return MXFP4QTensor(shape, torch.float32, codes.contiguous()).dequantize(scale=exponents, block_sizes={-1: 32})
     if codes.dtype == torch.uint8:
         shape = torch.Size((*codes.shape[:-1], 2 * codes.shape[-1]))
         options = {"double_scale": second, "block_sizes": {-1: shape[-1] // scale.shape[-1]}}

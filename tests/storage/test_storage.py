@@ -25,6 +25,7 @@ from tests.support import (
     editing_json,
     editing_tensors,
     reshard,
+    sample,
     verify_files,
 )
 
@@ -90,7 +91,7 @@ def test_no_shard_is_accepted_that_safetensors_rejects(data):
     fuzz.check_header(data)
 
 
-@pytest.mark.parametrize("source", range(len(fuzz.SOURCES)))
+@pytest.mark.parametrize("source", sample(range(len(fuzz.SOURCES)), 0, 3))
 def test_any_config_or_index_gives_a_report(source, tmp_path):
     target = fuzz.DocumentTarget(tmp_path, source)
     outcomes = {target.check(np.random.default_rng(seed).bytes(12)) for seed in range(16 * source, 16 * source + 16)}

@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from ckptfix.storage.locating import locate
 from ckptfix.targets import TARGETS
 from ckptfix.transforms import requantizing
 from tests.support import (
+    COMMITTED,
     CORPUS,
     EXAMPLE,
     GPTQ,
@@ -26,6 +28,7 @@ from tests.support import (
     files_of,
     named,
     reference_of,
+    sample,
     verify_files,
 )
 
@@ -71,7 +74,14 @@ def assert_fidelity(report, before, after):
         assert report.added_error == pytest.approx(float(max(errors)), rel=1e-3)
 
 
-@pytest.mark.parametrize("name", CORPUS)
+# One source for each row of the table.
+ONE_OF_EACH = [
+    min((name for name in CORPUS if re.match(pattern, name)), key=lambda name: name not in COMMITTED)
+    for pattern in KINDS.values()
+]
+
+
+@pytest.mark.parametrize("name", sample(CORPUS, *ONE_OF_EACH))
 def test_every_source_against_every_target(name, tmp_path):
     source, table = corpus(name), documented(name)
     before = decoded(source)
@@ -114,10 +124,11 @@ def test_auto_follows_the_deployment(source, deployment, target, out):
         assert re.search(r"--to mxfp4 \([\d.]+ MB, lossy\)", offer.message)
 
 
-@pytest.mark.parametrize("family", ["gpt-oss", "nemotron"])
-@pytest.mark.parametrize("scheme", ["nvfp4", "gptq"])
+SPLIT = [{"tp": 2, "gpu": "a100"}, {"tp": 2, "dp": 2}, {"tp": 2, "ep": True, "gpu": "b200"}]
+
+
 @pytest.mark.parametrize(
-    "deployment", [{"tp": 2, "gpu": "a100"}, {"tp": 2, "dp": 2}, {"tp": 2, "ep": True, "gpu": "b200"}]
+    ("family", "scheme", "deployment"), sample(product(["gpt-oss", "nemotron"], ["nvfp4", "gptq"], SPLIT), 1, 3, 8, 9)
 )
 def test_no_output_has_an_error_on_its_deployment(family, scheme, deployment, synthetic, tmp_path):
     extras = {"num_nextn_predict_layers": 1, "moe_latent_size": 128} if family == "nemotron" else {}

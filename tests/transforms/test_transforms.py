@@ -13,7 +13,7 @@ from ckptfix.operations.loading import load
 from ckptfix.storage.locating import locate
 from ckptfix.storage.plan import plan_checkpoint
 from ckptfix.storage.writer import write_file
-from tests.gptq_writer import repack_gptq
+from tests.plain_writers import repack_gptq
 from tests.support import (
     assert_same_model,
     codes,

@@ -358,7 +358,7 @@ def router_bias_rounded(victim):
     """Only their differences count, and those of the published models lie far from zero."""
     name = victim.block.name.replace("experts", "gate.e_score_correction_bias")
     with editing_tensors(victim.reference) as original, victim.tensors() as tensors:
-        original[name] += 50
+        original[name] = original[name].float() + 50 + torch.linspace(0, 0.1, len(original[name]))
         tensors[name] = original[name].bfloat16()
     return "router-bias-rounded", name
 

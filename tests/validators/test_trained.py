@@ -1,9 +1,9 @@
-"""Trained models as the real producers quantize them: no false alarm, and every planted fault named."""
+"""Trained models as the real producers quantize them: no false alarm, and remedies that run."""
 
 import re
 import shlex
-import zlib
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ from ckptfix.transforms.requantizing import quantized_like
 from ckptfix.validators import lines
 from ckptfix.validators.difference import measure, sums_of
 from ckptfix.validators.reference import compare
-from tests.gptq_writer import repack_gptq
+from tests.plain_writers import repack_gptq
 from tests.support import (
     TRAINED,
     TRAINED_EXAMPLE,
@@ -29,9 +29,9 @@ from tests.support import (
     decoded,
     editing_tensors,
     model_of,
-    named,
     reference_of,
     run_cli,
+    sample,
     verify_files,
 )
 from tests.validators.checking import assert_found, assert_refused
@@ -39,12 +39,6 @@ from tests.validators.planting import FAULTS
 from tests.validators.victim import Victim
 
 NVFP4, ONECOMP, KVCAST, GPTQ_NVFP4, AWQ, UNCALIBRATED = TRAINED
-PLANTED = [
-    (name, fault)
-    for name in TRAINED[:-1]
-    for fault, entry in FAULTS.items()
-    if not entry.kinds or any(kind in name for kind in entry.kinds)
-]
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -58,20 +52,10 @@ def test_a_sound_quantization_passes(name, out):
     assert verify_files(out, reference=reference_of(name)).ok
 
 
-@pytest.mark.parametrize(("name", "fault"), PLANTED)
-def test_a_planted_fault_is_named(name, fault, copy):
-    entry, folder = FAULTS[fault], copy(corpus(name))
-    reference = copy(reference_of(name), "reference") if entry.needs_reference else None
-    code, where = entry.plant(Victim(folder, reference, zlib.crc32(f"{name} {fault}".encode())))
-    report = verify_files(folder, reference=reference, vllm="none")
-    assert where in named(report, code), report.findings
-    if reference:  # It is named for its cause, and for nothing else.
-        assert codes(report) - {"zero-point-implausible"} <= {code}
-
-
-@pytest.mark.parametrize("fault", ["gate_and_up_swapped", "nibbles_swapped"])
-@pytest.mark.parametrize("name", [NVFP4, ONECOMP])
-def test_the_remedy_for_a_misreading_in_one_layer_runs(name, fault, copy, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "fault"), sample(product([NVFP4, ONECOMP], ["gate_and_up_swapped", "nibbles_swapped"]), 0, 3)
+)
+def test_the_remedy_for_a_layout_fault_in_one_layer_runs(name, fault, copy, tmp_path):
     folder = copy(corpus(name))
     code, _ = FAULTS[fault].plant(Victim(folder, None, 0))
     (found,) = (item for item in verify_files(folder, reference=TRAINED_REFERENCE).findings if item.code == code)

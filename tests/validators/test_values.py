@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ckptfix
-from tests.gptq_writer import repack_gptq
+from tests.plain_writers import repack_gptq
 from tests.support import (
     EXAMPLE,
     GPTQ,
