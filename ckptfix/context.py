@@ -64,6 +64,9 @@ class Team:
 
     def stream(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
         """Results on this rank alone, with few enough held at once that memory stays bounded."""
+        if self.workers == 1:
+            yield from map(function, items)
+            return
         pool = ThreadPoolExecutor(self.workers)
         pending: deque[Future[Result]] = deque()
         try:

@@ -105,13 +105,14 @@ def cli_command(*arguments):
     return [sys.executable, "-m", "ckptfix", *map(str, arguments)]
 
 
-def run_cli(*arguments, env=None, **options):
-    """Run the program. It is started anew only where its environment or its process matters."""
-    if env is None and options.keys() <= {"cwd"}:
-        return run_forked(*arguments, **options)
-    environment = {**os.environ, "COLUMNS": "80", **(env or {})}
-    command = cli_command(*arguments)
-    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300, **options)
+def run_cli(*arguments, env=None, cwd=None):
+    """Run the program. It is started anew only for the variables that are read as Python or a library starts."""
+    if not any(name.startswith(("HF_", "PYTHON")) for name in env or ()):
+        return run_forked(*arguments, cwd=cwd, env=env)
+    environment = {**os.environ, "COLUMNS": "80", **env}
+    return subprocess.run(
+        cli_command(*arguments), capture_output=True, text=True, env=environment, cwd=cwd, timeout=300
+    )
 
 
 def run_forked(*arguments, cwd=None, env=None, before=lambda: None):

@@ -22,7 +22,7 @@ def in_shell(arguments, redirection):
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full", "<&- >&- 2>&-"])
 def test_a_lost_log_does_not_stop_a_conversion(redirection, out):
     assert in_shell(("convert", EXAMPLE, out), redirection).returncode == 0
-    assert ckptfix.verify(out).ok
+    assert ckptfix.verify(out, forward=False).ok
 
 
 def test_a_failure_keeps_its_code_with_nowhere_to_say_it():

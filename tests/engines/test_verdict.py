@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import ckptfix
 from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.gpus import GENERATIONS
 from ckptfix.engines.prediction import judge, working_tp_degrees
 from ckptfix.engines.vllm.kernels import BACKENDS
@@ -249,7 +250,7 @@ def test_a_label_only_in_the_side_file(models):
 
 
 def test_a_guessed_gpu_warns_of_the_others(models):
-    (warning,) = judge(models["int4-unpadded"], on(34, origins={"gpu": "assumed"})).findings
+    (warning,) = Fleet.judge(models["int4-unpadded"], on(34, origins={"gpu": "assumed"})).findings_to_report()
     assert (warning.code, warning.severity) == ("kernel-drops-bias", "warning")
     assert "sm80, sm89, sm100, sm110, sm120" in warning.message
 

@@ -22,7 +22,7 @@ from ckptfix.formats.memory import bytes_to_words, transposed_in_memory, words_t
 from ckptfix.formats.packed import Packed, decode, sum_differences
 from ckptfix.formats.quantize import INT8, best_scales, nearest_codes
 from ckptfix.formats.schemes import FP8_BY_BLOCK, Dense, Integer, Mxfp4, Nvfp4
-from tests.support import GPTQ, TRAINED_EXAMPLE, files_of
+from tests.support import EXAMPLE, GPTQ, TRAINED_EXAMPLE, files_of
 
 JOIN = "shuffles.join_byte_lines"
 
@@ -129,7 +129,7 @@ def test_plain_rounding_gives_the_kernels_bits_on_ties_zeros_and_extremes(scheme
 
 @pytest.mark.parametrize(
     ("source", "target"),
-    [*((TRAINED_EXAMPLE, to) for to in ("bf16", "mxfp4", "marlin", "cutlass")), (GPTQ, "int4"), (GPTQ, "bf16")],
+    [*((EXAMPLE, to) for to in ("bf16", "mxfp4", "marlin", "cutlass")), (GPTQ, "int4"), (GPTQ, "bf16")],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_the_plain_definitions_write_the_same_bytes(source, target, tmp_path):

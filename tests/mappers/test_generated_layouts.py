@@ -47,7 +47,11 @@ def test_an_export_has_modelopts_values_and_converts(family, recipe, exported, o
         matrix, stack = "model.layers.1.mlp.experts.1.down_proj", "model.layers.1.mlp.experts.down_proj"
         scale = stored[f"{stack}_weight_scale"]
         parts = [stored[stack][1].T, scale[1].T if scale.ndim == 3 else scale, stored.get(f"{stack}_weight_scale_2")]
-    torch.testing.assert_close(decoded(folder)[matrix], dequantize(*parts), rtol=1e-6, atol=0)
+    if recipe == "mxfp4-mlp":  # Its blocks run along the outputs.
+        wanted = dequantize(stored[stack][1], scale[1]).T
+    else:
+        wanted = dequantize(*parts)
+    torch.testing.assert_close(decoded(folder)[matrix], wanted, rtol=1e-6, atol=0)
     assert_sound_and_convertible(folder, exported(family), out)
 
 

@@ -65,7 +65,7 @@ def test_convert_runs_no_tokens_and_ends_by_naming_verify(out):
     assert run_cli("convert", TRAINED_EXAMPLE, out).stdout.endswith(f"  ckptfix verify {out}\n")
 
 
-@pytest.mark.parametrize("name", sample(TRAINED, 0, 2))
+@pytest.mark.parametrize("name", sample(TRAINED, 2))
 def test_a_healthy_trained_checkpoint_passes_with_no_option(name, out):
     assert ckptfix.convert(corpus(name), out)
     report = ckptfix.verify(out)

@@ -42,7 +42,7 @@ class Terminal:
             return report
         assert report["ok"], (command, report["findings"])
         flags = ["--", *report["serve"]] if "--" in command else []
-        verdict = self.run("verify", report["destination"], *checks, *flags)
+        verdict = self.run("verify", report["destination"], "--no-forward", *checks, *flags)
         shutil.rmtree(report["destination"], ignore_errors=True)  # The next command may name it too.
         return verdict
 

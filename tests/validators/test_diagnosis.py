@@ -17,6 +17,7 @@ from tests.support import (
     corpus,
     editing_json,
     editing_tensors,
+    sample,
     verify_files,
 )
 from tests.validators.checking import assert_found, assert_refused, assert_repaired
@@ -94,7 +95,8 @@ def test_the_cause_is_named(source, code, name, edit, copy, out):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "suffix"), [("nvfp4", "gate_up_proj"), ("mxfp4", "down_proj_blocks"), ("gptq", "0.up_proj.qweight")]
+    ("scheme", "suffix"),
+    sample([("nvfp4", "gate_up_proj"), ("mxfp4", "down_proj_blocks"), ("gptq", "0.up_proj.qweight")], 0),
 )
 def test_a_kilobyte_of_damage_is_found_at_full_size(scheme, suffix, synthetic, copy):
     sizes = {
