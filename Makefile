@@ -10,7 +10,7 @@ SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 # The last numpy for Python 3.10 has no defaults for its type parameters, so mypy is less strict there.
 FOR_OLD_NUMPY = $(if $(wildcard $(VENV)/lib/python3.10),--allow-any-generics --no-warn-return-any)
 
-.PHONY: demo test lint compile test-exhaustive test-vllm test-hub benchmark docs
+.PHONY: demo test lint compile test-processes test-exhaustive test-vllm test-hub benchmark docs
 
 demo: $(VENV)/product
 	$(BIN)/ckptfix convert examples/gptoss-trained-nvfp4 build/demo --force
@@ -28,6 +28,10 @@ lint: $(VENV)/development
 compile: $(VENV)/development
 	$(BIN)/python -m compileall -q ckptfix
 	$(BIN)/python -m ckptfix.precompile
+
+# The few tests that must start Python anew, which takes seconds each time.
+test-processes: $(VENV)/development compile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m processes $(SIDE_BY_SIDE)
 
 # The same tests on every other checkpoint, target and deployment that they apply to.
 test-exhaustive: $(VENV)/development

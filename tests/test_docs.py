@@ -16,7 +16,7 @@ import ckptfix
 from ckptfix.cli.app import app
 from ckptfix.reports.codes_page import page
 from tests.loopback import free_port
-from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, TRAINED_EXAMPLE, run_forked, run_json
+from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, run_forked, run_json
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = ROOT / "examples"
@@ -67,6 +67,7 @@ def test_the_commands_on_a_page_run_in_order_and_print_what_it_shows(path, workp
             assert re.fullmatch(".*".join(map(re.escape, excerpts)), done.stdout, re.DOTALL), done.stdout
 
 
+@pytest.mark.processes
 def test_the_python_in_the_docs_runs(workplace):
     snippets = [block for path in PAGES for block in blocks(path, "python")]
     assert snippets
@@ -91,6 +92,7 @@ def test_links_lead_somewhere(path):
     assert path.name == "README.md" or f"({path.relative_to(ROOT)})" in (ROOT / "README.md").read_text()
 
 
+@pytest.mark.processes
 def test_the_python_example(tmp_path, out):
     command = [sys.executable, EXAMPLES / "python_api.py", EXAMPLE, out, "--port", port := free_port()]
     done = subprocess.run(
@@ -150,8 +152,8 @@ def test_the_slurm_example_launches_commands_that_ckptfix_takes(tmp_path):
 def test_the_example_workflow_passes_a_converted_model_and_fails_its_export(copy, tmp_path, out):
     job = yaml.safe_load((EXAMPLES / "verify-model.yml").read_text())["jobs"]["verify"]
     (line,) = (step["run"] for step in job["steps"] if step.get("run", "").startswith("ckptfix "))
-    assert ckptfix.convert(TRAINED_EXAMPLE, out).ok
-    for repository, status, verdict in ((out, 0, "<h1>OK"), (copy(TRAINED_EXAMPLE), 1, "<h1>FAILED")):
+    assert ckptfix.convert(GPTQ, out).ok
+    for repository, status, verdict in ((out, 0, "<h1>OK"), (copy(EXAMPLE), 1, "<h1>FAILED")):
         (repository / ".github" / "workflows").mkdir(parents=True)
         shutil.copy(EXAMPLES / "verify-model.yml", repository / ".github" / "workflows")
         (repository / ".gitattributes").write_text("*.safetensors filter=lfs diff=lfs merge=lfs -text\n")

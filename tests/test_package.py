@@ -24,6 +24,7 @@ def unpacked_wheel(tmp_path_factory):
     return folder / "site"
 
 
+@pytest.mark.processes
 def test_the_wheel_has_its_types_licence_and_entry_points(unpacked_wheel):
     (about,) = unpacked_wheel.glob("*.dist-info")
     assert (unpacked_wheel / "ckptfix" / "py.typed").exists() and (about / "licenses" / "LICENSE").exists()
@@ -45,6 +46,7 @@ def fresh_container(unpacked_wheel, tmp_path):
     return env | dict.fromkeys(("XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "CKPTFIX_CACHE_DIR"), "")
 
 
+@pytest.mark.processes
 def test_a_small_job_compiles_nothing_in_a_fresh_container_and_prints_the_same(fresh_container, tmp_path):
     converting = run_cli("convert", TRAINED_EXAMPLE, "out", env=fresh_container, cwd=tmp_path)
     arguments = ("verify", "out", "--reference", TRAINED_REFERENCE, "--no-forward", "--json", "--report", "r.html")
@@ -53,12 +55,14 @@ def test_a_small_job_compiles_nothing_in_a_fresh_container_and_prints_the_same(f
     assert " numpy\n" in cold.stderr and " numba\n" not in converting.stderr + cold.stderr
 
 
+@pytest.mark.processes
 def test_kernels_are_cached_where_neither_the_install_nor_the_home_folder_is_writable(fresh_container, tmp_path):
     script = "from ckptfix.formats import kernels; assert kernels.available('shuffles.join_byte_lines', 10**9)"
     subprocess.run([sys.executable, "-c", script], env=os.environ | fresh_container, cwd=tmp_path, check=True)
     assert any(tmp_path.glob("ckptfix-kernels-*/shuffles.join_byte_lines*"))
 
 
+@pytest.mark.processes
 def test_a_missing_package_gives_the_command_that_installs_it():
     script = "import sys, ckptfix.cli; sys.modules['transformers'] = None; ckptfix.cli.main()"
     done = subprocess.run(

@@ -19,6 +19,7 @@ jobs:
         include:
           - { target: test, python: "3.10" }
           - { target: test, python: "3.14" }
+          - { target: test-processes, python: "3.10" }
           # ModelOpt and the newest vLLM need Python 3.11.
           - { target: test-vllm, python: "3.11" }
           - { target: test-hub, python: "3.11" }

@@ -23,7 +23,7 @@ HIGH_POWER, GARBAGE_POWER = 0.4, 0.55
 RESTORATION_TO_SOUND, RESTORATION = 1.25, 3.0
 MOST_OVER_REFERENCE, NOTABLY_OVER_REFERENCE = 3.0, 1.5
 _TRIAL_TOKENS = 512
-_MISREADINGS = {
+_UNDONE = {
     "gate-up-swapped": "gate and up are exchanged",
     "gate-up-misordered": "gate and up are read in another order",
     "nibbles-swapped": "the nibbles of each byte are swapped",
@@ -62,7 +62,7 @@ class Judge:
             return perplexity * RESTORATION_TO_SOUND <= before
         return perplexity * RESTORATION <= before and after.lowest_perplexity() <= self._vocabulary**GARBAGE_POWER
 
-    def _misreading(self, prompts: Prompts, perplexity: float) -> Finding | None:
+    def _layout_fault(self, prompts: Prompts, perplexity: float) -> Finding | None:
         """The one that restores the model best."""
         best, lowest = None, perplexity
         for rereading in rereadings(self.reading):
@@ -73,7 +73,7 @@ class Judge:
                     break
         if best is None:
             return None
-        detail = f"The perplexity is {perplexity:.3g}, and {lowest:.3g} once {_MISREADINGS[best.code]}."
+        detail = f"The perplexity is {perplexity:.3g}, and {lowest:.3g} once {_UNDONE[best.code]}."
         return finding(best.code, best.matrices, detail, fix=best.fix)
 
     def alone(self, losses: Losses) -> list[Finding]:
@@ -83,7 +83,7 @@ class Judge:
         losses = self._on_trial_text(losses)
         if (perplexity := losses.perplexity() or 0) <= SUSPICIOUS_PERPLEXITY:
             return []
-        if cause := self._misreading(losses.prompts, perplexity):
+        if cause := self._layout_fault(losses.prompts, perplexity):
             return [cause]
         lowest = losses.lowest_perplexity()
         vocabulary = self._vocabulary

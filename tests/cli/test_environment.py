@@ -20,21 +20,25 @@ def in_shell(arguments, redirection):
 
 
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full", "<&- >&- 2>&-"])
+@pytest.mark.processes
 def test_a_lost_log_does_not_stop_a_conversion(redirection, out):
     assert in_shell(("convert", EXAMPLE, out), redirection).returncode == 0
     assert ckptfix.verify(out, forward=False).ok
 
 
+@pytest.mark.processes
 def test_a_failure_keeps_its_code_with_nowhere_to_say_it():
     assert in_shell(("verify", "--nonsense"), "2>/dev/full").returncode == 2
 
 
 @pytest.mark.parametrize("arguments", [HEALTHY, (*HEALTHY, "--json"), ("--help",)], ids=["text", "json", "help"])
+@pytest.mark.processes
 def test_a_full_standard_output_is_exit_3(arguments):
     done = in_shell(arguments, ">/dev/full")
     assert done.returncode == 3 and "No space left" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.processes
 def test_a_closed_pipe_is_exit_3():
     reader, writer = os.pipe()
     os.close(reader)
@@ -59,6 +63,7 @@ main()
 
 
 @pytest.mark.parametrize(("when", "target"), [("checking", "nvfp4"), ("writing", "nvfp4"), ("writing", "bf16")])
+@pytest.mark.processes
 def test_a_source_cut_short_under_a_mapping_is_source_changed(when, target, copy, out):
     source = copy(EXAMPLE)
     arguments = [source / "model.safetensors", when, "convert", source, out, "--to", target, "--workers", "1", "--json"]

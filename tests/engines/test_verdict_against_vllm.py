@@ -1,5 +1,6 @@
 """The verdict's tables against the installed vLLM's own kernel choice and loader, for each GPU and backend."""
 
+import re
 from importlib import metadata
 
 import pytest
@@ -44,7 +45,23 @@ CLASS_NAMES = {
     "Triton": "triton",
     "WNA16": "triton",
 }
+TOO_OLD = {"too-old-for-integer-experts", "too-old-for-humming"}
 LOADING_CODES = {"engine-cannot-load", "keys-skipped", "parameters-unfilled", "parallel-impossible"}
+# What vLLM stops with, and the rules of which one must say so.
+RULES_BY_ERROR = {
+    r"MoE backend .* does not support the deployment|moe_backend=.* is not supported": {"backend-unfit"},
+    r"KeyError: ScalarType": {"backend-unfit"},
+    r"Total number of attention heads": {"attention-heads"},
+    r"Weight input_size_per_partition": {"linear-group-cut"},
+    r"KeyError: 'layers.\d+.mlp.experts.w\d+_bias'": {"modelopt-experts-skipped"},
+    r"KeyError: 'layers.\d+.mlp.experts.\d+.w\d+_bias'": {"separate-experts-skipped", *TOO_OLD},
+    r"IndexError: too many indices": TOO_OLD,
+}
+
+
+def rules_for(failure):
+    """An error that the table lacks fails the test, so that no other error can stand in for it."""
+    return {f"vllm-{rule}" for error, rules in RULES_BY_ERROR.items() if re.search(error, failure) for rule in rules}
 
 
 @pytest.mark.parametrize(("family", "scheme", "target"), CHECKPOINTS)
@@ -59,7 +76,7 @@ def test_vllm_loads_and_chooses_as_the_verdict_says(family, scheme, target, in_v
         report = ckptfix.verify(checkpoint, quick=True, vllm=metadata.version("vllm"), gpu=deployment["sm"], **options)
         errors = [item for item in report.findings if item.severity == "error"]
         if failure:
-            assert errors, (deployment, failure)
+            assert rules_for(failure) & {item.rule for item in errors}, (deployment, failure, errors)
         else:
             assert not [item for item in errors if item.code in LOADING_CODES], deployment
             assert report.kernel == next(name for part, name in CLASS_NAMES.items() if part in kernel_class), deployment

@@ -163,7 +163,8 @@ def test_text_unlike_its_own_condemns_no_model(prompts):
 
 def test_the_probe_saves_nothing_for_garbage(scrambled, tmp_path):
     sound = ckptfix.probe(ckpt=TRAINED_EXAMPLE, save=tmp_path / "sound.json", device="cpu")
-    assert sound.ok and sound.perplexity == pytest.approx(forward(TRAINED_EXAMPLE).forward.perplexity, rel=1e-3)
+    verified = forward(TRAINED_EXAMPLE, TRAINED_REFERENCE).forward
+    assert sound.ok and sound.perplexity == pytest.approx(verified.perplexity, rel=1e-3)
     report = ckptfix.probe(ckpt=scrambled, save=tmp_path / "garbage.json", device="cpu")
     assert codes(report) == {"forward-garbage"} and report.perplexity > 100
     assert not report.ok and not (tmp_path / "garbage.json").exists()

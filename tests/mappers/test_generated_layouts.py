@@ -47,10 +47,8 @@ def test_an_export_has_modelopts_values_and_converts(family, recipe, exported, o
         matrix, stack = "model.layers.1.mlp.experts.1.down_proj", "model.layers.1.mlp.experts.down_proj"
         scale = stored[f"{stack}_weight_scale"]
         parts = [stored[stack][1].T, scale[1].T if scale.ndim == 3 else scale, stored.get(f"{stack}_weight_scale_2")]
-    if recipe == "mxfp4-mlp":  # Its blocks run along the outputs.
-        wanted = dequantize(stored[stack][1], scale[1]).T
-    else:
-        wanted = dequantize(*parts)
+    runs_along_outputs = recipe == "mxfp4-mlp"
+    wanted = dequantize(stored[stack][1], scale[1]).T if runs_along_outputs else dequantize(*parts)
     torch.testing.assert_close(decoded(folder)[matrix], wanted, rtol=1e-6, atol=0)
     assert_sound_and_convertible(folder, exported(family), out)
 

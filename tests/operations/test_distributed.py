@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import ckptfix
 from tests.support import EXAMPLE, REFERENCE, ROOT, editing_tensors, files_of
 
@@ -18,6 +20,7 @@ def torchrun(module, *arguments):
     )
 
 
+@pytest.mark.processes
 def test_a_dead_rank_commits_nothing_and_the_rerun_gives_a_single_processs_bytes(out, tmp_path):
     arguments = (
         "convert",
@@ -41,6 +44,7 @@ def test_a_dead_rank_commits_nothing_and_the_rerun_gives_a_single_processs_bytes
     assert json.loads(done.stdout)["comparison"] == alone.to_dict()["comparison"]
 
 
+@pytest.mark.processes
 def test_verify_gathers_every_ranks_findings(copy):
     source = copy(EXAMPLE)
     with editing_tensors(source) as tensors:

@@ -104,6 +104,7 @@ def test_nano_beside_a_vision_tower(tmp_path):
     assert_converts(folder, "bf16", pad_hidden=256)
 
 
+@pytest.mark.processes
 def test_lightning_is_judged_without_torch(tmp_path):
     name = "nemotron-3.5-lightning-nvfp4"
     config = published(f"{name}/config.json")

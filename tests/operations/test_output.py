@@ -156,7 +156,8 @@ def test_free_space_is_checked_before_the_first_write(out, monkeypatch):
     assert failure.value.exit_code == 3 and list(out.parent.iterdir()) == []
 
 
-@pytest.mark.parametrize("volume", sample([False, True], 0))
+@pytest.mark.parametrize("volume", [False, True])
+@pytest.mark.processes
 def test_replicas_wait_for_the_holder_and_outlive_it(volume, outputs, out):
     if volume:
         (out / "lost+found").mkdir(parents=True)
@@ -254,7 +255,7 @@ def test_dst_may_not_overlap_the_source(place, copy, tmp_path):
 
 
 def test_permissions_follow_the_umask_and_side_files_come_along(out):
-    assert run_cli("convert", GPTQ, out, umask=0o027).returncode == 0
+    assert run_forked("convert", GPTQ, out, before=lambda: os.umask(0o027)).returncode == 0
     assert {stat.S_IMODE(path.stat().st_mode) for path in out.iterdir()} == {0o640}
     assert stat.S_IMODE(out.stat().st_mode) == 0o750
     assert (out / "tokenizer.json").read_bytes() == (GPTQ / "tokenizer.json").read_bytes()

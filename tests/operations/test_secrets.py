@@ -62,6 +62,7 @@ def test_a_pasted_command_does_not_serve_with_the_placeholder_as_its_key(engine)
         [EXAMPLE, "--", f"--port=1 --api-key {SECRET}"],
     ],
 )
+@pytest.mark.processes
 def test_no_error_shows_a_secret(arguments, tmp_path):
     env = {"HF_ENDPOINT": f"http://me:{SECRET}@127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path), "CKPTFIX_DEBUG": "1"}
     done = run_cli("verify", *arguments, env=env | {"HF_HUB_OFFLINE": "0"})

@@ -122,6 +122,7 @@ def test_a_second_start_runs_no_tokens_even_from_a_copy(probing, copy, monkeypat
     assert "clients-not-held" not in codes(report, "warning")
 
 
+@pytest.mark.processes
 def test_the_supervisor_imports_no_torch(engine):
     script = "import ckptfix, sys; assert ckptfix.serve(sys.argv[1], cache=sys.argv[2], probe=False).forward; "
     subprocess.run([sys.executable, "-c", script + "assert 'torch' not in sys.modules", GPTQ, engine.cache], check=True)
@@ -199,6 +200,7 @@ def test_the_ready_file_never_replaces_a_file_of_the_users(probing, tmp_path, te
     assert (tmp_path / "ready").read_text() == text and not probing.notes_file.exists()
 
 
+@pytest.mark.processes
 def test_no_python_is_imported_from_the_checkpoints_folder(engine, copy, tmp_path):
     source = copy(GPTQ)
     for module in ("typer", "typing", "torch", "pickle", "ctypes"):

@@ -97,6 +97,7 @@ def test_a_model_is_judged_from_its_headers(hub, out):
     assert 0 < hub.sent["model.safetensors"] < 50_000
 
 
+@pytest.mark.processes
 def test_download_cache_and_offline_mode(hub, out, tmp_path):
     assert run_json("convert", "acme/model", out, env=hub.env)[0] == 0
     assert_same_model(out, EXAMPLE)
@@ -130,23 +131,27 @@ def inspect_after(preparation, hub):
 NO_WAITS = "time.sleep = lambda seconds: None"
 
 
+@pytest.mark.processes
 def test_a_busy_hub_is_asked_again(hub):
     hub.troubles += [lambda handler, data: handler.reply(429), lambda handler, data: handler.reply(503)]
     assert inspect_after(NO_WAITS, hub)[0] == 0 and not hub.troubles
 
 
+@pytest.mark.processes
 def test_a_hub_that_stays_busy_is_not_blamed_on_the_token(hub):
     hub.troubles += [lambda handler, data: handler.reply(503)] * 50
     code, report = inspect_after(NO_WAITS, hub)
     assert code == 3 and "HTTP 503" in report["findings"][0]["message"] and "TOKEN" not in json.dumps(report)
 
 
+@pytest.mark.processes
 def test_a_server_that_ignores_range_is_named_and_not_believed(hub):
     hub.troubles.append(lambda handler, data: handler.reply(200, data))
     code, report = run_json("inspect", "acme/model", env=hub.env)
     assert code == 3 and "asked for a range" in report["findings"][0]["message"]
 
 
+@pytest.mark.processes
 def test_a_revision_and_a_token(hub):
     assert run_json("inspect", "acme/gated@v2", env={**hub.env, "HF_TOKEN": "hf_secret"})[1]["family"] == "nemotron_h"
 
@@ -160,11 +165,13 @@ def test_a_revision_and_a_token(hub):
         ("acme/model", {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"),
     ],
 )
+@pytest.mark.processes
 def test_what_the_hub_refuses_is_explained(name, env, said, hub):
     code, report = run_json("inspect", name, env=hub.env | env)
     assert code == 3 and said in report["findings"][0]["message"] and "hf_wrong" not in json.dumps(report)
 
 
+@pytest.mark.processes
 def test_an_unreachable_hub(hub):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -174,6 +181,7 @@ def test_an_unreachable_hub(hub):
     assert done.returncode == 3 and "could not be reached" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.processes
 def test_a_revision_reaches_the_serve_command(hub, out):
     wanted = ["vllm", "serve", "acme/model", "--revision", "v2"]
     for arguments in (["acme/model@v2", "--quick"], ["acme/model", "--quick", "--", "--revision", "v2"]):
