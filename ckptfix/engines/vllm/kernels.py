@@ -71,6 +71,12 @@ def _triton_takes_integers(case: Case) -> bool:
     return not case.asymmetric or (case.format == "int4" and case.release >= 29)
 
 
+def _emulation_takes_integers(case: Case) -> bool:
+    """GPTQ experts that Marlin cannot take are held in Triton's own layout, which emulation refuses."""
+    is_in_tritons_layout = case.dialect == "gptq" and not _marlin_takes_integers(case)
+    return case.format == "int4" and not (is_in_tritons_layout and case.release >= 35)
+
+
 _HUMMING_ON_HOPPER = Kernel("humming", (90,), since(32))
 _WEIGHT_ONLY = (_HUMMING_ON_HOPPER, Kernel("marlin"), Kernel("humming", releases=since(25)))
 
@@ -126,8 +132,10 @@ KERNELS: dict[str, tuple[Kernel, ...]] = {
         Kernel("marlin", takes=_marlin_takes_integers),
         Kernel("triton", takes=_triton_takes_integers),
         Kernel("humming", releases=since(25), takes=_humming_takes_integers),
-        Kernel("emulation", releases=since(26), takes=lambda case: case.format == "int4" and not case.asymmetric),
-        Kernel("emulation", releases=since(29), takes=lambda case: case.format == "int4"),
+        Kernel(
+            "emulation", releases=since(26), takes=lambda case: _emulation_takes_integers(case) and not case.asymmetric
+        ),
+        Kernel("emulation", releases=since(29), takes=_emulation_takes_integers),
     ),
     "plugin": (Kernel("marlin"),),
     "humming method": (Kernel("humming"),),
