@@ -1,7 +1,7 @@
 """`ckptfix probe` against the real `vllm serve`.
 
 Each server's raw replies go to CKPTFIX_GPU_RESULTS/probe/CASE.json.xz before anything is judged. Those in
-tests/data/probe are such recordings, and tests/probe/test_probe.py replays them on a loopback server.
+tests/data/probe are such recordings, and tests/live/test_probe.py replays them on a loopback server.
 """
 
 import json
