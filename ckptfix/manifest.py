@@ -46,6 +46,21 @@ class StoredComparison:
     summary: Comparison | None
 
 
+@dataclass(frozen=True)
+class _StoredDeployment:
+    """What `StoredResult.deployment` must hold, or `verify` would judge another deployment and not say so."""
+
+    vllm: str | None
+    cards: str
+    tp: int
+    dp: int
+    ep: bool
+    moe_backend: str | None
+    no_plugin: bool
+    gpu_memory: int | None = None
+    sglang: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class StoredResult:
     """What came of the conversion. The remedies have no paths, since replicas mount DST in different places."""
@@ -79,7 +94,7 @@ class Manifest:
     source: Stamp
     options: Document
     deployment: Document
-    """As asked for."""
+    """As asked for. An older manifest lacks the settings that came later."""
     original_sizes: dict[str, int]
     steps: tuple[Step, ...]
     result: StoredResult
@@ -92,26 +107,30 @@ class Manifest:
         return encode_document({"format_version": FORMAT_VERSION, **asdict(self, dict_factory=stored)})
 
 
+def _as_changes(words: list[str], left_out: list[str]) -> Document:
+    changes: Document = {}
+    for flag, following in pairwise([*words, "--"]):
+        if flag == "--undo":
+            changes.setdefault(flag, []).append(following)
+        elif flag.startswith("--"):
+            changes[flag] = True if following.startswith("--") else following
+    for flag in left_out:
+        changes.setdefault(flag, None)
+    return {flag.removeprefix("--").replace("-", "_"): value for flag, value in changes.items()}
+
+
 def _upgrade_finding(stored: Document) -> None:
     """Up to 0.2.0 a remedy was kept only if it had a command, and that as the words of its options."""
-    if "how_to_fix" in stored:
-        return
-    remedy = stored["how_to_fix"] = stored.get("remedy") or {"prose": stored["fix"]}
-    if command := remedy.get("command"):
-        changes = command["changes"] = {}
-        for flag, following in pairwise([*command["options"], "--"]):
-            if flag.startswith("--"):
-                changes[flag[2:].replace("-", "_")] = following.startswith("--") or following
-        for flag in command["without"]:
-            changes.setdefault(flag[2:].replace("-", "_"), None)
+    if remedy := stored.get("remedy"):
+        command = remedy["command"]
+        command["changes"] = _as_changes(command["options"], command["without"])
+    stored.setdefault("how_to_fix", remedy or {"prose": stored["fix"]})
 
 
 def upgrade(manifest: Document) -> None:
     """Bring the manifest of any release into today's shape."""
     result = manifest["result"]
-    for deployment in (manifest["deployment"], result["deployment"]):
-        for name, value in {"sglang": None, "gpu_memory": None, "cards": deployment["gpu"]}.items():
-            deployment.setdefault(name, value)
+    result["deployment"].setdefault("cards", result["deployment"]["gpu"])
     result.setdefault("worked_around", {})
     # 0.1.0 kept no list of guesses, and these words mark them among its findings.
     guesses = [item for item in result["findings"] if item["fix"] == "convert repaired it by a guess."]
@@ -123,13 +142,15 @@ def upgrade(manifest: Document) -> None:
     summary = section(comparison, "summary")
     for figures in (summary, *(layer["worst"] for layer in summary.get("layers", ()))):
         figures.update({name: math.nan for name, value in figures.items() if value is None and name != "expert"})
+        for pair in figures.get("worst_rows", ()):
+            pair[:] = [math.nan if value is None else value for value in pair]
 
 
 @cache
-def _validator() -> Callable[[Document], Manifest]:
+def _validator(kind: type) -> Callable[[Document], Any]:
     from pydantic import TypeAdapter  # It is slow to import, and most sources have no manifest.
 
-    return TypeAdapter(Manifest).validate_python
+    return TypeAdapter(kind).validate_python
 
 
 def _invalid(detail: str | None = None) -> Refusal:
@@ -151,7 +172,8 @@ def read_manifest(source: Source) -> Manifest | None:
         raise _invalid(f"ckptfix.json has format version {repr(version)[:20]}; this ckptfix reads {FORMAT_VERSION}.")
     try:
         upgrade(document)
-        manifest = _validator()(document)
+        manifest: Manifest = _validator(Manifest)(document)
+        _validator(_StoredDeployment)(manifest.result.deployment)
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise _invalid(f"In ckptfix.json, {place[:100]} is absent or of the wrong type.") from None

@@ -75,7 +75,7 @@ def _require_choice(option: str, value: object, choices: Sequence[str]) -> None:
 
 
 def _require_number(option: str, value: object, least: float, most: float, wanted: str) -> None:
-    if value is not None and not (isinstance(value, int | float) and least <= value <= most):
+    if not (isinstance(value, int | float) and least <= value <= most):
         raise usage_error(option, f"{option} must be {wanted}.")
 
 
@@ -135,7 +135,8 @@ class CheckOptions(ReadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_number("--min-cosine", self.min_cosine, 0, 1, "a number from 0 to 1")
+        if self.min_cosine is not None:
+            _require_number("--min-cosine", self.min_cosine, 0, 1, "a number from 0 to 1")
         self.ignore = tuple(sorted({name for entry in _as_tuple(self.ignore) for name in entry.split(",")}))
         for name in self.ignore:
             if name not in CODES and name not in RULES:
@@ -228,7 +229,8 @@ class VerdictOptions(TokenOptions, CheckOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_number("--max-kl", self.max_kl, 0, sys.float_info.max, "a number of nats, 0 or more")
+        if self.max_kl is not None:
+            _require_number("--max-kl", self.max_kl, 0, sys.float_info.max, "a number of nats, 0 or more")
         if self.forward is False:
             self.refuse(["max_kl"], "needs the forward pass, which --no-forward leaves out")
 
@@ -252,8 +254,10 @@ class VerifyOptions(VerdictOptions):
         super().__post_init__()
         if self.quick:
             self.refuse(["min_cosine"], "needs the weights, which --quick leaves out")
-            self.forward = self.forward or None
-            self.refuse(["forward", "device", "prompts", "max_kl"], "needs the forward pass, which --quick leaves out")
+            for_tokens = ["device", "prompts", "max_kl"]
+            if self.forward:
+                for_tokens.insert(0, "forward")
+            self.refuse(for_tokens, "needs the forward pass, which --quick leaves out")
         elif self.forward is False:
             self.refuse(["device", "prompts"], "needs the forward pass, which --no-forward leaves out")
 

@@ -6,6 +6,8 @@ from ckptfix.formats import kernels
 from ckptfix.formats.kernels.compiler import cache_folder
 
 if __name__ == "__main__":
+    if cache_folder() is None:
+        sys.exit("No folder can hold the kernels. Set CKPTFIX_CACHE_DIR to one that only you can write to.")
     try:
         for name in kernels.KERNELS:
             kernels.load(name)

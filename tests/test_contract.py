@@ -142,3 +142,18 @@ def test_a_remedy_that_was_stored_as_words_gives_the_same_command(copy):
         Invocation(source="in", destination="out", convert_options={"to": "nvfp4", "link": True})
     )
     assert shown.fix == "Run: ckptfix convert in out --link --allow-lossy --vllm 0.26.0"
+
+
+@pytest.mark.parametrize("edit", [{"tp": "x"}, {"vllm": 5}, {"cards": None}])
+def test_a_recorded_deployment_that_is_damaged_is_not_guessed_at(edit, copy):
+    folder = copy(STORED / "0.1.0" / "gpt-oss-nvfp4")
+    with editing_json(folder / "ckptfix.json") as manifest:
+        manifest["result"]["deployment"] |= edit
+    assert codes(ckptfix.verify(folder, quick=True)) == {"manifest-invalid"}
+
+
+@pytest.mark.parametrize("options", [{"wait": None}, {"min_cosine": "1"}, {"max_kl": -1}, {"device": ""}, {"to": None}])
+def test_a_wrong_value_from_python_is_a_usage_error(options):
+    with pytest.raises(ckptfix.CkptfixError) as failure:
+        ckptfix.serve(EXAMPLE, dry_run=True, **options)
+    assert failure.value.exit_code == 2

@@ -1,11 +1,12 @@
 """Where a checkpoint will be served: the engine, the GPUs, the parallel sizes and the engine's own flags."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from packaging.version import Version
+from packaging.version import VERSION_PATTERN, Version
 
 from ckptfix.engines import flags
 from ckptfix.engines.flags import EngineFlag
@@ -199,7 +200,8 @@ class Deployment:
 
 def parse_version(text: str) -> Version:
     """Read an engine's version, less what an image's tag adds, as in 0.34.0-cu129. Raises ValueError."""
-    return Version(text.partition("-")[0])
+    start = re.match(VERSION_PATTERN, text, re.VERBOSE | re.ASCII)
+    return Version(start[0] if start else text)
 
 
 def spell_release(release: int) -> str:

@@ -32,7 +32,7 @@ _LARGEST_BARE_GB = 1024
 
 
 def _version(value: Any) -> str | None:
-    text = str(value).strip().lower().removeprefix("v")
+    text = str(value).strip().lower()
     if text == "none":
         return None
     if text in (NIGHTLY, "main"):
@@ -40,7 +40,8 @@ def _version(value: Any) -> str | None:
     with suppress(InvalidVersion):
         version = parse_version(text)
         if len(version.release) > 1 and _PLAIN_TEXT.fullmatch(text):
-            return text if len(version.release) > 2 or version.is_devrelease else f"{version.base_version}.0"
+            is_whole = len(version.release) > 2 or version.is_devrelease
+            return text.removeprefix("v") if is_whole else f"{version.base_version}.0"
     raise ValueError("a release such as 0.34.0 or 1.0.1, nightly, or none")
 
 

@@ -60,7 +60,9 @@ def _first_difference(before: Document, now: Document) -> str | None:
 def _other_deployment(job: Job, old: Manifest) -> str | None:
     if (engine := engine_named_in(old.deployment)) != engine_named_in(job.deployment):
         return f"another engine ({ENGINE_TITLES.get(engine or '', 'none')})"
-    return _first_difference(old.deployment, job.deployment)
+    # Whether a setting that the manifest lacks matters shows when DST is judged under it.
+    recorded = {name: value for name, value in job.deployment.items() if name in old.deployment}
+    return _first_difference(old.deployment, recorded)
 
 
 def _if_it_serves(request: ConvertRequest, old: Manifest) -> ConvertReport | None:

@@ -93,7 +93,7 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
         )
 
         report, checked = check_without_tokens(request, context)
-        if checked and options.forward is False:
+        if checked and options.forward is False and not options.quick:
             report = replace(report, not_checked=(NO_FORWARD, *report.not_checked))
         elif checked and not options.quick:
             report = _run_tokens(report, request, checked, forward, context)

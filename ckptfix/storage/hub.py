@@ -43,7 +43,7 @@ def _hide_secrets(record: logging.LogRecord) -> bool:
 
 
 # The client logs each retry with its URL, and HF_ENDPOINT may hold a password.
-for _handler in logging.getLogger(hub.__name__).handlers:
+for _handler in hub.logging.get_logger().handlers:
     _handler.addFilter(_hide_secrets)
 
 

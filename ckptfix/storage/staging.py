@@ -218,6 +218,7 @@ class Staging:
         shutil.rmtree(self.root / "unfinished", ignore_errors=True)
         if not self.is_committing and not any(self.root.glob("job-*/*.safetensors")):
             self.clear()
+            # From 3.30, filelock tries again if it has locked a deleted file, and deletes none as it lets go.
             (self.root / "lock").unlink()
             self.root.rmdir()
 

@@ -98,3 +98,10 @@ def test_an_engine_that_convert_only_assumed_gives_way_to_the_installed_one(inst
     assert ckptfix.convert(EXAMPLE, out).ok
     install(sglang="1.0.1")
     assert engine_of(out) == {"sglang": "1.0.1"}
+
+
+@pytest.mark.parametrize(
+    "version", ["0.30", "v0.30.0", "0.30.x", "0.30.0.cu129", "0.30.0-cu129", "0.30.1rc1", "0.30.0+cpu"]
+)
+def test_a_version_is_read_as_images_and_builds_spell_it(version):
+    assert resolution.resolve_deployment({"vllm": version}).release == 30

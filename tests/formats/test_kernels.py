@@ -154,6 +154,8 @@ def fresh(tmp_path, monkeypatch):
     """A process that has loaded no kernel, with an empty cache and an empty home."""
     monkeypatch.setenv("CKPTFIX_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    compiler._source_hash()
+    monkeypatch.setattr(compiler, "_HERE", tmp_path)
     monkeypatch.setattr(compiler, "cache_folder", compiler.cache_folder.__wrapped__)
     for name, value in {"_loaded": {}, "_weights_so_far": Counter(), "_failed": threading.Event()}.items():
         monkeypatch.setattr(kernels, name, value)
@@ -170,18 +172,30 @@ def test_a_kernel_is_compiled_once_its_work_adds_up_and_then_comes_from_the_cach
 def test_a_read_only_cache_is_used_through_a_copy(fresh, tmp_path, monkeypatch):
     compiler.compile_kernel(JOIN)
     monkeypatch.setattr(os, "access", lambda path, mode: path != fresh)
-    assert compiler.compile_kernel(JOIN).cache_hits == 1 and compiler.cache_folder().is_relative_to(tmp_path / "home")
+    assert compiler.compile_kernel(JOIN).cache_hits == 1 and compiler.cache_folder().is_relative_to(
+        tmp_path / "__pycache__"
+    )
 
 
-@pytest.mark.parametrize("mode", [0o777, 0o1777, 0o775])
-def test_what_others_can_write_is_not_loaded(fresh, mode):
+@pytest.mark.parametrize(("opened", "mode"), [(".", 0o777), (".", 0o1777), (".", 0o775), ("planted.nbi", 0o664)])
+def test_what_others_can_write_is_not_loaded(fresh, opened, mode):
     (fresh / "planted.nbi").touch()
-    fresh.chmod(mode)
+    (fresh / opened).chmod(mode)
     assert compiler.cache_folder() != fresh and not any(compiler.cache_folder().iterdir())
 
 
-def test_a_damaged_cache_is_named_and_the_work_goes_on(fresh, caplog):
-    compiler.compile_kernel(JOIN)
+def test_a_cache_made_under_any_umask_is_used_and_a_damaged_one_is_made_anew(fresh):
+    before = os.umask(0)
+    try:
+        compiler.compile_kernel(JOIN)
+    finally:
+        os.umask(before)
+    assert compiler.cache_folder() == fresh
     for file in fresh.iterdir():
         file.write_bytes(file.read_bytes()[:-50])
-    assert not kernels.available(JOIN, 10**9) and f"{fresh}; delete that folder" in caplog.text
+    assert [compiler.compile_kernel(JOIN).cache_hits for _ in range(3)] == [0, 0, 1]
+
+
+def test_with_no_folder_to_write_to_each_run_compiles(fresh, monkeypatch):
+    monkeypatch.setattr(compiler, "_is_usable", lambda folder: False)
+    assert kernels.available(JOIN, 10**9) and not any(fresh.iterdir())

@@ -17,6 +17,7 @@ import pytest
 import ckptfix
 from tests.support import EXAMPLE, NEMOTRON, assert_same_model, files_of, run_cli, run_json
 
+PASSWORD = "not-for-the-log"
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 EXTRAS = {"original/model.safetensors": b"not for vLLM", "pytorch_model.bin": b"a pickle"}
 FILES = {"a" * 40: files_of(EXAMPLE) | EXTRAS, "b" * 40: files_of(NEMOTRON)}
@@ -125,6 +126,7 @@ def inspect_after(preparation, hub):
     script = f"import time, ckptfix.cli, ckptfix.storage.hub as hub; {preparation}; ckptfix.cli.main()"
     command = [sys.executable, "-c", script, "inspect", "acme/model", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | hub.env, timeout=120)
+    assert PASSWORD not in done.stdout + done.stderr
     return done.returncode, json.loads(done.stdout)
 
 
@@ -134,6 +136,7 @@ NO_WAITS = "time.sleep = lambda seconds: None"
 @pytest.mark.processes
 def test_a_busy_hub_is_asked_again(hub):
     hub.troubles += [lambda handler, data: handler.reply(429), lambda handler, data: handler.reply(503)]
+    hub.env["HF_ENDPOINT"] = hub.env["HF_ENDPOINT"].replace("//", f"//user:{PASSWORD}@")
     assert inspect_after(NO_WAITS, hub)[0] == 0 and not hub.troubles
 
 
