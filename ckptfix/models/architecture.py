@@ -83,6 +83,11 @@ class ExpertGroup:
         """Gate and up, or up alone."""
         return self.roles[:-1]
 
+    @property
+    def projections(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The roles in each of the two matrices that an engine makes of an expert: the fused inputs, then down."""
+        return self.roles[:-1], self.roles[-1:]
+
     def matrix(self, expert: int, role: str) -> str:
         """Return the name of one expert's matrix."""
         return f"{self.name}.{expert}.{role}"
@@ -220,8 +225,8 @@ class Family:
     def architecture(self, config: Document) -> Architecture:
         """Work out the tensors that this config implies. Raises Refusal for an impossible setting."""
         architecture = Architecture(self, config)
-        for key in self.epsilon_keys[:1]:
-            architecture.require_positive(key)
+        if self.epsilon_keys:
+            architecture.require_positive(self.epsilon_keys[0])
         if not self.is_inferred:
             architecture.number("max_position_embeddings", 1, most=limits.POSITIONS)
         self.add_tensors(architecture)
@@ -255,6 +260,10 @@ class Architecture:
     def settings(self) -> Document:
         """The settings that change the output."""
         return self.family.settings(self.config)
+
+    @property
+    def all_slots(self) -> dict[str, Slot]:
+        return self.tensors | self.matrices
 
     @property
     def sizes_by_key(self) -> dict[str, int]:
@@ -347,9 +356,8 @@ class Architecture:
         expert_group = ExpertGroup(name, self.number(self.family.expert_count_key), roles)
         total = len(self.matrices) + expert_group.count * len(expert_group.roles)
         limits.enforce(total, limits.MATRICES, "matrices or more", "config.json")
-        self.matrices |= _expert_slots(
-            expert_group, layer, width, self.size("intermediate"), self.family.has_expert_biases
-        )
+        inner = self.size("intermediate")
+        self.matrices |= _expert_slots(expert_group, layer, width, inner, self.family.has_expert_biases)
         self.expert_groups.append(expert_group)
 
     def add_embeddings(self, embedding: str, final_norm: str) -> None:

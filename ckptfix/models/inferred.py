@@ -160,7 +160,8 @@ class Inference:
             return None
         is_mlp = slot.kind in ("experts", "shared experts", "mlp", "router")
         for norm in _NORMS_BEFORE_MLP if is_mlp else _NORMS_BEFORE_ATTENTION:
-            if shape := self.outline.tensors.get(name := f"{place[0]}.{place[1]}.{norm}.weight"):
+            name = f"{place[0]}.{place[1]}.{norm}.weight"
+            if shape := self.outline.tensors.get(name):
                 return name if shape == slot.shape[1:] else None
         return None
 
@@ -170,8 +171,9 @@ class Inference:
         counts: dict[str, int] = {}
         for name, shape in self.outline.matrices.items():
             if expert := expert_of(name):
-                found.setdefault(expert[0], {}).setdefault(expert[2], Counter())[shape] += 1
-                counts[expert[0]] = max(counts.get(expert[0], 0), expert[1] + 1)
+                group, index, role = expert
+                found.setdefault(group, {}).setdefault(role, Counter())[shape] += 1
+                counts[group] = max(counts.get(group, 0), index + 1)
         declared = whole_number(self.config.get(self.expert_count_key))
         has_blocks = bool(self.config.get("block_configs"))  # Each layer may then have a count of its own.
         for group, shapes in found.items():
@@ -182,7 +184,8 @@ class Inference:
 
     def _stacked_experts(self) -> Iterator[tuple[ExpertGroup, dict[str, Shape]]]:
         """Each group of dense experts that two tensors hold, as transformers has them in memory."""
-        tensors, roles = self.outline.tensors, _EXPERT_ROLES[0]
+        tensors = self.outline.tensors
+        roles = _EXPERT_ROLES[0]
         for name, fused in tensors.items():
             group = name.removesuffix(".gate_up_proj")
             down = tensors.get(f"{group}.down_proj", ())
@@ -213,9 +216,10 @@ class Inference:
                 architecture.require_positive(key, {key: value[0] if isinstance(value, list) and value else value})
         if hidden := whole_number(self.config.get("hidden_size")):
             architecture.sizes["hidden"] = hidden
-        groups = {group.name: group for group, _ in self.experts}
+        groups = {group.name for group, _ in self.experts}
         for name, shape in self.outline.matrices.items():
-            if not ((expert := expert_of(name)) and expert[0] in groups):
+            expert = expert_of(name)
+            if expert is None or expert[0] not in groups:
                 biased = name in self.outline.biased
                 architecture.matrices[name] = Slot(name, self.kind_of(name), _sizes(shape), self.layer_of(name), biased)
         for name, shape in self.outline.tensors.items():
@@ -233,9 +237,8 @@ class Inference:
         for expert in range(group.count):
             for role in group.roles:
                 name = group.matrix(expert, role)
-                architecture.matrices[name] = Slot(
-                    name, "experts", sizes[role], layer, name in self.outline.biased, expert
-                )
+                biased = name in self.outline.biased
+                architecture.matrices[name] = Slot(name, "experts", sizes[role], layer, biased, expert)
         architecture.expert_groups.append(group)
 
     def family(self, model_type: str | None = None) -> Family:
@@ -266,14 +269,10 @@ def _expert_shapes(hidden: int, inner: int) -> dict[str, Shape]:
 def _find_fused_sets(architecture: Architecture) -> None:
     slots = architecture.matrices
     for name, slot in slots.items():
-        prefix = name.rpartition(".")[0]
-        if (
-            slot.kind == "attention"
-            and slot.role == "q_proj"
-            and all(f"{prefix}.{role}" in slots for role in QKV_ROLES)
-        ):
+        prefix, _, role = name.rpartition(".")
+        if slot.kind == "attention" and role == "q_proj" and all(f"{prefix}.{other}" in slots for other in QKV_ROLES):
             architecture.attentions.append(prefix)
-        if slot.kind in ("mlp", "shared experts") and slot.role == "gate_proj" and f"{prefix}.up_proj" in slots:
+        if slot.kind in ("mlp", "shared experts") and role == "gate_proj" and f"{prefix}.up_proj" in slots:
             architecture.gated_mlps.append(prefix)
 
 

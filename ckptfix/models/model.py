@@ -69,7 +69,8 @@ class Matrix:
     @property
     def history(self) -> tuple[str, ...]:
         """The names of all the formats that the values have been through, this one last."""
-        return (*self.earlier_formats, *((SMOOTHED,) if self.input_factors else ()), self.format.name)
+        smoothing = (SMOOTHED,) if self.input_factors else ()
+        return (*self.earlier_formats, *smoothing, self.format.name)
 
     @property
     def was_quantized(self) -> bool:
@@ -112,6 +113,14 @@ class Matrix:
         """The values as F32 or BF16. `by_column` asks for a memory order, to spare the caller a transposition."""
         return self.codes if self.format == Dense(dtype) else _Decoded(self, dtype, by_column)
 
+    def as_dense(self, dtype: str = "F32") -> Array:
+        """The values as they are stored if they are dense, or else decoded to this dtype."""
+        return self.codes if self.is_dense else self.decoded(dtype)
+
+    def first_rows(self, count: int) -> np.ndarray:
+        """Read the values of the first rows, as float32."""
+        return self.rows(slice(count)).decoded().read()
+
     def reformatted(self, scheme: Format, codes: Array, scales: Array | None = None) -> Matrix:
         """Other codes for the same weights, with a note of the format that they leave behind."""
         earlier_formats = self.earlier_formats if self.format.name in _UNQUANTIZED else self.history
@@ -149,13 +158,6 @@ def scaled(matrix: Matrix, rows: np.ndarray | None = None, columns: np.ndarray |
     return Matrix(Dense("F32"), values, bias=bias, earlier_formats=matrix.history)
 
 
-def gate_up_rows(rows: int, order: GateUp) -> tuple[slice, slice]:
-    """Return the rows of a fused matrix that are the gate's, and those that are the up projection's."""
-    first, second = slice(0, rows // 2), slice(rows // 2, rows)
-    alternating = (slice(0, None, 2), slice(1, None, 2))
-    return {"interleaved": alternating, "gate-first": (first, second), "up-first": (second, first)}[order]
-
-
 def split(fused: Matrix, order: GateUp = "interleaved") -> tuple[Matrix, Matrix]:
     """Cut a fused matrix into gate and up."""
 
@@ -164,18 +166,21 @@ def split(fused: Matrix, order: GateUp = "interleaved") -> tuple[Matrix, Matrix]
         scale = matrix.global_scale
         return replace(matrix, global_scale=scale[0]) if scale and scale.shape else matrix
 
-    gate, up = gate_up_rows(fused.shape[0], order)
-    return half(gate), half(up)
+    if order == "interleaved":
+        return half(slice(0, None, 2)), half(slice(1, None, 2))
+    rows = fused.shape[0]
+    first, second = half(slice(0, rows // 2)), half(slice(rows // 2, rows))
+    return (first, second) if order == "gate-first" else (second, first)
 
 
 def can_fuse(gate: Matrix, up: Matrix) -> bool:
     """Whether gate and up have one format and one order of columns."""
-    if gate.input_factors is not up.input_factors:
+    if gate.format != up.format or gate.input_factors is not up.input_factors:
         return False
     first, second = gate.group_of_column, up.group_of_column
-    if gate.format != up.format or (first is None) != (second is None):
-        return False
-    return first is None or second is None or first is second or np.array_equal(first.read(), second.read())
+    if first is None or second is None:
+        return first is second
+    return first is second or np.array_equal(first.read(), second.read())
 
 
 def fuse(gate: Matrix, up: Matrix, order: GateUp = "interleaved") -> Matrix:
@@ -233,7 +238,8 @@ class Model:
         original = {**self.config, **sizes, RECORD: {"quantized_as": self.record.get("quantized_as")}}
         hidden = whole_number(original["hidden_size"]) or self.architecture.sizes["hidden"]
         for key in family.epsilon_keys:
-            if key in recorded and isinstance(stored := self.config.get(key), float):
+            stored = self.config.get(key)
+            if key in recorded and isinstance(stored, float):
                 original[key] = float(f"{stored * self.architecture.sizes['hidden'] / hidden:.12g}")
         return original
 
@@ -245,6 +251,21 @@ class Model:
         """The places of the matrices of these kinds, or of all."""
         slots = self.architecture.matrices
         return [slots[name] for name in self.matrices if not kinds or slots[name].kind in kinds]
+
+    def names(self, *kinds: str) -> list[str]:
+        """The names of the matrices of these kinds."""
+        return [slot.name for slot in self.slots(*kinds)]
+
+    def select(self, names: Iterable[str]) -> list[Matrix]:
+        return [self.matrices[name] for name in names]
+
+    def array(self, name: str) -> Array:
+        """The tensor of this name, or the codes of the matrix."""
+        return self.tensors[name] if name in self.tensors else self.matrices[name].codes
+
+    def has_format(self, *kinds: type[Format]) -> bool:
+        """Whether any matrix has one of these kinds of format."""
+        return any(isinstance(matrix.format, kinds) for matrix in self.matrices.values())
 
     def served_experts(self) -> list[Matrix]:
         """The routed experts' matrices, less those of MTP layers, which only speculative decoding loads."""
@@ -271,8 +292,7 @@ class Model:
         """The matrices one by one, but stacked gate with up: they are mostly interleaved, and slow to read apart."""
         chosen = self.matrices if names is None else dict.fromkeys(names)
         fused_sets = self.architecture.fused_sets() if self.architecture.family.stacks_experts else ()
-        pairs = {gate: (gate, up) for gate, up, *others in fused_sets if not others}
-        pairs = {gate: pair for gate, pair in pairs.items() if gate in chosen and pair[1] in chosen}
+        pairs = {gate: (gate, up) for gate, up, *others in fused_sets if not others and gate in chosen and up in chosen}
         taken = {up for _, up in pairs.values()}
         return [pairs.get(name, (name,)) for name in chosen if name not in taken]
 
@@ -280,7 +300,7 @@ class Model:
         """As `mapped`, for a function that treats each row alike and costs enough to be worth one pass over both."""
         changes: dict[str, Matrix] = {}
         for unit in self.units(names):
-            matrices = [self.matrices[name] for name in unit]
+            matrices = self.select(unit)
             fusable = len(unit) == 2 and (self.has_data or not matrices[0].group_of_column) and can_fuse(*matrices)
             results = split(function(fuse(matrices[0], matrices[1]))) if fusable else map(function, matrices)
             changes.update(zip(unit, results, strict=True))

@@ -71,7 +71,8 @@ def _odd_shapes(layers: _Layers, marks: Mapping[int, str]) -> Iterator[tuple[int
             counts[marks[index], name][shape] += 1
     for index, shapes in layers.items():
         for name, shape in shapes.items():
-            if len(found := counts[marks[index], name]) == 2 and found[shape] == 1:
+            found = counts[marks[index], name]
+            if len(found) == 2 and found[shape] == 1:
                 usual, agreeing = found.most_common(1)[0]
                 if agreeing >= _FEWEST_TO_AGREE_ON_A_SHAPE and not expert_of(name.rpartition(".")[0]):
                     yield index, name, usual
@@ -96,7 +97,8 @@ class Pattern:
 
     def _declared_count(self, stack: str) -> int | None:
         """The config's count of layers, if it is this stack's. An encoder and a decoder may share one config."""
-        count, stacks = self.inference.layer_count, self.inference.stacks
+        count = self.inference.layer_count
+        stacks = self.inference.stacks
         is_anothers = any(other != stack and max(indices) + 1 == count for other, indices in stacks.items())
         if stack != self.inference.main_stack or not count or count < 0 or is_anothers:
             return None
@@ -111,9 +113,8 @@ class Pattern:
         layers = {index: names for index, names in every_layer.items() if index < count}
         marks = {index: _marks(config, declared, index) for index in range(count)}
         for index, like, name in _missing_parts(layers, marks):
-            yield finding(
-                "tensor-missing", self._name(stack, index, name, like), "The other layers have these tensors."
-            )
+            lost = self._name(stack, index, name, like)
+            yield finding("tensor-missing", lost, "The other layers have these tensors.")
         for index in range(0 if declared else min(layers), count):
             donor = next((other for other in layers if marks[other] == marks[index]), None)
             if index not in layers and donor is not None:
@@ -123,13 +124,15 @@ class Pattern:
             detail = f"The tensor holds {list(layers[index][name])} values, and {list(usual)} in every other layer."
             yield finding("tensor-shape", self._name(stack, index, name, index), detail)
         mtp_counts = [whole_number(value) or 0 for key, value in config.items() if "mtp" in key or "nextn" in key]
-        if (last := max(every_layer)) >= count + max(mtp_counts, default=0):
+        last = max(every_layer)
+        if last >= count + max(mtp_counts, default=0):
             where = ("num_hidden_layers", self._name(stack, last, next(iter(every_layer[last])), last))
             yield finding("count-mismatch", where, "The tensors hold more layers than the config says.")
 
     def _check_ends(self) -> Iterator[Finding]:
         """A language model has an embedding, and an output head unless the two are tied."""
-        config, matrices = self.inference.config, self.inference.outline.matrices
+        config = self.inference.config
+        matrices = self.inference.outline.matrices
         if not any(name.endswith("ForCausalLM") for name in texts(config.get("architectures"))):
             return
         vocabulary = whole_number(config.get("vocab_size"))
