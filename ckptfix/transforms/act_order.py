@@ -48,13 +48,18 @@ def sorted_by_group(model: Model) -> Model:
     return replace(model.with_matrices(changes), orders=orders) if orders else model
 
 
+def _is_order(order: Array, units: int, has_data: bool) -> bool:
+    if (order.dtype, order.shape) != ("I32", (units,)):
+        return False
+    return not has_data or np.array_equal(np.sort(order.read()), np.arange(units))
+
+
 def in_original_order(model: Model) -> Model:
     """Undo `sorted_by_group`."""
     changes: dict[str, Matrix] = {}
     for name, order in model.orders.items():
         down = model.matrices.get(name)
-        fits = down and isinstance(down.format, Integer) and (order.dtype, order.shape) == ("I32", down.shape[1:])
-        if not down or not fits or (model.has_data and (np.sort(order.read()) != np.arange(order.shape[0])).any()):
+        if not (down and isinstance(down.format, Integer) and _is_order(order, down.shape[1], model.has_data)):
             raise Refusal(finding("shard-invalid", ORDER_FILE, "The file does not hold an order for each expert."))
         inverse = Computed("I32", order.shape, _argsort, order)
         groups = Computed("I32", order.shape, partial(_group_of, down.format.group_size), inverse)
@@ -63,5 +68,4 @@ def in_original_order(model: Model) -> Model:
 
 
 def _group_of(size: int, places: np.ndarray) -> np.ndarray:
-    groups: np.ndarray = places // np.int32(size)
-    return groups
+    return np.asarray(places // np.int32(size))

@@ -1,6 +1,6 @@
 """Undo the known ways in which a producer scrambles sound weights: `convert --undo`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -32,27 +32,27 @@ def _transposed(model: Model, names: list[str]) -> Model:
     """The groups of a quantized matrix would then run along its outputs, which no format has, so it becomes bf16."""
 
     def transposed(matrix: Matrix) -> Matrix:
-        values = matrix.codes if matrix.is_dense else matrix.decoded("BF16")
+        values = matrix.as_dense("BF16")
         return matrix.reformatted(Dense(values.dtype), values.T)
 
     return model.mapped(transposed, names)
 
 
-def _pairs(names: Iterable[str]) -> list[tuple[str, str]]:
-    prefixes = dict.fromkeys(name.rpartition(".")[0] for name in names)
-    return [(f"{prefix}.gate_proj", f"{prefix}.up_proj") for prefix in prefixes]
+def _gate_and_up(name: str) -> tuple[str, str]:
+    prefix = name.rpartition(".")[0]
+    return f"{prefix}.gate_proj", f"{prefix}.up_proj"
 
 
 def _with_gate_and_up_swapped(model: Model, names: list[str]) -> Model:
     changes = {}
-    for gate, up in _pairs(names):
+    for gate, up in dict.fromkeys(map(_gate_and_up, names)):
         changes[gate], changes[up] = model.matrices[up], model.matrices[gate]
     return model.with_matrices(changes)
 
 
 def _with_halves_interleaved(model: Model, names: list[str]) -> Model:
     changes = {}
-    for gate, up in _pairs(names):
+    for gate, up in dict.fromkeys(map(_gate_and_up, names)):
         changes[gate], changes[up] = split(fuse(model.matrices[gate], model.matrices[up], "gate-first"), "interleaved")
     return model.with_matrices(changes)
 
@@ -67,14 +67,14 @@ def _is_square(model: Model, slot: Slot) -> bool:
 
 
 def _is_gate_or_up(model: Model, slot: Slot) -> bool:
-    pair = [model.architecture.matrices.get(name) for name in _pairs([slot.name])[0]]
+    pair = [model.architecture.matrices.get(name) for name in _gate_and_up(slot.name)]
     return slot in pair and all(other and other.shape == slot.shape for other in pair)
 
 
 def _shares_a_format_with_its_pair(model: Model, slot: Slot) -> bool:
     if not _is_gate_or_up(model, slot):
         return False
-    gate, up = (model.matrices[name] for name in _pairs([slot.name])[0])
+    gate, up = model.select(_gate_and_up(slot.name))
     is_alike = can_fuse(gate, up) if model.has_data else gate.format == up.format and not gate.group_of_column
     shares_scales_among_rows = isinstance(gate.format, Fp8) and gate.format.block_rows > 1
     return is_alike and gate.global_scale is up.global_scale and not shares_scales_among_rows
@@ -150,9 +150,10 @@ def covering(model: Model, code: str, named: set[str], failed: set[str]) -> list
         slot = model.architecture.matrices[left[0]]
         kind = "linears" if slot.expert is None else "experts"
         scopes = ("*", kind, f"*.{slot.role}", f"{slot.module}.*", f"{slot.module}.*.{slot.role}", slot.name)
-        fitting = (LayoutFault(code, scope) for scope in scopes)
-        for fault in fitting:
-            if left[0] in (names := set(fault.matrices(model))) and names <= failed:
+        for scope in scopes:
+            fault = LayoutFault(code, scope)
+            names = set(fault.matrices(model))
+            if slot.name in names and names <= failed:
                 break
         else:
             return []

@@ -56,7 +56,7 @@ def _resized_to(matrix: Matrix, slot: Slot) -> Matrix:
     if (rows, columns) == matrix.shape:
         return matrix
     if slot.sizes[1].axis == "hidden twice":
-        values = matrix.codes if matrix.is_dense else matrix.decoded()
+        values = matrix.as_dense()
         resize = partial(_resize_halves, columns // 2)
         values = Computed(values.dtype, (values.shape[0], columns), resize, values, rowwise=True)
         matrix = matrix.reformatted(Dense(values.dtype), values)
@@ -114,12 +114,9 @@ def _padded_sizes(architecture: Architecture, multiples: Mapping[Axis, int]) -> 
     def rounded(settings: Document) -> Document:
         return {key: _rounded_up(size, by_key[key]) if key in by_key else size for key, size in settings.items()}
 
-    grown = rounded(config) | {
-        key: list(map(rounded, config[key])) for key in family.layer_config_keys if config.get(key)
-    }
-    return {
-        key: grown[key] for key in (*by_key, *family.layer_config_keys) if key in config and grown[key] != config[key]
-    }
+    grown = rounded(config)
+    grown |= {key: list(map(rounded, config[key])) for key in family.layer_config_keys if config.get(key)}
+    return {key: grown[key] for key in (*by_key, *family.layer_config_keys) if grown.get(key) != config.get(key)}
 
 
 def padded(model: Model, multiples: Mapping[Axis, int]) -> Model:
@@ -128,7 +125,8 @@ def padded(model: Model, multiples: Mapping[Axis, int]) -> Model:
     changes = _padded_sizes(before, multiples)
     if not changes:
         return model
-    tensors, record = dict(model.tensors), dict(model.record)
+    tensors = dict(model.tensors)
+    record = dict(model.record)
     if "hidden_size" in changes:
         ratio = before.sizes["hidden"] / changes["hidden_size"]
         norms = _norms(model)
@@ -141,18 +139,18 @@ def padded(model: Model, multiples: Mapping[Axis, int]) -> Model:
     return _reshape(model, before.resized({**model.config, **changes, RECORD: record}), tensors)
 
 
+def _can_cut(matrix: Matrix, rows: int, columns: int) -> bool:
+    return columns % matrix.format.codes_per_word == 0 and rows <= matrix.shape[0] and columns <= matrix.shape[1]
+
+
 def unpadded(model: Model) -> Model:
     """Take off the padding that the config records."""
     if not model.record.get("original"):
         return model
     stored = model.architecture
     original = stored.resized(model.original_config)
-    fits = all(
-        columns % matrix.format.codes_per_word == 0 and rows <= matrix.shape[0] and columns <= matrix.shape[1]
-        for name, matrix in model.matrices.items()
-        for rows, columns in [original.matrices[name].shape]
-    )
     dtype = model.record.get("norm_dtype", "F32")
+    fits = all(_can_cut(matrix, *original.matrices[name].shape) for name, matrix in model.matrices.items())
     if not fits or dtype not in FLOATS:
         detail = "The original sizes that ckptfix recorded do not fit the tensors."
         raise Refusal(finding("config-invalid", ("config.json", RECORD), detail))

@@ -33,7 +33,8 @@ def _take_groups(source: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def regrouped(matrix: Matrix, size: int) -> Matrix:
     """Repeat each scale and zero point for the smaller groups that it covers."""
-    scheme, (rows, columns) = matrix.format, matrix.shape
+    scheme = matrix.format
+    rows, columns = matrix.shape
     if scheme.group_size == size:
         return matrix
     assert isinstance(scheme, Integer | Nvfp4 | ScaledFp4) and can_regroup(matrix, size)
@@ -63,7 +64,8 @@ def _widen(size: int, words: np.ndarray, zeros: np.ndarray | None = None) -> np.
 
 def widened(matrix: Matrix) -> Matrix:
     """Rewrite 4-bit integers as symmetric int8, which holds every difference of a code and its zero point."""
-    scheme, (rows, columns) = matrix.format, matrix.shape
+    scheme = matrix.format
+    rows, columns = matrix.shape
     assert isinstance(scheme, Integer) and can_widen(matrix)
     if scheme.bits == 8:
         return matrix
@@ -86,20 +88,18 @@ def is_exact_in_bf16(matrix: Matrix) -> bool:
     return matrix.format in (Dense("BF16"), Dense("F8_E5M2"), Mxfp4(), Mxfp8()) and matrix.input_factors is None
 
 
-def _dequantized(matrix: Matrix, by_column: bool) -> Matrix:
-    return matrix.reformatted(Dense("BF16"), matrix.decoded("BF16", by_column))
-
-
 def dequantized(model: Model, names: Iterable[str]) -> Model:
     """Decode these matrices to bf16, in the memory order in which they will be written."""
-    slots = [model.architecture.matrices[name] for name in names if model.matrices[name].format != Dense("BF16")]
-    transposed = {slot.name for slot in slots if slot.kind == "experts" and model.architecture.family.stacks_experts}
-    model = model.mapped_fused(
-        partial(_dequantized, by_column=True), [slot.name for slot in slots if slot.name in transposed]
-    )
-    return model.mapped(
-        partial(_dequantized, by_column=False), [slot.name for slot in slots if slot.name not in transposed]
-    )
+
+    def decoded(matrix: Matrix, by_column: bool = False) -> Matrix:
+        return matrix.reformatted(Dense("BF16"), matrix.decoded("BF16", by_column))
+
+    names = [name for name in names if model.matrices[name].format != Dense("BF16")]
+    if model.architecture.family.stacks_experts:
+        experts = [name for name in names if model.architecture.matrices[name].kind == "experts"]
+        names = [name for name in names if model.architecture.matrices[name].kind != "experts"]
+        model = model.mapped_fused(partial(decoded, by_column=True), experts)
+    return model.mapped(decoded, names)
 
 
 def with_bf16_biases(model: Model, names: Iterable[str]) -> Model:
@@ -124,30 +124,27 @@ def with_bf16_tensors(model: Model) -> Model:
     dense = [slot for slot in model.slots() if model.matrices[slot.name].is_dense]
     names = [slot.name for slot in dense if not stays(slot.kind, model.matrices[slot.name].codes)]
     biased = [slot.name for slot in model.slots() if slot.kind != "tower"]
-    model, slots = with_bf16_biases(dequantized(model, names), biased), model.architecture.tensors
-    narrowed = {
-        name: cast(array, "BF16") for name, array in model.tensors.items() if not stays(slots[name].kind, array)
-    }
+    model = with_bf16_biases(dequantized(model, names), biased)
+    slots = model.architecture.tensors
+    narrowed = {name: cast(own, "BF16") for name, own in model.tensors.items() if not stays(slots[name].kind, own)}
     return replace(model, tensors={**model.tensors, **narrowed}) if narrowed else model
 
 
 def with_folded_scales(matrix: Matrix) -> Matrix:
     """Keep the FP4 codes, and multiply the block scale and any global scale into one bf16."""
-    scales, rows = matrix.scales, matrix.shape[0]
+    scales = matrix.scales
     if scales is None or isinstance(matrix.format, ScaledFp4):
         return matrix
-    factor = matrix.global_scale
 
     def fold(stored: np.ndarray, *global_scale: np.ndarray) -> np.ndarray:
-        factors = np.broadcast_to(global_scale[0].reshape(-1, 1), (rows, 1)) if global_scale else None
+        factors = np.broadcast_to(global_scale[0].reshape(-1, 1), (scales.shape[0], 1)) if global_scale else None
         return widen_scales(stored, scales.dtype, factors, "BF16")
 
-    folded = Computed("BF16", scales.shape, fold, scales, *filter(None, [factor]))
+    folded = Computed("BF16", scales.shape, fold, scales, *filter(None, [matrix.global_scale]))
     # MXFP4's noise is above plain FP4's, so it is remembered.
     earlier_formats = matrix.history if isinstance(matrix.format, Mxfp4) else matrix.earlier_formats
-    return Matrix(
-        ScaledFp4(matrix.format.group_size), matrix.codes, folded, bias=matrix.bias, earlier_formats=earlier_formats
-    )
+    scheme = ScaledFp4(matrix.format.group_size)
+    return Matrix(scheme, matrix.codes, folded, bias=matrix.bias, earlier_formats=earlier_formats)
 
 
 class ExponentRange(NamedTuple):
@@ -197,21 +194,20 @@ def _rounded_codes(top: int, codes: np.ndarray, exponents: np.ndarray) -> np.nda
     return np.asarray(table[shifts.repeat(_BLOCK_BYTES, axis=1), codes])
 
 
-def _block_scales(table: np.ndarray, exponents: np.ndarray) -> np.ndarray:
-    return look_up(table, exponents).repeat(2, axis=1)
-
-
 def as_nvfp4(exponents: ExponentRange, matrix: Matrix) -> Matrix:
     """Cast a matrix whose exponents lie in this range. Blocks below what NVFP4 holds are rounded to its least scale."""
     assert matrix.scales is not None
     powers = (np.arange(256) - exponents.highest + _HIGHEST).clip(_LOWEST, _HIGHEST)
     table = from_float32(np.exp2(powers).astype(np.float32), "F8_E4M3")
     rows, groups = matrix.scales.shape
-    scales = Computed("F8_E4M3", (rows, 2 * groups), partial(_block_scales, table), matrix.scales, rowwise=True)
+
+    def block_scales(stored: np.ndarray) -> np.ndarray:
+        return look_up(table, stored).repeat(2, axis=1)
+
+    scales = Computed("F8_E4M3", (rows, 2 * groups), block_scales, matrix.scales, rowwise=True)
     codes = matrix.codes
     if not exponents.fits:
-        codes = Computed(
-            "U8", codes.shape, partial(_rounded_codes, exponents.highest), codes, matrix.scales, rowwise=True
-        )
+        rounded = partial(_rounded_codes, exponents.highest)
+        codes = Computed("U8", codes.shape, rounded, codes, matrix.scales, rowwise=True)
     global_scale = constant(np.array(2.0 ** (exponents.highest - E8M0_ONE - _HIGHEST), np.float32), "F32")
     return replace(matrix.reformatted(Nvfp4(), codes, scales), global_scale=global_scale)

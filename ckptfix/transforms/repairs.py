@@ -19,6 +19,7 @@ from ckptfix.formats.floats import (
 from ckptfix.formats.layouts import MARLIN_SMALLEST_SCALE, marlin_rescale
 from ckptfix.formats.memory import contiguous
 from ckptfix.formats.schemes import Nvfp4
+from ckptfix.models.architecture import QKV_ROLES
 from ckptfix.models.model import Matrix, Model
 from ckptfix.storage.arrays import Array, Computed, constant, elementwise, scalar, with_value
 from ckptfix.storage.documents import Document
@@ -72,29 +73,17 @@ def weight_only(model: Model) -> Model:
 
 def with_largest_input_scales(model: Model, faulty: Iterable[str]) -> Model:
     """Give each faulty matrix the largest sound input scale of its kind in its layer, or none where none is sound."""
-    slots = model.architecture.matrices
-    peers: dict[tuple[str, bool], list[str]] = {}
-    for expert_group in model.architecture.expert_groups:
-        peers |= {
-            (expert_group.name, True): expert_group.matrices(expert_group.roles[-1]),
-            (expert_group.name, False): expert_group.matrices(*expert_group.input_roles),
-        }
-    for prefix in model.architecture.attentions:
-        trio = [f"{prefix}.{part}_proj" for part in "qkv"]
-        peers |= {(name, False): trio for name in trio}
-    groups: dict[tuple[str, bool], list[str]] = {}
-    for name in faulty:
-        slot = slots[name]
-        is_down = slot.expert is not None and slot.role == model.architecture.expert_group(slot.module).roles[-1]
-        groups.setdefault((slot.module, is_down), []).append(name)
-    changes: dict[str, Matrix] = {}
-    for key, names in groups.items():
-        stored = [scale for peer in peers.get(key, ()) if (scale := model.matrices[peer].input_scale)]
-        values = [scalar(scale) if model.has_data else 1.0 for scale in stored]
-        largest = max(filter(is_usable_scale, values), default=0)
-        scale = constant(np.array(largest, np.float32), "F32") if largest else None
-        changes |= {name: replace(model.matrices[name], input_scale=scale) for name in names}
-    return model.with_matrices(changes)
+    architecture = model.architecture
+    peer_sets = [group.matrices(*roles) for group in architecture.expert_groups for roles in group.projections]
+    peer_sets += [[f"{prefix}.{role}" for role in QKV_ROLES] for prefix in architecture.attentions]
+    scales: dict[str, Array | None] = dict.fromkeys(faulty)
+    for peers in peer_sets:
+        if names := [name for name in peers if name in scales]:
+            stored = [matrix.input_scale for matrix in model.select(peers) if matrix.input_scale]
+            values = [scalar(scale) if model.has_data else 1.0 for scale in stored]
+            if largest := max(filter(is_usable_scale, values), default=0):
+                scales |= dict.fromkeys(names, constant(np.array(largest, np.float32), "F32"))
+    return model.with_matrices({name: replace(model.matrices[name], input_scale=scales[name]) for name in scales})
 
 
 def without_kv_cache(model: Model) -> Model:
@@ -107,18 +96,12 @@ def with_settings(model: Model, settings: Document) -> Model:
     if not settings:
         return model
     architecture = model.architecture.resized(model.config | settings)
-    lacking = [
-        name for name, matrix in model.matrices.items() if architecture.matrices[name].has_bias and not matrix.bias
-    ]
+    lacking = [name for name, own in model.matrices.items() if architecture.matrices[name].has_bias and not own.bias]
 
     def with_bias(matrix: Matrix) -> Matrix:
         return replace(matrix, bias=constant(from_float32(np.zeros(matrix.shape[0], np.float32), "BF16"), "BF16"))
 
     return replace(model, architecture=architecture).mapped(with_bias, lacking)
-
-
-def _scale_sources(matrices: Sequence[Matrix]) -> list[Array]:
-    return list(dict.fromkeys(source for matrix in matrices if matrix.scales for source in matrix.scales.sources()))
 
 
 def _rescaled(table: np.ndarray, factor: float, matrix: Matrix) -> Matrix:
@@ -141,7 +124,8 @@ def _lost_blocks(matrix: Matrix, lost: np.ndarray) -> int:
 
 def _marlin_factor(matrices: Sequence[Matrix]) -> tuple[float, list[int]]:
     largest, smallest = 0, 0xFF
-    for source in _scale_sources(matrices):
+    scales = [matrix.scales for matrix in matrices if matrix.scales]
+    for source in dict.fromkeys(source for array in scales for source in array.sources()):
         stored = source.read()
         # Taking one away wraps the zeros round, out of the minimum's way.
         largest = max(largest, int(stored.max()))
@@ -156,14 +140,11 @@ def for_marlin(model: Model, team: Team) -> tuple[Model, dict[str, int]]:
 
     Marlin lifts the scales of a layer's projection by a power of two, then sets those still too small to zero.
     """
-    sets = [
-        expert_group.matrices(*roles)
-        for expert_group in model.architecture.expert_groups
-        for roles in (expert_group.input_roles, expert_group.roles[-1:])
-        if model.has_data
-        and all(isinstance(model.matrices[name].format, Nvfp4) for name in expert_group.matrices(*roles))
-    ]
-    outcomes = team.map(lambda names: _marlin_factor([model.matrices[name] for name in names]), sets)
+    if not model.has_data:
+        return model, {}
+    sets = [group.matrices(*roles) for group in model.architecture.expert_groups for roles in group.projections]
+    sets = [names for names in sets if all(isinstance(matrix.format, Nvfp4) for matrix in model.select(names))]
+    outcomes = team.map(lambda names: _marlin_factor(model.select(names)), sets)
     changes: dict[str, Matrix] = {}
     lost: dict[str, int] = {}
     for names, (factor, counts) in zip(sets, outcomes, strict=True):

@@ -89,7 +89,8 @@ def can_quantize_like(neighbour: Matrix) -> bool:
 
 def quantized_like(neighbour: Matrix, matrix: Matrix) -> Matrix:
     """Round `matrix` to its neighbour's format."""
-    scheme, (rows, columns) = neighbour.format, matrix.shape
+    scheme = neighbour.format
+    rows, columns = matrix.shape
     if isinstance(scheme, Mxfp4):
         return requantized(scheme, matrix)
     assert isinstance(scheme, Integer | Nvfp4 | Fp8)
@@ -97,9 +98,10 @@ def quantized_like(neighbour: Matrix, matrix: Matrix) -> Matrix:
     groups = (rows, ceil_div(columns, scheme.group_size or 1))
 
     def part(name: str, dtype: str, shape: Shape) -> Array:
-        return _Derived(
-            dtype, shape, lambda packed: getattr(round_to(decode(packed), scheme, scale_dtype), name), matrix
-        )
+        def rounded(packed: Packed) -> np.ndarray:
+            return np.asarray(getattr(round_to(decode(packed), scheme, scale_dtype), name))
+
+        return _Derived(dtype, shape, rounded, matrix)
 
     codes = part("codes", neighbour.codes.dtype, (rows, columns // scheme.codes_per_word))
     return replace(
