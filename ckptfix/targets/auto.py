@@ -11,9 +11,8 @@ from ckptfix.remedies import Command, Keywords, Remedy, as_flags, by_converting,
 from ckptfix.targets import TARGETS
 from ckptfix.targets.candidate import Candidate, plan, preferences, serving
 from ckptfix.targets.conversion import Conversion, Unsuitable
-from ckptfix.targets.shaping import partly_dense_groups
 from ckptfix.units import format_bytes
-from ckptfix.validators.experts import check_unquantized
+from ckptfix.validators.experts import check_unquantized, partly_dense_groups
 
 NO_TARGET = Remedy("No target serves on this deployment; change it.")
 _MUCH_LARGER = 1.5
@@ -93,7 +92,7 @@ class PassedOver:
 
 
 def upgrade_that_helps(base: Conversion, passed_over: Sequence[PassedOver]) -> Remedy | None:
-    """Return the remedy that names the first later release on which one of these targets would serve."""
+    """Return the fix that names the first later release on which one of these targets would serve."""
     if not base.deployment.has_engine:
         return None
     candidates = [item.candidate for item in passed_over if item.candidate]
@@ -112,12 +111,13 @@ def upgrade_that_helps(base: Conversion, passed_over: Sequence[PassedOver]) -> R
 
 def check_growth(candidate: Candidate, base: Conversion, passed_over: Sequence[PassedOver]) -> Iterator[Finding]:
     """Report an output that is much larger. It is only a note where the user named the target, or padding did it."""
-    source, target = base.source, candidate.conversion.target
-    before = sum(array.nbytes for array in source.checkpoint.tensors.values())
-    if (growth := candidate.size / max(before, 1)) < _MUCH_LARGER:
+    target = candidate.conversion.target
+    before = sum(array.nbytes for array in base.source.checkpoint.tensors.values())
+    growth = candidate.size / max(before, 1)
+    if growth < _MUCH_LARGER:
         return
     sizes = f"As {target}, the weights take {format_bytes(candidate.size)}, and the source's {format_bytes(before)}."
-    is_padding = growth < _WIDER_WEIGHTS * candidate.stored.weight_count / source.model.weight_count
+    is_padding = growth < _WIDER_WEIGHTS * candidate.stored.weight_count / base.source.model.weight_count
     if is_padding or target == base.options.to:
         cause = "That is padding, which the kernels need" if is_padding else "That is the target that was asked for"
         yield finding("output-much-larger", "--to", sizes, severity="info", fix=f"{cause}.")
@@ -154,9 +154,10 @@ def _first_that_serves(base: Conversion) -> tuple[Candidate, list[PassedOver]]:
         elif faults := [item for item in errors(candidate.verdict.findings) if not _is_overruled(base, item)]:
             passed_over.append(PassedOver(target, faults[0].message, candidate))
         else:
-            # Bad input scales have a far smaller remedy than the next target, so the user is asked.
+            # Bad input scales have a far smaller fix than the next target, so the user is asked.
             return candidate, passed_over
-    if not (faulty := [item.candidate for item in passed_over if item.candidate]):
+    faulty = [item.candidate for item in passed_over if item.candidate]
+    if not faulty:
         reasons = "; ".join(f"not {item.target}: {item.reason}" for item in passed_over)
         raise _unsuitable(f"No target fits these options: {reasons}.", what_works(base))
     if base.options.allow_lossy and (lossy := serving(base, _REQUANTIZING)):
@@ -206,12 +207,11 @@ def _would_not_serve(base: Conversion, candidate: Candidate, passed_over: Sequen
     faults = list(map(_for_convert, candidate.faults))
     if upgrade_that_helps(base, passed_over):
         faults += check_growth(candidate, base, passed_over)
-    detail = f"As {candidate.conversion.target}, the model would not serve correctly on this deployment."
+    target = candidate.conversion.target
+    detail = f"As {target}, the model would not serve correctly on this deployment."
     if base.options.to == "auto":
-        detail = (
-            f"No exact target would serve on this deployment. These are the faults as {candidate.conversion.target}."
-        )
-    failed = [candidate.conversion.target, *(item.target for item in passed_over if item.candidate)]
+        detail = f"No exact target would serve on this deployment. These are the faults as {target}."
+    failed = [target, *(item.target for item in passed_over if item.candidate)]
     return _unsuitable(detail, NO_TARGET if candidate.no_target_fits else what_works(base, failed=failed), *faults)
 
 

@@ -7,13 +7,12 @@ from ckptfix.engines.prediction import Verdict
 from ckptfix.findings import Finding, errors
 from ckptfix.mappers.reading import Reading, read_model
 from ckptfix.models.model import Model
-from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.storage.plan import headers_of
 from ckptfix.targets import TARGETS, shaping
 from ckptfix.targets.conversion import Conversion, Formats, Unsuitable
-from ckptfix.targets.shaping import give_each_layer_one_format, partly_dense_groups
 from ckptfix.transforms.repairs import with_settings
+from ckptfix.validators.experts import partly_dense_groups
 from ckptfix.validators.labels import check_labels
 from ckptfix.validators.side_scales import check_calibration
 
@@ -60,30 +59,31 @@ class Candidate:
         if not any(item.code == "weights-do-not-fit" for item in self.conversion.not_ignored(self.faults)):
             return False
         least = self.conversion.source.model.weight_count * _FEWEST_BITS / 8 / self.size
-        memories = filter(None, (card.verdict.memory for card in self.fleet.cards))
+        memories = filter(None, (gpu.verdict.memory for gpu in self.fleet.cards))
         return any(memory.gpu_bytes and memory.weight_bytes * least > memory.gpu_bytes for memory in memories)
 
 
 def _fold_input_factors(conversion: Conversion) -> None:
     """No engine applies a pre_quant_scale, so it goes into the weights of every module that has one."""
     model = conversion.model
-    modules = [*model.modules().values(), *model.architecture.fused_sets()] if _has_input_factors(model) else []
-    names = [name for names in modules if any(model.matrices[name].input_factors for name in names) for name in names]
+    smoothed = {name for name, matrix in model.matrices.items() if matrix.input_factors}
+    if not smoothed:
+        return
+    modules = [*model.modules().values(), *model.architecture.fused_sets()]
+    names = [name for module in modules if smoothed.intersection(module) for name in module]
     shaping.dequantize(conversion, dict.fromkeys(names), report=conversion.target != "bf16")
-
-
-def _has_input_factors(model: Model) -> bool:
-    return any(matrix.input_factors for matrix in model.matrices.values())
 
 
 def _note_dtype(conversion: Conversion, stored: Model) -> None:
     before, after = (model.config.get("dtype", model.config.get("torch_dtype")) for model in (conversion.model, stored))
     if before not in (None, after) and not any(step.name == "dtype-float16" for step in conversion.steps):
-        conversion.steps.append(Step("dtype", f"Labelled the model {after}, where the source says {str(before)[:20]}"))
+        conversion.record("dtype", f"Labelled the model {after}, where the source says {str(before)[:20]}")
 
 
 def _run_recipe(conversion: Conversion) -> Checkpoint:
-    target, order, family = TARGETS[conversion.target], conversion.options.gate_up, conversion.family
+    target = TARGETS[conversion.target]
+    order = conversion.options.gate_up
+    family = conversion.family
     if target.needs_profile and not conversion.engine.supports(family):
         if not target.is_layout_of(conversion.model):
             raise Unsuitable(f"ckptfix does not know how the engine loads {family.title}")
@@ -93,7 +93,7 @@ def _run_recipe(conversion: Conversion) -> Checkpoint:
     if not target.keeps_input_factors:
         _fold_input_factors(conversion)
     if target.keeps_codes:
-        give_each_layer_one_format(conversion)
+        shaping.give_each_layer_one_format(conversion)
     return target.recipe(conversion)
 
 

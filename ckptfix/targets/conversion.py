@@ -30,10 +30,8 @@ class Unsuitable(Exception):
 
 
 def _in_the_source(faults: Iterable[Finding], severity: Severity, outcome: str) -> list[Finding]:
-    return [
-        replace(item, severity=severity, message=f"In the source: {item.message}").with_remedy(outcome)
-        for item in faults
-    ]
+    noted = (replace(item, severity=severity, message=f"In the source: {item.message}") for item in faults)
+    return [item.with_remedy(outcome) for item in noted]
 
 
 @dataclass
@@ -88,6 +86,10 @@ class Conversion:
         if (step := Step(name, description, fidelity)) not in self.steps:
             self.steps.append(step)
         return True
+
+    def record(self, name: str, description: str, fidelity: Fidelity = "exact") -> None:
+        """Record a step that leaves the model as it is, such as a new layout."""
+        self.steps.append(Step(name, description, fidelity))
 
     def not_ignored(self, findings: Iterable[Finding]) -> list[Finding]:
         """Return the findings that --ignore does not name."""

@@ -21,8 +21,10 @@ _REGROUPED = "Repeated block scales, for groups of 16"
 def _sets(model: Model) -> list[list[str]]:
     """The MXFP4 matrices, with those together that must share a global scale."""
     names = [name for name, matrix in model.matrices.items() if matrix.format == Mxfp4()]
+    if not names:
+        return []
     chosen = set(names)
-    fused = [members for members in model.architecture.fused_sets() if chosen.issuperset(members)] if names else []
+    fused = [members for members in model.architecture.fused_sets() if chosen.issuperset(members)]
     taken = {name for members in fused for name in members}
     return fused + [[name] for name in names if name not in taken]
 
@@ -38,10 +40,10 @@ def _ask_consent(conversion: Conversion, cast: Model, names: list[str]) -> None:
         f"The exponents of {len(names):,} MXFP4 matrices span more than NVFP4's block scales can hold. "
         f"The cast adds a relative error of up to {worst:.2g}."
     )
-    stored = [scales.origin for name in names if (scales := source.matrices[name].scales)]
-    fault = finding("scale-range-exceeded", stored, detail)
-    conversion.notes.append(fault.with_remedy("convert rounded them, as --allow-lossy allows."))
-    conversion.guesses.append(fault)
+    stored = [matrix.scales.origin for matrix in source.select(names) if matrix.scales]
+    fix = "convert rounded them, as --allow-lossy allows."
+    conversion.notes.append(finding("scale-range-exceeded", stored, detail, fix=fix))
+    conversion.guesses.append(finding("scale-range-exceeded", stored, detail))
 
 
 def cast_mxfp4(conversion: Conversion) -> None:
@@ -52,7 +54,7 @@ def cast_mxfp4(conversion: Conversion) -> None:
     model = cast = conversion.model
 
     def range_of(names: list[str]) -> ExponentRange:
-        return exponent_range([model.matrices[name] for name in names]) if model.has_data else ExponentRange()
+        return exponent_range(model.select(names)) if model.has_data else ExponentRange()
 
     by_range: dict[ExponentRange, list[str]] = {}
     for names, exponents in zip(sets, conversion.context.team.map(range_of, sets), strict=True):
@@ -79,15 +81,8 @@ def _loadable(matrices: list[Matrix], group: int, any_fp8: bool) -> list[Matrix]
     return matrices if any_fp8 and len(forms) == 1 and forms <= _DYNAMIC_FORMS else None
 
 
-def _fit_linear(
-    group: int, any_fp8: bool, slots: list[Slot], matrices: list[Matrix], share: int
-) -> list[Matrix] | None:
-    return _loadable(matrices, group, any_fp8) if share % group == 0 else None
-
-
-def _fp8_halves_differ(conversion: Conversion, names: list[str]) -> bool:
-    model = conversion.model
-    pairs = [[model.matrices[name] for name in unit] for unit in model.units(names) if len(unit) == 2]
+def _fp8_halves_differ(model: Model, names: list[str]) -> bool:
+    pairs = [model.select(unit) for unit in model.units(names) if len(unit) == 2]
     scales = [[half.global_scale for half in pair if half.format == Fp8()] for pair in pairs]
     return model.has_data and any(len({scalar(scale) for scale in pair if scale}) > 1 for pair in scales)
 
@@ -97,18 +92,20 @@ def keep_formats(conversion: Conversion, sizes: shaping.Sizes, for_plugin: bool)
     drop_other_activations(conversion)
     repair_side_scales(conversion)
     group = conversion.requirements.nvfp4_group
+
+    def fit(slots: list[Slot], matrices: list[Matrix], share: int) -> list[Matrix] | None:
+        return _loadable(matrices, group, not for_plugin) if share % group == 0 else None
+
     changes: dict[str, Matrix] = {}
     for expert_group in conversion.model.architecture.expert_groups:
         names = expert_group.matrices()
-        loadable = _loadable([conversion.model.matrices[name] for name in names], group, not for_plugin)
-        if loadable and not _fp8_halves_differ(conversion, names):
+        loadable = _loadable(conversion.model.select(names), group, not for_plugin)
+        if loadable and not _fp8_halves_differ(conversion.model, names):
             changes.update(zip(names, loadable, strict=True))
         else:
             shaping.dequantize(conversion, names)
     conversion.apply(conversion.model.with_matrices(changes), "linears", _REGROUPED)
-    shaping.fit_linears(
-        conversion, sizes, partial(_fit_linear, group, not for_plugin), _REGROUPED, keeps_embedding=not for_plugin
-    )
+    shaping.fit_linears(conversion, sizes, fit, _REGROUPED, keeps_embedding=not for_plugin)
     shaping.pad_to(conversion, sizes)
 
 
@@ -116,7 +113,8 @@ def prepare_for_plugin(conversion: Conversion, accepts: str = "NVFP4") -> None:
     """Bring NVFP4 experts to the sizes of Marlin's tiles. `accepts` names the target's formats in a refusal."""
     require_plain_model(conversion)
     cast_mxfp4(conversion)
-    model, group = conversion.model, conversion.requirements.nvfp4_group
+    model = conversion.model
+    group = conversion.requirements.nvfp4_group
     # The plugin leaves a layer of dense experts to the engine, which it cannot do where experts are stacked.
     experts = [matrix for matrix in model.served_experts() if conversion.family.stacks_experts or not matrix.is_dense]
     if not experts or not all(isinstance(matrix.format, Nvfp4) for matrix in experts):

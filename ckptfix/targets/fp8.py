@@ -6,18 +6,9 @@ from ckptfix.formats.schemes import Fp8, Mxfp8
 from ckptfix.mappers.dialects import compressed_tensors
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Matrix, Model
-from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import shaping
-from ckptfix.targets.conversion import (
-    Conversion,
-    Formats,
-    Target,
-    Unsuitable,
-    describe_experts,
-    is_stored_as,
-    quantized_matrices,
-)
+from ckptfix.targets.conversion import Conversion, Formats, Target, Unsuitable, describe_experts, is_stored_as
 from ckptfix.targets.side_scales import repair_side_scales
 
 
@@ -42,9 +33,8 @@ def _with_dynamic_inputs(conversion: Conversion, names: list[str]) -> None:
     weight_only = [name for name in names if model.matrices[name].activations is None]
     if weight_only and not (conversion.options.allow_lossy or conversion.options.to == TARGET.name):
         raise Unsuitable("the experts are weight-only, and it would round their inputs to FP8")
-    dynamic = model.mapped(
-        lambda matrix: replace(matrix, input_scale=None, input_format=matrix.format.name), static + weight_only
-    )
+    changed = static + weight_only
+    dynamic = model.mapped(lambda matrix: replace(matrix, input_scale=None, input_format=matrix.format.name), changed)
     conversion.apply(dynamic, "activations", "Labelled the experts' inputs dynamic FP8, as the engine's kernels need")
 
 
@@ -52,7 +42,7 @@ def _keep_experts(conversion: Conversion) -> list[str]:
     """Return the expert matrices that stay quantized."""
     kept = []
     for group in conversion.model.architecture.expert_groups:
-        matrices = [conversion.model.matrices[name] for name in group.matrices()]
+        matrices = conversion.model.select(group.matrices())
         if _are_alike(matrices) and not conversion.family.stacks_experts:
             kept += group.matrices()
         elif group.name.startswith("mtp."):
@@ -64,26 +54,24 @@ def _keep_experts(conversion: Conversion) -> list[str]:
 
 
 def _recipe(conversion: Conversion) -> Checkpoint:
-    if not any(isinstance(matrix.format, Fp8 | Mxfp8) for matrix in conversion.model.matrices.values()):
+    if not conversion.model.has_format(Fp8, Mxfp8):
         raise Unsuitable(f"it keeps FP8 codes, and the model has none; the experts are {describe_experts(conversion)}")
     repair_side_scales(conversion)
     experts = _keep_experts(conversion)
     _with_dynamic_inputs(conversion, experts)
 
     model, needs = conversion.model, conversion.requirements
-    mlps = [slot.name for slot in model.slots("shared experts", "mlp")]
     sizes = shaping.choose_sizes(
         conversion,
         shaping.padded_hidden(conversion, 1),
         expert_share=shaping.whole_groups(model, experts, needs.modelopt_share),
-        linear_share=shaping.whole_groups(model, mlps, needs.nvfp4_group),
+        linear_share=shaping.whole_groups(model, model.names("shared experts", "mlp"), needs.nvfp4_group),
     )
     shaping.fit_linears(conversion, sizes, _fit_linear)
     shaping.pad_to(conversion, sizes)
-    if not quantized_matrices(conversion.model):
-        raise Unsuitable("none of its quantized modules can be kept")
+    shaping.require_quantized(conversion)
     if conversion.model.dialect != compressed_tensors.DIALECT.name:
-        conversion.steps.append(Step("layout", "Wrote the codes in the compressed-tensors layout that vLLM loads"))
+        conversion.record("layout", "Wrote the codes in the compressed-tensors layout that vLLM loads")
     return compressed_tensors.write(conversion.model)
 
 

@@ -3,11 +3,10 @@
 from functools import partial
 from math import lcm
 
-from ckptfix.formats.schemes import Format, Integer, Mxfp4, Nvfp4, ScaledFp4, round_up
+from ckptfix.formats.schemes import Format, Integer, Mxfp4, Nvfp4, ScaledFp4
 from ckptfix.mappers.dialects import humming
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Matrix, Model
-from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import integers, shaping
 from ckptfix.targets.conversion import (
@@ -47,13 +46,13 @@ def _fit_linear(scheme: Format, slots: list[Slot], matrices: list[Matrix], share
 
 
 def _keep_integers(conversion: Conversion, hidden: int) -> Integer:
-    kernel, ranks = conversion.requirements.humming, conversion.deployment.expert_ranks
+    kernel = conversion.requirements.humming
     names = integers.keep_expert_codes(conversion, (4, 8))
-    matrices = [conversion.model.matrices[name] for name in names]
+    matrices = conversion.model.select(names)
     is_wide = any(matrix.zeros or matrix.format.name == "int8" for matrix in matrices)
     if is_wide:
         integers.widen_experts(conversion, names)  # No key reaches Humming's zero points.
-    share = round_up(conversion.model.architecture.sizes["intermediate"], kernel.tile * ranks) // ranks
+    share = integers.padded_share(conversion, kernel.tile)
     possible = integers.possible_groups(conversion, names, kernel.groups)
     size = next(size for size in possible if hidden % size == share % size == 0)
     integers.regroup_experts(conversion, names, size)
@@ -62,11 +61,11 @@ def _keep_integers(conversion: Conversion, hidden: int) -> Integer:
 
 def _keep_fp4(conversion: Conversion) -> ScaledFp4:
     scheme = ScaledFp4()
-    names = [slot.name for slot in conversion.model.slots("experts")]
+    names = conversion.model.names("experts")
     model = conversion.model.mapped_fused(lambda matrix: _in_format(scheme, matrix) or matrix, names)
     if any(matrix.format != scheme for matrix in model.served_experts()):
         raise Unsuitable(f"it holds FP4 in groups of 16, and the experts are {describe_experts(conversion)}")
-    rounds = any(isinstance(matrix.format, Nvfp4) for matrix in conversion.model.matrices.values())
+    rounds = conversion.model.has_format(Nvfp4)
     conversion.apply(model, "scales", "Folded the scales into bf16 block scales", "rounding" if rounds else "exact")
     return scheme
 
@@ -85,13 +84,13 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     else:
         raise Unsuitable(f"it keeps FP4 or integer codes, and the experts are {describe_experts(conversion)}")
     sizes = shaping.choose_sizes(conversion, hidden, expert_share=lcm(tile, scheme.group_size))
-    attention = [conversion.model.matrices[slot.name] for slot in conversion.model.slots("attention")]
+    attention = conversion.model.select(conversion.model.names("attention"))
     rounds = any(isinstance(matrix.format, Nvfp4) for matrix in attention)
     shaping.fit_linears(conversion, sizes, partial(_fit_linear, scheme), "Gave attention the experts' format")
     rounded = recoding.with_bf16_scales(conversion.model, conversion.model.matrices)
     conversion.apply(rounded, "scales", "Rounded the scales to bf16", "rounding")
     shaping.pad_to(conversion, sizes)
-    conversion.steps.append(Step("layout", "Wrote the codes in Humming's layout", "rounding" if rounds else "exact"))
+    conversion.record("layout", "Wrote the codes in Humming's layout", "rounding" if rounds else "exact")
     return humming.write(conversion.model)
 
 

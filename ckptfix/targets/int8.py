@@ -12,18 +12,6 @@ from ckptfix.targets.side_scales import drop_input_scales
 from ckptfix.transforms import requantizing
 
 
-def _widened(conversion: Conversion) -> Checkpoint:
-    """Keep the codes. This works on a copy, so that an attempt that fails leaves no steps behind."""
-    attempt = conversion.branch(conversion.target)
-    names = integers.keep_expert_codes(attempt, (4, 8))
-    integers.widen_experts(attempt, names)
-    checkpoint = integers.write_compressed_tensors(attempt, names)
-    conversion.model, conversion.steps = attempt.model, attempt.steps
-    conversion.notes, conversion.guesses = attempt.notes, attempt.guesses
-    conversion.guessed_repairs = attempt.guessed_repairs
-    return checkpoint
-
-
 def _requantized(conversion: Conversion) -> Checkpoint:
     drop_input_scales(conversion)
     served = [slot.name for slot in conversion.model.slots("experts") if not slot.is_mtp]
@@ -38,7 +26,12 @@ def _requantized(conversion: Conversion) -> Checkpoint:
 def _recipe(conversion: Conversion) -> Checkpoint:
     if not any(matrix.is_dense for matrix in conversion.model.served_experts()):
         with suppress(Unsuitable):
-            return _widened(conversion)
+            attempt = conversion.branch(conversion.target)  # A copy, so that a failure leaves no steps behind.
+            names = integers.keep_expert_codes(attempt, (4, 8))
+            integers.widen_experts(attempt, names)
+            checkpoint = integers.write_compressed_tensors(attempt, names)
+            vars(conversion).update(vars(attempt))
+            return checkpoint
     return _requantized(conversion)
 
 

@@ -8,7 +8,6 @@ from ckptfix.formats.schemes import Integer, round_up
 from ckptfix.mappers.dialects import compressed_tensors
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Matrix
-from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import shaping
 from ckptfix.targets.conversion import Conversion, Unsuitable, describe_experts
@@ -20,12 +19,9 @@ from ckptfix.transforms.act_order import sorted_by_group
 def quantized_experts(conversion: Conversion) -> list[str]:
     """Return the expert matrices of every layer that has a quantized one."""
     model = conversion.model
-    quantized = []
-    for expert_group in model.architecture.expert_groups:
-        names = expert_group.matrices()
-        if not all(model.matrices[name].is_dense for name in names):
-            quantized += names
-    return quantized
+    layers = [expert_group.matrices() for expert_group in model.architecture.expert_groups]
+    quantized = [names for names in layers if not all(model.matrices[name].is_dense for name in names)]
+    return [name for names in quantized for name in names]
 
 
 def keep_expert_codes(conversion: Conversion, widths: tuple[int, ...]) -> list[str]:
@@ -35,9 +31,8 @@ def keep_expert_codes(conversion: Conversion, widths: tuple[int, ...]) -> list[s
     if not all(isinstance(scheme, Integer) and scheme.bits in widths for scheme in schemes):
         bits = " or ".join(f"{width}-bit" for width in widths)
         raise Unsuitable(f"it keeps the codes of {bits} integer experts, and these are {describe_experts(conversion)}")
-    conversion.apply(
-        sorted_by_group(conversion.model), "act-order", "Undid act-order on down_proj, reordering gate and up with it"
-    )
+    model = sorted_by_group(conversion.model)
+    conversion.apply(model, "act-order", "Undid act-order on down_proj, reordering gate and up with it")
     if any(conversion.model.matrices[name].group_of_column for name in names):
         raise Unsuitable("the experts' gate or up projections are act-order, which no reordering of the model undoes")
     return names
@@ -47,21 +42,18 @@ def widen_experts(conversion: Conversion, names: list[str]) -> None:
     """Rewrite the experts as symmetric int8, with the same values."""
     if not all(recoding.can_widen(conversion.model.matrices[name]) for name in names):
         raise Unsuitable("the experts are asymmetric 8-bit, which symmetric int8 cannot hold exactly")
-    conversion.apply(
-        conversion.model.mapped(recoding.widened, names), "widen", "Wrote code minus zero point as symmetric int8"
-    )
+    model = conversion.model.mapped(recoding.widened, names)
+    conversion.apply(model, "widen", "Wrote code minus zero point as symmetric int8")
 
 
 def possible_groups(conversion: Conversion, names: list[str], sizes: Sequence[int]) -> list[int]:
     """Return those of the group sizes that all these matrices can be given exactly."""
-    every = (conversion.model.matrices[name] for name in names)
-    matrices = {(matrix.format, matrix.shape): matrix for matrix in every}.values()
+    matrices = {(matrix.format, matrix.shape): matrix for matrix in conversion.model.select(names)}.values()
     possible = [size for size in sizes if all(recoding.can_regroup(matrix, size) for matrix in matrices)]
     if not possible:
         wanted = ", ".join(map(str, sizes))
-        raise Unsuitable(
-            f"its kernels take groups of {wanted}, which cannot be made exactly from {describe_experts(conversion)}"
-        )
+        formats = describe_experts(conversion)
+        raise Unsuitable(f"its kernels take groups of {wanted}, which cannot be made exactly from {formats}")
     return possible
 
 
@@ -71,14 +63,19 @@ def regroup_experts(conversion: Conversion, names: list[str], size: int) -> None
     conversion.apply(model, "regroup", f"Repeated the experts' scales, for groups of {size}")
 
 
+def padded_share(conversion: Conversion, tile: int) -> int:
+    """Return each rank's share of an expert's intermediate size, once that is padded to whole tiles."""
+    ranks = conversion.deployment.expert_ranks
+    return round_up(conversion.model.architecture.sizes.get("intermediate", 0), tile * ranks) // ranks
+
+
 def choose_group(conversion: Conversion, names: list[str], sizes: Sequence[int], hidden: int) -> int:
     """Choose the largest group, unless the widest would need more padding than Marlin's tiles do anyway."""
-    marlin, ranks = conversion.requirements.marlin, conversion.deployment.expert_ranks
+    tile = conversion.requirements.marlin.tile
     possible = possible_groups(conversion, names, sizes)
     width = shaping.expert_width(conversion.model, hidden)
     fitting = [size for size in possible if width % size == 0] or possible[-1:]
-    share = round_up(conversion.model.architecture.sizes.get("intermediate", 0), marlin.tile * ranks) // ranks
-    needs_more_padding = fitting[0] > marlin.tile and share % fitting[0] != 0
+    needs_more_padding = fitting[0] > tile and padded_share(conversion, tile) % fitting[0] != 0
     return fitting[1] if needs_more_padding else fitting[0]
 
 
@@ -115,7 +112,7 @@ def write_compressed_tensors(conversion: Conversion, names: list[str]) -> Checkp
     if names and shaping.expert_width(conversion.model, hidden) % size:
         raise Unsuitable(f"the experts' latent size is not a multiple of their group of {size}")
     regroup_experts(conversion, names, size)
-    mlps = [conversion.model.matrices[slot.name] for slot in conversion.model.slots("shared experts", "mlp")]
+    mlps = conversion.model.select(conversion.model.names("shared experts", "mlp"))
     sizes = shaping.choose_sizes(
         conversion,
         hidden,
@@ -127,5 +124,5 @@ def write_compressed_tensors(conversion: Conversion, names: list[str]) -> Checkp
         formats = describe_experts(conversion)
         raise Unsuitable(f"it keeps integer codes, and the model has none that it can; the experts are {formats}")
     if conversion.model.dialect != compressed_tensors.DIALECT.name or conversion.family.stacks_experts:
-        conversion.steps.append(Step("layout", "Wrote the codes in the compressed-tensors layout that vLLM loads"))
+        conversion.record("layout", "Wrote the codes in the compressed-tensors layout that vLLM loads")
     return compressed_tensors.write(conversion.model)

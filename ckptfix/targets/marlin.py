@@ -3,7 +3,6 @@
 from ckptfix.findings import finding
 from ckptfix.formats.schemes import Integer
 from ckptfix.mappers.dialects import plugin_marlin
-from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4, integers, shaping
 from ckptfix.targets.conversion import Conversion, Target, Unsuitable, describe_experts, require_plain_model
@@ -20,7 +19,7 @@ def _prepare_nvfp4(conversion: Conversion) -> None:
     conversion.apply(model, "rescale", "Moved a power of two from the global scales into the block scales")
     if lost:
         fault = finding("scale-flushed", lost, describe_flush(lost))
-        conversion.steps.append(Step("scale-flushed", describe_flush(lost).rstrip("."), "lossy"))
+        conversion.record("scale-flushed", describe_flush(lost).rstrip("."), "lossy")
         conversion.notes.append(fault)
         conversion.guesses.append(fault)
 
@@ -47,9 +46,9 @@ def _recipe(conversion: Conversion) -> Checkpoint:
         _prepare_int4(conversion)
     else:
         _prepare_nvfp4(conversion)
-    rounded = recoding.with_bf16_biases(conversion.model, [slot.name for slot in conversion.model.slots("experts")])
+    rounded = recoding.with_bf16_biases(conversion.model, conversion.model.names("experts"))
     conversion.apply(rounded, "biases", "Rounded the experts' biases to bf16", "rounding")
-    conversion.steps.append(Step("layout", "Repacked the experts into Marlin's tiles"))
+    conversion.record("layout", "Repacked the experts into Marlin's tiles")
     return plugin_marlin.write(conversion.model, conversion.deployment.expert_ranks)
 
 

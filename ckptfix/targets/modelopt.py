@@ -1,13 +1,12 @@
 """--to modelopt: NVFP4 and FP8 in ModelOpt's own layout, repaired and padded, for a stock engine."""
 
 from ckptfix.findings import finding
-from ckptfix.formats.schemes import Fp8, Mxfp8, Nvfp4
+from ckptfix.formats.schemes import Dense, Fp8, Mxfp8, Nvfp4
 from ckptfix.mappers.dialects import modelopt
 from ckptfix.models.model import Model
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4, shaping
-from ckptfix.targets.conversion import Conversion, Formats, Target, Unsuitable, describe_experts, quantized_matrices
-from ckptfix.targets.fp4 import cast_mxfp4
+from ckptfix.targets.conversion import Conversion, Formats, Target, Unsuitable, describe_experts
 
 
 def _suits(formats: Formats, model: Model) -> bool:
@@ -18,25 +17,24 @@ def _suits(formats: Formats, model: Model) -> bool:
 
 def _require_its_formats(conversion: Conversion) -> None:
     model = conversion.model
-    has_its_formats = any(isinstance(matrix.format, Nvfp4 | Fp8 | Mxfp8) for matrix in model.matrices.values())
-    has_other_experts = any(
-        matrix.decoded_from or not (matrix.is_dense or isinstance(matrix.format, Nvfp4 | Fp8 | Mxfp8))
+    holds_experts = all(
+        isinstance(matrix.format, Dense | Nvfp4 | Fp8 | Mxfp8) and not matrix.decoded_from
         for matrix in model.served_experts()
     )
-    if has_other_experts or not has_its_formats:
+    if not (holds_experts and model.has_format(Nvfp4, Fp8, Mxfp8)):
         raise Unsuitable(f"it holds NVFP4 or FP8 weights, and the experts are {describe_experts(conversion)}")
 
 
 def _share(conversion: Conversion, least: int, *kinds: str) -> int:
     """NVFP4 is regrouped to fit any share. FP8's blocks and MXFP8's groups must stay whole."""
     model = conversion.model
-    names = [slot.name for slot in model.slots(*kinds) if isinstance(model.matrices[slot.name].format, Fp8 | Mxfp8)]
+    names = [name for name in model.names(*kinds) if isinstance(model.matrices[name].format, Fp8 | Mxfp8)]
     return max(least, shaping.whole_groups(model, names, least))
 
 
 def recipe(conversion: Conversion) -> Checkpoint:
     """Plan the output. Where the engine cannot load it and none was named, it is written for other engines."""
-    cast_mxfp4(conversion)
+    fp4.cast_mxfp4(conversion)
     _require_its_formats(conversion)
     needs = conversion.requirements
     experts = conversion.model.served_experts()
@@ -49,8 +47,7 @@ def recipe(conversion: Conversion) -> Checkpoint:
     linear_share = _share(conversion, needs.nvfp4_group, "shared experts", "mlp")
     sizes = shaping.choose_sizes(conversion, hidden, expert_share=share, linear_share=linear_share)
     fp4.keep_formats(conversion, sizes, for_plugin=False)
-    if not quantized_matrices(conversion.model):
-        raise Unsuitable("none of its quantized modules can be kept")
+    shaping.require_quantized(conversion)
     return modelopt.write(conversion.model)
 
 

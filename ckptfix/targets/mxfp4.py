@@ -21,7 +21,7 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     require_stacked_experts(conversion)
     drop_side_scales(conversion)
     model = conversion.model
-    names = [slot.name for slot in model.slots("experts") if model.matrices[slot.name].format != Mxfp4()]
+    names = [name for name in model.names("experts") if model.matrices[name].format != Mxfp4()]
     if any(model.matrices[name].shape[1] % 2 for name in names):
         raise Unsuitable("the experts' sizes are odd")
     requantized = model.mapped_fused(partial(requantizing.requantized, Mxfp4()), names)

@@ -3,7 +3,6 @@
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.mappers.dialects import plugin_nvfp4
 from ckptfix.models.model import GATE_UP_ORDERS, Model
-from ckptfix.reports import Step
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4, modelopt
 from ckptfix.targets.conversion import Conversion, Formats, Target, is_stored_as
@@ -19,7 +18,7 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     fp4.prepare_for_plugin(conversion)
     order = conversion.options.gate_up or "interleaved"
     description = f"Named the experts' keys as vLLM does, with a scale for each expert, and gate and up {order}"
-    conversion.steps.append(Step("layout", description))
+    conversion.record("layout", description)
     return plugin_nvfp4.write(conversion.model, order, conversion.deployment.expert_ranks)
 
 

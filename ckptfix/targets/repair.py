@@ -1,16 +1,12 @@
 """Decide which faults of the source are repaired, and refuse the rest."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from ckptfix.codes import CODES
 from ckptfix.context import Context, Progress
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Refusal, errors, finding, usage_error
 from ckptfix.mappers.reading import Reading
-from ckptfix.models.model import Matrix, Model
+from ckptfix.models.model import Model
 from ckptfix.options import ConversionOptions
-from ckptfix.reports import Step
 from ckptfix.storage.arrays import scalar
 from ckptfix.targets.conversion import Conversion
 from ckptfix.transforms import repairs
@@ -21,23 +17,11 @@ from ckptfix.validators.difference import measure
 from ckptfix.validators.reference import check_architecture, check_settings
 from ckptfix.validators.values import Faults, scan_values
 
-
-class _ValueRepair(NamedTuple):
-    code: str
-    apply: Callable[[Matrix], Matrix]
-    description: str
-    is_guess: bool = False
-
-
-_VALUE_REPAIRS = (
-    _ValueRepair(
-        "scale-not-finite", repairs.with_clamped_scales, "Clamped NaN block scales to the largest value", is_guess=True
-    ),
-    _ValueRepair(
-        "scale-negative", repairs.with_signs_in_codes, "Moved the signs of negative block scales into the codes"
-    ),
-    _ValueRepair("scale-inverted", repairs.with_inverted_global_scale, "Inverted global scales"),
-)
+_VALUE_REPAIRS = {
+    "scale-not-finite": (repairs.with_clamped_scales, "Clamped NaN block scales to the largest value"),
+    "scale-negative": (repairs.with_signs_in_codes, "Moved the signs of negative block scales into the codes"),
+    "scale-inverted": (repairs.with_inverted_global_scale, "Inverted global scales"),
+}
 _LEFT_TO_THE_TARGET = ("act-order", "experts-unquantized")
 # Above this, an inverted global scale can imply weights of an ordinary size, and only a reference shows it.
 _AMBIGUOUS_SCALE = 0.05
@@ -48,23 +32,23 @@ def _inverted_by_reference(model: Model, reference: Model) -> Faults:
     for name, matrix in model.matrices.items():
         scale = matrix.global_scale
         other = reference.matrices.get(name)
-        if scale and other and other.shape == matrix.shape and _AMBIGUOUS_SCALE < (value := scalar(scale)) < 1e18:
-            slope = measure(model.architecture.matrices[name], matrix.rows(slice(32)), other.rows(slice(32))).slope
-            if abs(slope - 1) > 0.1 and abs(slope / value**2 - 1) < 0.05:
-                faults[name] = [
-                    finding("scale-inverted", scale.origin, "The reference shows an inverted global scale.")
-                ]
+        if not (scale and other and other.shape == matrix.shape and _AMBIGUOUS_SCALE < scalar(scale) < 1e18):
+            continue
+        slope = measure(model.architecture.matrices[name], matrix.rows(slice(32)), other.rows(slice(32))).slope
+        if abs(slope - 1) > 0.1 and abs(slope / scalar(scale) ** 2 - 1) < 0.05:
+            faults[name] = [finding("scale-inverted", scale.origin, "The reference shows an inverted global scale.")]
     return faults
 
 
 def _repair_values(conversion: Conversion, faults: Faults) -> None:
     before = conversion.model
-    for repair in _VALUE_REPAIRS:
-        found = {name: [item for item in items if item.code == repair.code] for name, items in faults.items()}
+    for code, (repair, description) in _VALUE_REPAIRS.items():
+        is_guess = code == "scale-not-finite"  # Nothing says what the scale was.
+        found = {name: [item for item in items if item.code == code] for name, items in faults.items()}
         names = [name for name, items in found.items() if items and name in conversion.model.matrices]
-        model = conversion.model.mapped(repair.apply, names)
-        if conversion.apply(model, repair.code, repair.description, "lossy" if repair.is_guess else "exact"):
-            conversion.repaired([item for name in names for item in found[name]], repair.is_guess)
+        model = conversion.model.mapped(repair, names)
+        if conversion.apply(model, code, description, "lossy" if is_guess else "exact"):
+            conversion.repaired([item for name in names for item in found[name]], is_guess)
     if conversion.model is not before:
         faults = scan_values(conversion.model, conversion.context.team, Progress())
     left = [item for items in faults.values() for item in items]
@@ -87,7 +71,7 @@ def _repair_source(conversion: Conversion, checks: FileChecks, reference: Model 
     """Faults in names, labels and the index go, as all are written anew."""
     faults = [item for item in checks.structure if item.severity != "info" and item.code not in _LEFT_TO_THE_TARGET]
     if any(item.code == "input-scale-unused" for item in checks.structure):
-        conversion.steps.append(Step("drop", "Left out input scales that the weight-only label gives no use"))
+        conversion.record("drop", "Left out input scales that the weight-only label gives no use")
     beyond_repair = [item for item in errors(faults) if CODES[item.code].repair == "none"]
     if conversion.blocking(beyond_repair):
         raise Refusal(*conversion.blocking([*beyond_repair, *checks.findings]))
@@ -95,12 +79,12 @@ def _repair_source(conversion: Conversion, checks: FileChecks, reference: Model 
     conversion.notes += [item for item in checks.structure if item.severity == "info" or item.code == "shard-ignored"]
     for code in dict.fromkeys(item.code for item in faults if CODES[item.code].repair != "none"):
         guessed = CODES[code].repair == "lossy"
-        conversion.steps.append(
-            Step(code, f"Repaired: {CODES[code].summary}".rstrip("."), "lossy" if guessed else "exact")
-        )
+        conversion.record(code, f"Repaired: {CODES[code].summary}".rstrip("."), "lossy" if guessed else "exact")
         conversion.repaired([item for item in faults if item.code == code], guessed)
-    inverted = _inverted_by_reference(conversion.model, reference) if reference and conversion.model.has_data else {}
-    _repair_values(conversion, checks.values | inverted)
+    values = checks.values
+    if reference and reference.has_data and conversion.model.has_data:
+        values = values | _inverted_by_reference(conversion.model, reference)
+    _repair_values(conversion, values)
     for text in conversion.options.undo:
         _undo(conversion, LayoutFault.parse(text))
 
@@ -120,5 +104,5 @@ def start_conversion(
         mismatch = check_architecture(conversion.model, reference)
         if differences := conversion.blocking([mismatch] if mismatch else check_settings(conversion.model, reference)):
             raise Refusal(*differences)
-    _repair_source(conversion, checks, reference if reference and reference.has_data else None)
+    _repair_source(conversion, checks, reference)
     return conversion

@@ -8,7 +8,6 @@ from ckptfix.mappers.rewriting import CannotRewrite, rewritten_tensors
 from ckptfix.mappers.writing import checkpoint_of
 from ckptfix.models.architecture import text_config_of
 from ckptfix.models.model import Model
-from ckptfix.reports import Step
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import CONFIG, QUANTIZATION_FILES, Checkpoint
 from ckptfix.storage.documents import Document, section
@@ -48,35 +47,30 @@ def _has_true_labels(checkpoint: Checkpoint, model: Model) -> bool:
     return reading.model.kv_cache == model.kv_cache and not errors(check_labels(reading))
 
 
-def _require_no_shaping(conversion: Conversion) -> None:
-    options, source = conversion.options, conversion.source
+def _recipe(conversion: Conversion) -> Checkpoint:
+    """Plan the output. Its labels are the source's, unless those are wrong or a repair has outdated them."""
+    source, options = conversion.source, conversion.options
     if source.dialect.relabel is None or source.model.record.get("original") or source.model.orders:
         raise Unsuitable(f"this {source.dialect.name} checkpoint is in a layout that has a target of its own")
     if options.pad_hidden or options.pad_intermediate:
         raise Unsuitable("it keeps the sizes, and so cannot pad")
-
-
-def recipe(conversion: Conversion) -> Checkpoint:
-    """Plan the output. Its labels are the source's, unless those are wrong or a repair has outdated them."""
-    _require_no_shaping(conversion)
     repair_side_scales(conversion)
-    source, model = conversion.source, conversion.model
+    model = conversion.model
     try:
-        tensors = rewritten_tensors(source, model, has_own_order=conversion.options.source_gate_up is None)
+        tensors = rewritten_tensors(source, model, has_own_order=options.source_gate_up is None)
     except CannotRewrite as reason:
         raise Unsuitable(str(reason)) from None
     faults = {step.name for step in conversion.steps}
     checkpoint = _labelled(conversion, tensors, _own_labels(conversion))
     if faults & _LABEL_FAULTS or not _has_true_labels(checkpoint, model):
-        assert source.dialect.relabel is not None
         labels = source.dialect.relabel(model, faults) if quantized_matrices(model) else {}
         checkpoint = _labelled(conversion, tensors, labels)
         if not _has_true_labels(checkpoint, model):
             raise Unsuitable(f"no {source.dialect.name} config describes these tensors")
-        conversion.steps.append(Step("labels", "Wrote the quantization config anew, from the tensors"))
+        conversion.record("labels", "Wrote the quantization config anew, from the tensors")
     return replace(checkpoint, findings=list(check_act_order(model)))
 
 
 TARGET = Target(
-    name="same", recipe=recipe, suits=_suits, rank=0, keeps_codes=False, keeps_input_factors=True, needs_profile=False
+    name="same", recipe=_recipe, suits=_suits, rank=0, keeps_codes=False, keeps_input_factors=True, needs_profile=False
 )

@@ -1,6 +1,6 @@
 """Steps that several targets share: choosing sizes, padding, and fitting or dequantizing what cannot stay as it is."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import lcm
 
@@ -13,7 +13,7 @@ from ckptfix.targets.conversion import Conversion, Unsuitable
 from ckptfix.transforms.padding import padded
 from ckptfix.transforms.recoding import dequantized, is_exact_in_bf16
 from ckptfix.transforms.requantizing import can_quantize_like, quantized_like
-from ckptfix.validators.experts import count_experts, dense_among_quantized
+from ckptfix.validators.experts import count_experts, partly_dense_groups
 
 Sizes = dict[Axis, int]
 """For each axis, the number whose next multiple it is padded to. For the hidden axis, the padded size itself."""
@@ -90,31 +90,28 @@ def pad_to(conversion: Conversion, sizes: Sizes) -> None:
 def dequantize(conversion: Conversion, names: Iterable[str], report: bool = True) -> None:
     """Write these matrices as bf16. With `report`, a finding names them."""
     model = conversion.model
-    slots = [model.architecture.matrices[name] for name in names if not model.matrices[name].is_dense]
-    exact = all(is_exact_in_bf16(model.matrices[slot.name]) for slot in slots)
-    description = f"Dequantized {', '.join(dict.fromkeys(slot.kind for slot in slots))} to bf16"
-    changed = conversion.apply(
-        dequantized(model, [s.name for s in slots]), "dequantize", description, "exact" if exact else "rounding"
-    )
+    names = [name for name in names if not model.matrices[name].is_dense]
+    kinds = dict.fromkeys(model.architecture.matrices[name].kind for name in names)
+    description = f"Dequantized {', '.join(kinds)} to bf16"
+    exact = all(map(is_exact_in_bf16, model.select(names)))
+    changed = conversion.apply(dequantized(model, names), "dequantize", description, "exact" if exact else "rounding")
     if changed and report:
-        conversion.notes.append(
-            finding("modules-dequantized", [model.matrices[slot.name].codes.origin for slot in slots])
-        )
+        conversion.notes.append(finding("modules-dequantized", [matrix.codes.origin for matrix in model.select(names)]))
 
 
-def _linear_sets(model: Model) -> Iterator[list[Slot]]:
+def _linear_sets(model: Model) -> Iterable[list[Slot]]:
     sets: dict[str, list[Slot]] = {}
     for slot in model.slots():
         if slot.expert is None:
             fused = slot.kind == "attention" and slot.role in QKV_ROLES
             sets.setdefault(slot.name.rpartition(".")[0] if fused else slot.name, []).append(slot)
-    yield from sets.values()
+    return sets.values()
 
 
-def _can_be_quantized(conversion: Conversion, slot: Slot) -> bool:
+def _can_be_quantized(conversion: Conversion, slot: Slot, keeps_embedding: bool) -> bool:
     if slot.kind == "lm_head":
         return conversion.requirements.loads_quantized_lm_head
-    return slot.kind not in ("router", "mtp", "tower")
+    return keeps_embedding if slot.kind == "embedding" else slot.kind not in ("router", "mtp", "tower")
 
 
 def fit_linears(
@@ -126,13 +123,12 @@ def fit_linears(
     for slots in _linear_sets(conversion.model):
         names = [slot.name for slot in slots]
         inputs = slots[0].sizes[1]
-        matrices = [conversion.model.matrices[name] for name in names]
+        matrices = conversion.model.select(names)
         columns = round_up(inputs.length, sizes.get(inputs.axis, 1)) if inputs.axis else inputs.length
         share = columns // conversion.deployment.tp if slots[0].role in ROW_PARALLEL_ROLES else columns
-        quantized = _can_be_quantized(conversion, slots[0]) and not any(matrix.is_dense for matrix in matrices)
-        if slots[0].kind == "embedding" and not keeps_embedding:
-            quantized = False
-        if quantized and fit and (fitted := fit(slots, matrices, share)):
+        may_stay = _can_be_quantized(conversion, slots[0], keeps_embedding) and not any(m.is_dense for m in matrices)
+        fitted = fit(slots, matrices, share) if fit and may_stay else None
+        if fitted:
             changes.update(zip(names, fitted, strict=True))
         else:
             unfit += names
@@ -140,17 +136,14 @@ def fit_linears(
     dequantize(conversion, unfit)
 
 
-def partly_dense_groups(model: Model) -> dict[ExpertGroup, list[str]]:
-    """Return each layer's experts where only some are quantized, with the names of the dense matrices."""
-    return {
-        expert_group: names
-        for expert_group in model.architecture.expert_groups
-        if (names := dense_among_quantized(model, expert_group))
-    }
+def require_quantized(conversion: Conversion) -> None:
+    """Raise Unsuitable where fitting the modules has left them all dense."""
+    if all(matrix.is_dense for matrix in conversion.model.matrices.values()):
+        raise Unsuitable("none of its quantized modules can be kept")
 
 
 def _quantized(model: Model, expert_group: ExpertGroup, dense: list[str]) -> Model:
-    for roles in (expert_group.input_roles, expert_group.roles[-1:]):
+    for roles in expert_group.projections:
         neighbours = (model.matrices[name] for name in (*expert_group.matrices(*roles), *expert_group.matrices()))
         neighbour = next(matrix for matrix in neighbours if not matrix.is_dense)
         names = [name for name in dense if name.endswith(roles)]
@@ -161,12 +154,11 @@ def _quantized(model: Model, expert_group: ExpertGroup, dense: list[str]) -> Mod
 def give_each_layer_one_format(conversion: Conversion) -> None:
     """Quantize the dense experts where that is allowed; otherwise dequantize the others of their layers."""
     model = conversion.model
-    expert_groups = partly_dense_groups(conversion.model)
-    quantized = (model.matrices[name] for group in expert_groups for name in group.matrices())
-    if not (conversion.options.allow_lossy and all(m.is_dense or can_quantize_like(m) for m in quantized)):
-        dequantize(
-            conversion, [name for expert_group in expert_groups for name in expert_group.matrices()], report=False
-        )
+    expert_groups = partly_dense_groups(model)
+    experts = [name for expert_group in expert_groups for name in expert_group.matrices()]
+    can_quantize = all(matrix.is_dense or can_quantize_like(matrix) for matrix in model.select(experts))
+    if not (conversion.options.allow_lossy and can_quantize):
+        dequantize(conversion, experts, report=False)
         return
     for expert_group, names in expert_groups.items():
         model = _quantized(model, expert_group, names)

@@ -4,11 +4,10 @@ from ckptfix.codes import CODES
 from ckptfix.findings import Finding, errors, finding
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.models.model import Matrix, Model
+from ckptfix.storage.arrays import Array
 from ckptfix.targets.conversion import Conversion
 from ckptfix.transforms import repairs
-from ckptfix.transforms.repairs import with_shared_global_scale
-from ckptfix.validators import side_scales
-from ckptfix.validators.side_scales import check_kv_cache
+from ckptfix.validators.side_scales import check_input_scales, check_kv_cache, unshared_global_scales
 
 
 def _share_global_scales(conversion: Conversion) -> None:
@@ -16,8 +15,8 @@ def _share_global_scales(conversion: Conversion) -> None:
     if not model.has_data:
         return
     shared: dict[bool, dict[str, Matrix]] = {True: {}, False: {}}
-    for names, fault in side_scales.unshared_global_scales(model):
-        matrices, exact = with_shared_global_scale([model.matrices[name] for name in names])
+    for names, fault in unshared_global_scales(model):
+        matrices, exact = repairs.with_shared_global_scale(model.select(names))
         shared[exact].update(zip(names, matrices, strict=True))
         conversion.repaired([fault], guessed=not exact)
     description = "Gave fused matrices one global scale"
@@ -26,13 +25,14 @@ def _share_global_scales(conversion: Conversion) -> None:
     conversion.apply(conversion.model.with_matrices(shared[False]), "scale-not-shared", description, "lossy")
 
 
+def _side_scales(model: Model) -> list[Array]:
+    input_scales = [matrix.input_scale for matrix in model.matrices.values() if matrix.input_scale]
+    return [*model.kv_scales.values(), *input_scales]
+
+
 def _drop(conversion: Conversion, model: Model, what: str) -> None:
-    before = [
-        *conversion.model.kv_scales.values(),
-        *(matrix.input_scale for matrix in conversion.model.matrices.values()),
-    ]
-    after = {*model.kv_scales.values(), *(matrix.input_scale for matrix in model.matrices.values())}
-    dropped = [array.origin for array in before if array and array not in after]
+    kept = set(_side_scales(model))
+    dropped = [array.origin for array in _side_scales(conversion.model) if array not in kept]
     if conversion.apply(model, "drop", f"Left out {what}") and dropped:
         conversion.notes.append(finding("tensors-dropped", dropped))
 
@@ -47,14 +47,11 @@ def drop_input_scales(conversion: Conversion) -> None:
 
 def drop_other_activations(conversion: Conversion) -> None:
     """Make weight-only the FP4 matrices whose inputs are not NVFP4, since no label that an engine takes says so."""
-    names = [
-        name
-        for name, matrix in conversion.model.matrices.items()
-        if matrix.input_format and matrix.format.name.endswith("fp4")
-    ]
-    formats = ", ".join(dict.fromkeys(str(conversion.model.matrices[name].input_format).upper() for name in names))
+    model = conversion.model
+    names = [name for name, own in model.matrices.items() if own.input_format and own.format.name.endswith("fp4")]
+    formats = ", ".join(dict.fromkeys(str(matrix.input_format).upper() for matrix in model.select(names)))
     what = f"the {formats} rounding of the inputs of FP4 weights, which the engine lacks, and labelled them W4A16"
-    _drop(conversion, repairs.without_input_scales(conversion.model, names), what)
+    _drop(conversion, repairs.without_input_scales(model, names), what)
 
 
 def drop_side_scales(conversion: Conversion) -> None:
@@ -87,18 +84,18 @@ def repair_side_scales(conversion: Conversion) -> None:
     """Repair the global, input and KV scales, for a target that keeps them all."""
     _share_global_scales(conversion)
     if conversion.options.weight_only:
-        has_nvfp4 = any(isinstance(matrix.format, Nvfp4) for matrix in conversion.model.matrices.values())
+        has_nvfp4 = conversion.model.has_format(Nvfp4)
         what = "the input scales, and labelled the result W4A16" if has_nvfp4 else "the input scales"
         _drop(conversion, repairs.weight_only(conversion.model), what)
-    faults = list(side_scales.check_input_scales(conversion.model))
+    faults = list(check_input_scales(conversion.model))
     guessed = repairs.with_largest_input_scales(conversion.model, [name for name, _ in faults])
-    _guess(
-        conversion, guessed, [item for _, item in faults], "Took the layer's largest input scale for absent or bad ones"
-    )
-    model, architecture = conversion.model, conversion.model.architecture
+    description = "Took the layer's largest input scale for absent or bad ones"
+    _guess(conversion, guessed, [item for _, item in faults], description)
+    model = conversion.model
+    architecture = model.architecture
     layers_of_experts = [expert_group.matrices() for expert_group in architecture.expert_groups]
     for names in [*architecture.fused_sets(), *layers_of_experts]:
-        matrices = [model.matrices[name] for name in names]
+        matrices = model.select(names)
         has_only_some = len({matrix.input_scale is None for matrix in matrices}) > 1
         if has_only_some and all(isinstance(matrix.format, Nvfp4) for matrix in matrices):
             model = repairs.without_input_scales(model, names)

@@ -18,7 +18,6 @@ from ckptfix.validators.experts import check_copies, check_unquantized
 from ckptfix.validators.holes import check_holes
 from ckptfix.validators.labels import check_labels
 from ckptfix.validators.side_files import check_stop_tokens
-from ckptfix.validators.side_scales import check_kv_cache
 from ckptfix.validators.tokenizer import check_encodings, check_stop_token_range
 from ckptfix.validators.values import Faults, check_padding, scan_values
 
@@ -41,27 +40,24 @@ class FileChecks:
     @property
     def damage(self) -> list[Finding]:
         """The errors with which the model, even as ckptfix reads it, is not the one that was meant."""
-        return [
-            item
-            for item in errors(self.findings)
-            if CODES[item.code].repair != "automatic" or item.code == "scale-inverted"
-        ]
+        found = errors(self.findings)
+        return [item for item in found if CODES[item.code].repair != "automatic" or item.code == "scale-inverted"]
 
 
 def check_files(reading: Reading, context: Context, known_finite: Container[str] = (), scan: bool = True) -> FileChecks:
     """Run those checks. Tensors in `known_finite` are not scanned for NaN, and without `scan` only scalars are read."""
-    model, family = reading.model, reading.model.architecture.family
-    structure = [*reading.findings, *check_labels(reading), *check_stop_tokens(reading.checkpoint.documents, family)]
-    structure += [
-        *side_scales.check_act_order(model),
-        *side_scales.check_input_factors(model),
-        *check_unquantized(model),
-    ]
+    model = reading.model
+    source = reading.checkpoint.source
+    structure = [*reading.findings, *check_labels(reading)]
+    structure += check_stop_tokens(reading.checkpoint.documents, model.architecture.family)
+    structure += side_scales.check_act_order(model)
+    structure += side_scales.check_input_factors(model)
+    structure += check_unquantized(model)
     structure += check_stop_token_range(reading)
-    if (source := reading.checkpoint.source) and source.path(CONFIG):
+    if source and source.path(CONFIG):
         structure += check_encodings(source)
     scales = [item for _, item in side_scales.check_input_scales(model)]
-    scales += check_kv_cache(model)
+    scales += side_scales.check_kv_cache(model)
     if model.has_data:
         scales += [item for _, item in side_scales.unshared_global_scales(model)]
     original = unpadded(model)
@@ -88,9 +84,8 @@ def check_against_kernels(model: Model, fleet: Fleet, context: Context, scan: bo
         lost = for_marlin(model, context.team)[1] if model.dialect != "marlin" else {}
         return [finding("scale-flushed", lost, describe_flush(lost))] if lost else []
 
-    def check(card: GpuVerdict) -> list[Finding]:
-        verdict = card.verdict
-        flushed = flushed_by_marlin() if verdict.kernel == "marlin" and scan else []
-        return [*side_scales.check_calibration(model, verdict.quantizes_expert_inputs), *flushed]
+    def check(gpu: GpuVerdict) -> list[Finding]:
+        flushed = flushed_by_marlin() if gpu.verdict.kernel == "marlin" and scan else []
+        return [*side_scales.check_calibration(model, gpu.verdict.quantizes_expert_inputs), *flushed]
 
     return fleet.findings_of(check) if model.has_data else []

@@ -7,18 +7,18 @@ Where a matrix is stored [in, out], bytes that lie together hold the columns of 
 Compensation makes single columns as noisy as damage does, so the sums only name suspects, and their weights decide.
 """
 
+from itertools import compress
+
 import numpy as np
 
 from ckptfix.context import Team
 from ckptfix.formats.schemes import SMALLEST_GROUP
-from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Matrix, Model
 from ckptfix.validators.lines import Lines, typical
 
-# docs/limits.md has the measurements behind this.
-MOST_OUT_OF_ORDER = 0.001
 _SAMPLED_MATRICES, _SAMPLED_ROWS = 12, 16
 # docs/limits.md has the measurements behind these.
+MOST_OUT_OF_ORDER = 0.001
 MOST_WRONG, MOST_UNRELATED = 0.25, 0.4
 _RUN_ROWS = 64
 _WIDEST_WORD = 8
@@ -30,8 +30,7 @@ _FAR, _STEP = 0.3, 0.12
 def share_out_of_order(ours: Matrix, theirs: Matrix) -> float:
     """Sort each group of the first rows by the reference's weights, and return the share that step down."""
     width = ours.shape[1] // SMALLEST_GROUP * SMALLEST_GROUP
-    bands = (side.rows(slice(_SAMPLED_ROWS)).decoded().read()[:, :width] for side in (ours, theirs))
-    mine, wanted = (band.reshape(-1, SMALLEST_GROUP) for band in bands)
+    mine, wanted = (side.first_rows(_SAMPLED_ROWS)[:, :width].reshape(-1, SMALLEST_GROUP) for side in (ours, theirs))
     in_their_order = np.take_along_axis(mine, np.lexsort((mine, wanted)), axis=1)
     return float(np.mean(in_their_order[:, 1:] < in_their_order[:, :-1])) if width else 0.0
 
@@ -41,21 +40,21 @@ def compensated_matrices(model: Model, reference: Model, team: Team) -> set[str]
 
     It takes two matrices to show it, so that a damaged one among plainly rounded ones is not excused.
     """
-    by_role: dict[tuple[str, str], list[Slot]] = {}
+    by_role: dict[tuple[str, str], list[str]] = {}
     for slot in model.slots():
         other = reference.matrices.get(slot.name)
         if other and (model.matrices[slot.name].was_quantized or other.was_quantized):
-            by_role.setdefault((slot.kind, slot.role), []).append(slot)
+            by_role.setdefault((slot.kind, slot.role), []).append(slot.name)
 
-    def is_compensated(slots: list[Slot]) -> bool:
-        places = np.unique(np.linspace(0, len(slots) - 1, _SAMPLED_MATRICES).astype(int))
-        names = [slots[place].name for place in places]
-        shares = [share_out_of_order(model.matrices[name], reference.matrices[name]) for name in names]
+    def is_compensated(names: list[str]) -> bool:
+        places = np.unique(np.linspace(0, len(names) - 1, _SAMPLED_MATRICES).astype(int))
+        sample = [names[place] for place in places]
+        shares = [share_out_of_order(model.matrices[name], reference.matrices[name]) for name in sample]
         return sum(share > MOST_OUT_OF_ORDER for share in shares) >= min(2, len(shares))
 
     roles = list(by_role.values())
     verdicts = team.map(is_compensated, roles)
-    return {slot.name for slots, verdict in zip(roles, verdicts, strict=True) if verdict for slot in slots}
+    return {name for names in compress(roles, verdicts) for name in names}
 
 
 def least_in_each_word(values: np.ndarray, word: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Literal
 
 import numpy as np
@@ -31,62 +32,60 @@ _NEIGHBOURS = {"v_proj": "o_proj", "o_proj": "v_proj", "up_proj": "down_proj", "
 
 @dataclass(frozen=True)
 class _Failure:
+    """A matrix that failed the comparison, or that passed it only narrowly."""
+
+    ours: Matrix
+    theirs: Matrix
     model: Model
     reference: Model
     difference: Difference
 
-    @property
-    def matrix(self) -> Matrix:
-        return self.model.matrices[self.difference.slot.name]
-
-    def band(self, side: Model, role: str = "", expert: int | None = None, rows: int = _BAND) -> np.ndarray:
-        """The first rows of this matrix, or of a sibling of it, in the model or in the reference."""
-        slot = self.difference.slot
-        parent = slot.name.rpartition(".")[0] if expert is None else f"{slot.module}.{expert}"
-        name = f"{parent}.{role or slot.role}" if role or expert is not None else slot.name
-        return side.matrices[name].rows(slice(0, rows)).decoded().read()
+    def sibling(self, role: str) -> str:
+        return f"{self.difference.slot.name.rpartition('.')[0]}.{role}"
 
     def fits(self, ours: np.ndarray, theirs: np.ndarray) -> bool:
-        return bool(
-            np.linalg.norm(ours - theirs) <= min(1.5 * self.difference.limit, _MOST_IN_A_FIT) * np.linalg.norm(theirs)
-        )
+        limit = min(1.5 * self.difference.limit, _MOST_IN_A_FIT)
+        return bool(np.linalg.norm(ours - theirs) <= limit * np.linalg.norm(theirs))
 
     @property
     def is_gated(self) -> bool:
         """Whether this is the gate or the up of a pair that both sides have."""
-        parent, _, role = self.difference.slot.name.rpartition(".")
-        pair = [side.matrices.get(f"{parent}.{name}") for side in (self.model, self.reference) for name in _GATE_AND_UP]
-        return role in _GATE_AND_UP and all(matrix and matrix.shape == self.matrix.shape for matrix in pair)
+        pair = [side.matrices.get(self.sibling(role)) for side in (self.model, self.reference) for role in _GATE_AND_UP]
+        return self.difference.slot.role in _GATE_AND_UP and all(one and one.shape == self.ours.shape for one in pair)
 
 
 def _nibbles_swapped(failure: _Failure) -> bool:
-    ours = failure.band(failure.model)
+    ours = failure.ours.first_rows(_BAND)
     pairs = ours.reshape(len(ours), -1, 2) if ours.shape[1] % 2 == 0 else ours[..., None]
-    return failure.fits(pairs[..., ::-1].reshape(ours.shape), failure.band(failure.reference))
+    return failure.fits(pairs[..., ::-1].reshape(ours.shape), failure.theirs.first_rows(_BAND))
 
 
 def _gate_up_swapped(failure: _Failure) -> bool:
+    if not failure.is_gated:
+        return False
     other = "up_proj" if failure.difference.slot.role == "gate_proj" else "gate_proj"
-    return failure.is_gated and failure.fits(failure.band(failure.model), failure.band(failure.reference, other))
+    theirs = failure.reference.matrices[failure.sibling(other)]
+    return failure.fits(failure.ours.first_rows(_BAND), theirs.first_rows(_BAND))
 
 
 def _gate_up_misordered(failure: _Failure) -> bool:
     """Either side may be the one whose gate or up alternates between the rows of the other's gate and up."""
     if not failure.is_gated:
         return False
-    half = min(_BAND, failure.matrix.shape[0] // 2)
-    for mixed, pure in ((failure.model, failure.reference), (failure.reference, failure.model)):
-        gate, up = (failure.band(pure, role, rows=half) for role in ("gate_proj", "up_proj"))
-        for role in ("gate_proj", "up_proj"):
-            rows = failure.band(mixed, role, rows=2 * half)
-            if any(failure.fits(rows[0::2], a) and failure.fits(rows[1::2], b) for a, b in ((gate, up), (up, gate))):
+    half = min(_BAND, failure.ours.shape[0] // 2)
+    pair = list(map(failure.sibling, _GATE_AND_UP))
+    for mixed, pure in permutations((failure.model, failure.reference)):
+        halves = [matrix.first_rows(half) for matrix in pure.select(pair)]
+        for matrix in mixed.select(pair):
+            rows = matrix.first_rows(2 * half)
+            if any(failure.fits(rows[0::2], a) and failure.fits(rows[1::2], b) for a, b in permutations(halves)):
                 return True
     return False
 
 
 def _transposed(failure: _Failure) -> bool:
-    rows, columns = failure.matrix.shape
-    return rows == columns and failure.fits(failure.matrix.decoded().read().T[:_BAND], failure.band(failure.reference))
+    rows, columns = failure.ours.shape
+    return rows == columns and failure.fits(failure.ours.decoded().read().T[:_BAND], failure.theirs.first_rows(_BAND))
 
 
 def _experts_reordered(failure: _Failure) -> bool:
@@ -94,19 +93,18 @@ def _experts_reordered(failure: _Failure) -> bool:
     if slot.expert is None:
         return False
     count = failure.model.architecture.expert_group(slot.module).count
-    ours = failure.band(failure.model, rows=4)
-    others = (
-        e for e in range(count) if e != slot.expert and f"{slot.module}.{e}.{slot.role}" in failure.reference.matrices
-    )
-    return any(failure.fits(ours, failure.band(failure.reference, expert=expert, rows=4)) for expert in others)
+    ours = failure.ours.first_rows(4)
+    names = (f"{slot.module}.{expert}.{slot.role}" for expert in range(count) if expert != slot.expert)
+    others = filter(None, map(failure.reference.matrices.get, names))
+    return any(failure.fits(ours, other.first_rows(4)) for other in others)
 
 
 def _zero_points_off(failure: _Failure) -> bool:
-    scheme = failure.matrix.format
+    scheme = failure.ours.format
     if not isinstance(scheme, Integer):
         return False
-    packed = failure.matrix.rows(slice(0, _BAND)).load()
-    theirs = failure.band(failure.reference)
+    packed = failure.ours.rows(slice(0, _BAND)).load()
+    theirs = failure.theirs.first_rows(_BAND)
     assert packed.scales is not None
     zeros = np.full(packed.scales.shape, scheme.midpoint) if packed.zeros is None else packed.zeros.astype(np.int64)
     errors = [np.linalg.norm(decode(replace(packed, zeros=zeros + shift)) - theirs) for shift in (-1, 1, 0)]
@@ -115,12 +113,12 @@ def _zero_points_off(failure: _Failure) -> bool:
 
 def _scales_misplaced(failure: _Failure) -> bool:
     """In many rows, each group's codes fit the reference once the group has another scale."""
-    size, (rows, columns) = failure.matrix.format.group_size, failure.matrix.shape
-    if not size or size >= columns or failure.matrix.group_of_column:
+    size = failure.ours.format.group_size
+    rows, columns = failure.ours.shape
+    if not size or size >= columns or failure.ours.group_of_column:
         return False
     spread = slice(0, None, max(1, rows // _BAND))
-    name = failure.difference.slot.name
-    bands = (side.matrices[name].rows(spread).decoded().read() for side in (failure.model, failure.reference))
+    bands = (side.rows(spread).decoded().read() for side in (failure.ours, failure.theirs))
     ours, theirs = (band[:, : columns // size * size].reshape(len(band), -1, size).astype(np.float64) for band in bands)
     has_scale = np.any(ours, axis=2)  # Swizzling pads with zeros, and a group that got one has no codes to show.
     theirs = theirs * has_scale[..., None]
@@ -133,11 +131,11 @@ def _scales_misplaced(failure: _Failure) -> bool:
     by_row = left_after_fitting((1, 2))
     energies = np.square(theirs).sum(2)
     codes_fit = (by_group <= 0.4 * energies).all(1) & (by_group.sum(1) <= failure.difference.limit**2 * energies.sum(1))
-    is_mended = codes_fit & (by_group.sum(1) < 0.75 * by_row.sum(1))
-    return bool(is_mended[np.any(has_scale, axis=1)].mean() > 0.4)
+    is_fixed = codes_fit & (by_group.sum(1) < 0.75 * by_row.sum(1))
+    return bool(is_fixed[np.any(has_scale, axis=1)].mean() > 0.4)
 
 
-_MISREADINGS: dict[str, Callable[[_Failure], bool]] = {
+_LAYOUT_FAULTS: dict[str, Callable[[_Failure], bool]] = {
     "zero-point-off-by-one": _zero_points_off,
     "nibbles-swapped": _nibbles_swapped,
     "gate-up-swapped": _gate_up_swapped,
@@ -147,52 +145,37 @@ _MISREADINGS: dict[str, Callable[[_Failure], bool]] = {
     "scales-swizzled": _scales_misplaced,
 }
 _MOVE_THE_BIAS_TOO = ("gate-up-swapped", "gate-up-misordered", "experts-reordered", "smoothing-unmatched")
-_SUBTLE_MISREADINGS = ("zero-point-off-by-one", "scales-swizzled")
+_SUBTLE_FAULTS = ("zero-point-off-by-one", "scales-swizzled")
 
 
 def _fits_with_own_factors(failure: _Failure, axis: Literal["rows", "columns"]) -> bool:
     """Whether a positive factor for each of these lines, and not one for all, is what the matrix differs by."""
     slot = failure.difference.slot
-    theirs = failure.reference.matrices[slot.name]
-    lines = (Lines.rows if axis == "rows" else Lines.columns)(sums_of(failure.matrix, theirs))
+    sums = sums_of(failure.ours, failure.theirs)
+    lines = Lines.rows(sums) if axis == "rows" else Lines.columns(sums)
     factors = lines.slopes().astype(np.float32)
     is_strong = lines.energy >= np.median(lines.energy)
-    is_uneven = np.std(factors) > failure.difference.limit if failure.matrix.is_dense else lines.are_uneven(1)
+    is_uneven = np.std(factors) > failure.difference.limit if failure.ours.is_dense else lines.are_uneven(1)
     # Strong smoothing leaves a few columns with nothing but zeros.
     if not (is_uneven and (factors[is_strong] > 0.01).mean() > 0.98):
         return False
     tolerance = Tolerance(compensated=[slot.name] if failure.difference.is_compensated else [])
-    refitted = measure(slot, failure.matrix, with_factors(theirs, **{axis: factors}), tolerance)
+    refitted = measure(slot, failure.ours, with_factors(failure.theirs, **{axis: factors}), tolerance)
     return refitted.is_near and not (refitted.damaged_rows or refitted.damaged_columns)
 
 
 def _unmatched_smoothing(failure: _Failure) -> Finding | None:
     """Names the matrix, and the norm or projection that should have the inverse of its factors."""
     slot, model = failure.difference.slot, failure.model
-    norm = model.architecture.family.norm_before(slot)
-    neighbour = model.matrices.get(f"{slot.name.rpartition('.')[0]}.{_NEIGHBOURS.get(slot.role)}")
-    before = model.tensors[norm] if norm else neighbour and neighbour.codes
+    neighbour = model.matrices.get(failure.sibling(_NEIGHBOURS.get(slot.role, "")))
+    before = neighbour.codes if neighbour else None
+    if norm := model.architecture.family.norm_before(slot):
+        before = model.tensors[norm]
     if before and _fits_with_own_factors(failure, "columns"):
         return finding("smoothing-unmatched", (failure.difference.stored_name, before.origin))
     if neighbour and slot.role in ("v_proj", "up_proj") and _fits_with_own_factors(failure, "rows"):
         return finding("smoothing-unmatched", (failure.difference.stored_name, neighbour.codes.origin))
     return None
-
-
-def _has_few_damaged_lines(difference: Difference) -> bool:
-    if len(shape := difference.slot.shape) != 2:
-        return False
-    shares = (difference.damaged_rows / shape[0], difference.damaged_columns / shape[1])
-    return any(0 < share <= _MOST_DAMAGED_SHARE for share in shares)
-
-
-def _scale_factor(model: Model, difference: Difference) -> Finding | None:
-    if not (difference.is_off_by_a_factor and difference.noise < min(difference.limit, 0.9)):
-        return None
-    matrix = model.matrices.get(difference.slot.name)
-    where = difference.stored_name
-    scale = matrix and (matrix.global_scale or matrix.scales)
-    return finding("scale-factor", (scale.origin, where) if scale else where)
 
 
 def _with_factor_named(causes: dict[str, Finding], differences: list[Difference]) -> dict[str, Finding]:
@@ -209,21 +192,24 @@ def _with_factor_named(causes: dict[str, Finding], differences: list[Difference]
 
 def _from_figures(model: Model, difference: Difference, detail: str | None = None) -> Finding:
     """The cause, as far as the sums show it."""
-    if cause := _scale_factor(model, difference):
-        return cause
-    if _has_few_damaged_lines(difference):
-        slot, stored = difference.slot, difference.stored_name
+    slot, stored = difference.slot, difference.stored_name
+    if difference.is_off_by_a_factor and difference.noise < min(difference.limit, 0.9):
+        matrix = model.matrices.get(slot.name)
+        scale = (matrix.global_scale or matrix.scales) if matrix else None
+        return finding("scale-factor", (scale.origin, stored) if scale else stored)
+    damaged = zip((difference.damaged_rows, difference.damaged_columns), slot.shape, strict=False)
+    if any(count and count / length <= _MOST_DAMAGED_SHARE for count, length in damaged):
         # The name of stacked experts does not say which of them is damaged.
         return finding("rows-damaged", stored if stored.startswith(slot.name) else (stored, slot.name))
     if difference.min_cosine is not None and difference.relative_error <= difference.limit and not difference.is_near:
         detail = f"The cosine is below {difference.min_cosine}."
-    return finding("weights-differ", difference.stored_name, detail)
+    return finding("weights-differ", stored, detail)
 
 
-def _misreading(failure: _Failure, codes: Iterable[str]) -> Finding | None:
-    code = next((code for code in codes if _MISREADINGS[code](failure)), None)
-    if code == "scales-swizzled" and failure.matrix.scales:
-        return finding(code, (failure.matrix.scales.origin, failure.difference.stored_name))
+def _layout_fault(failure: _Failure, codes: Iterable[str]) -> Finding | None:
+    code = next((code for code in codes if _LAYOUT_FAULTS[code](failure)), None)
+    if code == "scales-swizzled" and failure.ours.scales:
+        return finding(code, (failure.ours.scales.origin, failure.difference.stored_name))
     return finding(code, failure.difference.stored_name) if code else None
 
 
@@ -231,9 +217,9 @@ def _diagnose_matrix(failure: _Failure) -> Finding | None:
     """None for a matrix that passed, and passes this second look too."""
     with np.errstate(all="ignore"):
         if failure.difference.passes:
-            return _misreading(failure, _SUBTLE_MISREADINGS)
+            return _layout_fault(failure, _SUBTLE_FAULTS)
         # Any reading fits a matrix that is near the reference as it is.
-        cause = _misreading(failure, _SUBTLE_MISREADINGS if failure.difference.is_near else _MISREADINGS)
+        cause = _layout_fault(failure, _SUBTLE_FAULTS if failure.difference.is_near else _LAYOUT_FAULTS)
         return cause or _unmatched_smoothing(failure) or _from_figures(failure.model, failure.difference)
 
 
@@ -241,7 +227,8 @@ def _doubtful(model: Model, differences: list[Difference]) -> list[Difference]:
     """The quantized matrices that pass, but with an error that is high, or high beside those of their format."""
     by_format: dict[str, list[Difference]] = {}
     for item in differences:
-        if (matrix := model.matrices.get(item.slot.name)) and matrix.scales and item.passes:
+        matrix = model.matrices.get(item.slot.name)
+        if matrix and matrix.scales and item.passes:
             by_format.setdefault(matrix.format.name, []).append(item)
     doubtful = []
     for items in by_format.values():
@@ -252,15 +239,12 @@ def _doubtful(model: Model, differences: list[Difference]) -> list[Difference]:
 
 def _diagnose_bias(model: Model, reference: Model, difference: Difference) -> Finding:
     name = difference.slot.name.removesuffix(".bias")
-    gated = (
-        model.architecture.family.is_gated
-        and difference.slot.expert is not None
-        and name.endswith(("gate_proj", "up_proj"))
-    )
-    names = [f"{name.rpartition('.')[0]}.{role}" for role in ("gate_proj", "up_proj")] if gated else [name]
+    prefix, _, role = name.rpartition(".")
+    is_gated = model.architecture.family.is_gated and difference.slot.expert is not None and role in _GATE_AND_UP
+    names = [f"{prefix}.{half}" for half in _GATE_AND_UP] if is_gated else [name]
 
     def values(side: Model, chosen: list[str]) -> np.ndarray:
-        return np.sort(np.concatenate([floats(bias) for name in chosen if (bias := side.matrices[name].bias)]))
+        return np.sort(np.concatenate([floats(matrix.bias) for matrix in side.select(chosen) if matrix.bias]))
 
     if not values(model, [name]).any():
         return finding("bias-zeroed", difference.stored_name)
@@ -294,11 +278,14 @@ def diagnose(model: Model, smoothing: Smoothing, differences: list[Difference], 
         detail = "The embeddings and nearly every matrix differ, so the reference is another model."
         return {item.slot.name: finding("reference-mismatch", item.stored_name, detail) for item in failed}
     matrices = [item for item in failed if item.slot.name in model.matrices]
-    failures = [
-        _Failure(model, reference, item) for item in (*matrices[:_MOST_DIAGNOSED], *_doubtful(model, differences))
-    ]
-    found = zip(failures, team.map(_diagnose_matrix, failures), strict=True)
-    causes = {failure.difference.slot.name: cause for failure, cause in found if cause}
+    suspects = {item.slot.name: item for item in (*matrices[:_MOST_DIAGNOSED], *_doubtful(model, differences))}
+
+    def cause_of(name: str) -> Finding | None:
+        failure = _Failure(model.matrices[name], reference.matrices[name], model, reference, suspects[name])
+        return _diagnose_matrix(failure)
+
+    found = zip(suspects, team.map(cause_of, list(suspects)), strict=True)
+    causes = {name: cause for name, cause in found if cause}
     undiagnosed = f"More matrices differ from the reference; causes were sought for the first {_MOST_DIAGNOSED}."
     causes |= {item.slot.name: _from_figures(model, item, undiagnosed) for item in matrices[_MOST_DIAGNOSED:]}
     for difference in failed:

@@ -157,10 +157,11 @@ class Packing:
     def of(cls, ours: Matrix, theirs: Matrix) -> "Packing":
         history = {*ours.history, *theirs.history}
         is_integer = bool(history & {"int4", "int8"})
+        integers_in_a_word = 8 if "int4" in history else 4
         return cls(
             row_window=32 if history & {"mxfp4", "mxfp8"} or ours.decoded_from else 1,  # Their groups may run down.
             column_window=max(128, ours.format.group_size, theirs.format.group_size) if is_integer else 32,
-            columns_in_a_word=8 if "int4" in history else 4 if is_integer else 2,
+            columns_in_a_word=integers_in_a_word if is_integer else 2,
             may_scale_whole_rows="int8" in history,
         )
 
@@ -181,20 +182,20 @@ def _chance_in_row(ours: Matrix, theirs: Matrix, row: int) -> float:
     return float(np.linalg.norm((mine - wanted) * wanted) / np.square(wanted).sum())
 
 
-def _damage_after_compensation(sums: Sums, ours: Matrix, theirs: Matrix, packing: Packing) -> tuple[int, int]:
-    rows = Lines.rows(sums)
+def _damage_after_compensation(
+    rows: Lines, columns: Lines, ours: Matrix, theirs: Matrix, packing: Packing
+) -> tuple[int, int]:
     word = packing.columns_in_a_word
     astray = lines.count_rows_astray(rows, packing.row_window, partial(_chance_in_row, ours, theirs))
     # Where the whole matrix is wrong, no part is worth a closer look.
     if not lines.typical(rows.errors(packing.row_window)) < 1:
         return astray, 0
-    suspects = compensation.suspect_columns(rows, Lines.columns(sums), word, packing.column_window)
+    suspects = compensation.suspect_columns(rows, columns, word, packing.column_window)
     return astray, compensation.count_damaged_columns(ours, theirs, suspects, word)
 
 
-def _without_dead_inputs(ours: Matrix, theirs: Matrix, sums: Sums) -> tuple[Matrix, Sums]:
+def _without_dead_inputs(ours: Matrix, theirs: Matrix, sums: Sums, is_dead: np.ndarray) -> tuple[Matrix, Sums]:
     """GPTQ sets to zero the columns that no calibration input reached. The reference, with those at zero too."""
-    is_dead = Lines.columns(sums).are_zeroed()
     # Dead inputs lie anywhere. Where a few are all side by side, it is a group that lost its scales.
     is_a_group = is_dead.mean() < 0.5 and compensation.least_in_each_word(is_dead, SMALLEST_GROUP).any()
     if not is_dead.any() or is_dead.all() or is_a_group:
@@ -206,17 +207,17 @@ def _without_dead_inputs(ours: Matrix, theirs: Matrix, sums: Sums) -> tuple[Matr
 def _with_lines_judged(whole: Difference, sums: Sums, ours: Matrix, theirs: Matrix) -> Difference:
     packing = Packing.of(ours, theirs)
     if whole.is_compensated:
-        whole = replace(whole, dead_share=float(Lines.columns(sums).are_zeroed().mean()))
-        theirs, sums = _without_dead_inputs(ours, theirs, sums)
+        is_dead = Lines.columns(sums).are_zeroed()
+        whole = replace(whole, dead_share=float(is_dead.mean()))
+        theirs, sums = _without_dead_inputs(ours, theirs, sums, is_dead)
     rows = Lines.rows(sums)
     columns = Lines.columns(sums)
     errors = rows.errors(packing.row_window)
     if whole.is_compensated:
-        damaged_rows, damaged_columns = _damage_after_compensation(sums, ours, theirs, packing)
+        damaged_rows, damaged_columns = _damage_after_compensation(rows, columns, ours, theirs, packing)
     else:
-        damaged_rows, damaged_columns = _damage_after_rounding(
-            whole, errors, columns.errors(packing.column_window), packing
-        )
+        column_errors = columns.errors(packing.column_window)
+        damaged_rows, damaged_columns = _damage_after_rounding(whole, errors, column_errors, packing)
     worst = np.argpartition(errors, -_WORST_ROWS)[-_WORST_ROWS:] if errors.size > _WORST_ROWS else range(errors.size)
     return replace(
         whole,
@@ -290,11 +291,11 @@ def _measure_small(slot: Slot, ours: Array, theirs: Array) -> Difference:
 
 def _measure_unit(model: Model, reference: Model, names: tuple[str, ...], tolerance: Tolerance) -> Iterator[Difference]:
     if names[0] in model.tensors:
-        slot, mine, wanted = model.architecture.tensors[names[0]], model.tensors[names[0]], reference.tensors[names[0]]
-        yield _measure_small(slot, mine, wanted)
+        (name,) = names
+        yield _measure_small(model.architecture.tensors[name], model.tensors[name], reference.tensors[name])
         return
     slots = [model.architecture.matrices[name] for name in names]
-    ours, theirs = ([side.matrices[name] for name in names] for side in (model, reference))
+    ours, theirs = model.select(names), reference.select(names)
     if len(names) == 2 and can_fuse(*ours) and can_fuse(*theirs):
         with np.errstate(all="ignore"):
             both = sums_of(fuse(ours[0], ours[1]), fuse(theirs[0], theirs[1]))
@@ -319,7 +320,7 @@ def measure_all(
     wanted = {*reference.tensors, *reference.matrices} if only is None else only
     units: list[tuple[str, ...]] = [(name,) for name in model.tensors if name in wanted]
     units += model.units(name for name in model.matrices if name in wanted)
-    slots = {**model.architecture.tensors, **model.architecture.matrices}
+    slots = model.architecture.all_slots
     tasks: list[list[tuple[str, ...]]] = []
     weights = _WEIGHTS_IN_A_TASK
     for unit in units:
@@ -331,17 +332,12 @@ def measure_all(
 
     def stored_bytes(task: list[tuple[str, ...]]) -> int:
         names = [name for unit in task for name in unit]
-        return sum(
-            side.tensors[n].nbytes if n in side.tensors else side.matrices[n].codes.nbytes
-            for n in names
-            for side in sides
-        )
+        return sum(model.array(name).nbytes + reference.array(name).nbytes for name in names)
 
     def run(task: list[tuple[str, ...]]) -> list[Difference]:
         differences = [item for unit in task for item in _measure_unit(model, reference, unit, tolerance)]
         progress.advance(stored_bytes(task))
         return differences
 
-    sides = (model, reference)
     progress.start("Comparing", sum(map(stored_bytes, tasks)))
     return [difference for differences in team.map(run, tasks) for difference in differences]

@@ -12,7 +12,7 @@ from ckptfix.validators.values import first_codes, stored_codes
 
 def _copies(model: Model, expert_group: ExpertGroup, role: str) -> dict[int, int]:
     """For each expert whose codes repeat an earlier one's, that earlier one. The first bytes clear nearly all."""
-    codes = [stored_codes(model.matrices[name].codes) for name in expert_group.matrices(role)]
+    codes = [stored_codes(matrix.codes) for matrix in model.select(expert_group.matrices(role))]
     first_with: dict[bytes, int] = {}
     copies = {}
     for expert, own in enumerate(codes):
@@ -37,11 +37,15 @@ def check_copies(model: Model, expert_group: ExpertGroup, match_reference: Conta
                 yield finding("experts-duplicated", (model.matrices[name].codes.origin, name))
 
 
-def dense_among_quantized(model: Model, expert_group: ExpertGroup) -> list[str]:
-    """Return a layer's dense expert matrices, if it has quantized ones too."""
-    names = expert_group.matrices()
-    dense = [name for name in names if model.matrices[name].is_dense]
-    return dense if len(dense) < len(names) else []
+def partly_dense_groups(model: Model) -> dict[ExpertGroup, list[str]]:
+    """Return each layer's experts where only some are quantized, with the names of the dense matrices."""
+    found = {}
+    for expert_group in model.architecture.expert_groups:
+        names = expert_group.matrices()
+        dense = [name for name in names if model.matrices[name].is_dense]
+        if 0 < len(dense) < len(names):
+            found[expert_group] = dense
+    return found
 
 
 def count_experts(names: list[str]) -> int:
@@ -51,9 +55,7 @@ def count_experts(names: list[str]) -> int:
 
 def check_unquantized(model: Model) -> Iterator[Finding]:
     """Report experts that are dense among quantized ones."""
-    expert_groups = model.architecture.expert_groups
-    names = [name for expert_group in expert_groups for name in dense_among_quantized(model, expert_group)]
-    if names:
-        total = sum(expert_group.count for expert_group in expert_groups)
+    if names := [name for dense in partly_dense_groups(model).values() for name in dense]:
+        total = sum(expert_group.count for expert_group in model.architecture.expert_groups)
         detail = f"{count_experts(names)} of the {total} experts are dense among quantized ones."
         yield finding("experts-unquantized", [model.matrices[name].codes.origin for name in names], detail)

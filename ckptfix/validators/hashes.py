@@ -1,7 +1,5 @@
 """Check a converted checkpoint's files against its manifest."""
 
-from collections.abc import Iterable
-
 from ckptfix.context import Context
 from ckptfix.findings import Finding, Refusal, finding
 from ckptfix.manifest import Manifest
@@ -25,11 +23,13 @@ def layout_of(config: Document) -> Document:
 
 
 def _check_layout(source: Source, manifest: Manifest) -> list[Finding]:
+    if CONFIG not in source.sizes:
+        return []
     try:
-        now = layout_of(read_document(source, CONFIG)) if CONFIG in source.sizes else {}
+        now = layout_of(read_document(source, CONFIG))
     except Refusal:  # Reading the checkpoint reports that.
         return []
-    edited = [key for key, value in manifest.result.layout.items() if now and now.get(key) != value]
+    edited = [key for key, value in manifest.result.layout.items() if now.get(key) != value]
     detail = "Settings that say what the bytes mean were edited after ckptfix wrote them."
     return [finding("hash-mismatch", (CONFIG, *edited), detail)] if edited else []
 
@@ -39,16 +39,15 @@ def holds_weights(file: str) -> bool:
     return file.endswith(".safetensors") or file == ORDER_FILE
 
 
-def _changed_files(source: Source, manifest: Manifest, to_hash: Iterable[str], context: Context) -> list[str]:
-    """Return the files that are absent or have another size, and those among `to_hash` whose bytes differ."""
+def _changed_files(source: Source, manifest: Manifest, quick: bool, context: Context) -> list[str]:
+    """Return the files that are absent, or have another size or other bytes."""
     records = {file: record for file, record in manifest.files.items() if file != MODEL_CARD}  # That is the user's.
     changed = [file for file, record in records.items() if source.sizes.get(file) != record.size]
-    paths = {file: path for file in to_hash if file in records and file not in changed and (path := source.path(file))}
+    to_hash = [file for file in records if file not in changed and not (quick and holds_weights(file))]
+    paths = {file: path for file in to_hash if (path := source.path(file))}
     context.progress.start("Checking hashes", sum(source.sizes[file] for file in paths))
     digests = context.team.map(lambda path: hash_file(path, context.progress.advance), list(paths.values()))
-    return changed + [
-        file for file, digest in zip(paths, digests, strict=True) if digest != manifest.files[file].xxh3_128
-    ]
+    return changed + [file for file, digest in zip(paths, digests, strict=True) if digest != records[file].xxh3_128]
 
 
 def is_broken(source: Source, file: str) -> bool:
@@ -92,9 +91,8 @@ def check_hashes(
     source: Source, manifest: Manifest, model: Model | None, quick: bool, context: Context
 ) -> list[Finding]:
     """Report the files that differ from the manifest. With `quick`, the weight files are compared by size alone."""
-    to_hash = [file for file in manifest.files if not (quick and holds_weights(file))]
     findings = []
-    for file in _changed_files(source, manifest, to_hash, context):
+    for file in _changed_files(source, manifest, quick, context):
         if holds_weights(file) or is_broken(source, file):
             findings.append(finding("hash-mismatch", file))
         elif file == CONFIG and CONFIG in source.sizes and model:

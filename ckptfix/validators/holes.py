@@ -129,7 +129,8 @@ def _lost_tokens(zeros: _Zeros, others: list[_Zeros], ordinary: Callable[[], lis
             is_lost &= ~other.is_zero_row
     if not _runs(is_lost, _FEWEST_ROWS):
         return
-    if (tokens := ordinary()) is None:
+    tokens = ordinary()
+    if tokens is None:
         if runs := [run for run in _unlikely_runs(is_lost, _FEWEST_ROWS_OF_UNKNOWN_TOKENS) if run.stop < is_lost.size]:
             yield _hole(zeros.target, runs, " With no tokenizer, nothing says whether their tokens are used.")
         return
@@ -146,7 +147,8 @@ def _hole(target: _Scanned, runs: list[range], doubt: str = "") -> Finding:
 
 def _ordinary_tokens(reading: Reading) -> list[int] | None:
     source = reading.checkpoint.source
-    if source is None or (tokenizer := read_tokenizer(source)) is None:
+    tokenizer = read_tokenizer(source) if source else None
+    if tokenizer is None:
         return None
     vocabulary = tokenizer.get_vocab(with_added_tokens=False)
     return [number for token, number in vocabulary.items() if not _NEVER_TRAINED.fullmatch(token)]

@@ -29,16 +29,18 @@ def _fills_groups_of(matrix: Matrix, size: int) -> bool:
 
 def _check_groups(model: Model, matrix: Matrix, label: Label, confirmed: set[Label]) -> Finding | None:
     """Where it is the tensor and not the config that is wrong, relabelling would hide the damage."""
-    scheme = matrix.format
+    if label.format != matrix.stored_format.name or label.fp8:
+        return None
+    size = matrix.format.group_size
     declared = label.group_size or 0
     if matrix.zeros and label.symmetric and label in confirmed:
         detail = "The zero points of a few matrices are off centre, where the config and the others are symmetric."
         return finding("zero-point-implausible", matrix.zeros.origin, detail)
     # GPTQ's g_idx has already vouched for its groups.
-    if matrix.scales and declared > 0 and scheme.group_size != declared and model.dialect != "gptq":
-        too_few = model.has_data and declared < scheme.group_size and _fills_groups_of(matrix, declared)
+    if matrix.scales and declared > 0 and size != declared and model.dialect != "gptq":
+        too_few = model.has_data and declared < size and _fills_groups_of(matrix, declared)
         if too_few or label in confirmed:
-            detail = f"The scales are for groups of {scheme.group_size}, and the codes for groups of {declared}."
+            detail = f"The scales are for groups of {size}, and the codes for groups of {declared}."
             return finding("tensor-shape", matrix.scales.origin, detail)
     return None
 
@@ -73,10 +75,8 @@ def _check_matrix(
         detail = f"{file} has these modules as {claim}, and they are {truth}."
         return finding("exclude-list-wrong", (file, declaration.list_key, module, matrix.codes.origin), detail)
     if not _matches(matrix, label):
-        if label.format == scheme.name and not label.fp8 and (damage := _check_groups(model, matrix, label, confirmed)):
-            return damage
         detail = f"{file} says {label.describe()}, and the tensors are {scheme.describe()}."
-        return finding("label-mismatch", (file, module), detail)
+        return _check_groups(model, matrix, label, confirmed) or finding("label-mismatch", (file, module), detail)
     # ModelOpt has no other label for the weight-only FP8 output head of its own recipes.
     is_weight_only_head = (model.dialect, slot.kind, scheme) == ("modelopt", "lm_head", Fp8())
     if label.input_scale and not is_weight_only_head and not _module_has_input_scale(model, slot):
@@ -88,10 +88,10 @@ def _check_matrix(
 
 def _module_has_input_scale(model: Model, slot: Slot) -> bool:
     """Among experts, one is enough: those that lack theirs are reported as that."""
-    if model.matrices[slot.name].input_scale or slot.expert is None:
-        return model.matrices[slot.name].input_scale is not None
-    expert_group = model.architecture.expert_group(slot.module)
-    return any(model.matrices[name].input_scale for name in expert_group.matrices())
+    if model.matrices[slot.name].input_scale:
+        return True
+    others = [] if slot.expert is None else model.architecture.expert_group(slot.module).matrices()
+    return any(matrix.input_scale for matrix in model.select(others))
 
 
 def _check_lists(model: Model, declaration: Declaration) -> Iterator[Finding]:
@@ -144,7 +144,7 @@ def _representatives(model: Model) -> list[Slot]:
 def check_labels(reading: Reading) -> Iterator[Finding]:
     """Report each claim of a config that the tensors, or another config, contradict."""
     model = reading.model
-    slots = _representatives(reading.model)
+    slots = _representatives(model)
     yield from _check_presence(reading)
     yield from _check_dtype(model)
     labels = [[declaration.label(slot) for slot in slots] for declaration in reading.declarations]

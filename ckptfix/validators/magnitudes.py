@@ -31,7 +31,7 @@ def _is_sound(largest_weight: float) -> bool:
 def typical_weight(matrix: Matrix) -> float:
     """Return the size that a tenth of some rows' weights exceed, which neither outliers nor dead units move."""
     with np.errstate(all="ignore"):
-        sizes = np.abs(matrix.rows(slice(_ROWS_READ)).decoded().read())
+        sizes = np.abs(matrix.first_rows(_ROWS_READ))
         return float(np.quantile(sizes[sizes > 0], 0.9, method="lower")) if (sizes > 0).any() else 0.0
 
 
@@ -74,16 +74,13 @@ def _neighbours(model: Model, largest_weights: Mapping[str, float]) -> dict[tupl
         ratio = largest_weights[middling(names)] / largest_weights[middling(everywhere)]
         return 1 / MOST_UNDER_NEIGHBOURS < ratio < MOST_OVER_NEIGHBOURS * _SLACK_FOR_OTHER_ROLES
 
-    chosen = {role: names if can_judge_itself(names) else everywhere for role, names in by_role.items()}
-    return {
-        role: _Neighbours(
-            [model.matrices[name] for name in in_order(names)],
-            largest_weights[middling(names)],
-            _SLACK_FOR_OTHER_ROLES if names is everywhere else 1,
-        )
-        for role, names in chosen.items()
-        if names
-    }
+    def neighbours(names: list[str], slack: float) -> _Neighbours:
+        return _Neighbours(model.select(in_order(names)), largest_weights[middling(names)], slack)
+
+    if not everywhere:
+        return {}
+    all_roles = neighbours(everywhere, _SLACK_FOR_OTHER_ROLES)
+    return {role: neighbours(names, 1) if can_judge_itself(names) else all_roles for role, names in by_role.items()}
 
 
 def _is_inverted(matrix: Matrix, largest_weight: float, neighbours: _Neighbours | None) -> bool:

@@ -47,37 +47,25 @@ def _shapes(side: Model, other: Model) -> dict[str, Shape]:
             return not is_tied
         return not slot.is_mtp and (slot.kind != "tower" or has_towers)
 
-    slots = {**side.architecture.tensors, **side.architecture.matrices}
-    return {name: slot.shape for name, slot in slots.items() if counts(slot)}
-
-
-def _comes_from_headers(model: Model, slot: Slot) -> bool:
-    return model.architecture.family.is_inferred or slot.kind == "tower"
+    return {name: slot.shape for name, slot in side.architecture.all_slots.items() if counts(slot)}
 
 
 def check_architecture(model: Model, reference: Model) -> Finding | None:
     """Report a reference that is another model. A few tensors that no config accounts for may be on one side only."""
     ours, theirs = _shapes(model, reference), _shapes(reference, model)
     differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    slots = {name: slot for side in (model, reference) for name, slot in _slots(side).items()}
-    are_few = len(differing) <= _MOST_DIFFERING * len(theirs)
-    if are_few and all(
-        (name in ours) != (name in theirs) and _comes_from_headers(model, slots[name]) for name in differing
-    ):
+    slots = model.architecture.all_slots | reference.architecture.all_slots
+
+    def may_be_absent(name: str) -> bool:
+        comes_from_headers = model.architecture.family.is_inferred or slots[name].kind == "tower"
+        return comes_from_headers and (name in ours) != (name in theirs)
+
+    if len(differing) <= _MOST_DIFFERING * len(theirs) and all(map(may_be_absent, differing)):
         return None
     first = differing[0]
     here, there = (list(side[first]) if first in side else "absent" for side in (ours, theirs))
-    return finding(
-        "reference-mismatch", differing, f"The reference is another model: {first} is {here} here, {there} there."
-    )
-
-
-def _slots(model: Model) -> dict[str, Slot]:
-    return {**model.architecture.tensors, **model.architecture.matrices}
-
-
-def _stored_name(model: Model, name: str) -> str:
-    return (model.tensors[name] if name in model.tensors else model.matrices[name].codes).origin
+    detail = f"The reference is another model: {first} is {here} here, {there} there."
+    return finding("reference-mismatch", differing, detail)
 
 
 def missing_beside(model: Model, reference: Model) -> Iterator[Finding]:
@@ -85,13 +73,13 @@ def missing_beside(model: Model, reference: Model) -> Iterator[Finding]:
     ours, theirs = _shapes(model, reference), _shapes(reference, model)
     lost = [name for name in theirs if name not in ours]
     # Buffers that follow from the config are saved by some releases of transformers and not by others.
-    names = [_stored_name(reference, name) for name in lost if not name.endswith(("inv_freq", "position_ids"))]
-    biases = (
-        matrix.bias for name, matrix in reference.matrices.items() if name in ours and not model.matrices[name].bias
-    )
-    if names := names + [bias.origin for bias in biases if bias]:
+    names = [reference.array(name).origin for name in lost if not name.endswith(("inv_freq", "position_ids"))]
+    for name, matrix in reference.matrices.items():
+        if matrix.bias and name in ours and not model.matrices[name].bias:
+            names.append(matrix.bias.origin)
+    if names:
         yield finding("tensor-missing", names, "The reference has these tensors, and the checkpoint does not.")
-    if extra := [_stored_name(model, name) for name in ours if name not in theirs and not name.endswith("inv_freq")]:
+    if extra := [model.array(name).origin for name in ours if name not in theirs and not name.endswith("inv_freq")]:
         fix = "Check that the reference is the model that this one was made from."
         yield finding("tensor-unexpected", extra, "The reference has no such tensors.", severity="warning", fix=fix)
 
@@ -99,12 +87,8 @@ def missing_beside(model: Model, reference: Model) -> Iterator[Finding]:
 def with_tied_head(model: Model, reference: Model) -> Model:
     """Give the reference its embedding as an output head, where it ties the two and the model stores both."""
     heads = [slot for slot in model.slots("lm_head") if slot.name not in reference.matrices]
-    tied = {
-        head.name: reference.matrices[embedding.name]
-        for head in heads
-        for embedding in reference.slots("embedding")[:1]
-        if embedding.shape == head.shape
-    }
+    embedding = next(iter(reference.select(reference.names("embedding"))), None)
+    tied = {head.name: embedding for head in heads if embedding and embedding.shape == head.shape}
     return replace(reference, matrices={**reference.matrices, **tied}) if tied else reference
 
 
@@ -192,14 +176,11 @@ def check_settings(model: Model, reference: Model) -> Iterator[Finding]:
 
 
 def _smoothing_findings(model: Model, smoothing: Smoothing) -> Iterator[Finding]:
-    def stored_name(name: str) -> str:
-        return (model.tensors[name] if name in model.tensors else model.matrices[name].codes).origin
-
     if smoothing.readers:
-        yield finding("smoothing-undone", map(stored_name, smoothing.readers))
+        yield finding("smoothing-undone", [model.array(name).origin for name in smoothing.readers])
     if smoothing.inexact:
         detail = "Factors were moved from up to down across an activation that does not carry them over unchanged."
-        yield finding("weights-undecided", map(stored_name, smoothing.inexact), detail)
+        yield finding("weights-undecided", [model.array(name).origin for name in smoothing.inexact], detail)
 
 
 def measure_against(

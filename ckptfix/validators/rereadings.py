@@ -45,11 +45,10 @@ def _other_orders(reading: Reading) -> Iterator[Rereading]:
     for order in GATE_UP_ORDERS:
         if order != reading.gate_up:
             is_swap = {order, reading.gate_up} == {"gate-first", "up-first"}
+            code = "gate-up-swapped" if is_swap else "gate-up-misordered"
             model = restored(read_model(reading.checkpoint, order).model)
-            names = _stored_names(model, LayoutFault(_GATE_UP_CODES[0]))
-            code = _GATE_UP_CODES[0 if is_swap else 1]
-            fix = _convert_in_order(reading, order)
-            yield Rereading(code, {"source_gate_up": order}, fix, model, names)
+            names = _stored_names(model, LayoutFault("gate-up-swapped"))
+            yield Rereading(code, {"source_gate_up": order}, _convert_in_order(reading, order), model, names)
 
 
 def rereadings(reading: Reading) -> Iterator[Rereading]:
@@ -63,6 +62,12 @@ def rereadings(reading: Reading) -> Iterator[Rereading]:
         yield Rereading(fault.code, options, by_converting("Run:", **options), fault.undone(model), names)
 
 
+def _matches(model: Model, reference: Model, name: str) -> bool:
+    """Whether the first rows of this matrix are the reference's."""
+    ours, theirs = (side.matrices[name].rows(slice(_SETTLING_ROWS)) for side in (model, reference))
+    return measure(model.architecture.matrices[name], ours, theirs).cosine > 0.9
+
+
 def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
     """Return the order of gate and up under which the first expert matches the reference, if one does."""
     if not (reading.model.architecture.family.is_gated and reading.model.has_data and reference.has_data):
@@ -71,13 +76,7 @@ def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
         model = restored((reading if order == reading.gate_up else read_model(reading.checkpoint, order)).model)
         if check_architecture(model, reference):
             return None
-        band = slice(0, _SETTLING_ROWS)
-        differences = [
-            measure(slot, model.matrices[slot.name].rows(band), reference.matrices[slot.name].rows(band))
-            for slot in model.slots("experts")[:2]
-            if slot.name in reference.matrices
-        ]
-        if all(difference.cosine > 0.9 for difference in differences):
+        if all(_matches(model, reference, name) for name in model.names("experts")[:2] if name in reference.matrices):
             return order
     return None
 
@@ -85,31 +84,19 @@ def order_that_fits(reading: Reading, reference: Model) -> GateUp | None:
 def with_remedies(result: ReferenceCheck, reading: Reading, reference: Model) -> list[Finding]:
     """Give each layout fault among the findings the command that undoes just the matrices that have it."""
     model = restored(reading.model)
+    ups = (name for group in model.architecture.expert_groups for name in group.matrices(group.roles[-2]))
+    every_expert_failed = all(name in result.causes for name in ups)
     fixes = {}
     for code in KINDS.keys() & result.causes.values():
         named = {name for name, cause in result.causes.items() if cause == code}
         order = order_that_fits(reading, reference) if code in _GATE_UP_CODES else None
-        is_everywhere = all(
-            name in result.causes
-            for expert_group in model.architecture.expert_groups
-            for name in expert_group.matrices(expert_group.roles[-2])
-        )
-        is_everywhere = is_everywhere and all(
-            model.architecture.matrices[name].expert is not None for name in named if name in model.matrices
-        )
-        if order and order != reading.gate_up and is_everywhere:
+        slots = [model.architecture.matrices[name] for name in named if name in model.matrices]
+        is_in_experts_alone = all(slot.expert is not None for slot in slots)
+        if order and order != reading.gate_up and every_expert_failed and is_in_experts_alone:
             fixes[code] = _convert_in_order(reading, order)
             if not reading.has_recorded_order:
                 continue
         faults = covering(model, code, named, set(result.causes))
-        if faults and _restores(faults[0], model, reference):
+        if faults and _matches(faults[0].undone(model), reference, faults[0].matrices(model)[0]):
             fixes[code] = by_converting("Run:", undo=list(map(str, faults)))
     return [item.with_remedy(fixes[item.code]) if item.code in fixes else item for item in result.findings]
-
-
-def _restores(fault: LayoutFault, model: Model, reference: Model) -> bool:
-    name = fault.matrices(model)[0]
-    band = slice(_SETTLING_ROWS)
-    ours = fault.undone(model).matrices[name].rows(band)
-    theirs = reference.matrices[name].rows(band)
-    return measure(model.architecture.matrices[name], ours, theirs).cosine > 0.9

@@ -34,11 +34,9 @@ def usable_files(source: Source) -> dict[str, Source]:
     """Return the files that hold their contents, and not nothing or a Git LFS pointer to them."""
 
     def is_pointer(file: str, size: int) -> bool:
-        return (
-            size < _POINTER_BYTES
-            and source.path(file) is not None
-            and source.read(file, 0, size).startswith(LFS_POINTER)
-        )
+        if size >= _POINTER_BYTES or source.path(file) is None:
+            return False
+        return source.read(file, 0, size).startswith(LFS_POINTER)
 
     return {file: source for file, size in source.sizes.items() if size and not is_pointer(file, size)}
 
@@ -46,10 +44,10 @@ def usable_files(source: Source) -> dict[str, Source]:
 def _has_template(files: dict[str, Source]) -> bool:
     if any(name in files for name in TEMPLATES):
         return True
+    if TOKENIZER_CONFIG not in files:
+        return False
     try:
-        return TOKENIZER_CONFIG in files and bool(
-            read_document(files[TOKENIZER_CONFIG], TOKENIZER_CONFIG).get("chat_template")
-        )
+        return bool(read_document(files[TOKENIZER_CONFIG], TOKENIZER_CONFIG).get("chat_template"))
     except Refusal:
         return False
 

@@ -14,7 +14,7 @@ from ckptfix.mappers.side_scales import on_attention
 from ckptfix.models.model import Model
 from ckptfix.models.patterns import is_rare
 from ckptfix.remedies import by_converting
-from ckptfix.storage.arrays import floats, scalar
+from ckptfix.storage.arrays import Array, floats, scalar
 from ckptfix.validators.values import check_scalar
 
 _LARGEST_INPUT = 1e4
@@ -27,10 +27,9 @@ _CONCEIVABLE = (1e-8, 1e8)
 _SAMPLED_ROWS = 64
 
 
-def _input_scale_name(model: Model, name: str, sibling: str) -> str:
+def _input_scale_name(model: Model, name: str, present: Array) -> str:
     """What the absent tensor would be called, going by one that is there."""
-    stored = model.matrices[sibling].input_scale
-    suffix = stored.origin.rpartition(".")[2] if stored else "input_scale"
+    suffix = present.origin.rpartition(".")[2]
     codes = model.matrices[name].codes.origin
     return f"{codes.rpartition('.')[0]}.{suffix}" if suffix.startswith("input") else f"{codes}_input_scale"
 
@@ -39,26 +38,16 @@ def check_input_scales(model: Model) -> Iterator[tuple[str, Finding]]:
     """Yield each matrix whose input scale is bad, or absent beside others, with its finding."""
     for expert_group in model.architecture.expert_groups:
         names = [name for name in expert_group.matrices() if model.matrices[name].global_scale]
-        if calibrated := [name for name in names if model.matrices[name].input_scale]:
-            for name in names:
-                if model.matrices[name].input_scale is None:
-                    yield name, finding("input-scale-missing", _input_scale_name(model, name, calibrated[0]))
+        present = [matrix.input_scale for matrix in model.select(names) if matrix.input_scale]
+        for name in names:
+            if present and model.matrices[name].input_scale is None:
+                yield name, finding("input-scale-missing", _input_scale_name(model, name, present[0]))
     if not model.has_data:
         return
     for name, matrix in model.matrices.items():
         if matrix.input_scale:
             for item in check_scalar(matrix.input_scale, "An input scale", DROP_OR_GUESS_INPUT_SCALES):
                 yield name, item
-
-
-def _check_ranges(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
-    """Scales that leave room for activations far larger than any model has are mostly reciprocals."""
-    for matrix in model.matrices.values():
-        if matrix.input_scale and _LARGEST_INPUT < (largest := matrix.largest_input()) < inf:
-            is_read = quantizes_activations or matrix.activations != "nvfp4"
-            detail = "An input scale allows for values far larger than a model has; it may be inverted."
-            severity: Severity = "error" if is_read and largest > 10 * _LARGEST_INPUT else "warning"
-            yield finding("scale-implausible", matrix.input_scale.origin, detail, severity=severity, fix=_RANGE_FIX)
 
 
 def _is_measured(input_scale: float) -> bool:
@@ -68,13 +57,17 @@ def _is_measured(input_scale: float) -> bool:
 
 def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
     """Report input scales that are far too large, or copied from another projection."""
-    yield from _check_ranges(model, quantizes_activations)
+    # Scales that leave room for activations far larger than any model has are mostly reciprocals.
+    for matrix in model.matrices.values():
+        if matrix.input_scale and _LARGEST_INPUT < matrix.largest_input() < inf:
+            is_read = quantizes_activations or matrix.activations != "nvfp4"
+            detail = "An input scale allows for values far larger than a model has; it may be inverted."
+            severity: Severity = "error" if is_read and matrix.largest_input() > 10 * _LARGEST_INPUT else "warning"
+            yield finding("scale-implausible", matrix.input_scale.origin, detail, severity=severity, fix=_RANGE_FIX)
     # The two projections see different activations, so equal input scales in every expert mean a copy.
     for expert_group in model.architecture.expert_groups:
-        ups, downs = (
-            [model.matrices[name].input_scale for name in expert_group.matrices(role)]
-            for role in expert_group.roles[-2:]
-        )
+        ups = [matrix.input_scale for matrix in model.select(expert_group.matrices(expert_group.roles[-2]))]
+        downs = [matrix.input_scale for matrix in model.select(expert_group.matrices(expert_group.roles[-1]))]
         pairs = zip(ups, downs, strict=True)
         if all(up and down and scalar(up) == scalar(down) and _is_measured(scalar(up)) for up, down in pairs):
             where = [down.origin for down in downs if down]
@@ -115,11 +108,11 @@ def check_input_factors(model: Model) -> Iterator[Finding]:
 
 def typical_output(model: Model, projection: str) -> float:
     """Return the root mean square of a projection's outputs, were the normalized hidden state white noise."""
-    matrix = model.matrices[projection].rows(slice(_SAMPLED_ROWS))
+    matrix = model.matrices[projection]
     norm = model.architecture.family.norm_before(model.architecture.matrices[projection])
     assert norm is not None
     with np.errstate(all="ignore"):
-        energies = np.square(matrix.decoded().read() * floats(model.tensors[norm])).sum(axis=1)
+        energies = np.square(matrix.first_rows(_SAMPLED_ROWS) * floats(model.tensors[norm])).sum(axis=1)
         return float(np.sqrt(np.median(energies)))
 
 

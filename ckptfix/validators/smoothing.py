@@ -60,7 +60,7 @@ def undo_input_factors(model: Model, reference: Model) -> tuple[Model, Model]:
 
 
 def _misfit(ours: Matrix, theirs: Matrix, factors: np.ndarray) -> float:
-    mine, wanted = (matrix.rows(slice(_SAMPLED_ROWS)).decoded().read() for matrix in (ours, theirs))
+    mine, wanted = ours.first_rows(_SAMPLED_ROWS), theirs.first_rows(_SAMPLED_ROWS)
     return float(np.square(mine - wanted * factors).sum())
 
 
@@ -69,9 +69,11 @@ def _norm_factors(model: Model, reference: Model, norm: str, readers: list[str])
     ours, theirs = floats(model.tensors[norm]), floats(reference.tensors[norm])
     pairs = [(model.matrices[name], reference.matrices[name]) for name in readers[:_SAMPLED_READERS]]
     # An unknown family's norms may multiply by one plus their weight.
-    ratios = [(theirs + one) / (ours + one) for one in ((0, 1) if model.architecture.family.is_inferred else (0,))]
+    offsets = (0, 1) if model.architecture.family.is_inferred else (0,)
+    ratios = [(theirs + offset) / (ours + offset) for offset in offsets]
     sound = [np.where(np.isfinite(ratio) & (ratio > 0), ratio, np.float32("nan")) for ratio in ratios]
-    if not (candidates := [factors for factors in sound if (np.abs(factors - 1) > _LEAST_FACTOR).any()]):
+    candidates = [factors for factors in sound if (np.abs(factors - 1) > _LEAST_FACTOR).any()]
+    if not candidates:
         return None
     factors = min(candidates, key=lambda factors: _misfit(*pairs[0], np.nan_to_num(factors, nan=1)))
     is_taken = any(_misfit(*pair, np.nan_to_num(factors, nan=1)) < _misfit(*pair, np.ones(1)) for pair in pairs)
@@ -82,12 +84,8 @@ def _norm_readers(model: Model, reference: Model) -> dict[str, list[str]]:
     readers: dict[str, list[str]] = {}
     for slot in model.slots():
         norm = model.architecture.family.norm_before(slot)
-        if (
-            norm in reference.tensors
-            and norm in model.tensors
-            and slot.name in reference.matrices
-            and slot.kind != "mtp"
-        ):
+        in_both = norm in model.tensors and norm in reference.tensors and slot.name in reference.matrices
+        if in_both and slot.kind != "mtp":
             readers.setdefault(str(norm), []).append(slot.name)
     return readers
 
@@ -194,7 +192,8 @@ def undo_projection_smoothing(model: Model, reference: Model, differences: list[
     by_name = {item.slot.name: item for item in differences}
     links = []
     for name in model.matrices:
-        if name in by_name and (link := _link(model, name)) and link.source in by_name:
+        link = _link(model, name) if name in by_name else None
+        if link and link.source in by_name:
             pair = (by_name[link.source], by_name[link.reader])
             involved = (*pair, by_name.get(f"{link.source}.bias", pair[0]))
             is_off = any(item.shows_a_fault or not item.is_near for item in involved)

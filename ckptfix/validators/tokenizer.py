@@ -85,8 +85,10 @@ def _templates(source: Source, files: list[str]) -> Iterator[tuple[str, Any]]:
             yield file, source.read(file, 0, source.sizes[file]).decode(odd_encoding(source, file) or "utf-8")
         except UnicodeDecodeError:
             yield file, None
+    if TEMPLATES[0] in own:
+        return
     for file in (TOKENIZER_CONFIG, TEMPLATES[1]):
-        template = file in files and TEMPLATES[0] not in own and read_document(source, file).get("chat_template")
+        template = read_document(source, file).get("chat_template") if file in files else None
         if isinstance(template, list):
             yield from ((file, section(entry).get("template")) for entry in template)
         elif template:
@@ -114,31 +116,28 @@ def _check_template(file: str, template: Any) -> Iterator[Finding]:
         yield finding("chat-template-invalid", file, "The chat template never reads the messages.", severity="warning")
 
 
-def _check_documents(source: Source, files: list[str]) -> list[Finding]:
-    found: list[Finding] = []
+def _check_documents(source: Source, files: list[str]) -> Iterator[Finding]:
     for file in files:
         if file in TOKENIZER_FILES and file.endswith(".json") and file != TOKENIZER:
             try:
                 read_document(source, file)
             except Refusal as refusal:
-                found += refusal.findings
-    return found
+                yield from refusal.findings
+
+
+def _is_web_page(source: Source, file: str) -> bool:
+    return bool(_WEB_PAGE.match(source.read(file, 0, 100).decode("latin-1")))
 
 
 def check_tokenizer(reading: Reading, source: Source, quick: bool = False) -> Iterator[Finding]:
     """Report the faults in the tokenizer's files, which are those of `source`. With `quick`, only in the small ones."""
     files = sorted(usable_files(source))
     used = next((file for file in TOKENIZERS if file in source.sizes), None)
-    if (
-        used
-        and source.path(used)
-        and (used not in files or _WEB_PAGE.match(source.read(used, 0, 100).decode("latin-1")))
-    ):
+    if used and source.path(used) and (used not in files or _is_web_page(source, used)):
         yield finding("tokenizer-invalid", used, "The tokenizer is empty, a Git LFS pointer or a web page.")
         return
-    if unreadable := _check_documents(
-        source, [file for file in files if not quick or file in (TOKENIZER_CONFIG, *TEMPLATES)]
-    ):
+    documents = [file for file in files if not quick or file in (TOKENIZER_CONFIG, *TEMPLATES)]
+    if unreadable := list(_check_documents(source, documents)):
         yield from unreadable
         return
     if TOKENIZER in files and not quick:
@@ -161,7 +160,8 @@ def check_stop_token_range(reading: Reading) -> Iterator[Finding]:
         file = GENERATION_CONFIG if "eos_token_id" in documents.get(GENERATION_CONFIG, {}) else CONFIG
         detail = f"eos_token_id has {ascii(wrong)[:80]}, and the model's tokens are 0 to {vocabulary - 1}."
         # A model that was cut down for tests keeps its family's stop tokens, and has no tokenizer to go with them.
-        source, usual = reading.checkpoint.source, reading.model.architecture.family.implied_stop_tokens
+        source = reading.checkpoint.source
+        usual = reading.model.architecture.family.implied_stop_tokens
         is_cut_down = source and TOKENIZER not in source.sizes and any(token in wrong for token in usual)
         yield finding("stop-token-invalid", (file, "eos_token_id"), detail, severity="warning" if is_cut_down else None)
 

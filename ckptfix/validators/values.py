@@ -134,49 +134,32 @@ def _check_scales(matrix: Matrix, scans: dict[Array, _Scan]) -> Iterator[Finding
 def _largest_weight(matrix: Matrix, scans: dict[Array, _Scan]) -> float | None:
     """The largest weight that the scales allow, where they are sound enough to say."""
     factor = scalar(matrix.global_scale) if matrix.global_scale else 1.0
-    largest_weight = (
-        matrix.format.largest_code * max((result.largest for result in scans.values()), default=1.0) * factor
-    )
+    largest_scale = max((result.largest for result in scans.values()), default=1.0)
+    largest_weight = matrix.format.largest_code * largest_scale * factor
     return largest_weight if not matrix.is_dense and is_usable_scale(factor) and largest_weight < inf else None
 
 
-@dataclass(frozen=True)
-class _Scanner:
-    model: Model
-    known_finite: Container[str]
-    progress: Progress
+def _scan_matrices(model: Model, names: tuple[str, ...], known_finite: Container[str]) -> Iterator[_Outcome]:
+    scan, scan_scales = cache(_scan), cache(_scan_block_scales)  # Gate and up usually lie in the same arrays.
+    for name in names:
+        matrix = model.matrices[name]
+        is_router = model.architecture.matrices[name].kind == "router"
+        scans = {source: scan_scales(source) for source in matrix.scales.sources()} if matrix.scales else {}
+        found = list(_check_scales(matrix, scans))
+        if matrix.bias:
+            for source in matrix.bias.sources():
+                found += _check_dense(source, scan(source), None)
+        if matrix.format.codes_per_word == 1 and name not in known_finite:
+            for source in matrix.codes.sources():
+                found += _check_dense(source, scan(source), "warning" if is_router else "error")
+        if not is_router and _is_constant(matrix.codes):
+            found.append(finding("matrix-blank", matrix.codes.origin))
+        yield name, found, _largest_weight(matrix, scans)
 
-    def matrices(self, names: tuple[str, ...]) -> Iterator[_Outcome]:
-        scan, scan_scales = cache(_scan), cache(_scan_block_scales)  # Gate and up usually lie in the same arrays.
-        for name in names:
-            matrix = self.model.matrices[name]
-            is_router = self.model.architecture.matrices[name].kind == "router"
-            scans = {source: scan_scales(source) for source in (matrix.scales.sources() if matrix.scales else ())}
-            found = list(_check_scales(matrix, scans))
-            if matrix.bias:
-                for source in matrix.bias.sources():
-                    found += _check_dense(source, scan(source), None)
-            if matrix.format.codes_per_word == 1 and name not in self.known_finite:
-                for source in matrix.codes.sources():
-                    found += _check_dense(source, scan(source), "warning" if is_router else "error")
-            if not is_router and _is_constant(matrix.codes):
-                found.append(finding("matrix-blank", matrix.codes.origin))
-            self.progress.advance(_scanned_bytes(matrix))
-            yield name, found, _largest_weight(matrix, scans)
 
-    def tensor(self, name: str) -> _Outcome:
-        array = self.model.tensors[name]
-        found: list[Finding] = []
-        if array.dtype in DENSE_WEIGHTS and array.nbytes:  # Buffers of indices have no values to judge.
-            found += _check_dense(array, _scan(array), "error" if name.endswith(".weight") else None)
-        self.progress.advance(array.nbytes)
-        return name, found, None
-
-    def run(self, units: list[tuple[str, ...]]) -> list[_Outcome]:
-        tensors = [self.tensor(unit[0]) for unit in units if unit[0] in self.model.tensors]
-        return tensors + [
-            outcome for unit in units if unit[0] in self.model.matrices for outcome in self.matrices(unit)
-        ]
+def _check_tensor(name: str, array: Array) -> Iterator[Finding]:
+    if array.dtype in DENSE_WEIGHTS and array.nbytes:  # Buffers of indices have no values to judge.
+        yield from _check_dense(array, _scan(array), "error" if name.endswith(".weight") else None)
 
 
 def _scanned_bytes(matrix: Matrix) -> int:
@@ -206,7 +189,20 @@ def scan_values(model: Model, team: Team, progress: Progress, known_finite: Cont
     units = [unit for unit in model.units() if unit not in outside]
     units += [(name,) for name, array in tensors.items() if array.nbytes <= _SCAN_BYTES]
     tasks += [units[start : start + _UNITS_IN_A_TASK] for start in range(0, len(units), _UNITS_IN_A_TASK)]
-    outcomes = [outcome for share in team.map(_Scanner(model, known_finite, progress).run, tasks) for outcome in share]
+
+    def run(task: list[tuple[str, ...]]) -> list[_Outcome]:
+        outcomes: list[_Outcome] = []
+        for name, *_ in task:
+            if name in model.tensors:
+                outcomes.append((name, list(_check_tensor(name, model.tensors[name])), None))
+                progress.advance(model.tensors[name].nbytes)
+        for unit in task:
+            if unit[0] in model.matrices:
+                outcomes += _scan_matrices(model, unit, known_finite)
+                progress.advance(sum(map(_scanned_bytes, model.select(unit))))
+        return outcomes
+
+    outcomes = [outcome for share in team.map(run, tasks) for outcome in share]
     faults = {name: found for name, found, _ in outcomes if found}
     for name in _zero_by_design(model, faults):
         del faults[name]
@@ -227,8 +223,9 @@ def check_padding(stored: Model, original: Model) -> Iterator[Finding]:
             if not silenced and np.any(added.decoded().read()):
                 yield finding("padding-not-zero", matrix.codes.origin)
     for slot in stored.slots("embedding"):  # Its added columns are the first hidden states, so they count too.
-        matrix, width = stored.matrices[slot.name], original.matrices[slot.name].shape[1]
-        values = matrix.codes if matrix.is_dense else matrix.decoded("BF16")
+        matrix = stored.matrices[slot.name]
+        width = original.matrices[slot.name].shape[1]
+        values = matrix.as_dense("BF16")
         pieces = (piece.read()[:, width:] for piece in values.pieces(_SCAN_BYTES))
         if width < matrix.shape[1] and any(largest_magnitude(piece, values.dtype) for piece in pieces):
             yield finding("padding-not-zero", matrix.codes.origin)
