@@ -1,7 +1,6 @@
 """Tell a checkpoint's dialect, or refuse it by name. The tensors decide, as configs are often wrong."""
 
 import re
-from collections.abc import Iterator
 
 from ckptfix.findings import Refusal, finding
 from ckptfix.mappers.dialects import (
@@ -39,29 +38,32 @@ _SCHEMAS: dict[str, Schema] = {
     compressed_tensors.METHOD: compressed_tensors.SETTINGS,
     awq.METHOD: awq.SETTINGS,
     fp8.METHOD: fp8.SETTINGS,
-    "modelopt": modelopt.SETTINGS,
 }
 _QUANTIZE_AGAIN = "Quantize the original model again without it. If it does not change the maths, remove it."
 _PLUGIN_LAYOUTS = {
     layout.name: layout for layout in (plugin_nvfp4.DIALECT, plugin_marlin.DIALECT, plugin_cutlass.DIALECT)
 }
-
-
 _BY_SUFFIX = {
     "weight_packed": compressed_tensors.DIALECT,
     "_blocks": openai_mxfp4.DIALECT,
     "_proj.blocks": openai_mxfp4.DIALECT,
     fp8.BLOCK_SCALES: fp8.DIALECT,
 }
-_GPTQ_CODES, _GLOBAL_SCALE = ".qweight", "weight_scale_2"
+_GPTQ_CODES = ".qweight"
+_GLOBAL_SCALE = "weight_scale_2"
 _LONGEST_SUFFIX = max(map(len, (_GPTQ_CODES, _GLOBAL_SCALE, *_BY_SUFFIX)))
+
+
+def _schema_of(method: object) -> Schema:
+    """The keys that a config of this method may have. Empty for a method that is not read."""
+    return modelopt.SETTINGS if str(method).startswith("modelopt") else _SCHEMAS.get(str(method), {})
 
 
 def _refuse_unread_layouts(checkpoint: Checkpoint, config: Document) -> None:
     method = config.get("quant_method")
     if "bits" in section(checkpoint.config, "quantization") and method is None:
         raise unsupported((CONFIG, "quantization"), "The checkpoint uses MLX's quantization, which is not read.")
-    if method is not None and str(method) not in _SCHEMAS and not str(method).startswith("modelopt"):
+    if method is not None and not _schema_of(method):
         title = _METHOD_TITLES.get(str(method), f"the quantization method {str(method)[:40]}")
         raise unsupported((CONFIG, "quant_method"), f"The checkpoint uses {title}, which is not read.")
     marks = {
@@ -76,25 +78,15 @@ def _refuse_unread_layouts(checkpoint: Checkpoint, config: Document) -> None:
         raise unsupported((CONFIG, "version"), detail)
 
 
-def _configs(checkpoint: Checkpoint, config: Document, dialect: str) -> Iterator[tuple[str, Document, Schema]]:
-    """Each config with the keys that it may have: those of the method that it names, and of the tensors' dialect."""
-    method = str(config.get("quant_method"))
-    named = _SCHEMAS["modelopt" if method.startswith("modelopt") else method] if method != "None" else {}
-    yield CONFIG, config, {**named, **_SCHEMAS.get(dialect, {})} or {**gptq.SETTINGS, **modelopt.SETTINGS}
-    yield modelopt.SIDE_FILE, checkpoint.documents.get(modelopt.SIDE_FILE, {}), modelopt.SETTINGS
-
-
-def refuse_unsupported(checkpoint: Checkpoint, config: Document, dialect: str) -> None:
-    """Raise Refusal for a layout that is not read, or for a setting that could change the maths."""
-    _refuse_unread_layouts(checkpoint, config)
-    for file, settings, schema in _configs(checkpoint, config, dialect):
-        if unknown := list(unknown_settings(settings, schema)):
-            path, value = unknown[0]
-            keys = dict.fromkeys(path[-1] for path, _ in unknown)
-            detail = f"ckptfix does not know what {'.'.join(path)[:100]} = {ascii(value)[:60]} does to the weights."
-            if rotation := next((key for key in keys if key in _ROTATION_KEYS), None):
-                detail = f"The weights are rotated ({rotation}), and need transforms at run time."
-            raise Refusal(finding("format-unsupported", (file, *keys), detail, fix=_QUANTIZE_AGAIN))
+def _refuse_unknown_settings(file: str, settings: Document, schema: Schema) -> None:
+    """A setting that is not known could change the maths."""
+    if unknown := list(unknown_settings(settings, schema)):
+        path, value = unknown[0]
+        keys = dict.fromkeys(path[-1] for path, _ in unknown)
+        detail = f"ckptfix does not know what {'.'.join(path)[:100]} = {ascii(value)[:60]} does to the weights."
+        if rotation := next((key for key in keys if key in _ROTATION_KEYS), None):
+            detail = f"The weights are rotated ({rotation}), and need transforms at run time."
+        raise Refusal(finding("format-unsupported", (file, *keys), detail, fix=_QUANTIZE_AGAIN))
 
 
 def quantization_config(checkpoint: Checkpoint) -> Document:
@@ -136,10 +128,14 @@ def _producers_dialect(checkpoint: Checkpoint, method: object) -> Dialect:
 
 def detect(checkpoint: Checkpoint, config: Document) -> Dialect:
     """Tell the checkpoint's dialect. Raises Refusal for a scheme that is not read."""
-    if config.get("quant_method") == plugin.METHOD or {"layout", "layout_version"} <= config.keys():
+    method = config.get("quant_method")
+    if method == plugin.METHOD or {"layout", "layout_version"} <= config.keys():
         return _plugin_dialect(config)
-    if config.get("quant_method") == humming.METHOD:
+    if method == humming.METHOD:
         return humming.DIALECT
-    dialect = _producers_dialect(checkpoint, config.get("quant_method"))
-    refuse_unsupported(checkpoint, config, dialect.name)
+    dialect = _producers_dialect(checkpoint, method)
+    _refuse_unread_layouts(checkpoint, config)
+    schema = {**_schema_of(method), **_schema_of(dialect.name)}
+    _refuse_unknown_settings(CONFIG, config, schema or {**gptq.SETTINGS, **modelopt.SETTINGS})
+    _refuse_unknown_settings(modelopt.SIDE_FILE, checkpoint.documents.get(modelopt.SIDE_FILE, {}), modelopt.SETTINGS)
     return dialect

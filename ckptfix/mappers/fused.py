@@ -28,9 +28,13 @@ class Projection:
         return f"{self.expert_group.name}.{'gate_up_proj' if self.gated else 'down_proj'}"
 
     @property
-    def parameter(self) -> str:
-        """As vLLM has it."""
-        return "w13" if self.gated else "w2"
+    def roles(self) -> tuple[str, ...]:
+        return ("gate_proj", "up_proj") if self.gated else ("down_proj",)
+
+    def vllm_prefix(self, expert: int | None = None) -> str:
+        """How the names of vLLM's parameters start: for the whole stack, or for one expert."""
+        module = self.expert_group.name if expert is None else f"{self.expert_group.name}.{expert}"
+        return f"{module}.{'w13' if self.gated else 'w2'}_"
 
     @property
     def scalar_shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -48,7 +52,7 @@ class Experts:
     input_scale: Array | None = None
 
 
-def projections(model: Model | Reader, expert_group: ExpertGroup) -> Iterator[Projection]:
+def _projections(model: Model | Reader, expert_group: ExpertGroup) -> Iterator[Projection]:
     """Yield the gate and up projection of a layer's experts, and then the down projection."""
     inner, hidden = model.architecture.matrices[expert_group.matrix(0, "up_proj")].shape
     yield Projection(expert_group, gated=True, rows=2 * inner, columns=hidden)
@@ -69,32 +73,25 @@ def read_fused(
 ) -> dict[str, Matrix]:
     """Read both projections with `read`, and cut them into each expert's gate, up and down."""
     matrices = {}
-    for projection in projections(reader, expert_group):
+    for projection in _projections(reader, expert_group):
         experts = read(reader, projection)
         scalars = {name: array for name in ("global_scale", "input_scale") if (array := getattr(experts, name))}
-        roles = ("gate_proj", "up_proj") if projection.gated else ("down_proj",)
         for expert, whole in enumerate(experts.matrices):
             halves = split(whole, reader.gate_up or order) if projection.gated else (whole,)
-            for half, (role, matrix) in enumerate(zip(roles, halves, strict=True)):
+            for half, (role, matrix) in enumerate(zip(projection.roles, halves, strict=True)):
                 own = {name: _scalar_of(array, expert, half) for name, array in scalars.items()}
                 matrices[expert_group.matrix(expert, role)] = replace(matrix, **own)  # type: ignore[arg-type]
     return matrices
 
 
-def fused_experts(model: Model, projection: Projection, order: GateUp = "interleaved") -> list[Matrix]:
-    """Return each expert's matrix for this projection, with gate and up joined in this order."""
-    expert_group = projection.expert_group
-    if not projection.gated:
-        return [model.matrices[name] for name in expert_group.matrices("down_proj")]
+def fused_experts(
+    model: Model, expert_group: ExpertGroup, order: GateUp = "interleaved"
+) -> Iterator[tuple[Projection, list[Matrix]]]:
+    """Yield both projections with each expert's matrix, gate and up joined in this order."""
+    gate_up, down = _projections(model, expert_group)
     pairs = zip(expert_group.matrices("gate_proj"), expert_group.matrices("up_proj"), strict=True)
-    return [fuse(model.matrices[gate], model.matrices[up], order) for gate, up in pairs]
-
-
-def expert_scalars(model: Model, projection: Projection, part: str) -> list[list[Array]]:
-    """Return the `global_scale` or `input_scale` of each expert's gate and up, or of its down projection."""
-    roles = ("gate_proj", "up_proj") if projection.gated else ("down_proj",)
-    names = [[projection.expert_group.matrix(expert, role) for role in roles] for expert in range(projection.count)]
-    return [[getattr(model.matrices[name], part) for name in expert] for expert in names]
+    yield gate_up, [fuse(model.matrices[gate], model.matrices[up], order) for gate, up in pairs]
+    yield down, [model.matrices[name] for name in expert_group.matrices("down_proj")]
 
 
 def stacked(parts: Sequence[Array | None]) -> Array:
@@ -106,11 +103,6 @@ def stacked(parts: Sequence[Array | None]) -> Array:
     return stack([cast(part, "F32") for part in present] if mixed else present)
 
 
-def present(**parts: Array | None) -> dict[str, Array]:
-    """Return the parts that are not None, by their suffixes."""
-    return {suffix: part for suffix, part in parts.items() if part is not None}
-
-
-def prefixed(prefix: str, parts: dict[str, Array]) -> dict[str, Array]:
-    """Put a prefix before the name of each part."""
-    return {shared_name(prefix + suffix, part): part for suffix, part in parts.items()}
+def prefixed(prefix: str, **parts: Array | None) -> dict[str, Array]:
+    """Name the parts that are not None, each by the prefix and its keyword."""
+    return {shared_name(prefix + suffix, part): part for suffix, part in parts.items() if part is not None}

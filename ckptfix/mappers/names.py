@@ -91,9 +91,8 @@ def _apart_from_towers(contents: Contents, family: Family, layout: WrapperLayout
                 findings.append(finding("tensor-misnamed", name))
     for key, prefix in layout.towers.items():
         if contents.wrapper.config.get(key) and not any(name.startswith(prefix) for name in towers):
-            findings.append(
-                finding("tensor-missing", f"{prefix}*", f"The config has a {key}, and that tower is absent.")
-            )
+            detail = f"The config has a {key}, and that tower is absent."
+            findings.append(finding("tensor-missing", f"{prefix}*", detail))
     roots = frozenset(name.partition(".")[0] for name in towers)
     wrapper = replace(contents.wrapper, prefix=layout.prefix, tower_roots=roots)
     return replace(contents, family=family, tensors=tensors, towers=towers, wrapper=wrapper, findings=findings)
@@ -126,15 +125,10 @@ def contents_of(checkpoint: Checkpoint) -> Contents:
     return Contents(checkpoint, family, _without(config, _QUANTIZATION), checkpoint.tensors)
 
 
-def modelopt_spelling(name: str) -> str:
+def _modelopt_spelling(match: re.Match[str]) -> str:
     """Undo a renaming of ModelOpt's expert keys to vLLM's parameter names."""
-    projections = {"w13": "gate_up_proj", "w2": "down_proj"}
-
-    def respell(match: re.Match[str]) -> str:
-        projection, part = projections[match[1]], match[2]
-        return projection if part == "weight" else f"{projection}_{part}"
-
-    return _ENGINE_EXPERT.sub(respell, name)
+    projection = "gate_up_proj" if match[1] == "w13" else "down_proj"
+    return projection if match[2] == "weight" else f"{projection}_{match[2]}"
 
 
 def tidy_names(
@@ -151,7 +145,7 @@ def tidy_names(
         name = _WRAPPERS.sub("", stored) if "mod" in stored else stored
         name = family.respell(name) if family else name
         if not keep_engine_names and ".experts.w" in name:
-            name = modelopt_spelling(name)
+            name = _ENGINE_EXPERT.sub(_modelopt_spelling, name)
         if name != stored:
             found["tensor-misnamed"].append(array.origin)
         if name in tidy:
@@ -176,12 +170,9 @@ def unknown_names(unclaimed: Iterable[str], architecture: Architecture) -> list[
         module, _, part = name.rpartition(".")
         if ".experts" in module and (stacked := _STACKED_PART.fullmatch(part)):
             return stacked[1] in _KNOWN_PARTS
-        is_kv_scale = module in architecture.attentions and part.endswith("_scale")
-        return (
-            name in architecture.tensors
-            or is_kv_scale
-            or (part in _KNOWN_PARTS and _owner(name, architecture) == module)
-        )
+        if name in architecture.tensors or (module in architecture.attentions and part.endswith("_scale")):
+            return True
+        return part in _KNOWN_PARTS and _owner(name, architecture) == module
 
     return [name for name in unclaimed if not is_known(name)]
 

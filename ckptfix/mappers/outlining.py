@@ -11,7 +11,6 @@ from ckptfix.models.inferred import Outline
 from ckptfix.storage.arrays import Array
 
 _CODE_DTYPES = (*DENSE_WEIGHTS, "U8", "I8", "I32", "F8_E4M3")
-_CODES_OF_DIALECT = {"gptq": "qweight", "awq": "qweight"}
 
 
 def stored_codes(tensors: Mapping[str, Array]) -> dict[str, str]:
@@ -32,14 +31,13 @@ def _is_a_part(part: str, is_quantized: bool) -> bool:
 
 def _refuse_strays(outline: Outline, tensors: Mapping[str, Array], dialect: Dialect) -> None:
     """Codes in a layout that is not read, and scales whose codes are gone, must not pass as plain tensors."""
-    stacks = [
-        name for name, shape in outline.tensors.items() if len(shape) > 2 and tensors[name].dtype not in DENSE_WEIGHTS
-    ]
-    if stacks := [tensors[name].origin for name in stacks if not name.endswith(("bias", "mask"))]:
+    stacks = [name for name, shape in outline.tensors.items() if len(shape) > 2 and not name.endswith(("bias", "mask"))]
+    if quantized := [tensors[name].origin for name in stacks if tensors[name].dtype not in DENSE_WEIGHTS]:
         detail = "Quantized tensors of more than two axes, such as stacked experts, are read only for known families."
-        raise unsupported(stacks, detail)
-    is_packed = any(name.endswith(".weight_packed") for name in tensors)
-    codes = _CODES_OF_DIALECT.get(dialect.name, "weight_packed" if is_packed else "weight")
+        raise unsupported(quantized, detail)
+    codes = "weight_packed" if any(name.endswith(".weight_packed") for name in tensors) else "weight"
+    if dialect.name in ("gptq", "awq"):
+        codes = "qweight"
     orphans = [name.rpartition(".")[0] for name in outline.tensors if name.rpartition(".")[2] in SIDE_PARTS]
     if lost := [f"{module}.{codes}" for module in orphans if not any(f"{module}.{part}" in tensors for part in CODES)]:
         raise Refusal(finding("tensor-missing", lost, "These weights are absent, and their scales are there."))

@@ -1,6 +1,6 @@
 """Hand out a checkpoint's tensors to a dialect, checking each against the config, and keep track of the rest."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -61,9 +61,8 @@ class Reader:
         if array.shape != shape or array.dtype not in dtypes:
             if ".experts." in name and len(shape) > 2 and array.shape[1:] == shape[1:] and array.dtype in dtypes:
                 detail = f"The tensors hold {array.shape[0]} experts, and the config says {shape[0]}."
-                raise Refusal(
-                    finding("count-mismatch", (self.architecture.family.expert_count_key, array.origin), detail)
-                )
+                where = (self.architecture.family.expert_count_key, array.origin)
+                raise Refusal(finding("count-mismatch", where, detail))
             raise wrong_shape(array, f"{'/'.join(dtypes)} {list(shape)}")
         self.claimed[shared_name(name, array)] = array
         return self.unclaimed.pop(name)
@@ -85,7 +84,7 @@ class Reader:
             raise wrong_shape(self.peek(name), f"a length of {length}, which does not pack in {per_word}s")
         return length // per_word
 
-    def group_size(self, name: str, axis: int, length: int, allowed: Sequence[int] = ()) -> int:
+    def group_size(self, name: str, axis: int, length: int, allowed: Collection[int] = ()) -> int:
         """From the number of scales along `axis`, for a matrix with `length` inputs."""
         array = self.peek(name)
         groups = array.shape[axis] if len(array.shape) >= 2 else 0
@@ -140,11 +139,12 @@ class Reader:
         def encode(values: np.ndarray) -> np.ndarray:
             return values.astype(np.uint8) if exponents else from_float32(values, dtype)
 
+        def are_exact(values: np.ndarray) -> bool:
+            return np.array_equal(to_float32(encode(values), dtype), values, equal_nan=True)
+
         # Floats in place of E8M0 are either the powers of two, or the exponent bytes after a cast.
         exponents = dtype == "F8_E8M0" and holds(_are_exponents)
-        if not exponents and not holds(
-            lambda values: np.array_equal(to_float32(encode(values), dtype), values, equal_nan=True)
-        ):
+        if not exponents and not holds(are_exact):
             raise wrong_shape(array, f"{dtype}, which cannot hold its values")
         self.findings.append(finding("scale-encoding", array.origin, f"{dtype} scales are stored as {array.dtype}."))
         self.claimed[name] = elementwise(array, dtype, lambda stored: encode(to_float32(stored, array.dtype)))
@@ -154,10 +154,6 @@ class Reader:
 def _are_exponents(values: np.ndarray) -> bool:
     whole = np.array_equal(values, np.clip(np.rint(values), 0, 255))
     return whole and bool(values.max(initial=0) >= _SMALLEST_EXPONENT_BYTE)
-
-
-def _shape_as_stored(reader: Reader, module: str, codes: Array) -> Shape:
-    return codes.shape
 
 
 @dataclass(frozen=True)
@@ -170,7 +166,7 @@ class Dialect:
     """The experts of one layer, or None where they are stored one matrix at a time."""
     declarations: Callable[[Checkpoint], list[Declaration]]
     """Empty where no config names this dialect."""
-    matrix_shape: Callable[[Reader, str, Array], Shape] = _shape_as_stored
+    matrix_shape: Callable[[Reader, str, Array], Shape] = lambda reader, module, codes: codes.shape
     """A module's [out, in], from its codes and the tensors beside them, for a model that no config describes."""
     write_matrix: Callable[[str, Matrix], dict[str, Array] | None] = lambda name, matrix: None
     """The tensors of a quantized matrix, or None for a format that ckptfix reads in this dialect but does not write."""

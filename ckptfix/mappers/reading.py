@@ -95,13 +95,11 @@ def _with_earlier_formats(matrices: dict[str, Matrix], architecture: Architectur
     formats_by_kind = {
         kind: tuple(name for name in texts(formats)[:8] if name in NOISE) for kind, formats in recorded.items()
     }
-    return {
-        name: replace(matrices[name], earlier_formats=formats_by_kind[slot.kind])
-        if slot.kind in formats_by_kind
-        else matrices[name]
-        for name, slot in architecture.matrices.items()
-        if name in matrices
-    }
+    in_order = {name: matrices[name] for name in architecture.matrices if name in matrices}
+    for name, matrix in in_order.items():
+        if (kind := architecture.matrices[name].kind) in formats_by_kind:
+            in_order[name] = replace(matrix, earlier_formats=formats_by_kind[kind])
+    return in_order
 
 
 def _under_stored_names(declaration: Declaration, wrapper: Wrapper | None) -> Declaration:
@@ -110,7 +108,7 @@ def _under_stored_names(declaration: Declaration, wrapper: Wrapper | None) -> De
         return declaration
 
     def label(slot: Slot) -> Label | None:
-        layer = slot.layer and wrapper.stored_name(slot.layer)
+        layer = wrapper.stored_name(slot.layer) if slot.layer else ""
         return declaration.label(slot._replace(name=wrapper.stored_name(slot.name), layer=layer))
 
     return replace(declaration, label=label)
@@ -166,27 +164,23 @@ def _walk(contents: Contents, dialect: Dialect, gate_up: GateUp | None, renamed:
     return walk
 
 
-def _failure(walk: Walk) -> Refusal:
+def _failure(walk: Walk, unknown: list[str]) -> Refusal:
     """What a failed matrix left unclaimed is no news. A wrong count, or names that nothing knows, may explain it."""
     reader, architecture = walk.reader, walk.reader.architecture
-    explained = list(names.explain_unclaimed(reader.unclaimed, architecture))
+    explained = names.explain_unclaimed(reader.unclaimed, architecture)
     findings = [item for item in explained if item.code == "count-mismatch"]
     for item in walk.failures:
         is_missing = item.code == "tensor-missing"
         findings.append(replace(item, where=tuple(map(architecture.stored_name, item.where))) if is_missing else item)
     counted = {name for item in findings if item.code == "count-mismatch" for name in item.where}
-    unknown = [reader.unclaimed[name].origin for name in names.unknown_names(reader.unclaimed, architecture)]
-    if (unknown := [name for name in unknown if name not in counted]) and _lacks_tensors(walk):
+    origins = [reader.unclaimed[name].origin for name in unknown]
+    if unexplained := [name for name in origins if name not in counted]:
         detail = (
             "ckptfix does not know these names, and they may be the absent tensors in a layout that it does not read."
         )
         fix = "Export the model again in one of the layouts that ckptfix reads, or rename these tensors."
-        findings.append(finding("tensor-unexpected", unknown, detail, fix=fix))
+        findings.append(finding("tensor-unexpected", unexplained, detail, fix=fix))
     return Refusal(*findings, *reader.findings)
-
-
-def _lacks_tensors(walk: Walk) -> bool:
-    return any(item.code == "tensor-missing" for item in walk.failures)
 
 
 def _complete_walk(contents: Contents, dialect: Dialect, gate_up: GateUp | None) -> Walk:
@@ -194,13 +188,14 @@ def _complete_walk(contents: Contents, dialect: Dialect, gate_up: GateUp | None)
     walk = _walk(contents, dialect, gate_up, {})
     if not walk.failures:
         return walk
-    unknown = names.unknown_names(walk.reader.unclaimed, walk.reader.architecture) if _lacks_tensors(walk) else []
+    lacks_tensors = any(item.code == "tensor-missing" for item in walk.failures)
+    unknown = names.unknown_names(walk.reader.unclaimed, walk.reader.architecture) if lacks_tensors else []
     guesses = names.without_needless_suffixes([name for name in unknown if name in contents.tensors])
     if guesses and contents.tensors.keys().isdisjoint(guesses.values()):
         retry = _walk(contents, dialect, gate_up, guesses)
         if not retry.failures and not retry.reader.unclaimed:
             return retry
-    raise _failure(walk)
+    raise _failure(walk, unknown)
 
 
 def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading:

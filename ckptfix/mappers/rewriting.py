@@ -43,7 +43,9 @@ def rewritten_tensors(source: Reading, model: Model, has_own_order: bool) -> dic
     halved = [group for group in model.architecture.expert_groups if group.halves]
     in_halves = {name for group in halved for name in group.matrices()}
     for name, matrix in model.matrices.items():
-        if (place := places.get(id(matrix))) == name or name in in_halves:
+        place = places.get(id(matrix))
+        write_matrix = dense.write_matrix if matrix.is_dense else source.dialect.write_matrix
+        if place == name or name in in_halves:
             continue
         if name not in parts:
             raise CannotRewrite("it does not write stacked experts anew")
@@ -51,14 +53,12 @@ def rewritten_tensors(source: Reading, model: Model, has_own_order: bool) -> dic
             del tensors[f"{name}.{part}"]
         if place:
             tensors |= {f"{name}.{part}": array for part, array in parts[place].items()}
-        elif written := (dense.write_matrix if matrix.is_dense else source.dialect.write_matrix)(name, matrix):
+        elif written := write_matrix(name, matrix):
             tensors |= written
         else:
             raise CannotRewrite(f"ckptfix does not write {matrix.format.name} in the {source.dialect.name} layout")
     for group in halved:
         tensors |= dense.write_halves(model, group)
     if source.model.kv_scales and not model.kv_scales:
-        is_of_the_cache = (name for name in tensors if is_kv_scale(name.replace("_zero_point", "_scale")))
-        for name in list(is_of_the_cache):
-            del tensors[name]
+        return {name: part for name, part in tensors.items() if not is_kv_scale(name.replace("_zero_point", "_scale"))}
     return tensors

@@ -28,7 +28,8 @@ def _labels(reader: Reader, matrices: dict[str, Matrix]) -> Iterator[tuple[str, 
         if matrix.is_dense and not matrix.decoded_from:
             continue
         slot = reader.architecture.matrices[name]
-        if (key := (slot.module, slot.role, matrix.stored_format)) not in labels:
+        key = (slot.module, slot.role, matrix.stored_format)
+        if key not in labels:
             labels[key] = _fitting_label(reader, slot, matrix)
         if label := labels[key]:
             yield name, label
@@ -36,37 +37,33 @@ def _labels(reader: Reader, matrices: dict[str, Matrix]) -> Iterator[tuple[str, 
             unlabelled.append(name)
     by_format: dict[Format, set[Label]] = defaultdict(set)
     for (_, _, scheme), label in labels.items():
-        by_format[scheme].update([label] if label else [])
+        if label:
+            by_format[scheme].add(label)
     for name in unlabelled:
         if len(peers := by_format[matrices[name].stored_format]) == 1:
             yield name, next(iter(peers))
-
-
-def _without_input_scale(reader: Reader, matrix: Matrix, dialect: str, unused: list[str]) -> Matrix:
-    assert matrix.input_scale is not None
-    if dialect == "modelopt" and matrix.format.name == "nvfp4":  # Engines make room for these, and discard them.
-        unused.append(matrix.input_scale.origin)
-    else:
-        detail = "There are input scales, and the config says that the inputs have none."
-        reader.findings.append(finding("tensor-leftover", matrix.input_scale.origin, detail))
-    return replace(matrix, input_scale=None)
 
 
 def with_declared_activations(reader: Reader, matrices: dict[str, Matrix], dialect: str) -> dict[str, Matrix]:
     """Apply the labels. A weight-only label is the truth, and input scales left in under it are not the model's."""
     changes: dict[str, Matrix] = {}
     unused: list[str] = []
+    dropped: set[str] = set()
     for name, label in _labels(reader, matrices):
         matrix = matrices[name]
         if matrix.input_scale and label.input_scale is False:
-            matrix = changes[name] = _without_input_scale(reader, matrix, dialect, unused)
+            origin = matrix.input_scale.origin
+            dropped.add(origin)
+            if dialect == "modelopt" and matrix.format.name == "nvfp4":  # Engines make room for these and discard them.
+                unused.append(origin)
+            else:
+                detail = "There are input scales, and the config says that the inputs have none."
+                reader.findings.append(finding("tensor-leftover", origin, detail))
+            matrix = changes[name] = replace(matrix, input_scale=None)
         if label.input_format and (matrix.input_scale or not label.input_scale):
             changes[name] = replace(matrix, input_format=label.input_format)
     if unused:
         reader.findings.append(finding("input-scale-unused", unused))
-    dropped = {
-        scale.origin for name in changes if (scale := matrices[name].input_scale) and not changes[name].input_scale
-    }
     if dropped:
         reader.claimed = {name: array for name, array in reader.claimed.items() if array.origin not in dropped}
     return matrices | changes if changes else matrices

@@ -6,13 +6,17 @@ from dataclasses import replace
 
 from ckptfix.findings import Finding, Refusal
 from ckptfix.formats.floats import CONTAINERS, FLOATS
-from ckptfix.formats.schemes import Fp8
+from ckptfix.formats.schemes import Dense, Fp8
 from ckptfix.mappers.dialects import gptq
 from ckptfix.mappers.fused import Experts, Projection, read_fused
 from ckptfix.mappers.reader import Dialect, Reader
 from ckptfix.models.architecture import ExpertGroup, Size
 from ckptfix.models.model import GateUp, Matrix, can_fuse, fuse, split
 from ckptfix.storage.arrays import Array
+
+
+def _decoded(matrix: Matrix) -> Matrix:
+    return replace(matrix.reformatted(Dense("F32"), matrix.decoded()), decoded_from=matrix.format)
 
 
 def _reinterpret(gate: Matrix, up: Matrix, order: GateUp, has_data: bool) -> tuple[Matrix, Matrix]:
@@ -22,10 +26,7 @@ def _reinterpret(gate: Matrix, up: Matrix, order: GateUp, has_data: bool) -> tup
     alike = can_fuse(gate, up) if has_data else gate.format == up.format
     # Rows of two formats cannot share a packed matrix, and rows that share a scale cannot be parted.
     if not alike or gate.global_scale is not None or isinstance(gate.format, Fp8):
-        gate, up = (
-            replace(half.reformatted(Matrix.dense(half.decoded()).format, half.decoded()), decoded_from=half.format)
-            for half in (gate, up)
-        )
+        gate, up = _decoded(gate), _decoded(up)
     return split(fuse(gate, up, "gate-first"), order)
 
 

@@ -27,15 +27,15 @@ def dense_modules(model: Model) -> list[str]:
 
 
 def _in_dtype(config: Document, dtype: str | None) -> Document:
-    if dtype is None:
-        return config
-    return {**config, "dtype": dtype, **({"torch_dtype": dtype} if "torch_dtype" in config else {})}
+    keys = ("dtype", "torch_dtype") if "torch_dtype" in config else ("dtype",)
+    return config | dict.fromkeys(keys, dtype) if dtype else config
 
 
 def _record(model: Model) -> Document:
     formats_by_kind: dict[str, list[str]] = {}
     for slot in model.slots():
-        if len(earlier_formats := model.matrices[slot.name].earlier_formats) > len(formats_by_kind.get(slot.kind, ())):
+        earlier_formats = model.matrices[slot.name].earlier_formats
+        if len(earlier_formats) > len(formats_by_kind.get(slot.kind, ())):
             formats_by_kind[slot.kind] = list(earlier_formats)
     record = {**model.record, "quantized_as": formats_by_kind, "reordered": bool(model.orders)}
     return {key: value for key, value in record.items() if value}

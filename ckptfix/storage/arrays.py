@@ -149,37 +149,41 @@ class Stored(Array):
 
     def is_same_as(self, other: Stored) -> bool:
         """Whether both are the same bytes of one file, read in the same way."""
-        return (self.shard, self.offset, self.dtype, self.shape) == (
-            other.shard,
-            other.offset,
-            other.dtype,
-            other.shape,
-        )
+        is_same_place = self.shard is other.shard and self.offset == other.offset
+        return is_same_place and self.dtype == other.dtype and self.shape == other.shape
 
     def follows(self, other: Array) -> bool:
         return isinstance(other, Stored) and other.shard is self.shard and other.offset + other.nbytes == self.offset
 
 
+class Derived(Array):
+    """An array that is made from one other."""
+
+    __slots__ = ("base",)
+    base: Array
+
+    @property
+    def inputs(self) -> Sequence[Array]:
+        return (self.base,)
+
+
 class Computed(Array):
     """A function of other arrays. With `rowwise`, each row depends on the same row of each input alone."""
 
-    __slots__ = ("_inputs", "function", "rowwise")
+    __slots__ = ("function", "inputs", "rowwise")
+    inputs: Sequence[Array]
 
     def __init__(
         self, dtype: str, shape: Shape, function: Callable[..., np.ndarray], *inputs: Array, rowwise: bool = False
     ) -> None:
-        self.dtype, self.shape, self.function, self._inputs, self.rowwise = dtype, shape, function, inputs, rowwise
-
-    @property
-    def inputs(self) -> Sequence[Array]:
-        return self._inputs
+        self.dtype, self.shape, self.function, self.inputs, self.rowwise = dtype, shape, function, inputs, rowwise
 
     @property
     def reads_by_row(self) -> bool:
-        return self.rowwise and self._inputs[0].reads_by_row
+        return self.rowwise and self.inputs[0].reads_by_row
 
     def read(self) -> np.ndarray:
-        values = np.asarray(self.function(*(array.read() for array in self._inputs)))
+        values = np.asarray(self.function(*(array.read() for array in self.inputs)))
         if values.shape != self.shape or values.dtype != CONTAINERS[self.dtype]:
             raise RuntimeError(f"{self.origin}: planned {self.dtype} {self.shape}, got {values.dtype} {values.shape}")
         return values
@@ -187,7 +191,7 @@ class Computed(Array):
     def _rows(self, start: int, stop: int) -> Array:
         if not self.rowwise:
             return super()._rows(start, stop)
-        cut = (array[start:stop] for array in self._inputs)
+        cut = (array[start:stop] for array in self.inputs)
         return Computed(self.dtype, (stop - start, *self.shape[1:]), self.function, *cut, rowwise=True)
 
 
@@ -200,19 +204,15 @@ class Joined(Computed):
         return [source for array in self.inputs for source in array.sources()]
 
 
-class View(Array):
+class View(Derived):
     """Evenly spaced indices along each axis of `base`, and then perhaps a transposition."""
 
-    __slots__ = ("base", "kept", "transposed")
+    __slots__ = ("kept", "transposed")
 
     def __init__(self, base: Array, kept: tuple[range, ...], transposed: bool) -> None:
         self.base, self.kept, self.transposed = base, kept, transposed
         self.dtype = base.dtype
         self.shape = tuple(map(len, kept[::-1] if transposed else kept))
-
-    @property
-    def inputs(self) -> Sequence[Array]:
-        return (self.base,)
 
     @property
     def reads_by_row(self) -> bool:
@@ -244,24 +244,20 @@ def _view(base: Array, kept: tuple[range, ...], transposed: bool) -> Array:
     return base if whole and not (transposed and len(kept) > 1) else View(base, kept, transposed)
 
 
-class Padded(Array):
-    """`inner`, grown at the end of each axis."""
+class Padded(Derived):
+    """`base`, grown at the end of each axis."""
 
-    __slots__ = ("fill", "inner")
+    __slots__ = ("fill",)
 
-    def __init__(self, inner: Array, shape: Shape, fill: int = 0) -> None:
-        self.inner, self.dtype, self.shape, self.fill = inner, inner.dtype, shape, fill
-
-    @property
-    def inputs(self) -> Sequence[Array]:
-        return (self.inner,)
+    def __init__(self, base: Array, shape: Shape, fill: int = 0) -> None:
+        self.base, self.dtype, self.shape, self.fill = base, base.dtype, shape, fill
 
     @property
     def reads_by_row(self) -> bool:
-        return self.inner.reads_by_row
+        return self.base.reads_by_row
 
     def read(self) -> np.ndarray:
-        inner = self.inner.read()
+        inner = self.base.read()
         values = empty_like(inner, self.shape)
         values[tuple(map(slice, inner.shape))] = inner
         for axis, size in enumerate(inner.shape):
@@ -270,22 +266,18 @@ class Padded(Array):
 
     def _rows(self, start: int, stop: int) -> Array:
         shape = (stop - start, *self.shape[1:])
-        if start >= self.inner.shape[0]:
+        if start >= self.base.shape[0]:
             return constant(np.broadcast_to(np.array(self.fill, CONTAINERS[self.dtype]), shape), self.dtype)
-        return pad(self.inner[start:stop], shape, self.fill)
+        return pad(self.base[start:stop], shape, self.fill)
 
 
-class Repeated(Array):
+class Repeated(Derived):
     """Each row of `base` so many times over, up to a number of rows."""
 
-    __slots__ = ("base", "times")
+    __slots__ = ("times",)
 
     def __init__(self, base: Array, times: int, rows: int) -> None:
         self.base, self.times, self.dtype, self.shape = base, times, base.dtype, (rows, *base.shape[1:])
-
-    @property
-    def inputs(self) -> Sequence[Array]:
-        return (self.base,)
 
     def sources(self) -> list[Array]:
         return self.base.sources()
@@ -297,28 +289,25 @@ class Repeated(Array):
 class Stacked(Array):
     """Arrays of one shape along a new first axis. Only one of them is in memory while it is written."""
 
-    __slots__ = ("parts",)
+    __slots__ = ("inputs",)
+    inputs: Sequence[Array]
 
     def __init__(self, parts: Sequence[Array]) -> None:
-        self.parts = parts
+        self.inputs = parts
         self.dtype = parts[0].dtype
         self.shape = (len(parts), *parts[0].shape)
 
-    @property
-    def inputs(self) -> Sequence[Array]:
-        return self.parts
-
     def __getitem__(self, key: int | slice | tuple[slice, ...]) -> Array:
-        return self.parts[key] if isinstance(key, int) else super().__getitem__(key)
+        return self.inputs[key] if isinstance(key, int) else super().__getitem__(key)
 
     def read(self) -> np.ndarray:
-        return np.stack([part.read() for part in self.parts])
+        return np.stack([part.read() for part in self.inputs])
 
     def pieces(self, most_bytes: int) -> Iterator[Array]:
         if self.nbytes < _SMALLEST_MAPPED:
             yield self
         else:
-            for part in self.parts:
+            for part in self.inputs:
                 yield from part.pieces(most_bytes)
 
 
@@ -336,7 +325,7 @@ def pad(array: Array, shape: Shape, fill: int = 0) -> Array:
     """Grow an array at the end of each axis."""
     if shape == array.shape:
         return array
-    return Padded(array.inner if isinstance(array, Padded) and array.fill == fill else array, shape, fill)
+    return Padded(array.base if isinstance(array, Padded) and array.fill == fill else array, shape, fill)
 
 
 def stack(parts: Sequence[Array]) -> Array:
@@ -378,9 +367,9 @@ def _deinterleaved(start: int, values: np.ndarray) -> np.ndarray:
 def _rejoined(first: Array, second: Array, interleave: bool) -> Array | None:
     """The array that these two were cut from, with their padding, if joining them only undoes the cut."""
     if interleave and isinstance(first, Padded) and isinstance(second, Padded):
-        is_alike = first.inner.shape == second.inner.shape and first.fill == second.fill
-        inner = _rejoined(first.inner, second.inner, interleave) if is_alike else None
-        return inner and Padded(inner, (2 * first.shape[0], *first.shape[1:]), first.fill)
+        is_alike = first.base.shape == second.base.shape and first.fill == second.fill
+        inner = _rejoined(first.base, second.base, interleave) if is_alike else None
+        return Padded(inner, (2 * first.shape[0], *first.shape[1:]), first.fill) if inner else None
     if not (isinstance(first, View) and isinstance(second, View)):
         return None
     axis = len(first.kept) - 1 if first.transposed else 0

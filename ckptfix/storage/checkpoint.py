@@ -18,6 +18,7 @@ MANIFEST = "ckptfix.json"
 MODEL_CARD = "README.md"
 ORDER_FILE = "ckptfix.order"
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
+CONFIG_FILES = (CONFIG, GENERATION_CONFIG, *QUANTIZATION_FILES)
 
 
 @dataclass
@@ -139,11 +140,11 @@ def _compare_with_index(tensors: dict[str, Stored], index: dict[str, str], sourc
     if absent := sorted({index[name] for name in lost} - source.sizes.keys()):
         raise Refusal(finding("shard-missing", absent))
     misplaced = [name for name, tensor in tensors.items() if index.get(name) != tensor.shard.name]
-    kinds = (
-        (lost, "The index lists tensors that no shard holds."),
-        (misplaced, "The index omits tensors, or places them in another shard."),
-    )
-    return [finding("index-mismatch", names, detail) for names, detail in kinds if names]
+    by_detail = {
+        "The index lists tensors that no shard holds.": lost,
+        "The index omits tensors, or places them in another shard.": misplaced,
+    }
+    return [finding("index-mismatch", names, detail) for detail, names in by_detail.items() if names]
 
 
 def _read_tensors(source: Source, has_data: bool, findings: list[Finding]) -> dict[str, Stored]:
@@ -173,11 +174,8 @@ def open_checkpoint(source: Source, *, headers_only: bool = False) -> Checkpoint
     """Read the JSON files and headers. Raises Refusal where they cannot be read; lesser faults go into `findings`."""
     if CONFIG not in source.sizes:
         raise Refusal(finding("config-missing", (CONFIG, source.name)))
-    documents = {CONFIG: read_document(source, CONFIG)}
+    documents = {file: read_document(source, file) for file in CONFIG_FILES if file in source.sizes}
     findings: list[Finding] = []
-    for file in (GENERATION_CONFIG, *QUANTIZATION_FILES):
-        if file in source.sizes:
-            documents[file] = read_document(source, file)
     has_data = not headers_only and source.path(CONFIG) is not None
     tensors: dict[str, Array] = {**_read_tensors(source, has_data, findings)}
     orders = _read_shard(source, ORDER_FILE) if ORDER_FILE in source.sizes else []

@@ -85,11 +85,10 @@ def _entry(pairs: Any) -> tuple[str, Shape, int, int]:
 
 
 def _check_metadata(shard: Shard, entries: list[Any]) -> None:
-    for entry in entries:
-        pairs = () if entry is None else entry
-        if len(entries) > 1 or not isinstance(pairs, tuple) or not all(isinstance(text, str) for _, text in pairs):
-            raise _invalid(shard, "its metadata is not one object of strings")
-        _check_text(shard, [text for pair in pairs for text in pair])
+    pairs = entries[0] if entries and entries[0] is not None else ()
+    if len(entries) > 1 or not isinstance(pairs, tuple) or not all(isinstance(text, str) for _, text in pairs):
+        raise _invalid(shard, "its metadata is not one object of strings")
+    _check_text(shard, [text for pair in pairs for text in pair])
 
 
 def _check_text(shard: Shard, strings: list[str]) -> None:
@@ -114,12 +113,11 @@ def _check_coverage(shard: Shard, spans: list[tuple[int, int, str]], data_start:
 
 def _parse(shard: Shard, data: bytes) -> tuple[tuple[str, Any], ...]:
     """Objects stay tuples of pairs, so that a repeated name is seen."""
+    # A hook for each number would double the time, and only a minus sign needs one: -0 would pass for 0.
+    parse_int: Callable[[str], int] = _index if b"-" in data else int
+    hooks = {"parse_float": _not_an_index, "parse_constant": _not_an_index}
     try:
-        # A hook for each number would double the time, and only a minus sign needs one: -0 would pass for 0.
-        hooks = {"parse_int": _index if b"-" in data else int, "parse_float": _not_an_index}
-        entries = parse_bounded(
-            data.decode(), shard.name, object_pairs_hook=tuple, parse_constant=_not_an_index, **hooks
-        )
+        entries = parse_bounded(data.decode(), shard.name, object_pairs_hook=tuple, parse_int=parse_int, **hooks)
     except ValueError as error:
         raise _invalid(shard, f"its header is not valid JSON ({error})") from error
     if not isinstance(entries, tuple):
@@ -133,7 +131,8 @@ def read_header(shard: Shard, size: int, read: Callable[[int, int], bytes]) -> l
     entries = _parse(shard, read(8, length) if length else b"")
     _check_text(shard, [name for name, _ in entries])
     _check_metadata(shard, [entry for name, entry in entries if name == _METADATA])
-    tensors, spans = [], []
+    tensors = []
+    spans = []
     for name, pairs in entries:
         if name != _METADATA:
             try:

@@ -18,15 +18,7 @@ from ckptfix.formats.floats import CONTAINERS
 from ckptfix.formats.schemes import round_up
 from ckptfix.storage import limits
 from ckptfix.storage.arrays import Array, Computed, Shard, Stored, constant
-from ckptfix.storage.checkpoint import (
-    CONFIG,
-    GENERATION_CONFIG,
-    INDEX,
-    ORDER_FILE,
-    QUANTIZATION_FILES,
-    Checkpoint,
-    odd_encoding,
-)
+from ckptfix.storage.checkpoint import CONFIG_FILES, INDEX, ORDER_FILE, Checkpoint, odd_encoding
 from ckptfix.storage.documents import encode_document, parse_document, require_few_values
 from ckptfix.storage.header import encode_entries, frame_header
 from ckptfix.storage.sources import Source
@@ -35,7 +27,6 @@ PIECE_BYTES = 1 << 24
 BLOCK_BYTES = 4096
 # Keeps a header far below the size that safetensors accepts, however large the shards may be.
 _MOST_TENSORS_IN_A_SHARD = 50_000
-_OPENED = (CONFIG, GENERATION_CONFIG, INDEX, *QUANTIZATION_FILES)
 
 
 @dataclass(frozen=True)
@@ -134,9 +125,9 @@ def _in_source_order(names: Iterable[str], tensors: Mapping[str, Array]) -> Iter
 
 def _split_into_shards(names: list[str], tensors: Mapping[str, Array], most_bytes: int) -> list[list[str]]:
     shards: list[list[str]] = []
-    # Only one run of bytes in a file can be lined up for reflinking, so a mere copy keeps the source's shards apart.
     size = 0
     last_origin = ""
+    # Only one run of bytes in a file can be lined up for reflinking, so a mere copy keeps the source's shards apart.
     is_copy = all(isinstance(tensors[name], Stored) for name in names)
     for name in _in_source_order(names, tensors):
         nbytes = tensors[name].nbytes
@@ -146,7 +137,8 @@ def _split_into_shards(names: list[str], tensors: Mapping[str, Array], most_byte
             shards.append([])
             size = 0
         shards[-1].append(name)
-        size, last_origin = size + nbytes, origin
+        size += nbytes
+        last_origin = origin
     return shards
 
 
@@ -208,12 +200,10 @@ def plan_checkpoint(
 def headers_of(checkpoint: Checkpoint) -> Checkpoint:
     """Return a planned checkpoint as its headers will show it, so that it can be judged before it is written."""
     nowhere = Shard("the planned output", None)
-    tensors: dict[str, Array] = {
-        name: array
-        if isinstance(array, Stored) and array.name == name
-        else Stored(name, nowhere, 0, array.dtype, array.shape)
-        for name, array in checkpoint.tensors.items()
-    }
+    tensors = dict(checkpoint.tensors)
+    for name, array in checkpoint.tensors.items():
+        if not (isinstance(array, Stored) and array.name == name):
+            tensors[name] = Stored(name, nowhere, 0, array.dtype, array.shape)
     return Checkpoint(tensors, checkpoint.documents, checkpoint.orders)
 
 
@@ -242,12 +232,11 @@ def share_of_rank(files: list[PlannedFile], team: Team) -> list[PlannedFile]:
 
 
 def _check(files: list[PlannedFile], tensors: int) -> None:
-    limits.enforce(
-        sum(file.name.endswith(".safetensors") for file in files), limits.SHARDS, "shards", "--max-shard-size"
-    )
+    shards = sum(file.name.endswith(".safetensors") for file in files)
+    limits.enforce(shards, limits.SHARDS, "shards", "--max-shard-size")
     for file in files:
         first = file.parts[0]
-        if file.name not in _OPENED or (isinstance(first, Stored) and first.shard.path is None):
+        if file.name not in (*CONFIG_FILES, INDEX) or (isinstance(first, Stored) and first.shard.path is None):
             continue
         limits.enforce(file.size, limits.JSON_BYTES, "bytes", file.name)
         if file.name == INDEX:  # Parsed, it would take as much memory as the rest of the plan.

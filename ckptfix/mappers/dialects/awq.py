@@ -3,21 +3,20 @@
 Its smoothing is already folded into the norms and projections, so only the packing differs from GPTQ's.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 import numpy as np
 
-from ckptfix.findings import finding
 from ckptfix.formats.memory import bytes_to_words, contiguous, unpack
 from ckptfix.formats.schemes import Integer, ceil_div
 from ckptfix.mappers.dialects import dense, gptq
 from ckptfix.mappers.labels import DENSE, Declaration, Label, Schema, any_value, bit_width, one_of
-from ckptfix.mappers.linears import zero_points_fit
+from ckptfix.mappers.linears import check_zero_points
 from ckptfix.mappers.reader import Dialect, Reader, unsupported
 from ckptfix.mappers.writing import dense_modules
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Matrix, Model
-from ckptfix.storage.arrays import Array, Computed, Shape, View
+from ckptfix.storage.arrays import Array, Computed, Derived, Shape, View
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, texts, whole_number
 
@@ -40,24 +39,22 @@ def _unshuffled(words: np.ndarray) -> np.ndarray:
     return codes.take(_PLACE_OF_OUTPUT, axis=2).reshape(len(words), -1)
 
 
-class _AlongInputs(Array):
+class _AlongInputs(Derived):
     """Words [in, out/8], repacked as [out, in/8]."""
 
-    __slots__ = ("words",)
+    __slots__ = ()
 
     def __init__(self, words: Array) -> None:
-        self.words, self.dtype, self.shape = words, "I32", (8 * words.shape[1], words.shape[0] // 8)
-
-    @property
-    def inputs(self) -> Sequence[Array]:
-        return (self.words,)
+        self.base = words
+        self.dtype = "I32"
+        self.shape = (8 * words.shape[1], words.shape[0] // 8)
 
     def read(self) -> np.ndarray:
-        codes = _unshuffled(contiguous(self.words.read()))
+        codes = _unshuffled(contiguous(self.base.read()))
         return bytes_to_words((codes[0::2] | codes[1::2] << 4).T)
 
     def _rows(self, start: int, stop: int) -> Array:
-        band = _AlongInputs(self.words[:, start // 8 : ceil_div(stop, 8)])
+        band = _AlongInputs(self.base[:, start // 8 : ceil_div(stop, 8)])
         return View(band, (range(start % 8, start % 8 + stop - start), range(self.shape[1])), transposed=False)
 
 
@@ -82,8 +79,8 @@ def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
     zeros = Computed("U8", (rows, columns // size), lambda stored: _unshuffled(stored).T, packed)
     scheme = Integer(4, size, symmetric=False)
     matrix = Matrix(scheme, _AlongInputs(words), scales.T, zeros=zeros, bias=gptq.read_bias(reader, slot))
-    if reader.has_data and not zero_points_fit(matrix, zeros.read()):
-        reader.findings.append(finding("zero-point-implausible", packed.origin))
+    if reader.has_data:
+        check_zero_points(reader, matrix, zeros.read(), packed.origin)
     return matrix
 
 

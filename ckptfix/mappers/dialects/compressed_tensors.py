@@ -5,27 +5,17 @@ llm-compressor splits stacked experts into gate, up and down. vLLM takes integer
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 import numpy as np
 
-from ckptfix.findings import finding
 from ckptfix.formats.memory import pack, unpack
-from ckptfix.formats.schemes import FP8_BY_CHANNEL, Format, Fp8, Integer, Mxfp4, Mxfp8, Nvfp4, ceil_div
+from ckptfix.formats.schemes import FP8_BY_CHANNEL, Format, Fp8, Integer, Mxfp4, Mxfp8, ceil_div
 from ckptfix.mappers.dialects import dense
-from ckptfix.mappers.fused import (
-    Experts,
-    Projection,
-    fused_experts,
-    prefixed,
-    present,
-    projections,
-    read_fused,
-    stacked,
-)
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, read_fused, stacked
 from ckptfix.mappers.labels import DENSE, Declaration, Label, Schema, any_value, bit_width, kv_cache_format, one_of
-from ckptfix.mappers.linears import is_act_order, read_fp8, read_signed, stored_scales, zero_points_fit
+from ckptfix.mappers.linears import check_zero_points, is_act_order, read_fp4, read_fp8, read_signed, stored_scales
 from ckptfix.mappers.reader import Dialect, Reader, unsupported, wrong_shape
 from ckptfix.mappers.side_scales import on_attention
 from ckptfix.mappers.writing import assemble, quantized_modules
@@ -56,14 +46,9 @@ SETTINGS: Schema = {
 _FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
-class _Unjudged(Exception):
-    pass
-
-
 def _matcher(entries: list[str]) -> Callable[[Slot], bool]:
     plain = set(entries)
-    if (patterns := expressions_in(entries)) is None:
-        raise _Unjudged
+    patterns = expressions_in(entries) or []
 
     def matches(slot: Slot) -> bool:
         # The engine applies a pattern to its own names, in which `backbone` is `model`.
@@ -87,7 +72,9 @@ def _format_name(arguments: Document) -> str:
 
 def _fp8_of(weights: Document) -> Fp8:
     block = weights.get("block_structure") or [1, weights.get("group_size")]
-    sides = block.split("x") if isinstance(block, str) else block if isinstance(block, list) else []
+    if isinstance(block, str):
+        block = block.split("x")
+    sides = block if isinstance(block, list) else []
     spelled = (str(whole_number(side) or side) for side in sides)
     lengths = [int(side) for side in spelled if side.isascii() and side.isdigit() and 0 < len(side) < 9]
     if len(lengths) == 2 and min(lengths) > 0:
@@ -107,13 +94,10 @@ def _label_of(group: Document) -> Label:
     inputs = _format_name(activations) if activations else None
     label = Label(name, input_scale=is_static, input_format=None if is_static and inputs == name else inputs)
     if name.startswith("int"):
-        size = (
-            limits.DIMENSION
-            if weights.get("strategy") in ("channel", "tensor")
-            else size
-            if size and size > 0
-            else None
-        )
+        if weights.get("strategy") in ("channel", "tensor"):
+            size = limits.DIMENSION
+        elif size is not None and size <= 0:
+            size = None
         return label._replace(group_size=size, symmetric=weights.get("symmetric") is not False)
     if name == "fp8":
         return label._replace(fp8=_fp8_of(weights))
@@ -139,11 +123,11 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
     groups = [section(group) for group in section(config, "config_groups").values()]
     # A group that names modules wins over one for every linear.
     groups.sort(key=lambda group: "Linear" in texts(group.get("targets")))
-    try:
-        is_ignored = _matcher(ignored)
-        labels = [(_matcher(texts(group.get("targets"))), _label_of(group)) for group in groups]
-    except _Unjudged:
+    targets = [texts(group.get("targets")) for group in groups]
+    if any(expressions_in(entries) is None for entries in (ignored, *targets)):
         return [Declaration(CONFIG, lambda slot: None, kv_cache=kv_cache)]
+    is_ignored = _matcher(ignored)
+    labels = list(zip(map(_matcher, targets), map(_label_of, groups), strict=True))
 
     def label(slot: Slot) -> Label | None:
         if slot.kind == "router":
@@ -179,15 +163,13 @@ def _arguments(name: str, strategy: str, *, dynamic: bool | str = False, **other
 def _weights(matrix: Matrix, is_unpacked: bool) -> Document:
     scheme = matrix.format
     if isinstance(scheme, Fp8):
-        block = {"block_structure": [scheme.block_rows, scheme.group_size]} if scheme.scaling == "block" else {}
-        return _arguments(scheme.name, scheme.scaling, dynamic=False, **block)
+        if scheme.scaling == "block":
+            return _arguments(scheme.name, "block", block_structure=[scheme.block_rows, scheme.group_size])
+        return _arguments(scheme.name, scheme.scaling)
     if is_unpacked and scheme.group_size >= matrix.shape[1]:
         return _arguments(scheme.name, "channel")
-    order = {"actorder": "group"} if matrix.group_of_column else {}
-    is_symmetric = matrix.zeros is None
-    return _arguments(
-        scheme.name, "group", dynamic=False, symmetric=is_symmetric, group_size=scheme.group_size, **order
-    )
+    order: Document = {"actorder": "group"} if matrix.group_of_column else {}
+    return _arguments(scheme.name, "group", symmetric=matrix.zeros is None, group_size=scheme.group_size, **order)
 
 
 def _inputs(matrix: Matrix) -> Document | None:
@@ -218,8 +200,8 @@ def write_config(model: Model, as_stored: bool = False) -> Document:
         matrix = modules[module]
         is_unpacked = as_stored and isinstance(matrix.format, Integer) and matrix.codes.origin.endswith(".weight")
         scheme = {"input_activations": _inputs(matrix), "weights": _weights(matrix, is_unpacked)}
-        scheme_and_format = {**scheme, "format": _stored_format(matrix.format, is_unpacked)}
-        group = groups.setdefault(str(scheme_and_format), {"targets": [], **scheme_and_format})
+        stored_format = _stored_format(matrix.format, is_unpacked)
+        group = groups.setdefault(f"{scheme} {stored_format}", {"targets": [], **scheme, "format": stored_format})
         group["targets"].append(_target(model, module))
     formats = {group["format"] for group in groups.values()}
     if len(formats) == 1:
@@ -237,8 +219,7 @@ def write_config(model: Model, as_stored: bool = False) -> Document:
 
 def _reciprocal(value: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        reciprocal: np.ndarray = np.float32(1) / value
-        return reciprocal
+        return np.asarray(np.float32(1) / value)
 
 
 def _multiplier(reader: Reader, name: str) -> Array:
@@ -246,19 +227,15 @@ def _multiplier(reader: Reader, name: str) -> Array:
     return elementwise(reader.scalars(name), "F32", _reciprocal)
 
 
-def _read_fp4(reader: Reader, prefix: str, rows: int, columns: int) -> Matrix:
-    weight = f"{prefix}weight_packed"
-    scale = f"{prefix}weight_scale"
-    codes = reader.take(weight, (rows, reader.packed_length(weight, columns, 2)), ("U8",))
-    if f"{prefix}weight_global_scale" not in reader and reader.peek(scale).dtype != "F8_E4M3":
-        groups = reader.packed_length(scale, columns, Mxfp4.group_size)
-        return Matrix(Mxfp4(), codes, reader.e8m0_scales(scale, (rows, groups)))
-    size = reader.group_size(scale, -1, columns, (16, 32))
-    scales = reader.e4m3_scales(scale, (rows, columns // size))
-    inputs = f"{prefix}input_global_scale"
-    global_scale = _multiplier(reader, f"{prefix}weight_global_scale")
+def _read_fp4(reader: Reader, slot: Slot) -> Matrix:
+    divisor = f"{slot.name}.weight_global_scale"
+    scheme, codes, scales = read_fp4(reader, slot, f"{slot.name}.weight_packed", divisor)
+    if isinstance(scheme, Mxfp4):
+        return Matrix(scheme, codes, scales)
+    inputs = f"{slot.name}.input_global_scale"
+    global_scale = _multiplier(reader, divisor)
     input_scale = _multiplier(reader, inputs) if inputs in reader else None
-    return Matrix(Nvfp4(size), codes, scales, global_scale=global_scale, input_scale=input_scale)
+    return Matrix(scheme, codes, scales, global_scale=global_scale, input_scale=input_scale)
 
 
 def _with_zero_points(reader: Reader, matrix: Matrix, packed: Array) -> Matrix:
@@ -266,8 +243,8 @@ def _with_zero_points(reader: Reader, matrix: Matrix, packed: Array) -> Matrix:
     scheme, rows = matrix.format, matrix.shape[0]
     assert isinstance(scheme, Integer)
     zeros = Computed("U8", (rows, packed.shape[0]), lambda words: unpack(words, scheme.bits)[:, :rows].T, packed)
-    if reader.has_data and not zero_points_fit(matrix, zeros.read()):
-        reader.findings.append(finding("zero-point-implausible", packed.origin))
+    if reader.has_data:
+        check_zero_points(reader, matrix, zeros.read(), packed.origin)
     return replace(matrix, format=replace(scheme, symmetric=False), zeros=zeros)
 
 
@@ -315,13 +292,10 @@ def _matrix_shape(reader: Reader, module: str, codes: Array) -> Shape:
     if codes.dtype != "I32":
         return rows, 2 * words if codes.dtype == "U8" else words
     stored = reader.unclaimed.get(f"{module}.weight_shape")
-    if (
-        stored
-        and stored.shape == (2,)
-        and reader.has_data
-        and (columns := int(stored.read()[1])) in (4 * words, 8 * words)
-    ):
-        return rows, columns
+    if stored and stored.shape == (2,) and reader.has_data:
+        columns = int(stored.read()[1])
+        if columns in (4 * words, 8 * words):
+            return rows, columns
     label = reader.label(Slot(module, "linear", (Size(rows), Size(words)), ""))
     bits = label.format.removeprefix("int") if label else ""
     if bits in ("1", "2", "3", "5", "6", "7"):
@@ -333,18 +307,19 @@ def read_matrix(reader: Reader, slot: Slot) -> Matrix:
     """Read one linear layer, in whichever format its tensors show."""
     if dense.is_left_dense(reader, slot, "weight_packed"):
         return _read_unpacked(reader, slot)
-    read = _read_fp4 if reader.peek(f"{slot.name}.weight_packed").dtype == "U8" else _read_integers
-    return replace(read(reader, f"{slot.name}.", *slot.shape), bias=reader.bias(slot))
+    is_fp4 = reader.peek(f"{slot.name}.weight_packed").dtype == "U8"
+    matrix = _read_fp4(reader, slot) if is_fp4 else _read_integers(reader, f"{slot.name}.", *slot.shape)
+    return replace(matrix, bias=reader.bias(slot))
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
-    expert_group, parameter, rows = projection.expert_group.name, projection.parameter, projection.rows
+    rows = projection.rows
     matrices = []
     for expert in range(projection.count):
-        prefix = f"{expert_group}.{expert}.{parameter}_"
+        prefix = projection.vllm_prefix(expert)
         matrix = _read_integers(reader, prefix, rows, projection.columns)
         matrices.append(replace(matrix, bias=reader.take(f"{prefix}bias", (rows,))))
-    name = f"{expert_group}.{parameter}_weight_zero_point"
+    name = f"{projection.vllm_prefix()}weight_zero_point"
     scheme = matrices[0].format
     if name in reader:
         shape = (projection.count, projection.columns // scheme.group_size, ceil_div(rows, scheme.codes_per_word))
@@ -373,53 +348,38 @@ def _packed_zeros(matrix: Matrix) -> Array | None:
 
 
 def _divisor(multiplier: Array | None) -> Array | None:
-    return multiplier and elementwise(multiplier, "F32", _reciprocal).reshaped((1,))
-
-
-def _write_floats(matrix: Matrix) -> dict[str, Array]:
-    if isinstance(matrix.format, Fp8 | Mxfp8):
-        scales = stored_scales(matrix)
-        inputs = matrix.input_scale
-        return present(
-            weight=matrix.codes,
-            weight_scale=scales.reshaped(scales.shape or (1,)),
-            input_scale=inputs and inputs.reshaped((1,)),
-        )
-    is_mxfp4 = isinstance(matrix.format, Mxfp4)
-    return present(
-        weight_packed=matrix.codes,
-        weight_scale=matrix.scales and relabelled(matrix.scales, "U8" if is_mxfp4 else "F8_E4M3"),
-        weight_global_scale=_divisor(matrix.global_scale),
-        input_global_scale=_divisor(matrix.input_scale),
-    )
+    return elementwise(multiplier, "F32", _reciprocal).reshaped((1,)) if multiplier else None
 
 
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
     """Return the tensors of one quantized linear layer. Integers are packed."""
-    if not isinstance(matrix.format, Integer):
-        return prefixed(f"{name}.", _write_floats(matrix) | present(bias=matrix.bias))
-    zeros = _packed_zeros(matrix)
-    parts = present(
-        weight_packed=matrix.codes,
-        weight_scale=matrix.scales,
-        weight_zero_point=zeros and zeros.T,
-        weight_shape=constant(np.array(matrix.shape, np.int64), "I64"),
-        bias=matrix.bias,
-    )
-    return prefixed(f"{name}.", parts)
+    parts: dict[str, Array | None] = {"weight_packed": matrix.codes, "weight_scale": matrix.scales}
+    if isinstance(matrix.format, Integer):
+        zeros = _packed_zeros(matrix)
+        parts["weight_zero_point"] = zeros.T if zeros else None
+        parts["weight_shape"] = constant(np.array(matrix.shape, np.int64), "I64")
+    elif isinstance(matrix.format, Fp8 | Mxfp8):
+        scales = stored_scales(matrix)
+        parts = {"weight": matrix.codes, "weight_scale": scales.reshaped(scales.shape or (1,))}
+        parts["input_scale"] = matrix.input_scale.reshaped((1,)) if matrix.input_scale else None
+    else:
+        assert matrix.scales is not None
+        parts["weight_scale"] = relabelled(matrix.scales, "U8" if isinstance(matrix.format, Mxfp4) else "F8_E4M3")
+        parts["weight_global_scale"] = _divisor(matrix.global_scale)
+        parts["input_global_scale"] = _divisor(matrix.input_scale)
+    return prefixed(f"{name}.", **parts, bias=matrix.bias)
 
 
 def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
-    for projection in projections(model, expert_group):
-        experts = fused_experts(model, projection)
+    for projection, experts in fused_experts(model, expert_group):
         for index, expert in enumerate(experts):
             # No weight_shape: vLLM would send it through a three-dimensional slice and fail.
-            parts = present(weight_packed=expert.codes, weight_scale=expert.scales, bias=expert.bias)
-            tensors |= prefixed(f"{expert_group.name}.{index}.{projection.parameter}_", parts)
+            prefix = projection.vllm_prefix(index)
+            tensors |= prefixed(prefix, weight_packed=expert.codes, weight_scale=expert.scales, bias=expert.bias)
         if experts[0].zeros is not None:
-            name = f"{expert_group.name}.{projection.parameter}_weight_zero_point"
-            tensors[name] = stacked([_packed_zeros(expert) for expert in experts])
+            zeros = stacked([_packed_zeros(expert) for expert in experts])
+            tensors[f"{projection.vllm_prefix()}weight_zero_point"] = zeros
     return tensors
 
 
@@ -439,12 +399,8 @@ def _write_as_stored(name: str, matrix: Matrix) -> dict[str, Array] | None:
     return None if is_unpacked or matrix.group_of_column else write_matrix(name, matrix)
 
 
-DIALECT = Dialect(
-    "compressed-tensors",
-    read_matrix,
-    _read_experts,
-    declarations,
-    _matrix_shape,
-    _write_as_stored,
-    relabel=lambda model, faults: {CONFIG: write_config(model, as_stored=True)},
-)
+def _relabel(model: Model, faults: Container[str]) -> dict[str, Document]:
+    return {CONFIG: write_config(model, as_stored=True)}
+
+
+DIALECT = Dialect(METHOD, read_matrix, _read_experts, declarations, _matrix_shape, _write_as_stored, _relabel)

@@ -2,22 +2,11 @@
 
 from ckptfix.findings import finding
 from ckptfix.formats.floats import DENSE_WEIGHTS
-from ckptfix.mappers.fused import (
-    Experts,
-    Projection,
-    fused_experts,
-    prefixed,
-    present,
-    projections,
-    read_fused,
-    stacked,
-)
-from ckptfix.mappers.labels import Declaration
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, read_fused, stacked
 from ckptfix.mappers.reader import Dialect, Reader
 from ckptfix.models.architecture import ExpertGroup, Slot
-from ckptfix.models.model import Matrix, Model, fuse, split
+from ckptfix.models.model import Matrix, Model, split
 from ckptfix.storage.arrays import Array, stack
-from ckptfix.storage.checkpoint import Checkpoint
 
 
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
@@ -56,9 +45,8 @@ def _read_stacked_ungated(reader: Reader, expert_group: ExpertGroup) -> dict[str
         shape = reader.architecture.matrices[expert_group.matrix(0, role)].shape
         weights = reader.take(f"{expert_group.name}.{role}", (expert_group.count, *shape))
         reader.findings.append(finding("tensor-misnamed", weights.origin))
-        matrices |= {
-            expert_group.matrix(expert, role): Matrix.dense(weights[expert]) for expert in range(expert_group.count)
-        }
+        for expert, name in enumerate(expert_group.matrices(role)):
+            matrices[name] = Matrix.dense(weights[expert])
     return matrices
 
 
@@ -68,7 +56,7 @@ def _read_halves(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix]
     by_rows = expert_group.halves == "rows"
 
     def take(projection: str, rows: int, columns: int) -> list[Matrix]:
-        shape = (expert_group.count, *((rows, columns) if by_rows else (columns, rows)))
+        shape = (expert_group.count, rows, columns) if by_rows else (expert_group.count, columns, rows)
         weights = reader.take(f"{expert_group.name}.{projection}", shape, DENSE_WEIGHTS)
         return [Matrix.dense(weights[expert] if by_rows else weights[expert].T) for expert in range(expert_group.count)]
 
@@ -79,14 +67,10 @@ def _read_halves(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix]
 
 def write_halves(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     """Return the two tensors of dense experts that were stored with gate and up as halves."""
-    gates, ups, downs = ([model.matrices[name] for name in expert_group.matrices(role)] for role in expert_group.roles)
-    projections = {
-        "gate_up_proj": [fuse(*pair, "gate-first") for pair in zip(gates, ups, strict=True)],
-        "down_proj": downs,
-    }
+    by_rows = expert_group.halves == "rows"
     return {
-        f"{expert_group.name}.{name}": stack([m.codes if expert_group.halves == "rows" else m.codes.T for m in experts])
-        for name, experts in projections.items()
+        projection.name: stack([expert.codes if by_rows else expert.codes.T for expert in experts])
+        for projection, experts in fused_experts(model, expert_group, "gate-first")
     }
 
 
@@ -104,21 +88,16 @@ def read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix]
 
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
     """Return the tensors of one dense linear layer."""
-    return prefixed(f"{name}.", present(weight=matrix.codes, bias=matrix.bias))
+    return prefixed(f"{name}.", weight=matrix.codes, bias=matrix.bias)
 
 
 def write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     """Return the tensors of a layer's dense experts, for a family that stacks them."""
     tensors = {}
-    for projection in projections(model, expert_group):
-        experts = fused_experts(model, projection)
+    for projection, experts in fused_experts(model, expert_group):
         tensors[projection.name] = stacked([expert.codes.T for expert in experts])
         tensors[f"{projection.name}_bias"] = stacked([expert.bias for expert in experts])
     return tensors
 
 
-def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
-    return []
-
-
-DIALECT = Dialect("dense", read_matrix, read_experts, _declarations, relabel=lambda model, faults: {})
+DIALECT = Dialect("dense", read_matrix, read_experts, lambda checkpoint: [], relabel=lambda model, faults: {})

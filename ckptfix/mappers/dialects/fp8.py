@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ckptfix.formats.schemes import Fp8
 from ckptfix.mappers.dialects import dense
-from ckptfix.mappers.fused import prefixed, present
+from ckptfix.mappers.fused import prefixed
 from ckptfix.mappers.labels import DENSE, Declaration, Label, Schema, any_value, one_of
 from ckptfix.mappers.linears import read_fp8, stored_scales
 from ckptfix.mappers.reader import Dialect, Reader
@@ -36,9 +36,8 @@ def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
     expects_blocks = label is not None and label.fp8 != Fp8() and f"{slot.name}.weight_scale" not in reader
     suffix = BLOCK_SCALES if expects_blocks or f"{slot.name}.{BLOCK_SCALES}" in reader else "weight_scale"
     inputs = f"{slot.name}.input_scale"
-    return replace(
-        read_fp8(reader, slot, suffix), input_scale=reader.float_scalar(inputs) if inputs in reader else None
-    )
+    matrix = read_fp8(reader, slot, suffix)
+    return replace(matrix, input_scale=reader.float_scalar(inputs) if inputs in reader else None)
 
 
 def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
@@ -76,7 +75,7 @@ def _write_matrix(name: str, matrix: Matrix) -> dict[str, Array] | None:
     if not isinstance(matrix.format, Fp8):
         return None
     scales = {BLOCK_SCALES if matrix.format.scaling == "block" else "weight_scale": stored_scales(matrix)}
-    return prefixed(f"{name}.", present(weight=matrix.codes, input_scale=matrix.input_scale, bias=matrix.bias) | scales)
+    return prefixed(f"{name}.", weight=matrix.codes, input_scale=matrix.input_scale, bias=matrix.bias, **scales)
 
 
 def _relabel(model: Model, faults: Container[str]) -> dict[str, Document]:

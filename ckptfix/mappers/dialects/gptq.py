@@ -12,7 +12,7 @@ from ckptfix.formats.memory import unpack
 from ckptfix.formats.schemes import Integer, ceil_div
 from ckptfix.mappers.dialects import dense
 from ckptfix.mappers.labels import Declaration, Label, Schema, any_value, bit_width, one_of
-from ckptfix.mappers.linears import BAND, is_act_order, zero_points_fit
+from ckptfix.mappers.linears import BAND, check_zero_points, is_act_order
 from ckptfix.mappers.reader import Dialect, Reader, unsupported, wrong_shape
 from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.model import Matrix, Model
@@ -54,7 +54,7 @@ SETTINGS: Schema = {
     **any_value("use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length"),
 }
 
-_PER_MODULE_KEYS = ("dynamic", "extra_config", "quantization_bits", "mlp_groupsize", "mlp_wbits")
+_PER_MODULE_KEYS = ("dynamic", "extra_config", "mlp_groupsize", "mlp_wbits")
 # Trained weights average far less than a step from zero, so a mean of a whole step shows a shifted zero point.
 _USUAL_MEAN = 0.3
 
@@ -64,12 +64,11 @@ def stores_halves(config: Document) -> bool:
     return any("gptqmodel" in entry.lower() for entry in texts(section(config, "meta").get("quantizer")))
 
 
-def _stores_true_zeros(config: Document) -> bool:
+def _labelled_offset(config: Document) -> int:
+    """What the config says is to be added to every stored zero point: 1 for v1 and 0 for v2."""
+    is_v2 = config.get("checkpoint_format", config.get("format")) == "gptq_v2"
     # auto-round's own packing stores them as they are, and its auto_gptq packing does not.
-    return config.get("checkpoint_format", config.get("format")) == "gptq_v2" or config.get("packing_format") in (
-        "auto_round",
-        "auto_round:gptqmodel",
-    )
+    return 0 if is_v2 or config.get("packing_format") in ("auto_round", "auto_round:gptqmodel") else 1
 
 
 def _module_settings(config: Document, slot: Slot) -> Document:
@@ -110,10 +109,6 @@ def _group_size(reader: Reader, slot: Slot, scales: Array, order: np.ndarray | N
         if size > 0 and ceil_div(columns, size) == groups:
             return size
     raise wrong_shape(scales, f"a row of scales for each group among {columns} inputs")
-
-
-def _labelled_offset(config: Document) -> int:
-    return 0 if _stores_true_zeros(config) else 1
 
 
 def _implied_offset(words: Array, zeros: Array) -> float | None:
@@ -160,8 +155,8 @@ def _with_zero_points(reader: Reader, slot: Slot, matrix: Matrix, packed: Array,
     if reader.has_data:
         values = zero_points(packed.read())
         symmetric = bool((values == scheme.midpoint).all())
-        if not symmetric and not zero_points_fit(matrix, values):
-            reader.findings.append(finding("zero-point-implausible", packed.origin))
+        if not symmetric:
+            check_zero_points(reader, matrix, values, packed.origin)
     if symmetric:
         return matrix
     zeros = Computed("U8", (rows, packed.shape[0]), zero_points, packed)
@@ -173,7 +168,8 @@ def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
         return dense.read_matrix(reader, slot)
     if reader.zero_offset is None:
         reader.zero_offset = _zero_offset(reader)
-    name, (rows, columns) = slot.name, slot.shape
+    name = slot.name
+    rows, columns = slot.shape
     bits = _bits(reader, f"{name}.qweight", rows, columns)
     words = reader.take(f"{name}.qweight", (columns * bits // 32, rows), ("I32",))
     order = reader.take(f"{name}.g_idx", (columns,), ("I32", "I64")) if f"{name}.g_idx" in reader else None
@@ -213,14 +209,15 @@ def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix
 
 def _declaration(file: str, config: Document) -> Declaration:
     # GPTQModel's and auto-round's overrides are regular expressions, which the engine does not need to be right.
-    overridden = any(config.get(key) for key in _PER_MODULE_KEYS if key != "quantization_bits")
+    overridden = any(config.get(key) for key in _PER_MODULE_KEYS)
 
     def label(slot: Slot) -> Label | None:
-        settings = _module_settings(config, slot)
         if overridden:
             return None
+        settings = _module_settings(config, slot)
         size = whole_number(settings.get("group_size"))
-        size = slot.shape[1] if size is not None and not 0 < size < slot.shape[1] else size
+        if size is not None and not 0 < size < slot.shape[1]:
+            size = slot.shape[1]
         symmetric = True if settings.get("sym") is True else None
         return Label(f"int{bit_width(settings.get('bits', 4))}", size, symmetric=symmetric, may_be_dense=True)
 
@@ -262,8 +259,10 @@ def _relabel(model: Model, faults: Container[str]) -> dict[str, Document]:
     config["sym"] = not any(matrix.zeros for matrix in matrices)
     config["desc_act"] = any(matrix.group_of_column for matrix in matrices)
     if "zero-point-convention" in faults:
-        truth = "gptq" if _stores_true_zeros(config) else "gptq_v2"
-        config |= {"checkpoint_format": truth, **({"format": truth} if "format" in config else {})}
+        truth = "gptq_v2" if _labelled_offset(config) else "gptq"
+        config["checkpoint_format"] = truth
+        if "format" in config:
+            config["format"] = truth
         config.pop("packing_format", None)
     return {CONFIG: config}
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ckptfix.formats.memory import bytes_to_words, words_to_bytes
 from ckptfix.formats.schemes import Format, Integer, ScaledFp4
 from ckptfix.mappers.dialects import dense
-from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, present, projections, read_fused
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, read_fused
 from ckptfix.mappers.labels import Declaration, Label
 from ckptfix.mappers.reader import Dialect, Reader, unsupported
 from ckptfix.mappers.writing import assemble
@@ -58,15 +58,14 @@ def _read(reader: Reader, prefix: str, rows: int, columns: int, transposed: bool
 def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
     if reader.peek(f"{slot.name}.weight").dtype != "I32":
         return dense.read_matrix(reader, slot)
-    return replace(
-        _read(reader, f"{slot.name}.", slot.shape[0], slot.shape[1], transposed=False), bias=reader.bias(slot)
-    )
+    rows, columns = slot.shape
+    return replace(_read(reader, f"{slot.name}.", rows, columns, transposed=False), bias=reader.bias(slot))
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
     matrices = []
     for expert in range(projection.count):
-        prefix = f"{projection.expert_group.name}.{expert}.{projection.parameter}_"
+        prefix = projection.vllm_prefix(expert)
         matrix = _read(reader, prefix, projection.rows, projection.columns, transposed=True)
         matrices.append(replace(matrix, bias=reader.take(f"{prefix}bias", (projection.rows,))))
     return Experts(matrices)
@@ -98,16 +97,16 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
 
 
 def _write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
-    return prefixed(f"{name}.", present(weight=as_words(matrix.codes), weight_scale=matrix.scales, bias=matrix.bias))
+    return prefixed(f"{name}.", weight=as_words(matrix.codes), weight_scale=matrix.scales, bias=matrix.bias)
 
 
 def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
-    for projection in projections(model, expert_group):
-        for index, expert in enumerate(fused_experts(model, projection)):
-            scales = expert.scales and expert.scales.T
-            parts = present(weight=as_words(expert.codes).T, weight_scale=scales, bias=expert.bias)
-            tensors |= prefixed(f"{expert_group.name}.{index}.{projection.parameter}_", parts)
+    for projection, experts in fused_experts(model, expert_group):
+        for index, expert in enumerate(experts):
+            words = as_words(expert.codes).T
+            scales = expert.scales.T if expert.scales else None
+            tensors |= prefixed(projection.vllm_prefix(index), weight=words, weight_scale=scales, bias=expert.bias)
     return tensors
 
 

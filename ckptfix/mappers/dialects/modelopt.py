@@ -4,33 +4,24 @@ import re
 from collections.abc import Container
 from dataclasses import replace
 from fnmatch import translate
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from ckptfix.findings import Finding, finding
+from ckptfix.findings import finding
 from ckptfix.formats.floats import FLOATS
 from ckptfix.formats.memory import pack
 from ckptfix.formats.schemes import FP8_BY_BLOCK, FP8_BY_CHANNEL, Format, Fp8, Integer, Mxfp4, Mxfp8, Nvfp4
+from ckptfix.mappers import linears
 from ckptfix.mappers.dialects import dense
-from ckptfix.mappers.fused import (
-    Experts,
-    Projection,
-    expert_scalars,
-    fused_experts,
-    prefixed,
-    present,
-    projections,
-    read_fused,
-    stacked,
-)
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, read_fused, stacked
 from ckptfix.mappers.labels import DENSE, Declaration, Label, Schema, any_value, kv_cache_format
-from ckptfix.mappers.linears import grid_of, read_fp8, read_signed, stored_scales, with_scales
 from ckptfix.mappers.reader import Dialect, Reader, unsupported
 from ckptfix.mappers.writing import assemble, quantized_modules
 from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.model import Matrix, Model
-from ckptfix.storage.arrays import Array, Computed, Shape, relabelled
+from ckptfix.storage.arrays import Array, Computed, Shape
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, texts, whole_number
 
@@ -53,8 +44,6 @@ _ALGORITHMS = {
     "W4A16_AWQ": Label("int4", 128, input_scale=False),
     "W4A8_AWQ": Label("int4", 128, input_scale=True, input_format="fp8"),
 }
-GROUP_SIZES = (16, 32)
-_NVFP4 = {size: Nvfp4(size) for size in GROUP_SIZES}
 
 
 def _is_known(algorithm: Any) -> bool:
@@ -109,28 +98,25 @@ def _module_labels(settings: Document) -> dict[str, Label]:
 def _declaration(file: str, settings: Document) -> Declaration:
     list_key = "ignore" if "ignore" in settings else "exclude_modules"
     excluded = texts(settings.get(list_key))
-    plain = {entry for entry in excluded if "*" not in entry}
     # The engine lets an entry match any part of a name. Experts listed one by one stand for all of their layer's.
-    plain = {re.sub(r"(?<=\.experts)\.\d+\..*", "", entry) for entry in plain}
+    plain = {re.sub(r"(?<=\.experts)\.\d+\..*", "", entry) for entry in excluded if "*" not in entry}
     patterns = [re.compile(translate(entry)) for entry in excluded if "*" in entry]
     mixed = str(settings.get("quant_algo")).upper() == _MIXED
     by_module = _module_labels(settings)
     uniform = _label_of(settings)
-    verdicts = {}
 
+    @cache
     def is_excluded(module: str) -> bool:
-        if module not in verdicts:
-            verdicts[module] = any(entry in module for entry in plain) or any(p.match(module) for p in patterns)
-        return verdicts[module]
+        return any(entry in module for entry in plain) or any(pattern.match(module) for pattern in patterns)
 
     def label(slot: Slot) -> Label | None:
         if slot.kind == "router":
             return None
         if is_excluded(slot.module):
             return DENSE
-        if mixed:
-            return by_module.get(slot.name) or by_module.get(slot.module, DENSE) if by_module else None
-        return DENSE if slot.kind == "embedding" else uniform
+        if not mixed:
+            return DENSE if slot.kind == "embedding" else uniform
+        return by_module.get(slot.name, by_module.get(slot.module, DENSE)) if by_module else None
 
     kv_cache = kv_cache_format(settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme"))
     return Declaration(file, label, "quantized_layers" if mixed else list_key, tuple(excluded), kv_cache)
@@ -200,7 +186,7 @@ def _excluded(model: Model, quantized: dict[str, Matrix]) -> list[str]:
     return sorted(set(map(model.architecture.stored_name, excluded)))
 
 
-def write_configs(model: Model) -> tuple[Document, Document]:
+def _configs(model: Model) -> dict[str, Document]:
     """Return the quantization config for config.json, and hf_quant_config.json."""
     quantized = quantized_modules(model)
     layers = {model.architecture.stored_name(module): _algorithm(matrix) for module, matrix in quantized.items()}
@@ -224,12 +210,7 @@ def write_configs(model: Model) -> tuple[Document, Document]:
     }
     kv_algorithm = "FP8" if model.kv_cache else None
     nested = {**shared, "kv_cache_quant_algo": kv_algorithm, "exclude_modules": excluded}
-    return config, {"producer": producer, "quantization": nested}
-
-
-def is_mxfp4(reader: Reader, scale_name: str) -> bool:
-    """Whether FP4 codes with these scales are MXFP4, and not NVFP4."""
-    return f"{scale_name}_2" not in reader and reader.peek(scale_name).dtype != "F8_E4M3"
+    return {CONFIG: config, SIDE_FILE: {"producer": producer, "quantization": nested}}
 
 
 def _fp8_scale_shape(scheme: Fp8, grid: Shape) -> Shape:
@@ -264,31 +245,24 @@ def _read_int4(reader: Reader, slot: Slot) -> Matrix:
     size = reader.group_size(f"{weight}_scale", -1, columns)
     reader.pass_over(f"{weight}_scale_2")  # W4A8's kernels round the decoded weights to FP8 with it.
     codes = Computed("I32", (rows, columns // 8), _pack_row_pairs, stored)
-    return Matrix(
-        Integer(4, size), codes, reader.take(f"{weight}_scale", (rows, columns // size)), bias=reader.bias(slot)
-    )
+    scales = reader.take(f"{weight}_scale", (rows, columns // size))
+    return Matrix(Integer(4, size), codes, scales, bias=reader.bias(slot))
 
 
 def _read_fp4(reader: Reader, slot: Slot) -> Matrix:
-    weight = f"{slot.name}.weight"
-    scale = f"{slot.name}.weight_scale"
-    rows, columns = slot.shape
-    codes = reader.take(weight, (rows, reader.packed_length(weight, columns, 2)), ("U8",))
-    if is_mxfp4(reader, scale):
-        groups = reader.packed_length(scale, columns, Mxfp4.group_size)
-        return Matrix(Mxfp4(), codes, reader.e8m0_scales(scale, (rows, groups)), bias=reader.bias(slot))
-    size = reader.group_size(scale, -1, columns, GROUP_SIZES)
-    scales = reader.e4m3_scales(scale, (rows, columns // size))
-    return Matrix(_NVFP4[size], codes, scales, global_scale=reader.scalars(f"{scale}_2"), bias=reader.bias(slot))
+    multiplier = f"{slot.name}.weight_scale_2"
+    scheme, codes, scales = linears.read_fp4(reader, slot, f"{slot.name}.weight", multiplier)
+    global_scale = reader.scalars(multiplier) if isinstance(scheme, Nvfp4) else None
+    return Matrix(scheme, codes, scales, global_scale=global_scale, bias=reader.bias(slot))
 
 
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
     """Read one linear layer, in whichever format its tensors show."""
     codes = reader.peek(f"{slot.name}.weight")
     if codes.dtype == "F8_E4M3":
-        matrix = read_fp8(reader, slot, "weight_scale", _fp8_scale_shape)
+        matrix = linears.read_fp8(reader, slot, "weight_scale", _fp8_scale_shape)
     elif codes.dtype == "I8":
-        matrix = read_signed(reader, slot)
+        matrix = linears.read_signed(reader, slot)
     elif codes.dtype != "U8":
         return dense.read_matrix(reader, slot)
     elif codes.shape[1:] == slot.shape[1:]:
@@ -304,21 +278,18 @@ def read_matrix(reader: Reader, slot: Slot) -> Matrix:
 
 def write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:
     """Return the tensors of one linear layer in FP4 or FP8."""
-    if isinstance(matrix.format, Fp8 | Mxfp8):
-        scales = present(weight_scale=stored_scales(matrix, _fp8_scale_shape))
-    elif isinstance(matrix.format, Mxfp4):
-        scales = present(weight_scale=matrix.scales and relabelled(matrix.scales, "U8"))
-    else:
-        scales = present(weight_scale=matrix.scales, weight_scale_2=matrix.global_scale)
-    inputs = present(input_scale=matrix.input_scale, pre_quant_scale=matrix.input_factors)
-    return prefixed(f"{name}.", present(weight=matrix.codes, **inputs, bias=matrix.bias) | scales)
+    scales = {"weight_scale": matrix.scales, "weight_scale_2": matrix.global_scale}
+    if isinstance(matrix.format, Fp8 | Mxfp8 | Mxfp4):
+        scales = {"weight_scale": linears.stored_scales(matrix, _fp8_scale_shape)}
+    inputs = {"input_scale": matrix.input_scale, "pre_quant_scale": matrix.input_factors}
+    return prefixed(f"{name}.", weight=matrix.codes, **inputs, bias=matrix.bias, **scales)
 
 
 def read_nvfp4_experts(reader: Reader, projection: Projection, weight: str, prefix: str) -> Experts:
     """Read one projection of stacked NVFP4 experts. `prefix` starts the names of its scales and its bias."""
     count, rows, columns = projection.count, projection.rows, projection.columns
     codes = reader.take(weight, (count, reader.packed_length(weight, columns, 2), rows), ("U8",))
-    size = reader.group_size(f"{prefix}weight_scale", -2, columns, GROUP_SIZES)
+    size = reader.group_size(f"{prefix}weight_scale", -2, columns, linears.NVFP4_BY_GROUP_SIZE)
     scales = reader.e4m3_scales(f"{prefix}weight_scale", (count, columns // size, rows))
     biases = reader.take(f"{prefix}bias", (count, rows))
     return Experts(
@@ -332,8 +303,9 @@ def _read_along_outputs(reader: Reader, projection: Projection) -> Experts:
     """MXFP4, MXFP8 and W4A8 experts have their groups along `out`, which no engine takes, so they are read decoded."""
     name, count, rows, columns = projection.name, projection.count, projection.rows, projection.columns
     scale = f"{name}_weight_scale"
-    is_fp4 = reader.peek(name).dtype == "U8"
-    scheme: Format = Mxfp8() if not is_fp4 else Mxfp4() if is_mxfp4(reader, scale) else Nvfp4(32)
+    scheme: Format = Mxfp8()
+    if reader.peek(name).dtype == "U8":
+        scheme = Mxfp4() if linears.is_mxfp4(reader, scale, f"{scale}_2") else Nvfp4(32)
     groups = reader.packed_length(name, rows, scheme.group_size)
     codes = reader.take(name, (count, columns, rows // scheme.codes_per_word), ("U8", "F8_E4M3"))
     global_scale = input_scale = None
@@ -359,9 +331,9 @@ def _read_fp8_experts(reader: Reader, projection: Projection) -> Experts:
     biases = dense.read_biases(reader, projection)
     if len(reader.peek(scale).shape) == 5:
         # The scales have the shape of the grid [out, in], and lie in the order of the grid [in, out].
-        across, down = grid_of(FP8_BY_BLOCK, rows, projection.columns)
+        across, down = linears.grid_of(FP8_BY_BLOCK, rows, projection.columns)
         grids = reader.take(scale, (count, across, 1, down, 1)).reshaped((count, down, across))
-        blocks = [with_scales(FP8_BY_BLOCK, values[expert].T, grids[expert].T) for expert in range(count)]
+        blocks = [linears.with_scales(FP8_BY_BLOCK, values[expert].T, grids[expert].T) for expert in range(count)]
         return Experts([replace(matrix, bias=biases[expert]) for expert, matrix in enumerate(blocks)])
     return Experts(
         [Matrix(Fp8(), values[expert].T, bias=biases[expert]) for expert in range(count)],
@@ -372,7 +344,7 @@ def _read_fp8_experts(reader: Reader, projection: Projection) -> Experts:
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
     name = projection.name
-    codes = reader.peek(projection.name)
+    codes = reader.peek(name)
     if codes.dtype not in ("U8", "F8_E4M3"):
         return dense.read_projection(reader, projection)
     if codes.dtype == "F8_E4M3":
@@ -390,43 +362,43 @@ def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix
 
 
 def _one_scalar_if_alike(model: Model, projection: Projection, part: str) -> Array | None:
-    scalars = [expert[0] for expert in expert_scalars(model, projection, part)]
-    first = scalars[0]
+    scalars = [getattr(model.matrices[name], part) for name in projection.expert_group.matrices(projection.roles[0])]
+    first: Array | None = scalars[0]
     if first is None or all(other is first or (model.has_data and other.read() == first.read()) for other in scalars):
         return first
     return stacked(scalars)
 
 
+def stacked_scales(experts: list[Matrix]) -> Array:
+    """Return the block scales of NVFP4 experts as [E, groups, out]."""
+    return stacked([expert.scales.T if expert.scales else None for expert in experts])
+
+
 def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors = {}
-    for projection in projections(model, expert_group):
-        experts = fused_experts(model, projection)
-        parts = present(
-            bias=stacked([expert.bias for expert in experts]),
-            weight_scale=_one_scalar_if_alike(model, projection, "global_scale"),
-            input_scale=_one_scalar_if_alike(model, projection, "input_scale"),
-        )
-        if isinstance(experts[0].format, Nvfp4):
-            parts["weight_scale_2"] = parts["weight_scale"]
-            parts["weight_scale"] = stacked([expert.scales and expert.scales.T for expert in experts])
+    for projection, experts in fused_experts(model, expert_group):
+        global_scale = _one_scalar_if_alike(model, projection, "global_scale")
+        is_nvfp4 = isinstance(experts[0].format, Nvfp4)
         tensors[projection.name] = stacked([expert.codes.T for expert in experts])
-        tensors |= prefixed(f"{projection.name}_", parts)
+        tensors |= prefixed(
+            f"{projection.name}_",
+            bias=stacked([expert.bias for expert in experts]),
+            weight_scale=stacked_scales(experts) if is_nvfp4 else global_scale,
+            input_scale=_one_scalar_if_alike(model, projection, "input_scale"),
+            weight_scale_2=global_scale if is_nvfp4 else None,
+        )
     return tensors
-
-
-def _per_expert_scales(tensors: dict[str, Array]) -> list[Finding]:
-    names = [name for name, array in tensors.items() if name.endswith("_proj_weight_scale_2") and array.shape]
-    return [finding("scale-per-expert", names)] if names else []
 
 
 def write(model: Model) -> Checkpoint:
     """Plan a checkpoint in ModelOpt's layout, with both of its configs."""
-    config, side_file = write_configs(model)
-    checkpoint = assemble(
-        model, config, write_matrix, _write_experts if model.architecture.family.stacks_experts else None
-    )
-    checkpoint.documents[SIDE_FILE] = side_file
-    checkpoint.findings += _per_expert_scales(checkpoint.tensors)
+    configs = _configs(model)
+    write_experts = _write_experts if model.architecture.family.stacks_experts else None
+    checkpoint = assemble(model, configs[CONFIG], write_matrix, write_experts)
+    checkpoint.documents[SIDE_FILE] = configs[SIDE_FILE]
+    names = [name for name, part in checkpoint.tensors.items() if name.endswith("_proj_weight_scale_2") and part.shape]
+    if names:
+        checkpoint.findings.append(finding("scale-per-expert", names))
     return checkpoint
 
 
@@ -435,7 +407,7 @@ def _write_unless_integer(name: str, matrix: Matrix) -> dict[str, Array] | None:
 
 
 def _relabel(model: Model, faults: Container[str]) -> dict[str, Document]:
-    return dict(zip((CONFIG, SIDE_FILE), write_configs(model), strict=True))
+    return _configs(model)
 
 
 DIALECT = Dialect("modelopt", read_matrix, _read_experts, declarations, matrix_shape, _write_unless_integer, _relabel)

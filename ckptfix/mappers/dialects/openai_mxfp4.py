@@ -2,14 +2,15 @@
 
 from ckptfix.formats.schemes import Mxfp4
 from ckptfix.mappers.dialects import dense
-from ckptfix.mappers.fused import Experts, Projection, fused_experts, projections, read_fused, stacked
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, read_fused, stacked
 from ckptfix.mappers.labels import Declaration, Label, Schema, any_value
+from ckptfix.mappers.linears import stored_scales
 from ckptfix.mappers.reader import Dialect, Reader
 from ckptfix.mappers.writing import assemble
 from ckptfix.models import known_families
 from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.model import Matrix, Model
-from ckptfix.storage.arrays import Array, relabelled
+from ckptfix.storage.arrays import Array
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import section
 
@@ -47,11 +48,10 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
 
 def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors = {}
-    for projection in projections(model, expert_group):
-        experts = fused_experts(model, projection)
+    for projection, experts in fused_experts(model, expert_group):
         blocks = (projection.rows, projection.columns // Mxfp4.group_size, _BLOCK_BYTES)
         tensors[f"{projection.name}_blocks"] = stacked([expert.codes.reshaped(blocks) for expert in experts])
-        tensors[f"{projection.name}_scales"] = stacked([e.scales and relabelled(e.scales, "U8") for e in experts])
+        tensors[f"{projection.name}_scales"] = stacked([stored_scales(expert) for expert in experts])
         tensors[f"{projection.name}_bias"] = stacked([expert.bias for expert in experts])
     return tensors
 

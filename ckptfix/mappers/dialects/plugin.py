@@ -7,9 +7,9 @@ import numpy as np
 
 from ckptfix.formats.schemes import Integer
 from ckptfix.mappers.dialects import compressed_tensors, modelopt
-from ckptfix.mappers.fused import Projection, expert_scalars, stacked
+from ckptfix.mappers.fused import Experts, Projection, read_fused, stacked
 from ckptfix.mappers.labels import Declaration, Label, kv_cache_format
-from ckptfix.mappers.reader import Reader, unsupported
+from ckptfix.mappers.reader import Dialect, Reader, unsupported
 from ckptfix.mappers.writing import ExpertWriter, assemble, quantized_modules
 from ckptfix.models import family_of
 from ckptfix.models.architecture import ExpertGroup, Slot
@@ -30,19 +30,10 @@ def stored_order(config: Document) -> GateUp:
     return order
 
 
-def read_matrix(reader: Reader, slot: Slot) -> Matrix:
+def _read_matrix(reader: Reader, slot: Slot) -> Matrix:
     """Read one of the linear layers beside the experts."""
     packed = f"{slot.name}.weight_packed" in reader
     return compressed_tensors.read_matrix(reader, slot) if packed else modelopt.read_matrix(reader, slot)
-
-
-def read_separate_experts(
-    reader: Reader, expert_group: ExpertGroup, read: Callable[[Reader, Slot], Matrix]
-) -> dict[str, Matrix] | None:
-    """Read experts that are stored one by one. Those that the config does not list are dense, and give None."""
-    if expert_group.name not in section(reader.quantization_config, "modules"):
-        return None
-    return {name: read(reader, reader.architecture.matrices[name]) for name in expert_group.matrices()}
 
 
 def _fixed_settings(config: Document) -> Document:
@@ -55,7 +46,7 @@ def _fixed_settings(config: Document) -> Document:
     return {**fixed, "swiglu": {"alpha": settings["swiglu_alpha"], "beta": 1.0, "limit": settings["swiglu_limit"]}}
 
 
-def declarations(checkpoint: Checkpoint) -> list[Declaration]:
+def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
     """Reduce the quantization config to a label for each module."""
     config = section(checkpoint.config, "quantization_config")
 
@@ -63,20 +54,39 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
         entry = section(config, "modules", slot.module)
         if not entry:
             return Label("dense")
-        return Label(
-            str(entry.get("format"))[:20], whole_number(entry.get("group_size")), bool(entry.get("input_scale"))
-        )
+        size = whole_number(entry.get("group_size"))
+        return Label(str(entry.get("format"))[:20], size, bool(entry.get("input_scale")))
 
     wrong = tuple(key for key, value in _fixed_settings(checkpoint.config).items() if config.get(key) != value)
     return [Declaration(CONFIG, label, "modules", kv_cache=kv_cache_format(config.get("kv_cache")), wrong_keys=wrong)]
 
 
+def dialect(
+    layout: str,
+    read_projection: Callable[[Reader, Projection], Experts],
+    read_expert: Callable[[Reader, Slot], Matrix] | None = None,
+) -> Dialect:
+    """Build a layout's dialect from its readers of stacked experts, and of experts that are stored one by one."""
+
+    def read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
+        config = reader.quantization_config
+        if reader.architecture.family.stacks_experts:
+            return read_fused(reader, expert_group, read_projection, stored_order(config))
+        if read_expert is None or expert_group.name not in section(config, "modules"):  # Unlisted experts are dense.
+            return None
+        return {name: read_expert(reader, reader.architecture.matrices[name]) for name in expert_group.matrices()}
+
+    return Dialect(layout, _read_matrix, read_experts, _declarations)
+
+
 def broadcast_scalars(model: Model, projection: Projection, part: str) -> Array | None:
     """Stack a scalar of each expert: [E, 2] for gate and up, and [E] for down."""
-    experts = expert_scalars(model, projection, part)
-    if experts[0][0] is None:
+    scalars = [getattr(model.matrices[name], part) for name in projection.expert_group.matrices(*projection.roles)]
+    if scalars[0] is None:
         return None
-    return stacked([stacked(scalars) if projection.gated else scalars[0] for scalars in experts])
+    if projection.gated:
+        scalars = [stacked(pair) for pair in zip(scalars[0::2], scalars[1::2], strict=True)]
+    return stacked(scalars)
 
 
 def _write_matrix(name: str, matrix: Matrix) -> dict[str, Array]:

@@ -8,17 +8,8 @@ import numpy as np
 from ckptfix.formats import layouts
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.mappers.dialects import plugin
-from ckptfix.mappers.fused import (
-    Experts,
-    Projection,
-    fused_experts,
-    prefixed,
-    present,
-    projections,
-    read_fused,
-    stacked,
-)
-from ckptfix.mappers.reader import Dialect, Reader
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, stacked
+from ckptfix.mappers.reader import Reader
 from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.model import Matrix, Model
 from ckptfix.storage.arrays import Array, Computed, Shape, elementwise, scalar
@@ -40,7 +31,7 @@ def _unswizzled(codes: Array, tiles: Array) -> Matrix:
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
-    prefix = f"{projection.expert_group.name}.{projection.parameter}_"
+    prefix = projection.vllm_prefix()
     count = projection.count
     codes, tiles = _take(reader, prefix, (count,), projection.rows, projection.columns)
     biases = reader.take(f"{prefix}bias", (count, projection.rows))
@@ -57,22 +48,18 @@ def _read_expert(reader: Reader, slot: Slot) -> Matrix:
     return replace(matrix, global_scale=global_scale, input_scale=reader.optional_scalars(f"{slot.name}.input_scale"))
 
 
-def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
-    if reader.architecture.family.stacks_experts:
-        return read_fused(reader, expert_group, _read_projection, plugin.stored_order(reader.quantization_config))
-    return plugin.read_separate_experts(reader, expert_group, _read_expert)
-
-
-def _swizzled(matrix: Matrix) -> Array | None:
-    scales = matrix.scales
-    return scales and Computed(scales.dtype, layouts.swizzled_shape(*scales.shape), layouts.swizzle, scales)
+def _swizzled(matrix: Matrix) -> Array:
+    assert matrix.scales is not None
+    return Computed(matrix.scales.dtype, layouts.swizzled_shape(*matrix.scales.shape), layouts.swizzle, matrix.scales)
 
 
 def _alphas(model: Model, expert_group: ExpertGroup, *roles: str) -> list[Array]:
     """The kernel quantizes a layer's activations by its largest input scale, and each expert's alpha undoes that."""
     inputs = [scale for name in expert_group.matrices(*roles) if (scale := model.matrices[name].input_scale)]
+    if not inputs:
+        return []
     largest = cache(lambda: np.float32(max(map(scalar, inputs))))
-    weights = [model.matrices[name].global_scale for name in expert_group.matrices(roles[0])] if inputs else []
+    weights = [model.matrices[name].global_scale for name in expert_group.matrices(roles[0])]
     return [elementwise(scale, "F32", lambda value: value * largest()) for scale in weights if scale]
 
 
@@ -82,23 +69,23 @@ def _write_separate_experts(model: Model, expert_group: ExpertGroup) -> dict[str
         alphas = _alphas(model, expert_group, role)
         for expert, name in enumerate(expert_group.matrices(role)):
             matrix = model.matrices[name]
-            parts = present(
+            tensors |= prefixed(
+                f"{name}.",
                 weight=matrix.codes,
                 weight_scale=_swizzled(matrix),
                 weight_scale_2=matrix.global_scale,
                 input_scale=matrix.input_scale,
                 alpha=alphas[expert] if alphas else None,
             )
-            tensors |= prefixed(f"{name}.", parts)
     return tensors
 
 
 def _write_stacked_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
-    for projection in projections(model, expert_group):
-        experts = fused_experts(model, projection, "up-first")
-        alphas = _alphas(model, expert_group, *(("gate_proj", "up_proj") if projection.gated else ("down_proj",)))
-        parts = present(
+    for projection, experts in fused_experts(model, expert_group, "up-first"):
+        alphas = _alphas(model, expert_group, *projection.roles)
+        tensors |= prefixed(
+            projection.vllm_prefix(),
             weight=stacked([expert.codes for expert in experts]),
             weight_scale=stacked([_swizzled(expert) for expert in experts]),
             weight_scale_2=plugin.broadcast_scalars(model, projection, "global_scale"),
@@ -106,7 +93,6 @@ def _write_stacked_experts(model: Model, expert_group: ExpertGroup) -> dict[str,
             alpha=stacked(alphas) if alphas else None,
             bias=stacked([expert.bias for expert in experts]),
         )
-        tensors |= prefixed(f"{expert_group.name}.{projection.parameter}_", parts)
     return tensors
 
 
@@ -116,4 +102,4 @@ def write(model: Model, ranks: int) -> Checkpoint:
     return plugin.write(model, "cutlass", "up-first", ranks, write_experts)
 
 
-DIALECT = Dialect("cutlass", plugin.read_matrix, _read_experts, plugin.declarations)
+DIALECT = plugin.dialect("cutlass", _read_projection, _read_expert)

@@ -6,17 +6,8 @@ from ckptfix.formats import layouts
 from ckptfix.formats.schemes import Integer, Nvfp4
 from ckptfix.mappers.dialects import plugin
 from ckptfix.mappers.dialects.humming import as_bytes, as_words
-from ckptfix.mappers.fused import (
-    Experts,
-    Projection,
-    fused_experts,
-    prefixed,
-    present,
-    projections,
-    read_fused,
-    stacked,
-)
-from ckptfix.mappers.reader import Dialect, Reader
+from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, stacked
+from ckptfix.mappers.reader import Reader
 from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.model import Matrix, Model
 from ckptfix.storage.arrays import Array, Computed, Shape, elementwise
@@ -34,7 +25,8 @@ def _take_tiles(reader: Reader, prefix: str, lead: Shape, rows: int, columns: in
 
 
 def _untiled(tiles: Array, scales: Array) -> Matrix:
-    (groups, rows), columns = scales.shape, 16 * tiles.shape[0]
+    groups, rows = scales.shape
+    columns = 16 * tiles.shape[0]
     codes = Computed("U8", (rows, columns // 2), layouts.from_marlin_tiles, tiles)
     plain_scales = Computed(scales.dtype, (rows, groups), layouts.from_marlin_scales, scales)
     if scales.dtype == "F8_E4M3":
@@ -50,7 +42,7 @@ def _take_global_scale(reader: Reader, prefix: str, scales: Array, *shapes: Shap
 
 
 def _read_projection(reader: Reader, projection: Projection) -> Experts:
-    prefix = f"{projection.expert_group.name}.{projection.parameter}_"
+    prefix = projection.vllm_prefix()
     count = projection.count
     rows = projection.rows
     tiles, scales = _take_tiles(reader, prefix, (count,), rows, projection.columns)
@@ -71,22 +63,18 @@ def _read_expert(reader: Reader, slot: Slot) -> Matrix:
     return replace(_untiled(tiles, scales), global_scale=global_scale, input_scale=input_scale)
 
 
-def _read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
-    if reader.architecture.family.stacks_experts:
-        return read_fused(reader, expert_group, _read_projection, plugin.stored_order(reader.quantization_config))
-    return plugin.read_separate_experts(reader, expert_group, _read_expert)
-
-
 def _tiled(matrix: Matrix) -> dict[str, Array]:
-    (rows, columns), scales, bias, scale = matrix.shape, matrix.scales, matrix.bias, matrix.global_scale
-    if scale is not None and scale.shape:  # Gate and up have the same one by now.
-        scale = scale[0]
-    return present(
-        weight=Computed("I32", (columns // 16, 2 * rows), layouts.to_marlin_tiles, as_bytes(matrix.codes)),
-        weight_scale=scales and Computed(scales.dtype, scales.shape[::-1], layouts.to_marlin_scales, scales),
-        weight_scale_2=scale and elementwise(scale, "F32", lambda value: value * layouts.MARLIN_GLOBAL_FACTOR),
-        bias=bias and Computed(bias.dtype, bias.shape, layouts.to_marlin_bias, bias),
-    )
+    rows, columns = matrix.shape
+    parts: dict[str, Array] = {}
+    parts["weight"] = Computed("I32", (columns // 16, 2 * rows), layouts.to_marlin_tiles, as_bytes(matrix.codes))
+    if scales := matrix.scales:
+        parts["weight_scale"] = Computed(scales.dtype, scales.shape[::-1], layouts.to_marlin_scales, scales)
+    if scale := matrix.global_scale:
+        scale = scale[0] if scale.shape else scale  # Gate and up have the same one by now.
+        parts["weight_scale_2"] = elementwise(scale, "F32", lambda value: value * layouts.MARLIN_GLOBAL_FACTOR)
+    if bias := matrix.bias:
+        parts["bias"] = Computed(bias.dtype, bias.shape, layouts.to_marlin_bias, bias)
+    return parts
 
 
 def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
@@ -94,13 +82,13 @@ def _write_experts(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
     if not model.architecture.family.stacks_experts:
         for name in expert_group.matrices():
             matrix = model.matrices[name]
-            tensors |= prefixed(f"{name}.", _tiled(matrix) | present(input_scale=matrix.input_scale))
+            tensors |= prefixed(f"{name}.", **_tiled(matrix), input_scale=matrix.input_scale)
         return tensors
-    for projection in projections(model, expert_group):
-        experts = [_tiled(expert) for expert in fused_experts(model, projection)]
-        parts = {suffix: stacked([expert[suffix] for expert in experts]) for suffix in experts[0]}
-        parts |= present(input_scale=plugin.broadcast_scalars(model, projection, "input_scale"))
-        tensors |= prefixed(f"{expert_group.name}.{projection.parameter}_", parts)
+    for projection, experts in fused_experts(model, expert_group):
+        tiled = [_tiled(expert) for expert in experts]
+        parts = {suffix: stacked([expert[suffix] for expert in tiled]) for suffix in tiled[0]}
+        input_scale = plugin.broadcast_scalars(model, projection, "input_scale")
+        tensors |= prefixed(projection.vllm_prefix(), **parts, input_scale=input_scale)
     return tensors
 
 
@@ -109,4 +97,4 @@ def write(model: Model, ranks: int) -> Checkpoint:
     return plugin.write(model, "marlin", "interleaved", ranks, _write_experts)
 
 
-DIALECT = Dialect("marlin", plugin.read_matrix, _read_experts, plugin.declarations)
+DIALECT = plugin.dialect("marlin", _read_projection, _read_expert)
