@@ -25,8 +25,8 @@ def choose_device(name: str | None) -> str:
     if name == "cpu":
         return name
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name in (None, "auto"):
+    if name is None or name == "auto":
         return "cuda" if count else "cpu"
-    if int(str(name).partition(":")[2] or 0) >= count:
+    if int(name.partition(":")[2] or 0) >= count:
         raise usage_error("--device", f"--device is {name}, and torch finds {count} GPUs.", "Pass --device cpu.")
-    return str(name)
+    return name

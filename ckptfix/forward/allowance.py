@@ -26,7 +26,8 @@ def _noise_levels(model: Model, reference: Model, kernels: Kernels | None) -> di
     for slot in reference.slots():
         if (ours := model.matrices.get(slot.name)) is not None:
             formats = [*ours.history, *reference.matrices[slot.name].history]
-            if kernels and (scheme := input_rounding(ours)) and kernels.quantizes_inputs(slot, scheme):
+            scheme = input_rounding(ours)
+            if kernels and scheme and kernels.quantizes_inputs(slot, scheme):
                 formats.append(scheme)
             levels[slot.name] = math.sqrt(sum(NOISE[name] ** 2 for name in formats))
     return levels

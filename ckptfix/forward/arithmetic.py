@@ -1,5 +1,6 @@
 """The roundings of a server's kernels, imitated in float32, and the range of each projection's inputs."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -73,7 +74,9 @@ def input_rounding(matrix: Matrix) -> str | None:
     """Return `fp8` or `nvfp4`, whichever stands for the rounding that some kernel would give this matrix's inputs."""
     if isinstance(matrix.format, Fp8) and matrix.format.scaling == "block":  # Kernels do so whatever the label says.
         return "fp8"
-    return matrix.activations and ("nvfp4" if matrix.activations.endswith("4") else "fp8")
+    if not matrix.activations:
+        return None
+    return "nvfp4" if matrix.activations.endswith("4") else "fp8"
 
 
 @dataclass
@@ -92,12 +95,13 @@ class Range:
     lost_energy: float = 0.0
     """By clipping and rounding together."""
 
-    def of(self, name: str, allowed: float, inputs: torch.Tensor) -> "Range":
-        """Measure these values against the scale `name`, which leaves room for values up to `allowed`."""
-        parts = (inputs, (inputs.abs() - allowed).clamp_min(0), quantized(inputs, self.format, allowed) - inputs)
-        sums = [part.double().square().sum() for part in parts]
-        largest, *energies = torch.stack([inputs.abs().amax().double(), *sums]).tolist()
-        return Range(self.slot, self.format, self.is_cache, [name], largest, allowed, *energies)
+    @property
+    def clipping_error(self) -> float:
+        return math.sqrt(self.clipped_energy / self.energy) if self.energy else 0.0
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self.lost_energy / self.energy) if self.energy else 0.0
 
     def add(self, other: "Range") -> None:
         """Count the other's values too."""
@@ -109,6 +113,11 @@ class Range:
         self.energy += other.energy
         self.clipped_energy += other.clipped_energy
         self.lost_energy += other.lost_energy
+
+
+def _by_row(by_variant: Sequence[float], owners: torch.Tensor) -> torch.Tensor:
+    """A column that gives each row its variant's value."""
+    return torch.tensor(by_variant, device=owners.device)[owners, None]
 
 
 class Arithmetic:
@@ -137,9 +146,7 @@ class Arithmetic:
 
     def rows_with(self, setting: str, owners: torch.Tensor) -> torch.Tensor:
         """A column that is true for the rows whose variant has this setting on."""
-        return torch.tensor([getattr(variant, setting) for variant in self.variants], device=owners.device)[
-            owners, None
-        ]
+        return _by_row([getattr(variant, setting) for variant in self.variants], owners)
 
     def stored(self, values: torch.Tensor, owners: torch.Tensor | None = None) -> torch.Tensor:
         """As a kernel writes its result. Without `owners`, the variants have equal shares of any shape."""
@@ -153,14 +160,18 @@ class Arithmetic:
         self, rows: torch.Tensor, owners: torch.Tensor, chosen: list[bool], scheme: str, largest: float | None = None
     ) -> torch.Tensor:
         """The rows, those of the chosen variants rounded to `scheme`."""
-        if not any(chosen):
-            return rows
-        is_chosen = torch.tensor(chosen, device=rows.device)[owners, None]
-        return torch.where(is_chosen, quantized(rows, scheme, largest), rows)
+        return torch.where(_by_row(chosen, owners), quantized(rows, scheme, largest), rows) if any(chosen) else rows
 
-    def _measure(self, empty: Range, name: str, allowed: float, values: torch.Tensor) -> None:
-        if self.ranges is not None and len(values):
-            self._count(empty.of(name, allowed, values))
+    def _measure(
+        self, slot: Slot, scheme: str, scale: str, allowed: float, values: torch.Tensor, is_cache: bool = False
+    ) -> None:
+        """Count these values against the named scale, which leaves room for values up to `allowed`."""
+        if self.ranges is None or not len(values):
+            return
+        parts = (values, (values.abs() - allowed).clamp_min(0), quantized(values, scheme, allowed) - values)
+        sums = [part.double().square().sum() for part in parts]
+        largest, *energies = torch.stack([values.abs().amax().double(), *sums]).tolist()
+        self._count(Range(slot, scheme, is_cache, [scale], largest, allowed, *energies))
 
     def _with_noise(self, slot: Slot, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         levels = [variant.noise.get(slot.name, 0.0) if variant.noise else 0.0 for variant in self.variants]
@@ -169,7 +180,7 @@ class Arithmetic:
         seeded = torch.Generator().manual_seed(zlib.crc32(slot.name.encode()))
         noise = torch.randn(rows.shape, generator=seeded).to(rows.device)
         sizes = rows.square().mean(-1, keepdim=True).sqrt()
-        return rows + noise * sizes * torch.tensor(levels, device=rows.device)[owners, None]
+        return rows + noise * sizes * _by_row(levels, owners)
 
     def entering(self, slot: Slot, matrix: Matrix, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         """The inputs as the projection's kernel sees them."""
@@ -187,7 +198,7 @@ class Arithmetic:
         # The check of the values reports the scales that are not usable.
         if matrix.input_scale and is_usable_scale(allowed := matrix.largest_input()):
             if self.ranges is not None:
-                self._measure(Range(slot, scheme), matrix.input_scale.origin, allowed, rows[owners == 0])
+                self._measure(slot, scheme, matrix.input_scale.origin, allowed, rows[owners == 0])
             served = [bool(v.kernels and v.kernels.quantizes_inputs(slot, scheme)) for v in self.variants]
             rows = self._rounded(rows, owners, served, scheme, allowed)
         # With a scale that fits, not the stored one: the harm of a wrong scale is no noise to be allowed for.
@@ -212,5 +223,5 @@ class Arithmetic:
             return values
         rows = values.reshape(-1, values.shape[-1])
         owners = self.even_owners(rows)
-        self._measure(Range(slot, "fp8", is_cache=True), name, allowed, rows[owners == 0])
+        self._measure(slot, "fp8", name, allowed, rows[owners == 0], is_cache=True)
         return self._rounded(rows, owners, self._with_served_cache(), "fp8", allowed).view(values.shape)

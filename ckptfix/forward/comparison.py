@@ -7,8 +7,6 @@ control runs too: the checkpoint's own weights, unpadded, under the reference's 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -36,7 +34,8 @@ class _Allowance(NamedTuple):
 
 
 # A sharp softmax magnifies the error of its weights, most where a head attends to nothing and adds little.
-_ATTENTION, _OTHER_PARTS = _Allowance(2.0, 0.7, 0.2), _Allowance(1.3, 0.5, 0.02)
+_ATTENTION = _Allowance(2.0, 0.7, 0.2)
+_OTHER_PARTS = _Allowance(1.3, 0.5, 0.02)
 _LEAST_LIMIT = 0.02
 _SETTINGS_LIMIT = 0.002
 _ROUTING_LIMIT = 0.75
@@ -45,7 +44,8 @@ _DRIFT_COSINE = 0.8
 # Neighbouring tokens err together, so the standard error is that of the means of runs this long.
 _RUN = 16
 _TINY = 1e-30
-_HEAD, _REFERENCE = "lm_head", "The reference's"
+_HEAD = "lm_head"
+_REFERENCE = "The reference's"
 
 # The checkpoint's copies of the tokens. Where the deployment rounds nothing, the last two are one.
 _OWN = 0
@@ -82,11 +82,11 @@ def _allowance(kind: str) -> _Allowance:
     return _ATTENTION if kind == "attention" else _OTHER_PARTS
 
 
-def _noise_limit(kind: str, *sides: Iterable[tuple[str, Matrix]]) -> float:
+def _noise_limit(kind: str, *sides: dict[str, Matrix]) -> float:
     variance = 0.0
     for side in sides:
         by_role: dict[str, float] = {}
-        for name, matrix in side:
+        for name, matrix in side.items():
             role = name.rpartition(".")[2]
             own = sum(NOISE[step] ** 2 for step in matrix.history)
             by_role[role] = max(by_role.get(role, 0.0), own)
@@ -116,24 +116,6 @@ def _standard_error(values: torch.Tensor) -> float:
     return float(means.std() / math.sqrt(len(means)))
 
 
-class _Figures:
-    """One number for each token under each name, gathered over the batches."""
-
-    def __init__(self, tokens: int) -> None:
-        self._columns: dict[str, TokenFigures] = defaultdict(lambda: TokenFigures(tokens))
-
-    def add(self, **figures: torch.Tensor | None) -> None:
-        for name, values in figures.items():
-            if values is not None:
-                self._columns[name].add(values)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._columns
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._columns[name].values
-
-
 class _SideBySide:
     def __init__(self, model: Model, reference: Model, prompts: Prompts, setting: Setting) -> None:
         device = setting.device
@@ -146,9 +128,19 @@ class _SideBySide:
         self.theirs = Runner(reference, prompts, device, team)
         is_plain = original is model and model.architecture.settings == settings
         self.control = None if is_plain else Runner(original, prompts, device, team, settings=settings)
-        self.prompts, self.progress = prompts, setting.progress
-        self.losses, self.reference_losses = Losses(prompts), Losses(prompts)
-        self.figures: dict[str, _Figures] = defaultdict(lambda: _Figures(sum(prompts.lengths)))
+        self.prompts = prompts
+        self.progress = setting.progress
+        self.outcome = Outcome(Losses(prompts))
+        self.reference_losses = self.outcome.reference_losses = Losses(prompts)
+        self.embedding_name = f"{model.architecture.embedding}.weight"
+        self.figures: dict[str, dict[str, TokenFigures]] = {}
+
+    def _record(self, part: str, **figures: torch.Tensor | None) -> None:
+        """Gather each figure of this part over the batches, one number for each token."""
+        columns = self.figures.setdefault(part, defaultdict(lambda: TokenFigures(sum(self.prompts.lengths))))
+        for name, values in figures.items():
+            if values is not None:
+                columns[name].add(values)
 
     def _inputs(self, own: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         copies = len(self.ours.arithmetic.variants) - 1
@@ -161,7 +153,8 @@ class _SideBySide:
         wanted = require_finite(name, theirs.values, _REFERENCE)[0]
         own = own + require_finite(name, ours.values)[_OWN]
         after = given + wanted
-        self.figures[name].add(
+        self._record(
+            name,
             added=_errors(ours.values[_WEIGHTS_ONLY], wanted, _allowance(kind).negligible * _lengths(given[0])),
             harm=_lengths(ours.values[_SERVED] - _widened(wanted, self.ours.width)) / (_lengths(after[0]) + _TINY),
             settings=_settings_errors(ours, self.control.update(index, given)) if self.control else None,
@@ -176,9 +169,10 @@ class _SideBySide:
         wanted = theirs.log_softmax(-1)
         centred = _centred(theirs)
         ours_centred = _centred(ours)
-        self.losses.add(ours[_OWN])
+        self.outcome.losses.add(ours[_OWN])
         self.reference_losses.add(theirs)
-        self.figures[_HEAD].add(
+        self._record(
+            _HEAD,
             added=_errors(ours_centred[_WEIGHTS_ONLY], centred),
             harm=_errors(ours_centred[_SERVED], centred),
             settings=None if control is None else _errors(ours[_WEIGHTS_ONLY], control[0]),
@@ -191,62 +185,67 @@ class _SideBySide:
     def _run_batch(self, batch: Prompts) -> None:
         for runner in filter(None, (self.ours, self.theirs, self.control)):
             runner.prompts = batch
-        name = f"{self.ours.model.architecture.embedding}.weight"
+        name = self.embedding_name
         given = require_finite(name, self.theirs.embed(), _REFERENCE)
         own = require_finite(name, self.ours.embed()[:1])
-        self.figures[name].add(drift=_errors(own[0], given[0]))
+        self._record(name, drift=_errors(own[0], given[0]))
         for index in range(len(self.ours.sublayers)):
             own, given = self._step(index, own, given)
             self.progress.advance(self.ours.stored_bytes(index) + self.theirs.stored_bytes(index))
         sides = [self.theirs.logits(given), self.ours.logits(self._inputs(own, given))]
-        for logits in zip(*sides, *([self.control.logits(given)] if self.control else []), strict=True):
+        if self.control:
+            sides.append(self.control.logits(given))
+        for logits in zip(*sides, strict=True):
             self._head(*logits)
 
-    def _judge_sublayer(self, outcome: Outcome, name: str, kind: str, limit: float) -> None:
-        figures = self.figures[name]
-        layer = LayerBehaviour(
-            name,
-            kind,
-            added_error=float(figures["added"].median()),
-            limit=limit,
-            settings_error=_root_mean_square(figures["settings"]) if "settings" in figures else None,
-            routing_agreement=float(figures["routing"].mean()) if "routing" in figures else None,
-            drift=float(figures["drift"].median()),
-            ok=True,
-        )
+    def _judge_sublayer(self, name: str, kind: str, limit: float) -> None:
+        figures = {figure: column.values for figure, column in self.figures[name].items()}
+        added = float(figures["added"].median())
+        settings = _root_mean_square(figures["settings"]) if "settings" in figures else None
+        routing = float(figures["routing"].mean()) if "routing" in figures else None
+        drift = float(figures["drift"].median())
         # Padding the hidden size lowers the epsilon, which Mamba's own norm shares. That is counted as rounding.
         slack = math.sqrt(self.ours.width / self.theirs.width) - 1 if kind == "mamba" else 0.0
-        if faults := _faults(layer, _SETTINGS_LIMIT + slack):
-            outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}: {'; '.join(faults)}.")
-        outcome.layers.append(replace(layer, ok=not faults))
+        faults = []
+        if settings is not None and settings > _SETTINGS_LIMIT + slack:
+            faults.append(
+                f"its output is off by {settings:.1%} from that of its own weights, unpadded and under "
+                "the reference's settings"
+            )
+        if added > limit:
+            faults.append(f"it adds an error of {added:.0%}, and its formats explain {limit:.0%}")
+        if routing is not None and routing < _ROUTING_LIMIT:
+            faults.append(f"it chooses only {routing:.0%} of the reference's experts")
+        if faults:
+            self.outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}: {'; '.join(faults)}.")
+        self.outcome.layers.append(LayerBehaviour(name, kind, added, limit, settings, routing, drift, ok=not faults))
 
-    def _judge_sublayers(self, outcome: Outcome) -> None:
-        name = f"{self.ours.model.architecture.embedding}.weight"
+    def _judge_sublayers(self) -> None:
+        name = self.embedding_name
         # No later part would show it, as each is given the reference's states.
-        limit = _noise_limit("embedding", [(name, self.ours.embedding)], [(name, self.theirs.embedding)])
-        if name in self.figures and (error := float(self.figures[name]["drift"].median())) > limit:
-            outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}, by {error:.0%}.")
+        limit = _noise_limit("embedding", {name: self.ours.embedding}, {name: self.theirs.embedding})
+        error = float(self.figures[name]["drift"].values.median()) if name in self.figures else 0.0
+        if error > limit:
+            self.outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}, by {error:.0%}.")
         for index, sublayer in enumerate(self.ours.sublayers):
             if sublayer.name in self.figures:
-                limit = _noise_limit(
-                    sublayer.kind, self.ours.matrices(index).items(), self.theirs.matrices(index).items()
-                )
-                self._judge_sublayer(outcome, sublayer.name, sublayer.kind, limit)
+                limit = _noise_limit(sublayer.kind, self.ours.matrices(index), self.theirs.matrices(index))
+                self._judge_sublayer(sublayer.name, sublayer.kind, limit)
         if _HEAD in self.figures:
             # Centring takes away what all logits share, but none of their noise.
-            limit = max(_noise_limit("head", [(_HEAD, self.ours.head)], [(_HEAD, self.theirs.head)]), 0.05)
-            self._judge_sublayer(outcome, _HEAD, "head", limit)
+            limit = max(_noise_limit("head", {_HEAD: self.ours.head}, {_HEAD: self.theirs.head}), 0.05)
+            self._judge_sublayer(_HEAD, "head", limit)
 
     def _ranking(self, layers: list[LayerBehaviour]) -> list[ModuleError]:
         """Independent errors add in their squares, so that is what each part's share is of."""
-        errors = {layer: _root_mean_square(self.figures[layer.name]["harm"]) for layer in layers}
+        errors = {layer: _root_mean_square(self.figures[layer.name]["harm"].values) for layer in layers}
         total = sum(error**2 for error in errors.values()) or 1.0
         ranked = sorted(errors.items(), key=lambda item: -item[1])
         return [ModuleError(layer.name, layer.kind, error, error**2 / total) for layer, error in ranked]
 
     def _logit_agreement(self) -> LogitAgreement:
         counted = torch.tensor(self.prompts.counted())
-        kl, cosine, same = (self.figures[_HEAD][name][counted].double() for name in ("kl", "cosine", "same"))
+        kl, cosine, same = (self.figures[_HEAD][name].values[counted].double() for name in ("kl", "cosine", "same"))
         return LogitAgreement(
             kl=float(kl.mean()),
             cosine=float(cosine.median()),
@@ -257,7 +256,7 @@ class _SideBySide:
         )
 
     def run(self) -> Outcome:
-        outcome = Outcome(self.losses, self.reference_losses)
+        outcome = self.outcome
         batches = list(self.prompts.batches(BATCH_TOKENS))
         total = (self.ours.total_bytes() + self.theirs.total_bytes()) * len(batches)
         self.progress.start("Running the forward pass", total)
@@ -265,31 +264,18 @@ class _SideBySide:
             for batch in batches:
                 self._run_batch(batch)
         except NotFinite as error:
-            self._judge_sublayers(outcome)
+            self._judge_sublayers()
             outcome.fail("forward-not-finite", error.name, str(error))
             return outcome
-        self._judge_sublayers(outcome)
+        self._judge_sublayers()
         outcome.ranges = self.ours.ranges()
         outcome.ranking = self._ranking(outcome.layers)
         outcome.logits = self._logit_agreement()
-        if (cosine := outcome.logits.cosine) < _DRIFT_COSINE and outcome.first_wrong is None:
+        cosine = outcome.logits.cosine
+        if cosine < _DRIFT_COSINE and outcome.first_wrong is None:
             detail = f"No layer is wrong by itself, but the logits' cosine to the reference's is {cosine:.2f}."
             outcome.findings.append(finding("forward-drifts", _HEAD, detail))
         return outcome
-
-
-def _faults(layer: LayerBehaviour, settings_limit: float) -> list[str]:
-    faults = []
-    if layer.settings_error is not None and layer.settings_error > settings_limit:
-        faults.append(
-            f"its output is off by {layer.settings_error:.1%} from that of its own weights, unpadded and under "
-            "the reference's settings"
-        )
-    if layer.added_error > layer.limit:
-        faults.append(f"it adds an error of {layer.added_error:.0%}, and its formats explain {layer.limit:.0%}")
-    if layer.routing_agreement is not None and layer.routing_agreement < _ROUTING_LIMIT:
-        faults.append(f"it chooses only {layer.routing_agreement:.0%} of the reference's experts")
-    return faults
 
 
 def compare(model: Model, reference: Model, prompts: Prompts, setting: Setting) -> Outcome:

@@ -64,10 +64,12 @@ class Judge:
 
     def _layout_fault(self, prompts: Prompts, perplexity: float) -> Finding | None:
         """The one that restores the model best."""
-        best, lowest = None, perplexity
+        best = None
+        lowest = perplexity
         for rereading in rereadings(self.reading):
             losses = self._run(rereading.model, prompts, f"Trying {' '.join(as_flags(rereading.options))}")
-            if self._restores(perplexity, losses) and (found := losses.perplexity() or lowest) < lowest:
+            found = losses.perplexity() or lowest
+            if found < lowest and self._restores(perplexity, losses):
                 best, lowest = rereading, found
                 if lowest <= min(SUSPICIOUS_PERPLEXITY, perplexity / RESTORATION):
                     break
@@ -100,7 +102,7 @@ class Judge:
 def against_reference(outcome: Outcome) -> list[Finding]:
     """Judge the perplexity by the reference's. A model that is no worse does not fail, however high its own is."""
     ours = outcome.losses.perplexity()
-    theirs = outcome.reference_losses and outcome.reference_losses.perplexity()
+    theirs = outcome.reference_losses.perplexity() if outcome.reference_losses else None
     if not (ours and theirs) or ours <= NOTABLY_OVER_REFERENCE * theirs:
         return []
     detail = f"The perplexity is {ours:.3g}, and the reference's is {theirs:.3g}."

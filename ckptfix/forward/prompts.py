@@ -55,7 +55,8 @@ class Encoder:
         except Exception as error:  # A template may raise anything.
             raise TemplateError(f"the chat template fails with {type(error).__name__}: {str(error)[:100]}") from error
         answer = messages[-1]["content"].strip()
-        if not answer or (start := rendered.rfind(answer)) < 0:
+        start = rendered.rfind(answer)
+        if not answer or start < 0:
             raise TemplateError("the chat template leaves out the last message")
         encoding = self.tokenizer.encode(rendered.encode(errors="replace").decode(), add_special_tokens=False)
         first = sum(end <= start for _, end in encoding.offsets)
@@ -74,9 +75,8 @@ def _template(source: Source) -> str | None:
         return text_of(source, _TEMPLATE)
     template = _settings(source).get("chat_template")
     if isinstance(template, list):
-        template = next(
-            (entry.get("template") for entry in map(section, template) if entry.get("name") == "default"), None
-        )
+        defaults = (entry for entry in map(section, template) if entry.get("name") == "default")
+        template = next(defaults, {}).get("template")
     return template if isinstance(template, str) else None
 
 
@@ -137,11 +137,8 @@ class Prompts:
 
     def targets(self) -> list[int]:
         """For each position, the token that it should predict, or -1 where none is scored."""
-        return [
-            token if start <= place else -1
-            for prompt, start in self._with_starts()
-            for place, token in enumerate((*prompt[1:], -1), 1)
-        ]
+        following = [token for prompt in self.ids for token in (*prompt[1:], -1)]
+        return [token if counts else -1 for token, counts in zip(following, self.counted(), strict=True)]
 
     def batches(self, most_tokens: int) -> Iterator["Prompts"]:
         """Whole prompts in their order, so many at a time that memory stays bounded."""
@@ -219,7 +216,8 @@ def _from_file(entries: list[Any], encoder: Encoder | None, vocabulary: int, mos
             if not 2 <= len(ids) <= MOST_IN_A_PROMPT:
                 raise _wrong_file(f"Prompt {number} has {len(ids)} tokens; it must have 2 to {MOST_IN_A_PROMPT}.")
             prompts.append((ids, start))
-    if not 0 < (total := sum(len(ids) for ids, _ in prompts)) <= most_tokens:
+    total = sum(len(ids) for ids, _ in prompts)
+    if not 0 < total <= most_tokens:
         raise _wrong_file(f"The prompts have {total:,} tokens to predict from; 2 to {most_tokens:,} are taken.")
     return Prompts((), "file", is_chat=any(map(_is_chat, entries))).holding(prompts)
 
@@ -227,9 +225,8 @@ def _from_file(entries: list[Any], encoder: Encoder | None, vocabulary: int, mos
 def _as_chats(encoder: Encoder) -> list[_Prompt]:
     prompts = []
     for question, answer, length in EXCHANGES:
-        ids, start, end = encoder.chat(
-            [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-        )
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        ids, start, end = encoder.chat(messages)
         if start > MOST_IN_A_PROMPT - length:
             raise TemplateError(f"the chat template puts {start:,} tokens before the answer")
         prompts.append((tuple(ids[: min(end, start + length)]), max(start, 1)))

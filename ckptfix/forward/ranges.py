@@ -1,6 +1,5 @@
 """Judge the inputs, keys and values that a forward pass measured against the checkpoint's scales for them."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 
 from ckptfix.codes import Severity
@@ -21,9 +20,8 @@ _DEQUANTIZE = by_converting("Calibrate the model again, or serve its weights unq
 
 def summarized(item: Range) -> InputRange:
     """Turn a measured range into its entry in the report."""
-    errors = (math.sqrt(part / item.energy) if item.energy else 0.0 for part in (item.clipped_energy, item.lost_energy))
     name = item.slot.name if item.slot.expert is None else f"{item.slot.module}.*.{item.slot.role}"
-    return InputRange(name, item.largest, item.allowed, *errors)
+    return InputRange(name, item.largest, item.allowed, item.clipping_error, item.error)
 
 
 def most_clipped_first(ranges: Iterable[Range]) -> tuple[InputRange, ...]:
@@ -33,18 +31,18 @@ def most_clipped_first(ranges: Iterable[Range]) -> tuple[InputRange, ...]:
 
 def is_clipped(item: Range) -> bool:
     """Whether clipping makes these values notably wrong."""
-    return summarized(item).clipping_error > _NOTABLE_ERROR
+    return item.clipping_error > _NOTABLE_ERROR
 
 
 def _vanishes(item: Range) -> bool:
-    return summarized(item).error > _GROSS_ERROR and not is_clipped(item)
+    return item.error > _GROSS_ERROR and not is_clipped(item)
 
 
 def check_input_ranges(
     ranges: Iterable[Range], is_fatal: Callable[[Range], bool], has_nvfp4: bool
 ) -> Iterator[Finding]:
     """Report input scales that do not fit. `is_fatal` says whether a gross error would reach the served model."""
-    worst_first = sorted(ranges, key=lambda item: -summarized(item).error)
+    worst_first = sorted(ranges, key=lambda item: -item.error)
     for code, applies in (("activations-clipped", is_clipped), ("activations-vanish", _vanishes)):
         if found := list(filter(applies, worst_first)):
             worst = summarized(found[0])
@@ -52,18 +50,16 @@ def check_input_ranges(
                 f"The inputs of {worst.name} reach {worst.largest:.3g}, and its input scale is for values up to "
                 f"{worst.allowed:.3g}, which makes them wrong by {worst.error:.0%}."
             )
-            fatal = any(summarized(item).error > _GROSS_ERROR and is_fatal(item) for item in found)
+            is_error = any(item.error > _GROSS_ERROR and is_fatal(item) for item in found)
             names = [name for item in found for name in item.scales]
-            is_mixed = has_nvfp4 and any(item.format == "fp8" for item in found)
-            yield finding(
-                code, names, detail, severity="error" if fatal else None, fix=_DEQUANTIZE if is_mixed else None
-            )
+            fix = _DEQUANTIZE if has_nvfp4 and any(item.format == "fp8" for item in found) else None
+            yield finding(code, names, detail, severity="error" if is_error else None, fix=fix)
 
 
 def check_cache_ranges(ranges: Iterable[Range]) -> Iterator[Finding]:
     """Report KV scales that do not fit the real keys and values."""
-    worst_first = sorted(ranges, key=lambda item: -summarized(item).error)
-    if found := [item for item in worst_first if summarized(item).error > _NOTABLE_CACHE_ERROR]:
+    worst_first = sorted(ranges, key=lambda item: -item.error)
+    if found := [item for item in worst_first if item.error > _NOTABLE_CACHE_ERROR]:
         worst = summarized(found[0])
         detail = (
             f"The outputs of {worst.name} reach {worst.largest:.3g}, and their scale in the FP8 KV cache is for values "

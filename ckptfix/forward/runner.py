@@ -212,7 +212,8 @@ class Runner:
 
     def _fill(self, mixer: Any, prefix: str) -> None:
         """Give an empty mixer all its weights but the routed experts'."""
-        model, slots = self.model, self.model.architecture.matrices
+        model = self.model
+        slots = model.architecture.matrices
         names = [name for name in self._names[prefix] if name in slots and slots[name].expert is None]
         with closing(self.team.stream(lambda name: fetch(model.matrices[name], self.device), names)) as decoded:
             for name, weights in zip(names, decoded, strict=True):

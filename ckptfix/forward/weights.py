@@ -55,9 +55,9 @@ def decode_on_device(packed: Packed, device: torch.device) -> torch.Tensor:
     if not isinstance(scheme, Integer):
         return definitions.fp4(codes, scales)
     zeros = torch.full_like(scales, scheme.midpoint) if packed.zeros is None else _sent(packed.zeros, device).float()
-    order = (
-        np.arange(packed.shape[1]) // scheme.group_size if packed.group_of_column is None else packed.group_of_column
-    )
+    order = packed.group_of_column
+    if order is None:
+        order = np.arange(packed.shape[1]) // scheme.group_size
     return definitions.integer(codes, scheme.bits, scales, zeros, _sent(order, device).long())
 
 
