@@ -18,28 +18,29 @@ _MINUS_INFINITY = -9999.0
 _COMPLETIONS = "/v1/completions"
 _TOKEN_ID = "token_id:"
 _GENERATE = "/generate"
+_MODELS = "/v1/models"
+_SECONDS_BETWEEN_TRIES = 1.0
 
 
-def top_of(entries: dict[int, Any]) -> Top:
+def _top_of(entries: dict[int, Any]) -> Top:
     """Keep the likeliest tokens: a server may add the prompt's own, wherever that ranks. Raises ReplyNotFinite."""
     if not all(value is None or type(value) in (float, int) for value in entries.values()):
         raise TypeError("a log-probability is not a number")
-    if any(value is None or math.isnan(value) or value == math.inf for value in entries.values()):
-        raise ReplyNotFinite
-    if max(entries.values()) <= _MINUS_INFINITY:
+    has_nan = any(value is None or math.isnan(value) or value == math.inf for value in entries.values())
+    if has_nan or max(entries.values()) <= _MINUS_INFINITY:
         raise ReplyNotFinite
     ranked = sorted(entries, key=entries.__getitem__, reverse=True)[:TOP]
     return {token: min(max(float(entries[token]), _MINUS_INFINITY), -_MINUS_INFINITY) for token in ranked}
 
 
-def require_full(tops: list[Top]) -> None:
+def _require_full(tops: list[Top]) -> None:
     """With one token for each position, the distances would be too small to mean anything."""
     if min(map(len, tops)) < TOP:
         raise ValueError(f"fewer than the {TOP} asked for")
 
 
 @contextmanager
-def reading_reply(connection: Connection, path: str, wanted: str) -> Iterator[None]:
+def _reading_reply(connection: Connection, path: str, wanted: str) -> Iterator[None]:
     """Turn whatever goes wrong in taking a reply apart into a finding."""
     try:
         yield
@@ -94,26 +95,26 @@ class VllmClient(Client):
 
     def read(self, prompt: list[int]) -> list[Top]:
         reply = self._complete(prompt, max_tokens=1, prompt_logprobs=TOP)
-        with reading_reply(self.connection, _COMPLETIONS, "prompt_logprobs for each token of the prompt"):
+        with _reading_reply(self.connection, _COMPLETIONS, "prompt_logprobs for each token of the prompt"):
             positions = reply["choices"][0].get("prompt_logprobs") or []
             if len(positions) != len(prompt):
                 raise ValueError(f"{len(positions)} positions for {len(prompt)} tokens")
             entries = [{int(token): entry["logprob"] for token, entry in at.items()} for at in positions[1:]]
-            tops = list(map(top_of, entries))
+            tops = list(map(_top_of, entries))
             if any(token not in at for token, at in zip(prompt[1:], entries, strict=True)):
                 raise ValueError("they are for other tokens than those sent")
-            require_full(tops)
+            _require_full(tops)
             return tops
 
     def generate(self, prompt: list[int], count: int) -> tuple[list[int], list[Top]]:
         reply = self._complete(prompt, max_tokens=count, logprobs=TOP, ignore_eos=True, return_tokens_as_token_ids=True)
-        with reading_reply(self.connection, _COMPLETIONS, "log-probabilities by token id for the generated tokens"):
+        with _reading_reply(self.connection, _COMPLETIONS, "log-probabilities by token id for the generated tokens"):
             found = reply["choices"][0]["logprobs"]
             if not all(token.startswith(_TOKEN_ID) for token in found["tokens"]):
                 raise ValueError("the tokens are text")
             tokens = [int(token.removeprefix(_TOKEN_ID)) for token in found["tokens"]]
             tops = [
-                top_of({int(token.removeprefix(_TOKEN_ID)): value for token, value in at.items()})
+                _top_of({int(token.removeprefix(_TOKEN_ID)): value for token, value in at.items()})
                 for at in found["top_logprobs"]
             ]
             if not len(tokens) == len(tops) == count:
@@ -127,8 +128,8 @@ def _tokens(entries: list[Any]) -> list[int]:
 
 
 def _tops(positions: list[Any]) -> list[Top]:
-    tops = [top_of({int(entry[1]): entry[0] for entry in at}) for at in positions]
-    require_full(tops)
+    tops = [_top_of({int(entry[1]): entry[0] for entry in at}) for at in positions]
+    _require_full(tops)
     return tops
 
 
@@ -154,7 +155,7 @@ class SglangClient(Client):
 
     def read(self, prompt: list[int]) -> list[Top]:
         reply = self._ask(prompt, 1, logprob_start_len=0)
-        with reading_reply(self.connection, _GENERATE, "log-probabilities for each token of the prompt"):
+        with _reading_reply(self.connection, _GENERATE, "log-probabilities for each token of the prompt"):
             tokens = _tokens(reply["meta_info"]["input_token_logprobs"])
             positions = reply["meta_info"]["input_top_logprobs"]
             if len(positions) != len(prompt):
@@ -166,7 +167,7 @@ class SglangClient(Client):
 
     def generate(self, prompt: list[int], count: int) -> tuple[list[int], list[Top]]:
         reply = self._ask(prompt, count)
-        with reading_reply(self.connection, _GENERATE, "log-probabilities for the generated tokens"):
+        with _reading_reply(self.connection, _GENERATE, "log-probabilities for the generated tokens"):
             tokens = _tokens(reply["meta_info"]["output_token_logprobs"])
             tops = _tops(reply["meta_info"]["output_top_logprobs"])
             if not len(tokens) == len(tops) == count:
@@ -174,15 +175,10 @@ class SglangClient(Client):
             return tokens, tops
 
 
-_CLIENTS: dict[str, type[Client]] = {client.engine: client for client in (VllmClient, SglangClient)}
-_MODELS = "/v1/models"
-_SECONDS_BETWEEN_TRIES = 1.0
-
-
 def _client_for(connection: Connection, wanted: str | None, timeout: float | None) -> Client:
     """A server of any other owner is asked through the OpenAI API, as vLLM is."""
     listing = connection.ask(_MODELS, timeout=timeout)
-    with reading_reply(connection, _MODELS, "a list of models"):
+    with _reading_reply(connection, _MODELS, "a list of models"):
         # An adapter has a parent, and the aliases of one model share a root.
         roots = {entry["id"]: entry.get("root") or entry["id"] for entry in listing["data"] if not entry.get("parent")}
         owners = {entry["id"]: str(entry.get("owned_by")) for entry in listing["data"]}
@@ -192,7 +188,8 @@ def _client_for(connection: Connection, wanted: str | None, timeout: float | Non
         detail = f"The server has these models: {connection.quoted(', '.join(owners))}."
         raise usage_error("--model", detail, "Name one with --model.")
     model = wanted or next(iter(roots))
-    return _CLIENTS.get(owners[model], VllmClient)(connection, model)
+    client = SglangClient if owners[model] == SglangClient.engine else VllmClient
+    return client(connection, model)
 
 
 def ready_client(connection: Connection, wanted: str | None, timeout: float) -> Client:

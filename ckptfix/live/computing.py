@@ -24,14 +24,13 @@ _WEIGHT_ONLY_DIALECTS = ("nvfp4", "marlin")
 
 def _input_formats(model: Model, with_experts: bool = True) -> set[str]:
     """The formats to which some kernel would round activations."""
+    if model.dialect in _WEIGHT_ONLY_DIALECTS:
+        return set()
     slots = [slot for slot in model.slots() if not slot.is_mtp and (with_experts or slot.expert is None)]
-    matrices = [model.matrices[slot.name] for slot in slots]
-    formats = {rounding for matrix in matrices if (rounding := input_rounding(matrix))}
-    return set() if model.dialect in _WEIGHT_ONLY_DIALECTS else formats
+    return {rounding for slot in slots if (rounding := input_rounding(model.matrices[slot.name]))}
 
 
-def _variants(model: Model) -> dict[str, Variant]:
-    formats = _input_formats(model)
+def _variants(model: Model, formats: set[str]) -> dict[str, Variant]:
     fp8 = Variant(bf16=True, fp8_cache=True, quantized_inputs=tuple(formats & {"fp8"}))
     variants = {"exact": EXACT, "bf16": Variant(bf16=True), "fp8": fp8}
     if "nvfp4" in formats:
@@ -63,19 +62,20 @@ def compute_expected(
     model: Model, name: str, prompts: Prompts, device: str, team: Team, progress: Progress
 ) -> tuple[Expected, Losses]:
     """Compute what a server of `model`, as stored, should answer, and how well its weights predict the prompts."""
-    variants = _variants(model)
+    formats = _input_formats(model)
+    variants = _variants(model, formats)
     losses = Losses(prompts)
     with computing(team):
         runner = Runner(model, prompts, device, team, list(variants.values()), measures_ranges=True)
         predictions = dict(zip(variants, _predictions(runner, losses, progress), strict=True))
-    ranges = [item for item in runner.ranges() if not item.is_cache] if _input_formats(model) else []
+    ranges = [item for item in runner.ranges() if not item.is_cache] if formats else []
     clipped = sorted(filter(is_clipped, ranges), key=lambda item: -item.clipped_energy / item.energy)
     traits = CheckpointTraits(
         family=model.architecture.family.name,
         dialect=model.dialect,
         expert_format=next((matrix.format.name for matrix in model.served_experts() if not matrix.is_dense), "dense"),
         hidden_size=runner.width,
-        fp8_inputs="fp8" in _input_formats(model),
+        fp8_inputs="fp8" in formats,
         fp4_linears="nvfp4" in _input_formats(model, with_experts=False),
         fp8_cache=model.kv_cache == "fp8",
         worst_input_scale=clipped[0].scales[0] if clipped else "",

@@ -17,7 +17,6 @@ from ckptfix.reports.words import printable
 KEY_VARIABLES = ("CKPTFIX_API_KEY", "VLLM_API_KEY")
 _MOST_BYTES = 1 << 26
 _QUOTED_CHARACTERS = 300
-_STARTING = (502, 503, 504)
 _ENDPOINT = re.compile(r"(/generate|/v1(/models|/completions|/chat/completions)?)?/*$")
 
 
@@ -33,8 +32,12 @@ class ReplyNotFinite(Exception):
     """The server computed NaN: it sent some, or could not put it in JSON."""
 
 
+_FAILURE_BY_STATUS = {500: ServerFailed, 502: NotReady, 503: NotReady, 504: NotReady}
+
+
 def _api_key(given: str | None) -> str:
-    for variable, value in (("The API key", given), *((name, os.environ.get(name)) for name in KEY_VARIABLES)):
+    candidates = {"The API key": given} | {name: os.environ.get(name) for name in KEY_VARIABLES}
+    for variable, value in candidates.items():
         if key := (value or "").strip():
             if not re.fullmatch(r"[ -~]+", key):
                 raise usage_error(variable, f"{variable} holds characters that an HTTP header cannot.", "Set it again.")
@@ -98,7 +101,9 @@ class Connection:
 
     def _exchange(self, path: str, body: Any, timeout: float) -> tuple[int, bytes]:
         kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        headers = {"Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
         headers |= self.headers
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
         with closing(kind(self._host, self._port or kind.default_port, timeout=timeout)) as link:
@@ -140,7 +145,7 @@ class Connection:
         elif status == 400 and "vocabulary" in text:
             fix = "The server has another model than the one expected; check the URL and --model."
         detail = f"The server answered {status}: {self.quoted(text).rstrip('.') or 'no reason given'}."
-        kind = NotReady if status in _STARTING else ServerFailed if status == 500 else EnvironmentFailure
+        kind = _FAILURE_BY_STATUS.get(status, EnvironmentFailure)
         return kind(finding("server-refused", self.url + path, detail, fix=fix))
 
     def fetch(self, path: str, body: Any = None, timeout: float | None = None) -> bytes:

@@ -107,9 +107,8 @@ def _listed(values: Any, *kinds: type) -> list[Any]:
 
 
 def _predictions(rows: Any) -> list[Top]:
-    tops = [
-        dict(zip(_listed(ids, int), _listed(values, float, int), strict=True)) for ids, values in _listed(rows, list)
-    ]
+    pairs = _listed(rows, list)
+    tops = [dict(zip(_listed(ids, int), _listed(values, float, int), strict=True)) for ids, values in pairs]
     if not all(1 <= len(top) <= TOP for top in tops):
         raise ValueError(f"a prediction does not list 1 to {TOP} tokens")
     return tops

@@ -20,7 +20,8 @@ _MARGINS = {"bf16": 3.0, "fp8": 2.0, "fp4": 2.0}
 _LEAST_LIMIT = 0.01
 # The server's quantile is held to a higher one of the noise, so that a few more flips than were imitated do no harm.
 _TAIL, _TAIL_OF_NOISE = 0.85, 0.95
-_STRETCH, _STRETCH_OF_NOISE = 24, 0.9
+_STRETCH = 24
+_STRETCH_OF_NOISE = 0.9
 _DECODE_QUANTILE = 0.25
 # Noise, as a share of the distance to garbage.
 _INSENSITIVE, _INCONCLUSIVE = 0.2, 0.7
@@ -142,12 +143,6 @@ def _symptom(expected: Expected, served: list[Top]) -> tuple[str, str] | None:
     return None
 
 
-def _lacks_biases(expected: Expected, served: list[Top], agreement: ServerAgreement) -> bool:
-    """Whether the model without its expert biases fits the server far better than the model does."""
-    without = expected.without_expert_biases
-    return bool(without) and quantile(distances(served, without), 0.5) < _FAR_BETTER * agreement.median_distance
-
-
 def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tuple[ServerAgreement, list[Finding]]:
     """Compare the server's predictions for the prompts with the expected ones."""
     known, possible = _arithmetics(expected, setup)
@@ -155,7 +150,8 @@ def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tupl
     suspect = setup.likely_fault(expected)
     if symptom := _symptom(expected, served):
         return agreement, [blamed(symptom[0], url, symptom[1], suspect)]
-    if _lacks_biases(expected, served, agreement):
+    unbiased = expected.without_expert_biases
+    if unbiased and quantile(distances(served, unbiased), 0.5) < _FAR_BETTER * agreement.median_distance:
         # This needs no limit, so it holds where the allowance for quantized activations is wider than the fault.
         detail = "The server's log-probabilities are those of the model without its expert biases."
         return agreement, [blamed("server-differs", url, detail, setup.engine.why_biases_are_dropped(expected.traits))]

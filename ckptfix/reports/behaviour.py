@@ -174,4 +174,6 @@ def forward_notes(forward: ForwardSummary) -> dict[str, str]:
         notes["Input range"] = _describe_room(forward.input_ranges[0])
     if forward.kv_ranges:
         notes["KV range"] = _describe_room(forward.kv_ranges[0])
-    return notes | ({"First wrong": forward.first_wrong} if forward.first_wrong else {})
+    if forward.first_wrong:
+        notes["First wrong"] = forward.first_wrong
+    return notes

@@ -78,9 +78,8 @@ def _heat_map(comparison: Comparison) -> Iterator[str]:
     yield f'<p class="legend">0 {legend} the limit for its format; <i class="failed">!</i> failed.'
     yield " Each cell is its worst matrix; point at it for the figures.</p>"
     yield '<div class="scroll"><table class="heat"><tr><th></th><th>other</th>'
-    yield (
-        "".join(f"<th>{expert if experts <= 32 or expert % 8 == 0 else ''}</th>" for expert in range(experts)) + "</tr>"
-    )
+    numbers = (expert if experts <= 32 or expert % 8 == 0 else "" for expert in range(experts))
+    yield "".join(f"<th>{number}</th>" for number in numbers) + "</tr>"
     for layer, row in cells.items():
         shown = "".join(_cell(row.get(expert, [])) for expert in (None, *range(experts)))
         yield f"<tr><th>{_text(layer)}</th>{shown}</tr>"
@@ -127,10 +126,8 @@ def _agreement(agreement: ServerAgreement) -> Iterator[str]:
 def _facts(report: PagedReport) -> dict[str, str | None]:
     if isinstance(report, ProbeReport):
         return {"Checkpoint": report.checkpoint, "Server": report.url, "Model": report.model, "Saved": report.saved}
-    facts: dict[str, str | None] = {
-        "Checkpoint": report.checkpoint,
-        "Deployment": describe_deployment(report.deployment),
-    }
+    facts: dict[str, str | None] = {"Checkpoint": report.checkpoint}
+    facts["Deployment"] = describe_deployment(report.deployment)
     facts["Memory"] = describe_memory(report.memory) if report.memory else None
     if isinstance(report, ServeReport):
         return {"Source": report.source, **facts, "Command": shell_line(report.serve, report.serve_env)}
