@@ -156,7 +156,7 @@ class Stored(Array):
         return isinstance(other, Stored) and other.shard is self.shard and other.offset + other.nbytes == self.offset
 
 
-class Derived(Array):
+class DerivedArray(Array):
     """An array that is made from one other."""
 
     __slots__ = ("base",)
@@ -204,7 +204,7 @@ class Joined(Computed):
         return [source for array in self.inputs for source in array.sources()]
 
 
-class View(Derived):
+class View(DerivedArray):
     """Evenly spaced indices along each axis of `base`, and then perhaps a transposition."""
 
     __slots__ = ("kept", "transposed")
@@ -244,7 +244,7 @@ def _view(base: Array, kept: tuple[range, ...], transposed: bool) -> Array:
     return base if whole and not (transposed and len(kept) > 1) else View(base, kept, transposed)
 
 
-class Padded(Derived):
+class Padded(DerivedArray):
     """`base`, grown at the end of each axis."""
 
     __slots__ = ("fill",)
@@ -271,7 +271,7 @@ class Padded(Derived):
         return pad(self.base[start:stop], shape, self.fill)
 
 
-class Repeated(Derived):
+class Repeated(DerivedArray):
     """Each row of `base` so many times over, up to a number of rows."""
 
     __slots__ = ("times",)

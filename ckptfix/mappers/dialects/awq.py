@@ -16,7 +16,7 @@ from ckptfix.mappers.reader import Dialect, Reader, unsupported
 from ckptfix.mappers.writing import dense_modules
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Matrix, Model
-from ckptfix.storage.arrays import Array, Computed, Derived, Shape, View
+from ckptfix.storage.arrays import Array, Computed, DerivedArray, Shape, View
 from ckptfix.storage.checkpoint import CONFIG, Checkpoint
 from ckptfix.storage.documents import Document, section, texts, whole_number
 
@@ -39,7 +39,7 @@ def _unshuffled(words: np.ndarray) -> np.ndarray:
     return codes.take(_PLACE_OF_OUTPUT, axis=2).reshape(len(words), -1)
 
 
-class _AlongInputs(Derived):
+class _AlongInputs(DerivedArray):
     """Words [in, out/8], repacked as [out, in/8]."""
 
     __slots__ = ()
