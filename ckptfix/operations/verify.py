@@ -186,7 +186,7 @@ def _against_reference(request: VerifyRequest, reading: Reading, context: Contex
 
 def _known_finite(model: Model, compared: ReferenceCheck) -> set[str]:
     """A tensor that matches its reference holds no NaN, so gigabytes of embeddings need not be read twice."""
-    slots = {**model.architecture.tensors, **model.architecture.matrices}
+    slots = model.architecture.all_slots
     return {item.slot.name for item in compared.differences if item.passes and slots.get(item.slot.name) == item.slot}
 
 
