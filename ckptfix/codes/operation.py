@@ -75,7 +75,7 @@ OPERATION: tuple[Code, ...] = (
         "warning",
         "The hidden size is padded.",
         "LoRA adapters and EAGLE drafts made for the original size do not fit.",
-        "To keep the size, use --to humming.",
+        "To keep the size, leave out any --pad-hidden. Where the target itself pads, use --to humming.",
     ),
     Code(
         "plugin-needed",

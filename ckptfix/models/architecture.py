@@ -20,6 +20,7 @@ Kind = Literal[
 ]  # fmt: skip
 """A `tower` is a model beside the language model, as for vision. A `linear` is one whose purpose is not known."""
 TensorKind = Literal["norm", "other", "tower"]
+"""A `norm` is an RMS norm over the hidden axis, which padding rescales. Any other norm is `other`."""
 
 QKV_ROLES = ("q_proj", "k_proj", "v_proj")
 """The projections that an engine fuses into one."""
@@ -175,12 +176,15 @@ class Family:
     name: str
     """The config's `model_type`."""
     title: str
+    """As messages name it."""
     model_class: str
+    """As the config's `architectures` has it."""
     prefix: str
     """What the names of the layers' tensors start with, such as `model`."""
     add_tensors: Callable[[Architecture], None]
     """Lists every tensor that the config implies, and refuses settings that cannot be right."""
     size_keys: Mapping[Axis, str]
+    """The config's key for the length of each axis."""
     expert_count_key: str
     epsilon_keys: tuple[str, ...]
     """The key of the norms' epsilon, then any others that repeat it."""
@@ -198,6 +202,8 @@ class Family:
     native: NativeLayout | None = None
     is_inferred: bool = False
     """True for a family that no file describes, whose facts were worked out from one checkpoint's headers."""
+    pads_hidden: bool = False
+    """Whether the hidden size can be padded: its norms are plain RMS norms, and attention's sizes follow `head_dim`."""
     has_expert_biases: bool = False
     stacks_experts: bool = False
     """Whether one tensor holds all of a layer's experts as [E, in, out], with gate and up interleaved."""

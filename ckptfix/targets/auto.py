@@ -74,6 +74,9 @@ def what_works(base: Conversion, first: tuple[str, ...] = (), failed: Container[
     if not found and base.deployment.moe_backend:
         found = _all_offers(replace(base, deployment=base.engine.command_line.without_backend(base.deployment)), first)
         without.append("moe_backend")
+    if not found and (padding := base.options.given("pad_hidden", "pad_intermediate")):
+        found = _all_offers(with_options(base, **dict.fromkeys(padding)), first)
+        without = [name for name in without if name != "moe_backend"] + list(padding)
     if not found:
         return NO_TARGET
     prose = f"Without {' or '.join(map(flag_name, without))}, these work:" if without else "These work:"

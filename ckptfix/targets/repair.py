@@ -3,7 +3,7 @@
 from ckptfix.codes import CODES
 from ckptfix.context import Context, Progress
 from ckptfix.engines.deployment import Deployment
-from ckptfix.findings import Refusal, errors, finding, usage_error
+from ckptfix.findings import Refusal, finding, usage_error
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
 from ckptfix.options import ConversionOptions
@@ -72,11 +72,11 @@ def _repair_source(conversion: Conversion, checks: FileChecks, reference: Model 
     faults = [item for item in checks.structure if item.severity != "info" and item.code not in _LEFT_TO_THE_TARGET]
     if any(item.code == "input-scale-unused" for item in checks.structure):
         conversion.record("drop", "Left out input scales that the weight-only label gives no use")
-    beyond_repair = [item for item in errors(faults) if CODES[item.code].repair == "none"]
+    beyond_repair = [item for item in faults if CODES[item.code].repair == "none"]
     if conversion.blocking(beyond_repair):
         raise Refusal(*conversion.blocking([*beyond_repair, *checks.findings]))
     conversion.notes += beyond_repair
-    conversion.notes += [item for item in checks.structure if item.severity == "info" or item.code == "shard-ignored"]
+    conversion.notes += [item for item in checks.structure if item.severity == "info"]
     for code in dict.fromkeys(item.code for item in faults if CODES[item.code].repair != "none"):
         guessed = CODES[code].repair == "lossy"
         conversion.record(code, f"Repaired: {CODES[code].summary}".rstrip("."), "lossy" if guessed else "exact")

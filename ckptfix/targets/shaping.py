@@ -76,6 +76,8 @@ def pad_to(conversion: Conversion, sizes: Sizes) -> None:
         if length % sizes.get(axis, 1)
     ]
     hidden = sizes["hidden"] > before.sizes["hidden"]
+    if hidden and not before.family.pads_hidden:
+        raise Unsuitable(f"ckptfix does not know that {before.family.title}'s hidden size can be padded")
     towers = [slot for slot in before.matrices.values() if slot.kind == "tower"]
     if hidden and towers and not any(slot.sizes[0].axis for slot in towers):
         raise Unsuitable("it would pad the hidden size, and ckptfix does not know which of the towers' outputs have it")

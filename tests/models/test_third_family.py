@@ -70,3 +70,8 @@ def test_it_keeps_its_layout_or_becomes_bf16(exported, out):
     assert (report.ok, report.target, report.serve) == (True, "bf16", [])
     assert "engine-not-judged" in codes(report, "info")
     assert median_cosine(transformers_logits(out, TOKENS), transformers_logits(exported[1], TOKENS)) > 0.95
+
+
+def test_its_hidden_size_is_not_padded_unless_it_says_that_it_can_be(exported, out):
+    (refusal,) = ckptfix.convert(exported[1], out, to="bf16", pad_hidden=1024, vllm="none").findings
+    assert "hidden size can be padded" in refusal.message and refusal.fix.startswith("Without --pad-hidden, these work")

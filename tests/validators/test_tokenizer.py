@@ -3,7 +3,7 @@
 import pytest
 
 import ckptfix
-from tests.support import TRAINED_EXAMPLE, TRAINED_REFERENCE, codes, editing_json
+from tests.support import EXAMPLE, TRAINED_EXAMPLE, TRAINED_REFERENCE, codes, editing_json
 from tests.validators.checking import assert_found, assert_refused
 
 PAGE = "<!DOCTYPE html><html><body>Sign in</body></html>"
@@ -77,3 +77,11 @@ def test_what_transformers_adds_to_jinja_compiles(copy):
         "{{ strftime_now('%Y') }}{% if not messages %}{{ raise_exception('none') }}{% endif %}"
     )
     assert ckptfix.verify(folder, quick=True, strict=True, gpu="h100").ok
+
+
+def test_convert_keeps_a_warning_that_it_cannot_repair(copy, out):
+    with editing_json(copy(EXAMPLE) / "generation_config.json") as generation:
+        generation["eos_token_id"] = [200002, 200012]
+    source = out.parent / "source"
+    assert "stop-token-invalid" in codes(ckptfix.verify(source, quick=True), "warning")
+    assert "stop-token-invalid" in codes(ckptfix.convert(source, out), "warning")

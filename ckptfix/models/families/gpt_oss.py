@@ -167,6 +167,7 @@ FAMILY: Family = Family(
     add_tensors=_add_tensors,
     size_keys={"hidden": "hidden_size", "intermediate": "intermediate_size"},
     expert_count_key="num_local_experts",
+    pads_hidden=True,
     epsilon_keys=("rms_norm_eps",),
     settings=_settings,
     norm_before=_norm_before,

@@ -211,6 +211,7 @@ FAMILY = Family(
     add_tensors=_add_tensors,
     size_keys=_SIZE_KEYS,
     expert_count_key="n_routed_experts",
+    pads_hidden=True,
     epsilon_keys=("layer_norm_epsilon", "norm_eps"),
     settings=_settings,
     norm_before=_norm_before,
