@@ -6,6 +6,7 @@ global and cannot be undone, so use a process that does nothing else with vLLM, 
 
 import importlib.util
 import os
+import re
 import sys
 import types
 from dataclasses import dataclass
@@ -100,7 +101,7 @@ def _claim_optional_kernels() -> None:
     """Answer as a full install does, so that the same kernels are on offer."""
     flashinfer = importlib.import_module("vllm.utils.flashinfer")
     for name in dir(flashinfer):
-        if name == "has_flashinfer" or (name.startswith("has_flashinfer_") and ("moe" in name or "cutedsl" in name)):
+        if name == "has_flashinfer" or re.fullmatch("has_flashinfer_.*(moe|cutedsl|nvlink).*", name):
             setattr(flashinfer, name, lambda *args: True)
     operations = importlib.import_module("vllm._custom_ops")
     operations.cutlass_scaled_mm_supports_fp8 = lambda sm: sm >= 89
