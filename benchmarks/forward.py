@@ -114,8 +114,8 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
 
     model, other = (load(locate(folder)).model for folder in (checkpoint, reference))
     prompts, team = choose_prompts(None, [], model.architecture.number("vocab_size")), Team()
-    device = choose_device(device, "The benchmark")
-    Runner(model, prompts, device, team).embed()  # Imports transformers' layers, and starts a GPU.
+    device = choose_device(device)
+    Runner(model, device, team)  # Imports transformers' modules, and starts a GPU.
     start_up, setting = time.perf_counter() - started, Setting(device, team, Progress())
 
     def against_reference() -> None:

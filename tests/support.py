@@ -226,7 +226,8 @@ def transformers_logits(folder, input_ids):
     """From a dense checkpoint, in float32. No key may be missing or left over."""
     from transformers import AutoModelForCausalLM
 
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    settings = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, **settings)
     assert not any(loading[kind] for kind in ("missing_keys", "unexpected_keys", "mismatched_keys")), loading
     with torch.no_grad():
         return model.float()(input_ids, use_cache=False).logits
@@ -235,9 +236,8 @@ def transformers_logits(folder, input_ids):
 def streamed_logits(folder, input_ids):
     prompts = Prompts(tuple(map(tuple, input_ids.tolist())), "file")
     with runner.computing(Team(1)):
-        run = runner.Runner(load(locate(folder)).model, prompts, "cpu", Team(1))
-        hidden = run.final_hidden(Progress())
-        return torch.cat(list(run.logits(hidden)), 1).view(*input_ids.shape, -1)
+        run = runner.Runner(load(locate(folder)).model, "cpu", Team(1))
+        return torch.cat(list(run.run(prompts, Progress())), 1).view(*input_ids.shape, -1)
 
 
 def median_cosine(logits, wanted):

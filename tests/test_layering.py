@@ -42,11 +42,11 @@ HOMES = {
     "rich": ("cli/",),
     "numba": ("formats/kernels/",),
     "huggingface_hub": ("storage/hub.py",),
-    "transformers": ("forward/", "models/layers/"),
+    "transformers": ("forward/", "models/modules/"),
     "torch": (
         "plugin/",
         "forward/",
-        "models/layers/",
+        "models/modules/",
         "context.py",
         "formats/definitions.py",
     ),

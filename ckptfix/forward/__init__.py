@@ -1,4 +1,4 @@
-"""A forward pass through transformers' own layers, with one layer's weights in memory at a time.
+"""A forward pass through transformers' own modules, with a part of one layer's weights in memory at a time.
 
 Only this file and those that make prompts can be imported without torch and transformers.
 """
@@ -6,16 +6,13 @@ Only this file and those that make prompts can be imported without torch and tra
 from importlib import import_module
 
 from ckptfix.findings import EnvironmentFailure, finding, missing_package, usage_error
-from ckptfix.models import known_families
 
 
 def choose_device(name: str | None) -> str:
     """Return the device to run on. Raises if torch or transformers is missing or broken."""
     try:
         torch = import_module("torch")
-        for family in known_families():
-            if family.layers_module:
-                import_module(family.layers_module)
+        import_module("ckptfix.forward.runner")
     except ModuleNotFoundError as error:
         raise missing_package(error) from error
     except Exception as error:  # Its optional companions, such as kernels, break transformers in many ways.

@@ -38,10 +38,10 @@ def allowed_kl(model: Model, reference: Model, prompts: Prompts, setting: Settin
     kernels = setting.kernels
     batch = next(prompts.batches(BATCH_TOKENS))
     noisy = Variant(noise=_noise_levels(model, reference, kernels), fp8_cache=bool(kernels and kernels.fp8_cache))
-    runner = Runner(reference, batch, setting.device, setting.team, (EXACT, noisy))
+    runner = Runner(reference, setting.device, setting.team, (EXACT, noisy))
     setting.progress.start("Measuring what the formats allow", runner.total_bytes())
     divergences = []
-    for logits in runner.logits(runner.final_hidden(setting.progress)):
+    for logits in runner.run(batch, setting.progress):
         wanted, found = logits.log_softmax(-1)
         divergences.append((wanted.exp() * (wanted - found)).sum(-1).cpu())
     return float(torch.cat(divergences)[torch.tensor(batch.counted())].mean())

@@ -7,6 +7,7 @@ control runs too: the checkpoint's own weights, unpadded, under the reference's 
 
 import math
 from collections import defaultdict
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ckptfix.formats.schemes import NOISE
 from ckptfix.forward.arithmetic import EXACT, Variant
 from ckptfix.forward.outcome import BATCH_TOKENS, Losses, NotFinite, Outcome, Setting, TokenFigures, require_finite
 from ckptfix.forward.prompts import Prompts
-from ckptfix.forward.runner import Runner, Update
+from ckptfix.forward.runner import Runner, Step
 from ckptfix.models.model import Matrix, Model
 from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement, ModuleError
 from ckptfix.transforms.padding import restored
@@ -44,6 +45,8 @@ _DRIFT_COSINE = 0.8
 # Neighbouring tokens err together, so the standard error is that of the means of runs this long.
 _RUN = 16
 _TINY = 1e-30
+# What a part adds is the difference of two hidden states, which float32 resolves well down to this share of them.
+_FLOAT32_RESOLVES = 1e-3
 _HEAD = "lm_head"
 _REFERENCE = "The reference's"
 
@@ -70,7 +73,7 @@ def _errors(ours: torch.Tensor, theirs: torch.Tensor, floor: torch.Tensor | floa
     return _lengths(ours - _widened(theirs, ours.shape[-1])) / _lengths(theirs).clamp_min(floor + _TINY)
 
 
-def _shared_experts(ours: Update, theirs: Update) -> torch.Tensor | None:
+def _shared_experts(ours: Step, theirs: Step) -> torch.Tensor | None:
     """For each token, the share of the experts that both choose."""
     if ours.routing is None or theirs.routing is None:
         return None
@@ -94,9 +97,10 @@ def _noise_limit(kind: str, *sides: dict[str, Matrix]) -> float:
     return min(max(_allowance(kind).magnification * math.sqrt(variance), _LEAST_LIMIT), _allowance(kind).most)
 
 
-def _settings_errors(ours: Update, control: Update) -> torch.Tensor:
+def _settings_errors(ours: Step, control: Step, given: torch.Tensor) -> torch.Tensor:
     """Of all tokens, since a clamp may touch few; but less the odd one whose routing was a near tie."""
-    errors = _errors(ours.values[_WEIGHTS_ONLY], control.values[0])
+    added = ours.hidden[_WEIGHTS_ONLY] - _widened(given, ours.hidden.shape[-1])
+    errors = _errors(added, control.hidden[0] - given, _FLOAT32_RESOLVES * _lengths(given))
     shared = _shared_experts(ours, control)
     if shared is not None and shared.mean() >= _SETTINGS_ROUTING_LIMIT and (shared == 1).any():
         return errors[shared == 1]
@@ -122,18 +126,19 @@ class _SideBySide:
         team = setting.team
         served = Variant(kernels=setting.kernels)
         original = restored(model)
-        settings = reference.architecture.settings
         variants = (served, served, EXACT) if setting.kernels else (EXACT, EXACT)
-        self.ours = Runner(model, prompts, device, team, variants, measures_ranges=True)
-        self.theirs = Runner(reference, prompts, device, team)
-        is_plain = original is model and model.architecture.settings == settings
-        self.control = None if is_plain else Runner(original, prompts, device, team, settings=settings)
+        self.ours = Runner(model, device, team, variants, measures_ranges=True)
+        self.theirs = Runner(reference, device, team)
+        is_plain = original is model and model.architecture.settings == reference.architecture.settings
+        self.control = None if is_plain else Runner(original, device, team, built_as=reference.architecture)
         self.prompts = prompts
         self.progress = setting.progress
         self.outcome = Outcome(Losses(prompts))
         self.reference_losses = self.outcome.reference_losses = Losses(prompts)
         self.embedding_name = f"{model.architecture.embedding}.weight"
         self.figures: dict[str, dict[str, TokenFigures]] = {}
+        self.parts: dict[str, tuple[str, float]] = {}
+        """The kind of each part that has run, and the error that it may add."""
 
     def _record(self, part: str, **figures: torch.Tensor | None) -> None:
         """Gather each figure of this part over the batches, one number for each token."""
@@ -142,26 +147,33 @@ class _SideBySide:
             if values is not None:
                 columns[name].add(values)
 
-    def _inputs(self, own: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
-        copies = len(self.ours.arithmetic.variants) - 1
-        return torch.cat([own, *[_widened(given, self.ours.width)] * copies])
+    def _widened(self, theirs: torch.Tensor) -> torch.Tensor:
+        return _widened(theirs, theirs.shape[-1] + self.ours.width - self.theirs.width)
 
-    def _step(self, index: int, own: torch.Tensor, given: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        name, kind, _ = self.ours.sublayers[index]
-        ours = self.ours.update(index, self._inputs(own, given))
-        theirs = self.theirs.update(index, given)
-        wanted = require_finite(name, theirs.values, _REFERENCE)[0]
-        own = own + require_finite(name, ours.values)[_OWN]
-        after = given + wanted
+    def _step(self, own: torch.Tensor, given: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Run the next part on each side, and return both sides' hidden states after it."""
+        copies = [self._widened(given)] * (len(self.ours.arithmetic.variants) - 1)
+        ours = self.ours.step(torch.cat([own, *copies]))
+        theirs = self.theirs.step(given)
+        control = self.control.step(given) if self.control else None
+        if ours is None or theirs is None:
+            return None
+        name = ours.name
+        after = require_finite(name, theirs.hidden, _REFERENCE)[0]
+        require_finite(name, ours.hidden)
+        before = given[0]
+        negligible = _allowance(ours.kind).negligible * _lengths(before)
+        self.parts[name] = ours.kind, _noise_limit(ours.kind, ours.matrices, theirs.matrices)
         self._record(
             name,
-            added=_errors(ours.values[_WEIGHTS_ONLY], wanted, _allowance(kind).negligible * _lengths(given[0])),
-            harm=_lengths(ours.values[_SERVED] - _widened(wanted, self.ours.width)) / (_lengths(after[0]) + _TINY),
-            settings=_settings_errors(ours, self.control.update(index, given)) if self.control else None,
+            added=_errors(ours.hidden[_WEIGHTS_ONLY] - self._widened(before), after - before, negligible),
+            harm=_errors(ours.hidden[_SERVED], after),
+            settings=_settings_errors(ours, control, before) if control else None,
             routing=_shared_experts(ours, theirs),
-            drift=_errors(own[0], after[0]),
+            drift=_errors(ours.hidden[_OWN], after),
         )
-        return own, after
+        self.progress.advance(ours.stored_bytes + theirs.stored_bytes)
+        return ours.hidden[:1], theirs.hidden
 
     def _head(self, theirs: torch.Tensor, ours: torch.Tensor, control: torch.Tensor | None = None) -> None:
         theirs = require_finite(_HEAD, theirs, _REFERENCE)[0]
@@ -183,20 +195,17 @@ class _SideBySide:
         )
 
     def _run_batch(self, batch: Prompts) -> None:
-        for runner in filter(None, (self.ours, self.theirs, self.control)):
-            runner.prompts = batch
-        name = self.embedding_name
-        given = require_finite(name, self.theirs.embed(), _REFERENCE)
-        own = require_finite(name, self.ours.embed()[:1])
-        self._record(name, drift=_errors(own[0], given[0]))
-        for index in range(len(self.ours.sublayers)):
-            own, given = self._step(index, own, given)
-            self.progress.advance(self.ours.stored_bytes(index) + self.theirs.stored_bytes(index))
-        sides = [self.theirs.logits(given), self.ours.logits(self._inputs(own, given))]
-        if self.control:
-            sides.append(self.control.logits(given))
-        for logits in zip(*sides, strict=True):
-            self._head(*logits)
+        runners = [runner for runner in (self.theirs, self.ours, self.control) if runner]
+        with ExitStack() as running:
+            given, own, *_ = [running.enter_context(runner.running(batch)) for runner in runners]
+            name = self.embedding_name
+            require_finite(name, given, _REFERENCE)
+            own = require_finite(name, own[:1])
+            self._record(name, drift=_errors(own[0], given[0]))
+            while states := self._step(own, given):
+                own, given = states
+            for logits in zip(*(runner.logits() for runner in runners), strict=True):
+                self._head(*logits)
 
     def _judge_sublayer(self, name: str, kind: str, limit: float) -> None:
         figures = {figure: column.values for figure, column in self.figures[name].items()}
@@ -227,10 +236,8 @@ class _SideBySide:
         error = float(self.figures[name]["drift"].values.median()) if name in self.figures else 0.0
         if error > limit:
             self.outcome.fail("forward-diverges", name, f"The first part to go wrong is {name}, by {error:.0%}.")
-        for index, sublayer in enumerate(self.ours.sublayers):
-            if sublayer.name in self.figures:
-                limit = _noise_limit(sublayer.kind, self.ours.matrices(index), self.theirs.matrices(index))
-                self._judge_sublayer(sublayer.name, sublayer.kind, limit)
+        for part, (kind, limit) in self.parts.items():
+            self._judge_sublayer(part, kind, limit)
         if _HEAD in self.figures:
             # Centring takes away what all logits share, but none of their noise.
             limit = max(_noise_limit("head", {_HEAD: self.ours.head}, {_HEAD: self.theirs.head}), 0.05)

@@ -42,7 +42,7 @@ class Judge:
 
     @property
     def _vocabulary(self) -> int:
-        return self.reading.model.architecture.number("vocab_size")
+        return self.reading.model.architecture.vocabulary
 
     def _on_trial_text(self, losses: Losses) -> Losses:
         """The weights' own losses on the built-in texts; with no tokenizer, on the first of the user's tokens."""

@@ -113,13 +113,12 @@ def require_finite(name: str, values: torch.Tensor, side: str = "The") -> torch.
     return values
 
 
-def _run_batch(runner: Runner, losses: Losses, progress: Progress) -> None:
-    hidden = runner.embed()
-    for index, sublayer in enumerate(runner.sublayers):
-        hidden = require_finite(sublayer.name, hidden + runner.update(index, hidden).values)
-        progress.advance(runner.stored_bytes(index))
-    for logits in runner.logits(hidden):
-        losses.add(require_finite("lm_head", logits[0]))
+def _run_batch(runner: Runner, batch: Prompts, losses: Losses, progress: Progress) -> None:
+    with runner.running(batch) as hidden:
+        for step in runner.steps(hidden, progress):
+            require_finite(step.name, step.hidden)
+        for logits in runner.logits():
+            losses.add(require_finite("lm_head", logits[0]))
 
 
 def run_alone(
@@ -131,14 +130,13 @@ def run_alone(
 ) -> Outcome:
     """Run a model with no reference, for NaN, the perplexity, and the ranges of its inputs, keys and values."""
     variants = [Variant(kernels=setting.kernels)]
-    runner = Runner(model, prompts, setting.device, setting.team, variants, measures_ranges=measures_ranges)
+    runner = Runner(model, setting.device, setting.team, variants, measures_ranges=measures_ranges)
     outcome = Outcome(Losses(prompts))
     batches = list(prompts.batches(BATCH_TOKENS))
     setting.progress.start(activity, runner.total_bytes() * len(batches))
     try:
         for batch in batches:
-            runner.prompts = batch
-            _run_batch(runner, outcome.losses, setting.progress)
+            _run_batch(runner, batch, outcome.losses, setting.progress)
         outcome.ranges = runner.ranges()
     except NotFinite as error:
         outcome.fail("forward-not-finite", error.name, str(error))

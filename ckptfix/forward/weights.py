@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Generator, Iterable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,13 +17,6 @@ _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat
 # Decoding in torch takes several times the memory of its result, so threads read side by side but decode in turn.
 _DECODING = threading.Lock()
 _BAND_WEIGHTS = 1 << 20
-
-
-class Weights(NamedTuple):
-    """One linear layer's values and bias, on the device."""
-
-    values: torch.Tensor
-    bias: torch.Tensor | None
 
 
 def _sent(values: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -68,10 +60,9 @@ def _decoded(packed: Packed, device: torch.device) -> torch.Tensor:
         return decode_on_device(packed, device)
 
 
-def fetch(matrix: Matrix, device: torch.device) -> Weights:
+def fetch(matrix: Matrix, device: torch.device) -> torch.Tensor:
     """Decode a matrix onto the device as [out, in], in either memory order. Any thread may call this."""
-    values = _decoded(matrix.load(), device)
-    return Weights(values, None if matrix.bias is None else tensor(matrix.bias, device))
+    return _decoded(matrix.load(), device)
 
 
 def multiply(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:

@@ -43,9 +43,8 @@ def _variants(model: Model, formats: set[str]) -> dict[str, Variant]:
 def _predictions(runner: Runner, losses: Losses, progress: Progress) -> list[list[Top]]:
     """For each variant. The losses are the first's."""
     progress.start("Running the forward pass", runner.total_bytes())
-    hidden = runner.final_hidden(progress)
-    tops: list[list[Top]] = [[] for _ in hidden]
-    for variants in runner.logits(hidden):
+    tops: list[list[Top]] = [[] for _ in runner.arithmetic.variants]
+    for variants in runner.run(losses.prompts, progress):
         losses.add(variants[0])
         for own, logits in zip(tops, variants, strict=True):
             if not logits.isfinite().all():
@@ -54,7 +53,7 @@ def _predictions(runner: Runner, losses: Losses, progress: Progress) -> list[lis
             values, ids = logits.log_softmax(-1).topk(min(TOP, logits.shape[-1]))
             own += [dict(zip(*pair, strict=True)) for pair in zip(ids.tolist(), values.tolist(), strict=True)]
     # A server gives no prompt log-probabilities for what follows a prompt.
-    ends = {end - 1 for end in accumulate(runner.prompts.lengths)}
+    ends = {end - 1 for end in accumulate(losses.prompts.lengths)}
     return [[top for position, top in enumerate(own) if position not in ends] for own in tops]
 
 
@@ -66,7 +65,7 @@ def compute_expected(
     variants = _variants(model, formats)
     losses = Losses(prompts)
     with computing(team):
-        runner = Runner(model, prompts, device, team, list(variants.values()), measures_ranges=True)
+        runner = Runner(model, device, team, list(variants.values()), measures_ranges=True)
         predictions = dict(zip(variants, _predictions(runner, losses, progress), strict=True))
     ranges = [item for item in runner.ranges() if not item.is_cache] if formats else []
     clipped = sorted(filter(is_clipped, ranges), key=lambda item: -item.clipped_energy / item.energy)

@@ -1,7 +1,7 @@
 """Read any checkpoint into the model view, accounting for every tensor."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from ckptfix.findings import Finding, Refusal, finding, fold
@@ -10,13 +10,14 @@ from ckptfix.mappers import names
 from ckptfix.mappers.detection import detect, quantization_config
 from ckptfix.mappers.dialects import gptq
 from ckptfix.mappers.dialects.plugin import stored_order
+from ckptfix.mappers.inferring import infer_architecture
 from ckptfix.mappers.labels import Declaration, Label
 from ckptfix.mappers.names import Contents, contents_of
 from ckptfix.mappers.outlining import outline_of, stored_codes
 from ckptfix.mappers.reader import Dialect, Reader
 from ckptfix.mappers.side_scales import declared_kv_cache, read_kv_scales, with_declared_activations
 from ckptfix.mappers.walk import Walk
-from ckptfix.models.architecture import Architecture, Family, MtpLayout, Slot, Wrapper
+from ckptfix.models.architecture import Architecture, Family, MtpLayout, Slot
 from ckptfix.models.inferred import Inference, add_towers
 from ckptfix.models.model import PLUGIN_DIALECTS, RECORD, GateUp, Matrix, Model
 from ckptfix.models.patterns import Pattern
@@ -102,14 +103,12 @@ def _with_earlier_formats(matrices: dict[str, Matrix], architecture: Architectur
     return in_order
 
 
-def _under_stored_names(declaration: Declaration, wrapper: Wrapper | None) -> Declaration:
-    """A config knows a wrapped model's modules by their whole names."""
-    if wrapper is None or not wrapper.prefix:
-        return declaration
+def _under_stored_names(declaration: Declaration, stored_name: Callable[[str], str]) -> Declaration:
+    """A config knows the modules by the checkpoint's names for them."""
 
     def label(slot: Slot) -> Label | None:
-        layer = wrapper.stored_name(slot.layer) if slot.layer else ""
-        return declaration.label(slot._replace(name=wrapper.stored_name(slot.name), layer=layer))
+        layer = stored_name(slot.layer) if slot.layer else ""
+        return declaration.label(slot._replace(name=stored_name(slot.name), layer=layer))
 
     return replace(declaration, label=label)
 
@@ -128,16 +127,6 @@ def _known_architecture(contents: Contents, family: Family, reader: Reader, dial
     return architecture
 
 
-def _inferred_architecture(contents: Contents, reader: Reader, dialect: Dialect) -> Architecture:
-    inference = Inference(contents.config, outline_of(reader.unclaimed, reader, dialect))
-    if not inference.outline.matrices:
-        detail = "The model is of no known family, and its tensors include no weight matrix to infer it from."
-        raise Refusal(finding("architecture-unknown", (CONFIG, "model_type"), detail))
-    reader.findings += Pattern(inference, stored_codes(reader.unclaimed)).findings()
-    model_type = contents.wrapper.config.get("model_type") if contents.wrapper else None
-    return inference.family(model_type).architecture(contents.config)
-
-
 def _walk(contents: Contents, dialect: Dialect, gate_up: GateUp | None, renamed: Mapping[str, str]) -> Walk:
     """Read all that can be read, with these tensors under other names."""
     checkpoint = contents.checkpoint
@@ -151,14 +140,17 @@ def _walk(contents: Contents, dialect: Dialect, gate_up: GateUp | None, renamed:
         quantization_config=quantization_config(checkpoint),
         has_data=checkpoint.has_data,
         gate_up=gate_up,
-        declarations=[_under_stored_names(item, contents.wrapper) for item in dialect.declarations(checkpoint)],
+        declarations=dialect.declarations(checkpoint),
         findings=[*checkpoint.findings, *contents.findings, *misnamed],
     )
     if contents.family:
         reader.architecture = _known_architecture(contents, contents.family, reader, dialect)
     else:
-        reader.architecture = _inferred_architecture(contents, reader, dialect)
+        reader.architecture = infer_architecture(contents, reader, dialect)
     reader.architecture.wrapper = contents.wrapper
+    if contents.wrapper or not contents.family:
+        stored_name = reader.architecture.stored_name
+        reader.declarations = [_under_stored_names(item, stored_name) for item in reader.declarations]
     walk = Walk(reader, dialect)
     walk.read_all()
     return walk

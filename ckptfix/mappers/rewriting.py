@@ -3,12 +3,9 @@
 from ckptfix.mappers.dialects import dense
 from ckptfix.mappers.reading import Reading
 from ckptfix.mappers.side_scales import is_kv_scale
+from ckptfix.mappers.stacks import CannotRewrite
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array
-
-
-class CannotRewrite(Exception):
-    """The repaired model has no form in its source's layout. The message says why."""
 
 
 def _parts_by_matrix(source: Reading) -> dict[str, dict[str, Array]]:
@@ -25,9 +22,10 @@ def _stored_places(source: Reading, has_own_order: bool) -> dict[int, str]:
     model = source.model
     places = {id(matrix): name for name, matrix in source.model.matrices.items()}
     for group in model.architecture.expert_groups:
-        if has_own_order or "gate_proj" not in group.roles or group.halves:
+        if has_own_order or "gate_proj" not in group.roles:
             continue
-        if model.architecture.family.stacks_experts or source.gate_up == "interleaved":
+        is_dense = all(matrix.is_dense for matrix in model.select(group.matrices()))
+        if model.architecture.family.stacks_experts or (source.gate_up == "interleaved" and not is_dense):
             raise CannotRewrite("it cannot put the rows of gate and up in another order")
         if source.gate_up == "up-first":
             for gate, up in zip(group.matrices("gate_proj"), group.matrices("up_proj"), strict=True):
@@ -40,12 +38,10 @@ def rewritten_tensors(source: Reading, model: Model, has_own_order: bool) -> dic
     tensors = dict(source.tensors)
     parts = _parts_by_matrix(source)
     places = _stored_places(source, has_own_order)
-    halved = [group for group in model.architecture.expert_groups if group.halves]
-    in_halves = {name for group in halved for name in group.matrices()}
     for name, matrix in model.matrices.items():
         place = places.get(id(matrix))
         write_matrix = dense.write_matrix if matrix.is_dense else source.dialect.write_matrix
-        if place == name or name in in_halves:
+        if place == name:
             continue
         if name not in parts:
             raise CannotRewrite("it does not write stacked experts anew")
@@ -57,8 +53,6 @@ def rewritten_tensors(source: Reading, model: Model, has_own_order: bool) -> dic
             tensors |= written
         else:
             raise CannotRewrite(f"ckptfix does not write {matrix.format.name} in the {source.dialect.name} layout")
-    for group in halved:
-        tensors |= dense.write_halves(model, group)
     if source.model.kv_scales and not model.kv_scales:
         return {name: part for name, part in tensors.items() if not is_kv_scale(name.replace("_zero_point", "_scale"))}
     return tensors

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from ckptfix.mappers.dialects import dense
+from ckptfix.mappers.stacks import restack
 from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.model import RECORD, Matrix, Model
 from ckptfix.storage.arrays import Array, cast
@@ -44,7 +45,10 @@ def _record(model: Model) -> Document:
 def checkpoint_of(
     model: Model, tensors: Mapping[str, Array], quantization_config: Document | None, dtype: str | None = "bfloat16"
 ) -> Checkpoint:
-    """Put a model's tensors under their stored names, beside its config.json. With no `dtype`, the config's stays."""
+    """Put a model's tensors under their stored names, beside its config.json. With no `dtype`, the config's stays.
+
+    Raises CannotRewrite where experts that were stacked no longer have one format.
+    """
     architecture = model.architecture
     config = _in_dtype({key: value for key, value in model.config.items() if key != RECORD}, dtype)
     if architecture.wrapper:
@@ -53,6 +57,8 @@ def checkpoint_of(
         config[RECORD] = record
     if quantization_config is not None:
         config["quantization_config"] = quantization_config
+    if architecture.spelling:
+        tensors = restack(tensors, architecture.spelling.stacks, model.has_data)
     stored = {architecture.stored_name(name): array for name, array in tensors.items()}
     return Checkpoint(stored, {CONFIG: config}, dict(model.orders))
 
@@ -78,8 +84,6 @@ def assemble(
         expert_writer = write_experts
         if is_dense:
             expert_writer = dense.write_experts if model.architecture.family.stacks_experts else None
-        if module in expert_groups and expert_groups[module].halves:
-            expert_writer = dense.write_halves
         if module in expert_groups and expert_writer:
             tensors |= expert_writer(model, expert_groups[module])
         else:

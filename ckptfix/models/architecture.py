@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from ckptfix.findings import Refusal, finding
+from ckptfix.models.blueprint import Blueprint
+from ckptfix.models.spelling import Spelling
 from ckptfix.storage import limits
 from ckptfix.storage.arrays import Array
 from ckptfix.storage.documents import Document, texts, whole_number
@@ -76,8 +78,6 @@ class ExpertGroup:
     count: int
     roles: tuple[str, ...]
     """The matrices of one expert. The down projection is last."""
-    halves: Literal["rows", "columns"] | None = None
-    """Set where one dense tensor holds all the gates and ups, as the halves of each expert's rows or columns."""
 
     @property
     def input_roles(self) -> tuple[str, ...]:
@@ -104,7 +104,6 @@ class Sublayer(NamedTuple):
     name: str
     kind: str
     """`attention`, `mamba`, `mlp` or `moe`."""
-    norm: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,7 +200,7 @@ class Family:
     wrapper: WrapperLayout | None = None
     native: NativeLayout | None = None
     is_inferred: bool = False
-    """True for a family that no file describes, whose facts were worked out from one checkpoint's headers."""
+    """True for a family that no file describes, whose facts come from transformers' modules or from headers."""
     pads_hidden: bool = False
     """Whether the hidden size can be padded: its norms are plain RMS norms, and attention's sizes follow `head_dim`."""
     has_expert_biases: bool = False
@@ -215,8 +214,10 @@ class Family:
     implied_stop_tokens: Mapping[int, int] = field(default_factory=dict)
     """A model that stops at one of these tokens must stop at the other too."""
     mtp: MtpLayout | None = None
-    layers_module: str | None = None
-    """The module whose `build` gives the layers of a forward pass. Without one, that pass is not run."""
+    modules: str | None = None
+    """The module whose `build` gives the model for a forward pass, where transformers' own needs correcting."""
+    quantizes_router: bool = False
+    """Whether engines build its routers by the quantization config, like any linear layer, and not always dense."""
 
     @property
     def is_gated(self) -> bool:
@@ -250,8 +251,8 @@ class Architecture:
     expert_groups: list[ExpertGroup] = field(default_factory=list)
     attentions: list[str] = field(default_factory=list)
     """The prefix of each set of q, k, v and o projections."""
-    gated_mlps: list[str] = field(default_factory=list)
-    """The prefix of each gate and up projection outside the routed experts."""
+    fused_linears: list[list[str]] = field(default_factory=list)
+    """The other linear layers that an engine joins, such as gate and up outside the routed experts."""
     sizes: dict[Axis, int] = field(default_factory=dict)
     """Where layers differ, the largest."""
     layer_settings: dict[str, Document] = field(default_factory=dict)
@@ -259,13 +260,22 @@ class Architecture:
     sublayers: list[Sublayer] = field(default_factory=list)
     """In the order in which they run, less those of MTP layers."""
     embedding: str = ""
-    final_norm: str = ""
     wrapper: Wrapper | None = None
+    spelling: Spelling | None = None
+    """How the checkpoint of a family that no file describes names and stacks its tensors."""
+    blueprint: Blueprint | None = None
+    """What such a family's config implies, where transformers knows it."""
+    why_no_modules: str | None = None
+    """Why transformers does not."""
 
     @property
     def settings(self) -> Document:
         """The settings that change the output."""
         return self.family.settings(self.config)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.matrices[self.embedding].shape[0]
 
     @property
     def all_slots(self) -> dict[str, Slot]:
@@ -299,6 +309,8 @@ class Architecture:
 
     def stored_name(self, name: str) -> str:
         """Return the checkpoint's name for a module or tensor, which has a prefix in a wrapped model."""
+        if self.spelling:
+            return self.spelling.stored_name(name)
         return self.wrapper.stored_name(name) if self.wrapper else name
 
     def number(self, key: str, default: int | None = None, least: int = 1, most: int = limits.DIMENSION) -> int:
@@ -342,7 +354,7 @@ class Architecture:
         """Add a branch of the residual stream, and the weight of the norm that starts it."""
         self.add_tensor(layer, f"{norm}.weight", "norm", self.size("hidden"))
         if not layer.startswith("mtp."):
-            self.sublayers.append(Sublayer(name, kind, norm))
+            self.sublayers.append(Sublayer(name, kind))
 
     def add_attention(self, layer: str, prefix: str, bias: bool) -> None:
         """Add the q, k, v and o projections."""
@@ -369,7 +381,6 @@ class Architecture:
     def add_embeddings(self, embedding: str, final_norm: str) -> None:
         """Add the embedding, the last norm and the output head. The first two are given by their weights' names."""
         self.embedding = embedding.removesuffix(".weight")
-        self.final_norm = final_norm.removesuffix(".weight")
         vocabulary = Size(self.number("vocab_size"))
         hidden = self.size("hidden")
         self.add_matrix("", self.embedding, "embedding", vocabulary, hidden)
@@ -384,8 +395,7 @@ class Architecture:
         """Yield the matrices that an engine joins into one, which must share a format and a global scale."""
         for prefix in self.attentions:
             yield [f"{prefix}.{role}" for role in QKV_ROLES]
-        for prefix in self.gated_mlps:
-            yield [f"{prefix}.gate_proj", f"{prefix}.up_proj"]
+        yield from self.fused_linears
         for expert_group in self.expert_groups:
             if len(expert_group.input_roles) == 2:
                 for expert in range(expert_group.count):

@@ -1,7 +1,7 @@
-"""Infer a model of any architecture from the names and shapes of its tensors.
+"""Work out the facts of a family that no file describes, from the names and shapes of its tensors.
 
-Names are read by the conventions that transformers' models share. What follows none of them is still a matrix or a
-tensor, and is checked and compared as one.
+Those come from transformers' modules where it knows the model, and otherwise from the headers. Names are read by the
+conventions that its models share. What follows none is still a matrix or a tensor, and is checked and compared as one.
 """
 
 import math
@@ -22,13 +22,14 @@ from ckptfix.models.architecture import (
     Slot,
     TensorKind,
 )
+from ckptfix.models.blueprint import Blueprint
+from ckptfix.models.spelling import expert_of
 from ckptfix.storage import limits
 from ckptfix.storage.arrays import Shape
 from ckptfix.storage.documents import Document, section, texts, whole_number
 
 _LAYER = re.compile(r"(.*?(?:^|\.)(?:layers?|blocks?|h))\.(\d{1,6})\.(?=[^.]+\.)")
-_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,6})\.([^.]+)")
-_EXPERT_ROLES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("up_proj", "down_proj"))
+_EXPERT_ROLES = (("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj"))
 _EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _ROUTER = re.compile(r"(?:^|\.)(?:router(?:\.\w+)?|gate(?:\.wg)?|\w*expert_gate)$")
 _EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens\w*|\w*embeddings?|wte|wpe|shared)$")
@@ -38,9 +39,24 @@ _NORMS_BEFORE_MLP = ("pre_feedforward_layernorm", "post_attention_layernorm", "f
 _OUTPUT_ROLES = ("o_proj", "out_proj", "down_proj", "w2")
 _SETTING = re.compile(
     r"_eps(ilon)?$|^(\w+_)?act(ivation)?(_function|_fn)?$|scaling_factor$|softcapping$|_multiplier$|^norm_topk_prob$"
+    r"|^(logits?_scal(e|ing)|query_pre_attn_scalar|layer_types|no_rope_layers|rope_interleave|attention_chunk_size)$"
     r"|^(num_experts_per_tok|n_group|topk_group|scoring_func|sliding_window|num_attention_heads|num_key_value_heads)$"
 )
-_ROPE_SETTINGS = ("rope_type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor")
+_ROPE_SETTINGS = (
+    *("rope_type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor"),
+    *("low_freq_factor", "high_freq_factor", "mscale", "mscale_all_dim", "short_factor", "long_factor"),
+)
+# What engines join into one matrix, besides q, k and v.
+_FUSED_ROLES = (
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+# Read in vLLM's source. It builds the other families' routers dense, whatever the config lists.
+_QUANTIZED_ROUTERS = ("qwen3_moe", "qwen3_vl_moe_text", "lfm2_moe", "k2_horizon")
+_MTP_COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
 
 
 @dataclass
@@ -77,18 +93,14 @@ def place_in(stacks: Iterable[str], name: str) -> tuple[str, int, str] | None:
     return None
 
 
-def expert_of(matrix: str) -> tuple[str, int, str] | None:
-    """Split the name of an expert's matrix into its group, its index and its role."""
-    match = _EXPERT.fullmatch(matrix)
-    return (match[1], int(match[2]), match[3]) if match else None
-
-
 def _settings(config: Document) -> Document:
     """The settings that change the output in most models. Releases of transformers spell the rope in two ways."""
     rope = section(config, "rope_scaling") or section(config, "rope_parameters")
     rope = {**config, "rope_type": rope.get("type", "default"), **rope}
     settings = {key: value for key, value in config.items() if _SETTING.search(key)}
     settings |= {key: rope.get(key) for key in _ROPE_SETTINGS}
+    for kind in set(texts(config.get("layer_types"))):  # Each kind of layer may have a rope of its own.
+        settings |= {f"{kind}.{key}": section(rope, kind).get(key) for key in _ROPE_SETTINGS}
     if config.get("use_sliding_window") is False:
         settings["sliding_window"] = None
     return {key: value for key, value in settings.items() if value is not None}
@@ -104,18 +116,29 @@ class Inference:
 
     config: Document
     outline: Outline
+    blueprint: Blueprint | None = None
 
     @cached_property
     def stacks(self) -> dict[str, set[int]]:
-        return stacks_of(self.outline.shapes())
+        stacks = stacks_of(self.outline.shapes())
+        if self.blueprint:
+            stacks.setdefault(self.blueprint.layers, set(range(self.blueprint.layer_count)))
+        return stacks
+
+    @property
+    def understood(self) -> Document:
+        """The config with transformers' defaults and spellings, which its releases write differently."""
+        return self.blueprint.config if self.blueprint else self.config
 
     @cached_property
     def layer_count(self) -> int | None:
-        return whole_number(self.config.get("num_hidden_layers"))
+        return self.blueprint.layer_count if self.blueprint else whole_number(self.config.get("num_hidden_layers"))
 
     @cached_property
     def main_stack(self) -> str:
         """The language model's layers: the stack with the most weights as wide as the config's hidden size."""
+        if self.blueprint:
+            return self.blueprint.layers
         hidden = self.config.get("hidden_size")
         weights = Counter[str]()
         for name, shape in self.outline.matrices.items():
@@ -139,6 +162,8 @@ class Inference:
         """Tell what a matrix outside the routed experts is for."""
         place = place_in(self.stacks, name)
         parent, _, role = name.rpartition(".")
+        if self.blueprint and name in (self.blueprint.embedding, self.blueprint.head):
+            return "embedding" if name == self.blueprint.embedding else "lm_head"
         if _EMBEDDING.search(name):
             return "embedding"
         if place is None:
@@ -165,8 +190,8 @@ class Inference:
                 return name if shape == slot.shape[1:] else None
         return None
 
-    def _separate_experts(self) -> Iterator[tuple[ExpertGroup, dict[str, Shape]]]:
-        """Each group of experts stored one by one, with the shape that most of them have in each role."""
+    def _find_experts(self) -> Iterator[tuple[ExpertGroup, dict[str, Shape]]]:
+        """Each group of experts, with the shape that most of them have in each role."""
         found: dict[str, dict[str, Counter[Shape]]] = {}
         counts: dict[str, int] = {}
         for name, shape in self.outline.matrices.items():
@@ -178,34 +203,18 @@ class Inference:
         has_blocks = bool(self.config.get("block_configs"))  # Each layer may then have a count of its own.
         for group, shapes in found.items():
             if roles := next((roles for roles in _EXPERT_ROLES if set(roles) == shapes.keys()), None):
-                count = counts[group] if has_blocks else declared or max(counts.values())
+                is_implied = self.blueprint and self.blueprint.is_in_a_layer(group)
+                count = counts[group] if has_blocks or is_implied else declared or max(counts.values())
                 limits.enforce(count * len(found) * len(roles), limits.MATRICES, "matrices or more", "config.json")
                 yield ExpertGroup(group, count, roles), {role: shapes[role].most_common(1)[0][0] for role in roles}
 
-    def _stacked_experts(self) -> Iterator[tuple[ExpertGroup, dict[str, Shape]]]:
-        """Each group of dense experts that two tensors hold, as transformers has them in memory."""
-        tensors = self.outline.tensors
-        roles = _EXPERT_ROLES[0]
-        for name, fused in tensors.items():
-            group = name.removesuffix(".gate_up_proj")
-            down = tensors.get(f"{group}.down_proj", ())
-            if group == name or len(down) != 3 or 0 in down or f"{name}_bias" in tensors:
-                continue
-            count, first, second = down
-            limits.enforce(count * len(roles), limits.MATRICES, "matrices or more", name)
-            if fused == (count, 2 * second, first):
-                yield ExpertGroup(group, count, roles, "rows"), _expert_shapes(hidden=first, inner=second)
-            elif fused == (count, second, 2 * first):
-                yield ExpertGroup(group, count, roles, "columns"), _expert_shapes(hidden=second, inner=first)
-
     @cached_property
     def experts(self) -> list[tuple[ExpertGroup, dict[str, Shape]]]:
-        return [*self._separate_experts(), *self._stacked_experts()]
+        return list(self._find_experts())
 
     @property
     def activation(self) -> Activation:
-        names = (*self.outline.matrices, *(role for group, _ in self.experts for role in group.roles))
-        if any(name.endswith(("gate_proj", ".w3")) for name in names):
+        if any(name.endswith(("gate_proj", "gate_up_proj", ".w3")) for name in self.outline.matrices):
             return "swiglu"
         return "relu2" if "relu2" in _settings(self.config).values() else "other"
 
@@ -214,7 +223,7 @@ class Inference:
         for key, value in _settings(self.config).items():
             if key == "rope_theta" or key.endswith(("_eps", "_epsilon")):
                 architecture.require_positive(key, {key: value[0] if isinstance(value, list) and value else value})
-        if hidden := whole_number(self.config.get("hidden_size")):
+        if hidden := whole_number(self.understood.get("hidden_size")):
             architecture.sizes["hidden"] = hidden
         groups = {group.name for group, _ in self.experts}
         for name, shape in self.outline.matrices.items():
@@ -223,13 +232,15 @@ class Inference:
                 biased = name in self.outline.biased
                 architecture.matrices[name] = Slot(name, self.kind_of(name), _sizes(shape), self.layer_of(name), biased)
         for name, shape in self.outline.tensors.items():
-            parent, _, leaf = name.rpartition(".")
-            if not (parent in groups and leaf in ("gate_up_proj", "down_proj")):
-                kind: TensorKind = "norm" if "norm" in parent.rpartition(".")[2] else "other"
-                architecture.add_tensor(self.layer_of(name), name, kind, *_sizes(shape))
+            module = name.rpartition(".")[0].rpartition(".")[2]
+            kind: TensorKind = "norm" if "norm" in module else "other"
+            architecture.add_tensor(self.layer_of(name), name, kind, *_sizes(shape))
         for group, shapes in self.experts:
             self._add_experts(architecture, group, shapes)
         _find_fused_sets(architecture)
+        if self.blueprint:
+            architecture.blueprint = self.blueprint
+            architecture.embedding = self.blueprint.embedding
 
     def _add_experts(self, architecture: Architecture, group: ExpertGroup, shapes: dict[str, Shape]) -> None:
         layer = self.layer_of(f"{group.name}.0")
@@ -240,6 +251,12 @@ class Inference:
                 biased = name in self.outline.biased
                 architecture.matrices[name] = Slot(name, "experts", sizes[role], layer, biased, expert)
         architecture.expert_groups.append(group)
+
+    def dropped_mtp_count(self) -> str | None:
+        """Return the key that counts MTP layers, if there are none."""
+        key = next((key for key in _MTP_COUNT_KEYS if whole_number(self.config.get(key))), None)
+        is_stored = key and any(self.layer_of(name).startswith("mtp.") for name in self.outline.matrices)
+        return None if is_stored else key
 
     def family(self, model_type: str | None = None) -> Family:
         """State the inferred facts. `model_type` is a wrapper's, where the config is its language model's."""
@@ -254,16 +271,13 @@ class Inference:
             size_keys={"hidden": "hidden_size"},
             expert_count_key=self.expert_count_key,
             epsilon_keys=(),
-            settings=_settings,
+            settings=lambda config: _settings(self.understood),
             norm_before=self.norm_before,
             activation=self.activation,
             is_inferred=True,
+            quantizes_router=self.config.get("model_type") in _QUANTIZED_ROUTERS,
             float32_kinds=("router", "other"),
         )
-
-
-def _expert_shapes(hidden: int, inner: int) -> dict[str, Shape]:
-    return {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
 
 
 def _find_fused_sets(architecture: Architecture) -> None:
@@ -272,8 +286,10 @@ def _find_fused_sets(architecture: Architecture) -> None:
         prefix, _, role = name.rpartition(".")
         if slot.kind == "attention" and role == "q_proj" and all(f"{prefix}.{other}" in slots for other in QKV_ROLES):
             architecture.attentions.append(prefix)
-        if slot.kind in ("mlp", "shared experts") and role == "gate_proj" and f"{prefix}.up_proj" in slots:
-            architecture.gated_mlps.append(prefix)
+        for roles in _FUSED_ROLES:
+            names = [f"{prefix}.{other}" for other in roles]
+            if name == names[0] and slot.expert is None and slot.kind != "tower" and names[1] in slots:
+                architecture.fused_linears.append(names)
 
 
 def add_towers(architecture: Architecture, outline: Outline, projectors: tuple[str, ...]) -> None:

@@ -1,5 +1,6 @@
-"""Find what one layer lacks, or has in another shape, from the pattern of the others. No family's facts are needed.
+"""Find what one layer lacks, or has in another shape, from the pattern of the others.
 
+This is for what transformers does not describe: towers, MTP layers, and models that bring their own code.
 Layers differ on purpose in many models: dense ones come before MoE ones, attention alternates with other mixers, and
 the last ones may share keys. So a part counts as missing only where its layer is otherwise like the others, nearly
 alone in lacking it, and not marked out by a list in the config.
@@ -10,7 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from ckptfix.findings import Finding, finding
-from ckptfix.models.inferred import Inference, expert_of, place_in
+from ckptfix.models.inferred import Inference, place_in
+from ckptfix.models.spelling import expert_of
 from ckptfix.storage import limits
 from ckptfix.storage.arrays import Shape
 from ckptfix.storage.documents import Document, texts, whole_number
@@ -123,6 +125,10 @@ class Pattern:
         for index, name, usual in _odd_shapes(layers, marks):
             detail = f"The tensor holds {list(layers[index][name])} values, and {list(usual)} in every other layer."
             yield finding("tensor-shape", self._name(stack, index, name, index), detail)
+
+    def _check_count(self, stack: str, every_layer: _Layers) -> Iterator[Finding]:
+        config = self.inference.config
+        count = self._declared_count(stack) or max(every_layer) + 1
         mtp_counts = [whole_number(value) or 0 for key, value in config.items() if "mtp" in key or "nextn" in key]
         last = max(every_layer)
         if last >= count + max(mtp_counts, default=0):
@@ -147,6 +153,10 @@ class Pattern:
 
     def findings(self) -> Iterator[Finding]:
         """Report the tensors that are absent or misshapen, and a count of layers that is not the config's."""
+        blueprint = self.inference.blueprint
         for stack, layers in self.stacks.items():
-            yield from self._check_stack(stack, layers)
-        yield from self._check_ends()
+            if not (blueprint and stack == blueprint.layers):
+                yield from self._check_stack(stack, layers)
+            yield from self._check_count(stack, layers)
+        if not blueprint:
+            yield from self._check_ends()

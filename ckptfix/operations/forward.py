@@ -123,7 +123,7 @@ def _run(
 
     model = served.model
     quantized = served.quantized()
-    vocabulary = model.architecture.number("vocab_size")
+    vocabulary = model.architecture.vocabulary
     prompts = choose_prompts(options.prompts, sources, vocabulary)
     kernels = Kernels(served.quantizes_inputs, "kv_cache" in quantized) if quantized else None
     setting = Setting(device, context.team, context.progress, kernels)
@@ -165,14 +165,8 @@ def _run(
 def not_run(options: ForwardRequest, reason: str, unasked: Severity = "info") -> ForwardCheck:
     """Return the result of a forward pass that cannot run on this model: an error, if it was asked for."""
     severity: Severity = "error" if options.is_asked else unasked
-    item = finding("check-not-run", "--forward", f"The forward pass did not run: {reason}.", severity=severity)
+    item = finding("check-not-run", "--forward", f"No tokens ran: {reason}.", severity=severity)
     return ForwardCheck(None, [item], [f"the forward pass: {reason}"])
-
-
-def why_tokens_cannot_run(model: Model) -> str | None:
-    """Say why, where ckptfix has no layers for this model."""
-    family = model.architecture.family
-    return None if family.layers_module else f"ckptfix does not know how {family.title}'s layers run"
 
 
 def original_reading(source: Source, options: ConversionOptions) -> Reading | None:
@@ -193,7 +187,7 @@ def check_forward(
 
     A layout fault is named in terms of the `original`, where the checkpoint is a conversion of one.
     """
-    if reason := why_tokens_cannot_run(reading.model):
+    if reason := reading.model.architecture.why_no_modules:
         return not_run(options, reason)
     if reference is not None and check_architecture(restored(reading.model), reference):
         return not_run(options, "the reference is another model")

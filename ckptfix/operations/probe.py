@@ -16,7 +16,6 @@ from ckptfix.live.connection import Connection, ReplyNotFinite
 from ckptfix.live.expected import Expected, is_replaceable, read_expected, write_expected
 from ckptfix.live.judgement import Setup, blamed, judge, judge_decoding
 from ckptfix.mappers.reading import Reading
-from ckptfix.operations.forward import why_tokens_cannot_run
 from ckptfix.operations.loading import check_report_path, load
 from ckptfix.options import ProbeOptions
 from ckptfix.remedies import Invocation
@@ -53,13 +52,13 @@ def expected_of(
     reading: Reading, sources: list[Source], entries: list[Any] | None, device: str | None, context: Context
 ) -> tuple[Expected, "Losses"]:
     """Compute what a server of this checkpoint should answer, with the tokenizer of the first source that has one."""
-    if reason := why_tokens_cannot_run(reading.model):
-        detail = f"{reason}, so it cannot compute what is right."
+    if reason := reading.model.architecture.why_no_modules:
+        detail = f"No tokens can run, so what is right is not known: {reason}."
         raise Refusal(finding("forward-failed", "model_type", detail, fix="Check the server's answers yourself."))
     chosen = choose_device(device)
     from ckptfix.live.computing import compute_expected
 
-    tokens = choose_prompts(entries, sources, reading.model.architecture.number("vocab_size"), _MOST_TOKENS)
+    tokens = choose_prompts(entries, sources, reading.model.architecture.vocabulary, _MOST_TOKENS)
     if sum(tokens.lengths) - len(tokens.ids) < _FEWEST_POSITIONS:
         detail = f"The prompts have too few tokens to tell noise from a fault; give over {_FEWEST_POSITIONS}."
         raise usage_error("--prompts", detail)
@@ -77,7 +76,7 @@ def _compute(source: Source, options: ProbeOptions, context: Context) -> tuple[E
     folder = source.download()
     reading = load(folder, options.source_gate_up)
     expected, losses = expected_of(reading, [folder], entries, device, context)
-    vocabulary = reading.model.architecture.number("vocab_size")
+    vocabulary = reading.model.architecture.vocabulary
     built_in = losses.prompts if entries is None else choose_prompts(None, [folder], vocabulary)
     with computing(context.team):
         findings = Judge(reading, built_in, Setting(device, context.team, context.progress)).alone(losses)

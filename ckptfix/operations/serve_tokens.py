@@ -30,7 +30,6 @@ from ckptfix.operations.forward import (
     check_forward,
     not_run,
     original_reading,
-    why_tokens_cannot_run,
 )
 from ckptfix.operations.launching import flagged_tokenizer
 from ckptfix.operations.loading import invocation_of, load, load_reference, with_weights
@@ -208,7 +207,7 @@ def check_tokens(
     served = Folder(Path(report.checkpoint or "")) if is_converted else source
     assert served is not None
     model = load(served, headers_only=True).model
-    if reason := why_tokens_cannot_run(model):
+    if reason := model.architecture.why_no_modules:
         if forward:
             report = not_run(forward, reason, "warning").added_to(report)
             forward = None

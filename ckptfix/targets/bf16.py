@@ -1,6 +1,9 @@
 """--to bf16: every weight dequantized. Any engine that knows the family serves it, as does transformers."""
 
+from dataclasses import replace
+
 from ckptfix.formats.schemes import Dense
+from ckptfix.mappers.renaming import as_transformers_saves
 from ckptfix.mappers.writing import assemble
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import shaping
@@ -21,7 +24,7 @@ def _recipe(conversion: Conversion) -> Checkpoint:
         shaping.pad_to(conversion, shaping.choose_sizes(conversion, hidden, expert_share=1))
     elif conversion.options.pad_hidden or conversion.options.pad_intermediate:
         raise Unsuitable(f"ckptfix does not know which of {conversion.family.title}'s axes can be padded")
-    return assemble(conversion.model)
+    return assemble(replace(conversion.model, architecture=as_transformers_saves(conversion.model.architecture)))
 
 
 TARGET = Target(

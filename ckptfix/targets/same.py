@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ckptfix.findings import errors
 from ckptfix.mappers.reading import read_model
-from ckptfix.mappers.rewriting import CannotRewrite, rewritten_tensors
+from ckptfix.mappers.rewriting import rewritten_tensors
+from ckptfix.mappers.stacks import CannotRewrite
 from ckptfix.mappers.writing import checkpoint_of
 from ckptfix.models.architecture import text_config_of
 from ckptfix.models.model import Model
@@ -58,10 +59,10 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     model = conversion.model
     try:
         tensors = rewritten_tensors(source, model, has_own_order=options.source_gate_up is None)
+        checkpoint = _labelled(conversion, tensors, _own_labels(conversion))
     except CannotRewrite as reason:
         raise Unsuitable(str(reason)) from None
     faults = {step.name for step in conversion.steps}
-    checkpoint = _labelled(conversion, tensors, _own_labels(conversion))
     if faults & _LABEL_FAULTS or not _has_true_labels(checkpoint, model):
         labels = source.dialect.relabel(model, faults) if quantized_matrices(model) else {}
         checkpoint = _labelled(conversion, tensors, labels)

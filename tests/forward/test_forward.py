@@ -10,10 +10,10 @@ import torch
 import ckptfix
 from ckptfix.findings import EnvironmentFailure, UsageError
 from ckptfix.formats.floats import FP4_VALUES
-from ckptfix.forward import runner, weights
+from ckptfix.forward import filling, runner, weights
 from ckptfix.forward.arithmetic import quantized
 from ckptfix.forward.prompts import choose_prompts
-from ckptfix.models.layers import nemotron_h
+from ckptfix.models.modules import nemotron_h
 from ckptfix.operations.loading import load
 from ckptfix.storage.locating import locate
 from ckptfix.transforms import padding
@@ -79,7 +79,7 @@ def test_padded_outputs_give_them_too(name, to, out):
 )
 def test_it_equals_transformers_whole_model_beyond_the_corpus(synthetic, family, settings, monkeypatch):
     monkeypatch.setattr(runner, "_LOGITS_AT_ONCE", 256 * 50)
-    monkeypatch.setattr(runner, "_HEAD_WEIGHTS_AT_ONCE", 320 * 100)
+    monkeypatch.setattr(filling, "_HEAD_WEIGHTS_AT_ONCE", 320 * 100)
     monkeypatch.setattr(runner, "_LOGITS_IN_CACHE", 256 * 7)
     monkeypatch.setattr(weights, "_BAND_WEIGHTS", 1)
     folder = synthetic(family, "bf16", time_step_min=1e-9, **settings)
@@ -114,8 +114,8 @@ def test_where_chunks_are_wrong_mamba_runs_as_one(monkeypatch):
     """The fault is put into today's transformers: no chunk is given the state that the one before it left."""
     scan = nemotron_h._scan
 
-    def forgetful(module, hidden):
-        return torch.cat([scan(module, chunk) for chunk in hidden.split(module.chunk_size, 1)], 1)
+    def forgetful(module, hidden, size):
+        return torch.cat([scan(module, chunk, size) for chunk in hidden.split(size, 1)], 1)
 
     ids = torch.arange(3, 303)[None]
     right = streamed_logits(NEMOTRON, ids[:, :150])
@@ -135,7 +135,7 @@ def test_where_chunks_are_wrong_mamba_runs_as_one(monkeypatch):
 )
 def test_the_decoder_for_gpus_equals_the_one_for_cpus(name):
     for matrix in load(locate(support.corpus(name))).model.matrices.values():
-        assert torch.equal(weights.decode_on_device(matrix.load(), CPU), weights.fetch(matrix, CPU).values)
+        assert torch.equal(weights.decode_on_device(matrix.load(), CPU), weights.fetch(matrix, CPU))
 
 
 def test_only_routed_experts_are_decoded_and_few_are_held_at_once(synthetic, monkeypatch):
@@ -167,7 +167,7 @@ def test_a_product_taken_in_bands_equals_the_whole_one(folder, monkeypatch):
     monkeypatch.setattr(weights, "_BAND_WEIGHTS", 1)
     for matrix in load(locate(folder)).model.matrices.values():
         rows = torch.randn(3, matrix.shape[1], generator=torch.Generator().manual_seed(0))
-        torch.testing.assert_close(weights.multiply(rows, matrix), rows @ weights.fetch(matrix, CPU).values.T)
+        torch.testing.assert_close(weights.multiply(rows, matrix), rows @ weights.fetch(matrix, CPU).T)
 
 
 @pytest.mark.parametrize(
@@ -313,8 +313,8 @@ def test_wrong_options(options):
 
 
 def test_a_missing_transformers_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "ckptfix.models.layers.gpt_oss", raising=False)
-    monkeypatch.setitem(sys.modules, "transformers.models.gpt_oss", None)
+    monkeypatch.delitem(sys.modules, "ckptfix.forward.runner")
+    monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(EnvironmentFailure, match="pip install transformers"):
         forward(REFERENCE)
 

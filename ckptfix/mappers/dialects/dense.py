@@ -5,8 +5,8 @@ from ckptfix.formats.floats import DENSE_WEIGHTS
 from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, read_fused, stacked
 from ckptfix.mappers.reader import Dialect, Reader
 from ckptfix.models.architecture import ExpertGroup, Slot
-from ckptfix.models.model import Matrix, Model, split
-from ckptfix.storage.arrays import Array, stack
+from ckptfix.models.model import Matrix, Model
+from ckptfix.storage.arrays import Array
 
 
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
@@ -50,35 +50,9 @@ def _read_stacked_ungated(reader: Reader, expert_group: ExpertGroup) -> dict[str
     return matrices
 
 
-def _read_halves(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix]:
-    """Read gated experts as transformers holds most in memory: gate before up, and no biases."""
-    inner, hidden = reader.architecture.matrices[expert_group.matrix(0, "up_proj")].shape
-    by_rows = expert_group.halves == "rows"
-
-    def take(projection: str, rows: int, columns: int) -> list[Matrix]:
-        shape = (expert_group.count, rows, columns) if by_rows else (expert_group.count, columns, rows)
-        weights = reader.take(f"{expert_group.name}.{projection}", shape, DENSE_WEIGHTS)
-        return [Matrix.dense(weights[expert] if by_rows else weights[expert].T) for expert in range(expert_group.count)]
-
-    experts = zip(take("gate_up_proj", 2 * inner, hidden), take("down_proj", hidden, inner), strict=True)
-    matrices = [matrix for fused, down in experts for matrix in (*split(fused, reader.gate_up or "gate-first"), down)]
-    return dict(zip(expert_group.matrices(), matrices, strict=True))
-
-
-def write_halves(model: Model, expert_group: ExpertGroup) -> dict[str, Array]:
-    """Return the two tensors of dense experts that were stored with gate and up as halves."""
-    by_rows = expert_group.halves == "rows"
-    return {
-        projection.name: stack([expert.codes if by_rows else expert.codes.T for expert in experts])
-        for projection, experts in fused_experts(model, expert_group, "gate-first")
-    }
-
-
 def read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
     """Read a layer's dense experts where one tensor holds them all; otherwise return None."""
     family = reader.architecture.family
-    if expert_group.halves:
-        return _read_halves(reader, expert_group)
     if not family.is_gated:
         return _read_stacked_ungated(reader, expert_group) if f"{expert_group.name}.up_proj" in reader else None
     if family.stacks_experts and not is_split(reader, expert_group):

@@ -178,5 +178,5 @@ FAMILY: Family = Family(
     respell=_respell,
     overflows_float16=True,
     implied_stop_tokens={_END_OF_TURN_TOKEN: _TOOL_CALL_TOKEN},  # The first release left the second out.
-    layers_module="ckptfix.models.layers.gpt_oss",
+    modules="ckptfix.models.modules.gpt_oss",
 )

@@ -226,5 +226,5 @@ FAMILY = Family(
     respell=_respell,
     float32_kinds=("router", "other"),
     mtp=MtpLayout(_MTP_COUNT, layers_in_a_step=lambda config: len(_mixers(config, mtp=True))),
-    layers_module="ckptfix.models.layers.nemotron_h",
+    modules="ckptfix.models.modules.nemotron_h",
 )

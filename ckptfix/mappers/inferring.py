@@ -1,0 +1,90 @@
+"""Work out the architecture of a checkpoint whose family no file describes."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from ckptfix.findings import Refusal, finding
+from ckptfix.mappers.names import Contents
+from ckptfix.mappers.outlining import beside, implied_outline, outline_of, stored_codes
+from ckptfix.mappers.reader import Dialect, Reader
+from ckptfix.mappers.renaming import rename_tensors
+from ckptfix.mappers.side_scales import is_kv_scale
+from ckptfix.mappers.stacks import Unstacked, unstack
+from ckptfix.models.architecture import Architecture
+from ckptfix.models.blueprint import Blueprint, NoModules
+from ckptfix.models.inferred import Inference, Outline
+from ckptfix.models.patterns import Pattern
+from ckptfix.models.spelling import Spelling
+from ckptfix.storage.arrays import Array
+from ckptfix.storage.checkpoint import CONFIG
+
+
+def _find_blueprint(contents: Contents) -> Blueprint:
+    try:
+        from ckptfix.models.modules.blueprints import blueprint_of
+    except Exception as error:  # Its optional companions break transformers in many ways. The files can still be read.
+        raise NoModules(f"transformers cannot be imported ({type(error).__name__}: {str(error)[:200]})") from error
+    return blueprint_of(contents.config, contents.wrapper)
+
+
+def _under_the_models_names(
+    contents: Contents, tensors: dict[str, Array], blueprint: Blueprint | None
+) -> tuple[Unstacked, Spelling]:
+    renamed, spelling = rename_tensors(tensors, blueprint, contents.wrapper is not None)
+    unstacked = unstack(renamed, blueprint)
+    return unstacked, replace(spelling, stacks=tuple(unstacked.stacks))
+
+
+def _require_no_others(implied: Outline, others: Container[str], tensors: dict[str, Array]) -> None:
+    """A checkpoint with code of its own may be another model, under a name that transformers knows."""
+    for name, array in tensors.items():
+        is_placed = name in implied.tensors or name in others or name.rpartition(".")[0] in implied.matrices
+        if not (is_placed or is_kv_scale(name) or ".experts." in name):
+            raise NoModules(f"{array.origin[:100]} needs the checkpoint's own code, which ckptfix never runs")
+
+
+def _by_blueprint(contents: Contents, reader: Reader, dialect: Dialect) -> tuple[Inference, Spelling]:
+    """Raises NoModules, and then leaves the reader as it was."""
+    blueprint = _find_blueprint(contents)
+    unstacked, spelling = _under_the_models_names(contents, reader.unclaimed, blueprint)
+    outline = implied_outline(blueprint, unstacked.tensors)
+    unimplied = beside(outline, blueprint, unstacked.tensors)
+    if contents.config.get("auto_map"):
+        _require_no_others(outline, unimplied, unstacked.tensors)
+    reader.unclaimed = unstacked.tensors
+    reader.findings += unstacked.findings
+    others = outline_of(unimplied, reader, dialect)
+    whole = Outline(
+        outline.matrices | others.matrices, outline.biased | others.biased, outline.tensors | others.tensors
+    )
+    return Inference(contents.config, whole, blueprint), spelling
+
+
+def _by_headers(contents: Contents, reader: Reader, dialect: Dialect) -> tuple[Inference, Spelling]:
+    unstacked, spelling = _under_the_models_names(contents, reader.unclaimed, None)
+    reader.unclaimed = unstacked.tensors
+    outline = outline_of(reader.unclaimed, reader, dialect)
+    if not outline.matrices:
+        detail = "The model is of no known family, and its tensors include no weight matrix to infer it from."
+        raise Refusal(finding("architecture-unknown", (CONFIG, "model_type"), detail))
+    return Inference(contents.config, outline), spelling
+
+
+def infer_architecture(contents: Contents, reader: Reader, dialect: Dialect) -> Architecture:
+    """Return the architecture, and leave the reader's tensors under its names."""
+    why_no_modules = None
+    try:
+        inference, spelling = _by_blueprint(contents, reader, dialect)
+    except NoModules as reason:
+        why_no_modules = str(reason)
+        inference, spelling = _by_headers(contents, reader, dialect)
+    for item in Pattern(inference, stored_codes(reader.unclaimed)).findings():
+        reader.findings.append(replace(item, where=tuple(map(spelling.stored_name, item.where))))
+    config = contents.config
+    if key := inference.dropped_mtp_count():
+        detail = f"{key} is {config[key]}, and the tensors hold no MTP layer. Only speculative decoding needs one."
+        reader.findings.append(finding("mtp-count-mismatch", (CONFIG, key), detail, severity="warning"))
+        config = {**config, key: 0}
+    model_type = contents.wrapper.config.get("model_type") if contents.wrapper else None
+    architecture = inference.family(model_type).architecture(config)
+    return replace(architecture, spelling=spelling, why_no_modules=why_no_modules)
