@@ -10,7 +10,7 @@ import pytest
 from benchmarks.checkpoints import make_checkpoint
 from ckptfix.formats import kernels
 from tests import stand_ins
-from tests.support import writable_copy
+from tests.support import editing_json, fixture, writable_copy
 
 # No two sizes are alike, so that a mistaken axis shows.
 _SMALL = {
@@ -123,9 +123,36 @@ def exported(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Make a small model of one of transformers' types, or the real ModelOpt's export of it. Do not write to it."""
+    from tests.models.small import save_small
+
+    @cache
+    def make(model_type, recipe="bf16", **settings):
+        folder = tmp_path_factory.mktemp("small") / f"{model_type}-{recipe}"
+        if recipe == "bf16":
+            return save_small(model_type, folder, **settings)
+        pytest.importorskip("modelopt", reason="ModelOpt needs Python 3.11")
+        from tests.producers import modelopt
+
+        return modelopt.export(make(model_type, **settings), folder, recipe)
+
+    return make
+
+
 @pytest.fixture
 def copy(tmp_path):
     return lambda source, name="source": writable_copy(source, tmp_path / name)
+
+
+@pytest.fixture
+def unknown_model(copy):
+    """A checkpoint of a type that transformers does not have."""
+    folder = copy(fixture("llama-llmcompressor015-fp8"), "unknown")
+    with editing_json(folder / "config.json") as config:
+        config |= {"model_type": "unheard_of", "architectures": ["UnheardOfForCausalLM"]}
+    return folder
 
 
 @pytest.fixture

@@ -347,6 +347,14 @@ CONFIG: tuple[Code, ...] = (
         "automatic",
     ),
     Code(
+        "actorder-without-groups",
+        "warning",
+        "The config has an actorder for weights that have no groups, where it means nothing.",
+        "Engines with compressed-tensors 0.16 or older refuse to load it.",
+        CONVERT,
+        "automatic",
+    ),
+    Code(
         "embeddings-tied",
         "error",
         "tie_word_embeddings is set.",
@@ -362,9 +370,17 @@ CONFIG: tuple[Code, ...] = (
         "Restore config.json from the original model.",
     ),
     Code(
+        "mtp-from-reference",
+        "warning",
+        "The MTP layers that the config counts are absent, and the reference has them.",
+        "",
+        CONVERT,
+        "automatic",
+    ),
+    Code(
         "mtp-count-mismatch",
         "error",
-        "num_nextn_predict_layers differs from the MTP layers stored.",
+        "The config counts other MTP layers than are stored.",
         "Speculative decoding would draft with missing weights.",
         CONVERT,
         "automatic",

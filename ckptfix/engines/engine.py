@@ -20,6 +20,7 @@ from ckptfix.storage.sources import Place
 
 HOLD_MODULE = "ckptfix_hold"
 """The name under which a server's process finds `serving/hold.py`."""
+_DRAFTING_FLAGS = ("--speculative-config", "--speculative-algorithm")
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,12 @@ class Engine(ABC):
         if settings.choice("--kv-cache-dtype") and settings.has_plain_cache:
             yield from ("kv-cache-unsupported", "kv-scales-uncalibrated", "kv-scale-too-small", "kv-scales-missing")
         yield from profile.harmless_codes(settings.model)
+
+    def fatal_codes(self, deployment: Deployment) -> Iterator[str]:
+        """Name the faults of the files that mostly only warn, and stop this deployment. They hold for any family."""
+        drafting = [flags.value_of(deployment.engine_flags, name) for name in _DRAFTING_FLAGS]
+        if any(word in str(value).lower() for value in drafting for word in ("mtp", "nextn")):
+            yield "mtp-count-mismatch"
 
     def supports(self, family: Family) -> bool:
         """Whether ckptfix knows how the engine loads this family."""

@@ -17,7 +17,7 @@ from ckptfix.formats.schemes import NOISE
 from ckptfix.forward.arithmetic import EXACT, Variant
 from ckptfix.forward.outcome import BATCH_TOKENS, Losses, NotFinite, Outcome, Setting, TokenFigures, require_finite
 from ckptfix.forward.prompts import Prompts
-from ckptfix.forward.runner import Runner, Step
+from ckptfix.forward.runner import LayerPart, Runner
 from ckptfix.models.model import Matrix, Model
 from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement, ModuleError
 from ckptfix.transforms.padding import restored
@@ -73,7 +73,7 @@ def _errors(ours: torch.Tensor, theirs: torch.Tensor, floor: torch.Tensor | floa
     return _lengths(ours - _widened(theirs, ours.shape[-1])) / _lengths(theirs).clamp_min(floor + _TINY)
 
 
-def _shared_experts(ours: Step, theirs: Step) -> torch.Tensor | None:
+def _shared_experts(ours: LayerPart, theirs: LayerPart) -> torch.Tensor | None:
     """For each token, the share of the experts that both choose."""
     if ours.routing is None or theirs.routing is None:
         return None
@@ -97,7 +97,7 @@ def _noise_limit(kind: str, *sides: dict[str, Matrix]) -> float:
     return min(max(_allowance(kind).magnification * math.sqrt(variance), _LEAST_LIMIT), _allowance(kind).most)
 
 
-def _settings_errors(ours: Step, control: Step, given: torch.Tensor) -> torch.Tensor:
+def _settings_errors(ours: LayerPart, control: LayerPart, given: torch.Tensor) -> torch.Tensor:
     """Of all tokens, since a clamp may touch few; but less the odd one whose routing was a near tie."""
     added = ours.hidden[_WEIGHTS_ONLY] - _widened(given, ours.hidden.shape[-1])
     errors = _errors(added, control.hidden[0] - given, _FLOAT32_RESOLVES * _lengths(given))

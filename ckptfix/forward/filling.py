@@ -60,7 +60,7 @@ class _WithLinear(TorchFunctionMode):
             return self.forward(*arguments, **named)
 
 
-class _Place(NamedTuple):
+class _Leaf(NamedTuple):
     """One tensor of a module, and what stands there until it is filled."""
 
     module: Any
@@ -90,7 +90,7 @@ class FilledModel:
         self._names = {module: respell(f"{name}.")[:-1] for name, module in self.module.named_modules()}
         self._streamed: set[Any] = set()
         """The modules whose matrices are never held whole."""
-        self._held: list[_Place] = []
+        self._held: list[_Leaf] = []
         self._compute_buffers()
         for module, name in self._names.items():
             self._prepare(module, name)
@@ -117,6 +117,8 @@ class FilledModel:
         for module in self._names:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 _assign(module, name, torch.zeros_like(buffer, device=self.device))
+        for weight in self.module.parameters():
+            weight._is_hf_initialized = True  # As a loaded one is. Drawing even an empty one takes time.
         self.module.initialize_weights()
 
     def _matrix_of(self, module: Any) -> tuple[Slot, Matrix] | None:
@@ -155,12 +157,12 @@ class FilledModel:
         if slot.kind == "router" and not hasattr(module, "e_score_correction_bias"):
             module.forward = _WithLinear(module.forward, self._router_logits)
 
-    def _places(self, module: Any) -> Iterator[_Place]:
+    def _places(self, module: Any) -> Iterator[_Leaf]:
         for leaf, empty in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if not (module in self._streamed and (leaf == "weight" or leaf.startswith(STACKED_PROJECTIONS))):
-                yield _Place(module, leaf, empty)
+                yield _Leaf(module, leaf, empty)
 
-    def _read(self, place: _Place) -> torch.Tensor:
+    def _read(self, place: _Leaf) -> torch.Tensor:
         name = f"{self._names[place.module]}.{place.leaf}"
         if name not in self.model.tensors:
             name = self.module.all_tied_weights_keys.get(name, name)
@@ -190,7 +192,7 @@ class FilledModel:
             raise NoModules(f"it wants {name}, which the checkpoint does not have")
         return rearranged(self.module, sources)[name]
 
-    def _fill(self, places: list[_Place]) -> None:
+    def _fill(self, places: list[_Leaf]) -> None:
         with closing(self.team.stream(self._read, places)) as values:
             for place, value in zip(places, values, strict=True):
                 _assign(place.module, place.leaf, value)

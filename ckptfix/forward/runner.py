@@ -26,7 +26,7 @@ _LOGITS_AT_ONCE = 1 << 25
 _LOGITS_IN_CACHE = 1 << 20
 
 
-class Step(NamedTuple):
+class LayerPart(NamedTuple):
     """One part of a layer, such as its attention, once it has run."""
 
     name: str
@@ -179,7 +179,7 @@ class Runner:
             name += f" (run {self._runs[name]})"
         return name, kind, {name: self.model.matrices[name] for name in names}
 
-    def step(self, hidden: torch.Tensor) -> Step | None:
+    def step(self, hidden: torch.Tensor) -> LayerPart | None:
         """Run the next part on these hidden states; after the last, the final norm. Its weights are then gone."""
         with _in_transformers():
             for state, given in zip(self._states(), torch.split(hidden, self._lengths, 1), strict=True):
@@ -192,9 +192,9 @@ class Runner:
                 return None
             hidden = self._hidden()
         modules = [self._filled.name_of(module) for module in self._passes[0].modules]
-        return Step(*self._describe(modules), hidden, routing) if modules else self.step(hidden)
+        return LayerPart(*self._describe(modules), hidden, routing) if modules else self.step(hidden)
 
-    def steps(self, hidden: torch.Tensor, progress: Progress) -> Iterator[Step]:
+    def steps(self, hidden: torch.Tensor, progress: Progress) -> Iterator[LayerPart]:
         """Run every part, each on the last one's hidden states."""
         while step := self.step(hidden):
             hidden = step.hidden

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from ckptfix.findings import Finding
 from ckptfix.formats.schemes import Fp8
 from ckptfix.models.architecture import Slot
 from ckptfix.storage.documents import section, whole_number
@@ -71,6 +72,8 @@ class Declaration:
     """The format that it declares for the KV cache, such as `fp8`."""
     wrong_keys: tuple[str, ...] = ()
     """Settings that the dialect itself can see are wrong."""
+    faults: tuple[Finding, ...] = ()
+    """Those of its faults that have a code of their own."""
 
 
 def bit_width(value: object) -> str:

@@ -34,6 +34,11 @@ SIDE_PARTS = (
 )
 """The same for what only a quantized matrix has."""
 _KNOWN_PARTS = {*CODES, *SIDE_PARTS, "scales", "bias", "blocks", "alpha", "k_scale", "v_scale", None}
+# A saver that takes a matrix's codes for a module, and gives them the parts' suffixes again.
+_DOUBLED = re.compile(
+    rf"_blocks(?=_(?:blocks|scales)$)|\.(?:{'|'.join(CODES)})(?=\.(?:{'|'.join((*CODES, *SIDE_PARTS, 'scales'))})$)"
+    rf"|(\.(?:bias|{'|'.join(SIDE_PARTS)})|_bias)(?=\1$)"
+)
 
 
 @dataclass(frozen=True)
@@ -143,6 +148,7 @@ def tidy_names(
             found["tensor-leftover"].append(array.origin)
             continue
         name = _WRAPPERS.sub("", stored) if "mod" in stored else stored
+        name = _DOUBLED.sub("", name)
         name = family.respell(name) if family else name
         if not keep_engine_names and ".experts.w" in name:
             name = _ENGINE_EXPERT.sub(_modelopt_spelling, name)

@@ -1,12 +1,12 @@
 """Read any checkpoint into the model view, accounting for every tensor."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ckptfix.findings import Finding, Refusal, finding, fold
 from ckptfix.formats.schemes import NOISE, ceil_div
-from ckptfix.mappers import names
+from ckptfix.mappers import names, reshaping
 from ckptfix.mappers.detection import detect, quantization_config
 from ckptfix.mappers.dialects import gptq
 from ckptfix.mappers.dialects.plugin import stored_order
@@ -103,12 +103,16 @@ def _with_earlier_formats(matrices: dict[str, Matrix], architecture: Architectur
     return in_order
 
 
-def _under_stored_names(declaration: Declaration, stored_name: Callable[[str], str]) -> Declaration:
-    """A config knows the modules by the checkpoint's names for them."""
+def _as_engines_read(declaration: Declaration, architecture: Architecture) -> Declaration:
+    """A config knows the modules by the checkpoint's names. Most routers are built dense, whatever it says."""
+    stored_name = architecture.stored_name
 
     def label(slot: Slot) -> Label | None:
-        layer = stored_name(slot.layer) if slot.layer else ""
-        return declaration.label(slot._replace(name=stored_name(slot.name), layer=layer))
+        if slot.kind == "router" and not architecture.family.quantizes_router:
+            return None
+        if architecture.wrapper or architecture.spelling:
+            slot = slot._replace(name=stored_name(slot.name), layer=slot.layer and stored_name(slot.layer))
+        return declaration.label(slot)
 
     return replace(declaration, label=label)
 
@@ -148,9 +152,10 @@ def _walk(contents: Contents, dialect: Dialect, gate_up: GateUp | None, renamed:
     else:
         reader.architecture = infer_architecture(contents, reader, dialect)
     reader.architecture.wrapper = contents.wrapper
-    if contents.wrapper or not contents.family:
-        stored_name = reader.architecture.stored_name
-        reader.declarations = [_under_stored_names(item, stored_name) for item in reader.declarations]
+    reader.declarations = [_as_engines_read(item, reader.architecture) for item in reader.declarations]
+    reshaping.cut_rows_past_vocabulary(reader)
+    if reader.architecture.family.stacks_experts:
+        reshaping.turn_transposed_stacks(reader)
     walk = Walk(reader, dialect)
     walk.read_all()
     return walk

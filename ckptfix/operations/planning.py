@@ -19,14 +19,18 @@ from ckptfix.options import ConversionOptions
 from ckptfix.storage.arrays import Stored
 from ckptfix.storage.model_files import model_files
 from ckptfix.storage.plan import PlannedFile
-from ckptfix.storage.sources import Folder
+from ckptfix.storage.sources import Folder, Source
 from ckptfix.targets.auto import choose, offer_smaller_targets
 from ckptfix.targets.candidate import Candidate
 from ckptfix.targets.repair import start_conversion
+from ckptfix.transforms.padding import restored
 from ckptfix.validators import side_files
 from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
 from ckptfix.validators.hashes import check_hashes
+from ckptfix.validators.reference import check_architecture
 from ckptfix.validators.rereadings import order_that_fits
+
+_STEPS_THAT_KEEP_THE_FORM = ("dtype", "dtype-float16", "labels", "settings", "mtp-count-mismatch", "mtp-from-reference")
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,23 @@ def _with_order_from_reference(reading: Reading, reference: Model | None, option
         return reading
     order = order_that_fits(reading, reference)
     return reading if order in (None, reading.gate_up) else read_model(reading.checkpoint, order)
+
+
+def _with_mtp_from_reference(reading: Reading, weights: Source, options: ConversionOptions) -> Reading:
+    """Quantizers that load a model with transformers lose its MTP layers. A dense reference still has them."""
+    if not any(item.code == "mtp-count-mismatch" for item in reading.findings):
+        return reading
+    donor = load(weights, headers_only=not isinstance(weights, Folder))
+    has_own = any(slot.is_mtp for slot in reading.model.slots())
+    if has_own or donor.model.dialect != "dense" or check_architecture(restored(reading.model), donor.model):
+        return reading
+    names = {donor.model.array(name).origin for name, slot in donor.model.architecture.all_slots.items() if slot.is_mtp}
+    names |= {f"{name.removesuffix('.weight')}.bias" for name in names}
+    taken = {name: array for name, array in donor.checkpoint.tensors.items() if name in names}
+    if not taken or reading.model.record.get("original"):
+        return reading
+    whole = read_model(replace(reading.checkpoint, tensors=reading.checkpoint.tensors | taken), options.source_gate_up)
+    return replace(whole, findings=(*whole.findings, finding("mtp-from-reference", taken)))
 
 
 def _is_a_copy(reading: Reading, candidate: Candidate) -> bool:
@@ -101,7 +122,7 @@ def _has_changed(reading: Reading, checks: FileChecks, candidate: Candidate, dep
         return True
     if candidate.conversion.options.undo or _has_other_labels(reading, candidate.reading):
         return True
-    if any(step.name in ("dtype", "dtype-float16", "labels", "settings") for step in candidate.conversion.steps):
+    if any(step.name in _STEPS_THAT_KEEP_THE_FORM for step in candidate.conversion.steps):
         return True
     same_layout = reading.model.dialect == candidate.stored.dialect
     # An output converted again is unpadded and padded on the way, and comes out as it went in.
@@ -149,6 +170,8 @@ def plan_conversion(
     if manifest := read_manifest(source):
         _require_intact(check_hashes(source, manifest, reading.model, not scan, context), options.ignore)
         guesses += manifest.result.guessed_repairs
+    if weights:
+        reading = _with_mtp_from_reference(reading, weights, options)
     checks = check_files(reading, context, scan=scan)
 
     try:

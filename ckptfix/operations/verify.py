@@ -202,8 +202,11 @@ def _as_served(findings: list[Finding], fleet: Fleet, takes_corrections: bool) -
     """Weigh the faults of the files by what they do on this deployment."""
     harmless = fleet.overruled_by_commands() if takes_corrections else fleet.verdict.overruled_codes
     has_engine = fleet.asked.has_engine
+    fatal = set(fleet.engine.fatal_codes(fleet.asked) if has_engine else ())
     for item in findings:
-        if item.code in harmless:
+        if item.code in fatal:
+            yield replace(item, severity="error")
+        elif item.code in harmless:
             fix = "Nothing to do: it does no harm under this engine and these flags."
             yield replace(item, severity="info").with_remedy(fix)
         elif item.code in _FAULTS_ONLY_WHEN_SERVED and not has_engine:

@@ -8,12 +8,14 @@ from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
 from ckptfix.options import ConversionOptions
 from ckptfix.storage.arrays import scalar
+from ckptfix.targets import shaping
 from ckptfix.targets.conversion import Conversion
 from ckptfix.transforms import repairs
 from ckptfix.transforms.layout_faults import KINDS, LayoutFault
 from ckptfix.transforms.padding import restored
 from ckptfix.validators.checks import FileChecks
 from ckptfix.validators.difference import measure
+from ckptfix.validators.fusing import mixed_fused_sets
 from ckptfix.validators.reference import check_architecture, check_settings
 from ckptfix.validators.values import Faults, scan_values
 
@@ -87,6 +89,7 @@ def _repair_source(conversion: Conversion, checks: FileChecks, reference: Model 
     _repair_values(conversion, values)
     for text in conversion.options.undo:
         _undo(conversion, LayoutFault.parse(text))
+    shaping.dequantize(conversion, [name for names, _ in mixed_fused_sets(conversion.model) for name in names])
 
 
 def start_conversion(

@@ -19,6 +19,7 @@ from ckptfix.validators.labels import check_labels
 from ckptfix.validators.side_scales import check_act_order
 
 _LABEL_FAULTS = {"label-mismatch", "label-conflict", "exclude-list-wrong", "zero-point-convention"}
+_LABEL_FAULTS |= {"actorder-without-groups", "mtp-from-reference"}
 
 
 def _suits(formats: Formats, model: Model) -> bool:

@@ -13,6 +13,7 @@ from ckptfix.models.model import Matrix, Model, can_fuse, fuse, split
 from ckptfix.storage.arrays import elementwise
 
 _MOST_PATTERNS = 8
+_FUSED = ".gate_up_proj"
 
 
 def _swap_nibbles(words: np.ndarray) -> np.ndarray:
@@ -39,14 +40,18 @@ def _transposed(model: Model, names: list[str]) -> Model:
 
 
 def _gate_and_up(name: str) -> tuple[str, str]:
-    prefix = name.rpartition(".")[0]
-    return f"{prefix}.gate_proj", f"{prefix}.up_proj"
+    prefix, _, role = name.rpartition(".")
+    return (f"{prefix}.w1", f"{prefix}.w3") if role in ("w1", "w3") else (f"{prefix}.gate_proj", f"{prefix}.up_proj")
 
 
 def _with_gate_and_up_swapped(model: Model, names: list[str]) -> Model:
     changes = {}
-    for gate, up in dict.fromkeys(map(_gate_and_up, names)):
-        changes[gate], changes[up] = model.matrices[up], model.matrices[gate]
+    for name in names:
+        if name.endswith(_FUSED):
+            changes[name] = fuse(*split(model.matrices[name], "up-first"), "gate-first")
+        else:
+            gate, up = _gate_and_up(name)
+            changes[gate], changes[up] = model.matrices[up], model.matrices[gate]
     return model.with_matrices(changes)
 
 
@@ -71,6 +76,12 @@ def _is_gate_or_up(model: Model, slot: Slot) -> bool:
     return slot in pair and all(other and other.shape == slot.shape for other in pair)
 
 
+def _holds_gate_or_up(model: Model, slot: Slot) -> bool:
+    scheme = model.matrices[slot.name].format
+    has_whole_halves = slot.shape[0] % (2 * scheme.block_rows if isinstance(scheme, Fp8) else 2) == 0
+    return has_whole_halves if slot.name.endswith(_FUSED) else _is_gate_or_up(model, slot)
+
+
 def _shares_a_format_with_its_pair(model: Model, slot: Slot) -> bool:
     if not _is_gate_or_up(model, slot):
         return False
@@ -88,7 +99,7 @@ class _Kind:
 
 
 KINDS = {
-    "gate-up-swapped": _Kind(_is_gate_or_up, _with_gate_and_up_swapped, "Exchanged gate and up"),
+    "gate-up-swapped": _Kind(_holds_gate_or_up, _with_gate_and_up_swapped, "Exchanged gate and up"),
     "gate-up-misordered": _Kind(
         _shares_a_format_with_its_pair, _with_halves_interleaved, "Read gate and up as halves of an interleaved matrix"
     ),
@@ -116,14 +127,16 @@ class LayoutFault:
     def __str__(self) -> str:
         return self.code if self.scope == "*" else f"{self.code}:{self.scope}"
 
-    def _covers(self, slot: Slot) -> bool:
+    def _covers(self, model: Model, slot: Slot) -> bool:
         if self.scope in ("experts", "linears"):
             return (slot.expert is not None) == (self.scope == "experts")
-        return fnmatchcase(slot.name, self.scope)
+        return any(fnmatchcase(name, self.scope) for name in (slot.name, model.architecture.stored_name(slot.name)))
 
     def matrices(self, model: Model) -> list[str]:
         """The matrices in its scope that can have this fault."""
-        return [slot.name for slot in model.slots() if self._covers(slot) and KINDS[self.code].can_have(model, slot)]
+        return [
+            slot.name for slot in model.slots() if self._covers(model, slot) and KINDS[self.code].can_have(model, slot)
+        ]
 
     def undone(self, model: Model) -> Model:
         return KINDS[self.code].undo(model, self.matrices(model))

@@ -56,7 +56,10 @@ def _matches(matrix: Matrix, label: Label) -> bool:
 
 def _may_be_dense(model: Model, slot: Slot) -> bool:
     """Engines quantize a language model's linear layers. Names do not show which other matrices are such."""
-    is_doubtful = model.architecture.family.is_inferred and (slot.is_mtp or slot.kind == "lm_head")
+    architecture = model.architecture
+    is_doubtful = architecture.family.is_inferred and (
+        slot.is_mtp or (slot.kind == "lm_head" and not architecture.blueprint)
+    )
     return is_doubtful or slot.kind in ("embedding", "tower", "linear")
 
 
@@ -101,6 +104,7 @@ def _check_lists(model: Model, declaration: Declaration) -> Iterator[Finding]:
         if entries := [entry for entry in declaration.listed if entry.startswith(f"{prefix}.")]:
             detail = f"{declaration.file} lists modules under {prefix}, a prefix that no tensor has."
             yield finding("exclude-list-wrong", (declaration.file, *entries), detail, severity="warning")
+    yield from declaration.faults
     if declaration.wrong_keys:
         detail = f"{declaration.file} has settings that do not fit the tensors or the rest of it."
         yield finding("label-mismatch", (declaration.file, *declaration.wrong_keys), detail)

@@ -121,7 +121,8 @@ class Lines:
         if not (0 < total < math.inf and usual > 0) or min(self.length, self.energy.size) < _FEWEST_FOR_A_FACTOR:
             return 0.0, 0.0
         excess = np.maximum(self.slopes() - usual, 0)
-        in_most = median(excess[excess > 0]) / _MEDIAN_DEVIATION - 2 * median(self.chances())
+        times = max(2, 1 + 14 / math.sqrt(excess.size))  # The median of a few lines is itself uncertain.
+        in_most = median(excess[excess > 0]) / _MEDIAN_DEVIATION - times * median(self.chances())
         chance = math.sqrt(float(self.residuals().sum()) / total / self.length)
         in_all = math.sqrt(2 * float(np.sum(self.energy * np.square(excess))) / total) - 2 * chance
         return in_most / usual, in_all / usual

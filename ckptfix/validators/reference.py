@@ -9,22 +9,24 @@ import numpy as np
 
 from ckptfix.context import Progress, Team
 from ckptfix.findings import Finding, finding
-from ckptfix.formats.floats import from_float32, is_usable_scale, to_float32
+from ckptfix.formats.floats import is_usable_scale
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
 from ckptfix.reports import Comparison, LayerComparison, MatrixComparison
-from ckptfix.storage.arrays import Shape, floats, scalar
+from ckptfix.storage.arrays import Shape, scalar
 from ckptfix.storage.checkpoint import CONFIG
 from ckptfix.validators.compensation import compensated_matrices
 from ckptfix.validators.diagnosis import diagnose
 from ckptfix.validators.difference import Difference, Tolerance, measure_all
 from ckptfix.validators.lines import median
+from ckptfix.validators.routers import check_router_biases, with_shifted_routers
 from ckptfix.validators.side_scales import is_uninitialized
 from ckptfix.validators.smoothing import (
     Smoothing,
     undo_input_factors,
     undo_norm_smoothing,
     undo_projection_smoothing,
+    with_whole_norms,
     without_input_factors,
 )
 
@@ -33,7 +35,6 @@ _MOST_DIFFERING = 0.25
 _ROUNDING = 0.01
 # Two calibrations of one model see other outliers, so only a large factor says anything.
 MOST_BETWEEN_CALIBRATIONS, _MOST_ON_THE_SAME_WEIGHTS = 8.0, 4.0
-_MOST_OF_SPREAD_LOST = 0.03
 _CALIBRATED_APART = "Input or KV scales differ from the reference's, by no more than another calibration explains."
 
 
@@ -133,21 +134,6 @@ def check_scales(model: Model, reference: Model, differences: list[Difference]) 
         yield from (finding("scales-differ", name, detail, severity="warning", fix=fix) for name in lost)
 
 
-def check_router_biases(model: Model, reference: Model) -> Iterator[Finding]:
-    """Report routing biases rounded to 16 bits. Only their differences count, and large biases lose those."""
-    for name, stored in model.tensors.items():
-        if not (name.endswith(".e_score_correction_bias") and name in reference.tensors):
-            continue
-        ours, theirs = floats(stored), floats(reference.tensors[name])
-        roundings = (to_float32(from_float32(theirs, dtype), dtype) for dtype in ("BF16", "F16"))
-        if any(np.array_equal(ours, rounded) for rounded in roundings):
-            if np.std(ours - theirs) > _MOST_OF_SPREAD_LOST * np.std(theirs):
-                yield finding("router-bias-rounded", stored.origin)
-            elif np.unique(ours).size < np.unique(theirs).size:
-                detail = "The routing biases were rounded to 16 bits, which makes a few nearly equal ones tie."
-                yield finding("router-bias-rounded", stored.origin, detail, severity="warning")
-
-
 @dataclass(frozen=True)
 class ReferenceCheck:
     """What a comparison with a reference found."""
@@ -209,6 +195,8 @@ def compare(
     reference = with_tied_head(model, reference)
     if not (model.has_data and reference.has_data):
         return ReferenceCheck(findings, not_checked=["weights against the reference: only headers were read"])
+    model = with_whole_norms(model)
+    reference = with_shifted_routers(model, with_whole_norms(reference))
     differences, smoothing = measure_against(model, reference, team, progress, min_cosine)
     causes = diagnose(without_input_factors(model), smoothing, differences, team)
     differences = [replace(item, has_cause=True) if item.slot.name in causes else item for item in differences]

@@ -54,7 +54,7 @@ def _other_orders(reading: Reading) -> Iterator[Rereading]:
 def rereadings(reading: Reading) -> Iterator[Rereading]:
     """Yield the model under each known layout fault that this checkpoint could have throughout."""
     model = restored(reading.model)
-    if model.architecture.family.is_gated:
+    if model.architecture.family.is_gated and model.architecture.expert_groups:
         yield from _other_orders(reading)
     for fault in whole_model_faults(model):
         options = {"undo": [str(fault)]}

@@ -11,7 +11,7 @@ import numpy as np
 
 from ckptfix.context import Team
 from ckptfix.models.model import Matrix, Model, scaled
-from ckptfix.storage.arrays import Array, constant, floats
+from ckptfix.storage.arrays import Array, cast, constant, elementwise, floats
 from ckptfix.storage.documents import whole_number
 from ckptfix.validators.difference import Difference, sums_of
 from ckptfix.validators.lines import Lines, are_strong, median
@@ -59,6 +59,14 @@ def undo_input_factors(model: Model, reference: Model) -> tuple[Model, Model]:
     return without_input_factors(model), reference.with_matrices(moved)
 
 
+def with_whole_norms(model: Model) -> Model:
+    """Return the model with each norm's factors, where it stores one less than those. It is the factors that move."""
+    blueprint = model.architecture.blueprint
+    names = blueprint.offset_norms & model.tensors.keys() if blueprint else ()
+    whole = {name: elementwise(cast(model.tensors[name], "F32"), "F32", lambda stored: stored + 1) for name in names}
+    return replace(model, tensors={**model.tensors, **whole})
+
+
 def _misfit(ours: Matrix, theirs: Matrix, factors: np.ndarray) -> float:
     mine, wanted = ours.first_rows(_SAMPLED_ROWS), theirs.first_rows(_SAMPLED_ROWS)
     return float(np.square(mine - wanted * factors).sum())
@@ -68,8 +76,8 @@ def _norm_factors(model: Model, reference: Model, norm: str, readers: list[str])
     """The factors that left the norm, if a matrix has taken them. NaN marks a channel that shows none."""
     ours, theirs = floats(model.tensors[norm]), floats(reference.tensors[norm])
     pairs = [(model.matrices[name], reference.matrices[name]) for name in readers[:_SAMPLED_READERS]]
-    # An unknown family's norms may multiply by one plus their weight.
-    offsets = (0, 1) if model.architecture.family.is_inferred else (0,)
+    # Where nothing says how a norm works, it may multiply by its weight or by one plus its weight.
+    offsets = (0, 1) if model.architecture.why_no_modules else (0,)
     ratios = [(theirs + offset) / (ours + offset) for offset in offsets]
     sound = [np.where(np.isfinite(ratio) & (ratio > 0), ratio, np.float32("nan")) for ratio in ratios]
     candidates = [factors for factors in sound if (np.abs(factors - 1) > _LEAST_FACTOR).any()]

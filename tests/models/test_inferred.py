@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 
 import ckptfix
 from tests.support import (
@@ -21,29 +20,16 @@ from tests.validators.checking import assert_found, assert_refused, assert_repai
 
 LAYER = "model.layers.1"
 EXPERT = f"{LAYER}.mlp.experts.2"
-SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 6, "vocab_size": 128, "pad_token_id": 0}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
-MOE = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
-LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
-DEEPSEEK = MOE | {"n_routed_experts": 4, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
-# Between them: tied heads, fused projections, dense layers before MoE ones, and two kinds of attention.
-MODELS = {
-    "llama": {"tie_word_embeddings": True},
-    "phi3": {},
-    "gemma3_text": {"head_dim": 16},
-    "gpt2": {},
-    "mixtral": {"num_local_experts": 4},
-    "qwen2_moe": MOE | {"num_experts": 4, "shared_expert_intermediate_size": 48, "mlp_only_layers": [2]},
-    "qwen3_next": MOE | {"num_experts": 4, "shared_expert_intermediate_size": 48, "head_dim": 16},
-    "glm4_moe": DEEPSEEK,
-    "deepseek_v3": DEEPSEEK | LATENT,
-    "lfm2": {"layer_types": ["conv", "conv", "full_attention", "conv", "conv", "conv"]},
-}
 
 
 @pytest.fixture
 def qwen(exported, copy):
     return copy(exported("qwen3-moe", "nvfp4"))
+
+
+def disguise(folder):
+    with editing_json(folder / "config.json") as config:
+        config |= {"model_type": "unheard_of", "architectures": ["UnheardOfForCausalLM"]}
 
 
 def remove(folder, prefix):
@@ -52,28 +38,13 @@ def remove(folder, prefix):
             del tensors[name]
 
 
-@pytest.mark.parametrize("model_type", MODELS)
-def test_a_healthy_model_raises_no_alarm_and_is_written_as_it_was(model_type, tmp_path, out):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | MODELS[model_type])
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
-        folder := tmp_path / "m"
-    )
-    assert alarms(ckptfix.verify(folder, reference=folder)) <= {"reference-is-checkpoint"}
-    assert ckptfix.convert(folder, out, to="bf16").ok
-    before, after = tensors_of(folder), tensors_of(out)
-    assert before.keys() == after.keys() and all(
-        torch.equal(before[name].float(), after[name].float()) for name in before
-    )
-
-
-def test_it_is_inspected_and_what_needs_a_family_is_not_checked(qwen, exported):
+def test_it_is_inspected_and_the_engine_is_not_judged(qwen, exported):
     summary = ckptfix.inspect(qwen)
     assert (summary.family, summary.inferred, summary.layers, summary.experts) == ("qwen3_moe", True, 3, 4)
     assert formats_of(qwen) == {"nvfp4 g16 W4A4"}
     report = ckptfix.verify(qwen, reference=exported("qwen3-moe"), tp=8)
     assert report.ok and report.serve == [] and report.comparison.min_cosine > 0.99
-    assert all(any(words in text for text in report.not_checked) for words in ("engine", "forward pass"))
+    assert any("engine" in text for text in report.not_checked) and report.forward.first_wrong is None
 
 
 @pytest.mark.parametrize(
@@ -90,13 +61,17 @@ def test_it_is_inspected_and_what_needs_a_family_is_not_checked(qwen, exported):
         ("model.embed_tokens.", "model.embed_tokens.weight"),
     ],
 )
-def test_the_other_layers_show_what_is_missing(lost, name, qwen, out):
+@pytest.mark.parametrize("is_known", [True, False])
+def test_the_config_or_else_the_other_layers_show_what_is_missing(lost, name, is_known, qwen, out):
+    if not is_known:
+        disguise(qwen)
     remove(qwen, lost)
     assert_found(qwen, "tensor-missing", name)
     assert_refused(qwen, out, "tensor-missing")
 
 
 def test_the_reference_shows_what_every_layer_lacks(qwen, exported):
+    disguise(qwen)
     for index in range(3):
         remove(qwen, f"model.layers.{index}.self_attn.q_norm.")
     assert ckptfix.verify(qwen).ok

@@ -47,7 +47,7 @@ def test_it_is_compared_with_its_reference_and_the_engine_is_not_judged(exported
     assert codes(report) == set() and report.comparison.matrices == 32 and report.comparison.min_cosine > 0.99
     assert "engine-not-judged" in codes(report, "info") and (report.serve, report.kernel) == ([], None)
     assert describe_verdict(report).startswith("NOT JUDGED")
-    assert all(any(words in text for text in report.not_checked) for words in ("engine", "forward pass"))
+    assert any("engine" in text for text in report.not_checked) and report.forward.first_wrong is None
 
 
 def test_a_swap_of_gate_and_up_is_diagnosed_and_its_remedy_mends_it(exported, copy, out):

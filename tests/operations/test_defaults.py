@@ -142,9 +142,9 @@ def test_a_healthy_kl_is_within_what_the_formats_allow(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{"forward": True}, {"max_kl": 1e-7}, {"strict": True}])
-def test_a_forward_pass_that_did_not_run_is_no_pass(options):
-    assert ckptfix.verify(LLAMA, reference=LLAMA)
-    report = ckptfix.verify(LLAMA, reference=LLAMA, **options)
+def test_a_forward_pass_that_did_not_run_is_no_pass(options, unknown_model):
+    assert ckptfix.verify(unknown_model, reference=unknown_model)
+    report = ckptfix.verify(unknown_model, reference=unknown_model, **options)
     assert not report and named(report, "check-not-run") == {"--forward"}
 
 

@@ -137,9 +137,9 @@ def test_max_kl_and_saved_values(probing, tmp_path, tokens_in_this_process):
     assert codes(until_probed(probing, expected=tmp_path / "other.json")) == {"server-differs"}
 
 
-def test_a_model_that_cannot_be_run_is_served_with_warnings_unless_the_check_was_asked_for(engine):
-    assert codes(engine.serve(LLAMA, forward=True)) == {"check-not-run"} and not engine.notes_file.exists()
-    report = engine.serve(LLAMA)
+def test_a_model_that_cannot_be_run_is_served_with_warnings_unless_the_check_was_asked_for(engine, unknown_model):
+    assert codes(engine.serve(unknown_model, forward=True)) == {"check-not-run"} and not engine.notes_file.exists()
+    report = engine.serve(unknown_model)
     assert report.ok and named(report, "check-not-run") == {"--forward", "--probe"}
 
 

@@ -1,4 +1,7 @@
-"""A pretrained Llama and a small Qwen3-MoE, as the real ModelOpt and llm-compressor quantize them."""
+"""A pretrained Llama and a small Qwen3-MoE, as the real ModelOpt and llm-compressor quantize them.
+
+With CKPTFIX_GRANITE=1, a pretrained MoE too. Quantizing it takes ten minutes more.
+"""
 
 import os
 import subprocess

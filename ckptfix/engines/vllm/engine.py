@@ -16,7 +16,12 @@ from ckptfix.engines.vllm.flags import CHOSEN_BY_VLLM, COMMAND_LINE
 from ckptfix.engines.vllm.footprint import held_bytes
 from ckptfix.engines.vllm.memory import MEMORY_RULES, VllmBudget
 from ckptfix.engines.vllm.profiles import gpt_oss, nemotron_h
-from ckptfix.engines.vllm.releases import EVERY_RELEASE, FIRST_TO_PAD_SHARES, FIRST_WITH_QUANTIZED_LM_HEAD
+from ckptfix.engines.vllm.releases import (
+    EVERY_RELEASE,
+    FIRST_TO_PAD_SHARES,
+    FIRST_WITH_ACTORDER_BY_CHANNEL,
+    FIRST_WITH_QUANTIZED_LM_HEAD,
+)
 from ckptfix.formats.schemes import Mxfp4
 from ckptfix.models.model import Model
 from ckptfix.remedies import Remedy, by_converting, by_verifying
@@ -127,6 +132,11 @@ class Vllm(Engine):
             needed["--kv-cache-dtype"] = settings.declared_cache_flag(profile.loader, model, deployment)
             needed["--trust-remote-code"] = flags.ON if profile.needs_remote_code(model.architecture) else None
         return needed
+
+    def fatal_codes(self, deployment: Deployment) -> Iterator[str]:
+        yield from super().fatal_codes(deployment)
+        if deployment.release < FIRST_WITH_ACTORDER_BY_CHANNEL:
+            yield "actorder-without-groups"
 
     def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:
         if os.environ.get(_RUST_FRONTEND) == "1":  # It takes no middleware, and the user has asked for it.

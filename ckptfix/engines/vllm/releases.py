@@ -8,6 +8,7 @@ TRTLLM_WIDTH = 256
 FIRST_TO_PAD_SHARES = 24
 """From this release, Marlin pads a rank's share of NVFP4 and FP8 weights by itself, as long as no group is cut."""
 FIRST_WITH_QUANTIZED_LM_HEAD = 23
+FIRST_WITH_ACTORDER_BY_CHANNEL = 23
 FIRST_WITH_PLUGIN = 25
 UPGRADE = by_converting("Upgrade vLLM, or run ckptfix convert with the same --vllm.", to=None)
 

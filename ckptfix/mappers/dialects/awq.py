@@ -101,7 +101,7 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
     size = whole_number(config.get("group_size"))
 
     def label(slot: Slot) -> Label | None:
-        if slot.kind == "router" or config.get("extra_config"):
+        if config.get("extra_config"):
             return None
         if any(entry in slot.name for entry in ignored):
             return DENSE

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ckptfix.findings import finding
 from ckptfix.formats.memory import pack, unpack
 from ckptfix.formats.schemes import FP8_BY_CHANNEL, Format, Fp8, Integer, Mxfp4, Mxfp8, ceil_div
 from ckptfix.mappers.dialects import dense
@@ -130,13 +131,14 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
     labels = list(zip(map(_matcher, targets), map(_label_of, groups), strict=True))
 
     def label(slot: Slot) -> Label | None:
-        if slot.kind == "router":
-            return None
         return next((label for matches, label in labels if matches(slot) and not is_ignored(slot)), DENSE)
 
     formats = {str(group.get("format") or config.get("format")) for group in groups if group.get("weights")}
     wrong = () if all(_fits_the_tensors(name, checkpoint) for name in formats) else ("format",)
-    return [Declaration(CONFIG, label, "ignore", tuple(ignored), kv_cache, wrong)]
+    weights = [section(group, "weights") for group in groups]
+    is_idle = any(item.get("actorder") and item.get("strategy") in ("tensor", "channel", "block") for item in weights)
+    faults = (finding("actorder-without-groups", (CONFIG, "actorder")),) if is_idle else ()
+    return [Declaration(CONFIG, label, "ignore", tuple(ignored), kv_cache, wrong, faults)]
 
 
 def _target(model: Model, module: str) -> str:

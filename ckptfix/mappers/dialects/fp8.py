@@ -58,7 +58,7 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
     ignored = set(texts(config.get(list_key)))
 
     def label(slot: Slot) -> Label | None:
-        if slot.kind in ("router", "lm_head"):  # Engines build these dense under this method, listed or not.
+        if slot.kind == "lm_head":  # Engines build it dense under this method, listed or not.
             return None
         parts = slot.name.split(".")
         spans = (".".join(parts[start:stop]) for stop in range(len(parts) + 1) for start in range(stop))

@@ -87,7 +87,7 @@ def _declarations(checkpoint: Checkpoint) -> list[Declaration]:
     ignored = texts(config.get("ignore"))
 
     def label(slot: Slot) -> Label | None:
-        if slot.kind in ("router", "embedding"):
+        if slot.kind == "embedding":
             return None
         is_ignored = any(entry in _engine_name(slot) for entry in ignored)
         return Label("dense") if is_ignored else Label(scheme.name, scheme.group_size)

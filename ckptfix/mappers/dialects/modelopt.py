@@ -110,8 +110,6 @@ def _declaration(file: str, settings: Document) -> Declaration:
         return any(entry in module for entry in plain) or any(pattern.match(module) for pattern in patterns)
 
     def label(slot: Slot) -> Label | None:
-        if slot.kind == "router":
-            return None
         if is_excluded(slot.module):
             return DENSE
         if not mixed:
