@@ -22,7 +22,7 @@ spec:
             - --
             # From here on, the flags of your `vllm serve` line.
             - --served-model-name=gpt-oss
-            - --max-model-len=32768
+            - --max-model-len=8192
           ports:
             - containerPort: 8000
           resources:

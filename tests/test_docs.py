@@ -109,7 +109,7 @@ def test_the_kubernetes_example_runs_the_dockerfiles_entry_point(tmp_path):
     (container,) = pod["containers"]
     program, verb = json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.MULTILINE)[1])
     code, report = run_json(verb, EXAMPLE, "--dry-run", *container["args"][1:])
-    assert (program, code, report["memory"]["context_length"]) == ("ckptfix", 0, 32768)
+    assert (program, code, report["memory"]["context_length"]) == ("ckptfix", 0, 8192)
     assert f"--ready-file={container['readinessProbe']['exec']['command'][-1]}" in container["args"]
     assert {mount["name"] for mount in container["volumeMounts"]} == {volume["name"] for volume in pod["volumes"]}
     copied = [name for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE) for name in line.split()]

@@ -227,8 +227,14 @@ def _without_profile(engine: Engine, model: Model, deployment: Deployment) -> Ve
     if size and share > size and not flags.has(deployment.engine_flags, "--cpu-offload-gb"):
         findings.insert(0, engine.memory_rules[0].of_weights(share, size, deployment, None))
         fits = False
+    # Engines round activations wherever the GPU can, and keep the producer's KV cache unless a flag names another.
+    expert_inputs = {matrix.activations for matrix in model.served_experts()}
+    cache = flags.choice(deployment.engine_flags, "--kv-cache-dtype") or model.kv_cache or ""
     return Verdict(
         findings=tuple(findings),
+        quantizes_expert_inputs=not deployment.moe_backend and not expert_inputs.isdisjoint(deployment.input_formats),
+        quantized_linear_inputs=deployment.input_formats,
+        quantizes_kv_cache=cache.startswith("fp8"),
         not_checked=("whether the engine serves it: ckptfix has no profile for this family",),
         is_supported=False,
         memory=Memory(fits=fits, weight_bytes=share, gpu_bytes=size),

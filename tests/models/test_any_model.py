@@ -1,12 +1,14 @@
 """Models for which ckptfix has no code: transformers' modules say what they hold, and run their tokens."""
 
 import json
+import weakref
 
 import pytest
 import torch
 import transformers
 
 import ckptfix
+from ckptfix.forward import weights
 from tests.models.small import MODELS, SIZES, WINDOWS, randomized
 from tests.support import (
     alarms,
@@ -210,3 +212,40 @@ def test_stacks_in_fp8_with_a_scale_for_each_row(model_type, small, copy, out):
     for stack in stacks:
         assert min((stack - other).norm() / other.norm() for other in wanted if other.shape == stack.shape) < 0.04
     assert "quantization_config" not in json.loads((out / "config.json").read_text())
+
+
+@pytest.mark.parametrize(("gpu", "severity"), [("a100", "warning"), ("h100", "error")])
+def test_input_scales_are_held_to_real_inputs(gpu, severity, small, copy, tmp_path):
+    name = f"{LAYER}.mlp.down_proj.input_scale"
+    with editing_tensors(folder := copy(small("llama", recipe="fp8"))) as tensors:
+        tensors[name] /= 30
+    (tmp_path / "prompts.json").write_text(json.dumps(IDS.tolist()))
+    report = ckptfix.verify(folder, gpu=gpu, prompts=tmp_path / "prompts.json")
+    assert [(item.severity, item.where) for item in report.findings if "clipped" in item.code] == [(severity, (name,))]
+
+
+def test_keys_and_values_are_held_to_their_scales(small, copy):
+    healthy = small("qwen3", recipe="nvfp4-fp8kv")
+    assert len(ckptfix.verify(healthy).forward.kv_ranges) == 8
+    name = f"{LAYER}.self_attn.k_proj.k_scale"
+    with editing_tensors(folder := copy(healthy)) as tensors:
+        tensors[name] = torch.full_like(tensors[name], 0.002)
+    assert named(ckptfix.verify(folder), "kv-scale-unfit") == {name}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_the_weights_held_at_once_do_not_grow_with_the_depth(model_type, small, monkeypatch):
+    alive, sizes, decoded = weakref.WeakValueDictionary(), [], weights._decoded
+
+    def counting(packed, device):
+        values = decoded(packed, device)
+        alive[len(sizes)] = values.untyped_storage()
+        sizes.append(sum(storage.nbytes() for storage in alive.values()))
+        return values
+
+    monkeypatch.setattr(weights, "_decoded", counting)
+    peaks = []
+    for layers in (2, 12):
+        streamed_logits(small(model_type, num_hidden_layers=layers), IDS)
+        peaks.append(max(sizes))
+    assert peaks[0] == peaks[1] <= 4 * 3 * 64 * 96  # One MLP, in float32.
