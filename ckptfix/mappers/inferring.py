@@ -1,9 +1,10 @@
 """Work out the architecture of a checkpoint whose family no file describes."""
 
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ckptfix.findings import Refusal, finding
+from ckptfix.formats.floats import DENSE_WEIGHTS
 from ckptfix.mappers.names import Contents
 from ckptfix.mappers.outlining import beside, implied_outline, outline_of, stored_codes
 from ckptfix.mappers.reader import Dialect, Reader
@@ -35,12 +36,22 @@ def _under_the_models_names(
     return unstacked, replace(spelling, stacks=tuple(unstacked.stacks))
 
 
-def _require_no_others(implied: Outline, others: Container[str], tensors: dict[str, Array]) -> None:
-    """A checkpoint with code of its own may be another model, under a name that transformers knows."""
-    for name, array in tensors.items():
-        is_placed = name in implied.tensors or name in others or name.rpartition(".")[0] in implied.matrices
-        if not (is_placed or is_kv_scale(name) or ".experts." in name):
-            raise NoModules(f"{array.origin[:100]} needs the checkpoint's own code, which ckptfix never runs")
+def _require_stock_layout(contents: Contents, implied: Outline, tensors: Mapping[str, Array]) -> None:
+    """Tensors that have no place are mostly a fault. In two cases they show that transformers' model is not this one.
+
+    `tensors` are those in the language model.
+    """
+    unplaced = [
+        array.origin
+        for name, array in tensors.items()
+        if not (name in implied.tensors or name.rpartition(".")[0] in implied.matrices or is_kv_scale(name))
+    ]
+    if contents.config.get("auto_map") and (own := [name for name in unplaced if ".experts." not in name]):
+        raise NoModules(f"{own[0][:100]} needs the checkpoint's own code, which ckptfix never runs")
+    for name, shape in implied.tensors.items():
+        is_as_implied = name in tensors and tensors[name].dtype in DENSE_WEIGHTS
+        if unplaced and len(shape) > 1 and not is_as_implied:
+            raise NoModules(f"transformers keeps {name} in a form whose quantized or parted layout is not read")
 
 
 def _by_blueprint(contents: Contents, reader: Reader, dialect: Dialect) -> tuple[Inference, Spelling]:
@@ -49,8 +60,8 @@ def _by_blueprint(contents: Contents, reader: Reader, dialect: Dialect) -> tuple
     unstacked, spelling = _under_the_models_names(contents, reader.unclaimed, blueprint)
     outline = implied_outline(blueprint, unstacked.tensors)
     unimplied = beside(outline, blueprint, unstacked.tensors)
-    if contents.config.get("auto_map"):
-        _require_no_others(outline, unimplied, unstacked.tensors)
+    own = {name: array for name, array in unstacked.tensors.items() if name not in unimplied}
+    _require_stock_layout(contents, outline, own)
     reader.unclaimed = unstacked.tensors
     reader.findings += unstacked.findings
     others = outline_of(unimplied, reader, dialect)

@@ -86,6 +86,7 @@ def test_a_wrapped_model_is_run_and_keeps_its_names(tmp_path, out):
     assert_found(folder, "tensor-missing", lost)
 
 
+@pytest.mark.skipif("sarvam_moe" not in transformers.CONFIG_MAPPING, reason="needs a newer transformers")
 def test_tensors_that_transformers_splits_on_loading(small):
     folder = small("sarvam_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, head_dim=16)
     assert any("query_key_value" in name for name in tensors_of(folder))
@@ -249,3 +250,10 @@ def test_the_weights_held_at_once_do_not_grow_with_the_depth(model_type, small, 
         streamed_logits(small(model_type, num_hidden_layers=layers), IDS)
         peaks.append(max(sizes))
     assert peaks[0] == peaks[1] <= 4 * 3 * 64 * 96  # One MLP, in float32.
+
+
+def test_quantized_stacks_in_a_layout_that_is_not_read_are_refused_and_not_taken_as_they_are(small, copy):
+    with editing_tensors(folder := copy(small("jetmoe", num_local_experts=4, kv_channels=16))) as tensors:
+        name = f"{LAYER}.mlp.input_linear.weight"
+        tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(4)}
+    assert_found(folder, "format-unsupported", name)

@@ -14,7 +14,8 @@ from ckptfix.storage.documents import whole_number
 
 # In one chunk, the releases with the Mamba fault hold length² x heads x state floats: 2 GB for Nemotron 3 Nano here.
 _LONGEST_SINGLE_CHUNK = 256
-_PATTERN = {"mamba": "M", "attention": "*", "moe": "E", "mlp": "-"}
+# Older releases have no letter for an MLP. It is called as experts are, and every mixer is replaced.
+_PATTERN = {"mamba": "M", "attention": "*", "moe": "E", "mlp": "E"}
 
 
 def _mamba(config: Any) -> Any:
