@@ -89,7 +89,10 @@ class FixPlanner:
         """Whether it writes the same checkpoint again, for the same deployment."""
         has_other_deployment = self._deployment_under(command) != self.deployment
         has_other_layout = candidate.stored.dialect != self.reading.model.dialect
-        if candidate.conversion.steps or command.needs_reference or has_other_deployment or has_other_layout:
+        has_other_order = candidate.conversion.source.gate_up != self.reading.gate_up
+        if candidate.conversion.steps or command.needs_reference:
+            return False
+        if has_other_deployment or has_other_layout or has_other_order:
             return False
         return not errors([*self.checks.findings, *Fleet.judge(self.reading.model, self.deployment).verdict.findings])
 

@@ -13,7 +13,7 @@ from ckptfix.context import Team
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.packed import decode
 from ckptfix.formats.schemes import Integer
-from ckptfix.models.model import Matrix, Model
+from ckptfix.models.model import Matrix, Model, split
 from ckptfix.storage.arrays import floats
 from ckptfix.validators.difference import MOST_SLOPE_ERROR, Difference, Tolerance, measure, sums_of
 from ckptfix.validators.lines import Lines
@@ -61,6 +61,9 @@ def _nibbles_swapped(failure: _Failure) -> bool:
 
 
 def _gate_up_swapped(failure: _Failure) -> bool:
+    if failure.difference.slot.role == "gate_up_proj":
+        ours, theirs = split(failure.ours, "up-first")[0], split(failure.theirs, "gate-first")[0]
+        return ours.shape == theirs.shape and failure.fits(ours.first_rows(_BAND), theirs.first_rows(_BAND))
     if not failure.is_gated:
         return False
     other = "up_proj" if failure.difference.slot.role == "gate_proj" else "gate_proj"

@@ -1,6 +1,6 @@
 """A pretrained Llama and a small Qwen3-MoE, as the real ModelOpt and llm-compressor quantize them.
 
-With CKPTFIX_GRANITE=1, a pretrained MoE too. Quantizing it takes ten minutes more.
+With CKPTFIX_GRANITE=1, a pretrained MoE too, which takes half an hour more.
 """
 
 import os
@@ -14,13 +14,24 @@ from huggingface_hub import snapshot_download
 
 import ckptfix
 from tests.producers.answers import TOKENS, answers
-from tests.support import ROOT, alarms, codes, editing_tensors, median_cosine, named, tensors_of, transformers_logits
+from tests.support import (
+    ROOT,
+    alarms,
+    codes,
+    editing_tensors,
+    median_cosine,
+    named,
+    run_cli,
+    tensors_of,
+    transformers_logits,
+)
 
 pytestmark = pytest.mark.hub
 pytest.importorskip("modelopt", reason="ModelOpt needs Python 3.11")
 from tests.producers import modelopt  # noqa: E402
 
 SMOLLM, QWEN = "HuggingFaceTB/SmolLM2-135M-Instruct", "qwen3-moe"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MATRIX = {SMOLLM: "model.layers.11.mlp.down_proj", QWEN: "model.layers.1.mlp.experts.2.down_proj"}
 # llm-compressor's presets are in capitals.
 RECIPES = {
@@ -28,6 +39,10 @@ RECIPES = {
     QWEN: ["nvfp4", "fp8-block", "FP8_BLOCK", "FP8_DYNAMIC", "NVFP4", "W8A8", "gptq", "awq"],
 }
 for_each = pytest.mark.parametrize(("model", "recipe"), [(model, name) for model in RECIPES for name in RECIPES[model]])
+PRETRAINED = [SMOLLM]
+if os.environ.get("CKPTFIX_GRANITE"):
+    PRETRAINED.append(GRANITE)
+    RECIPES[GRANITE] = ["nvfp4", "NVFP4"]
 
 
 @pytest.fixture(scope="module")
@@ -108,10 +123,46 @@ def test_a_planted_fault_is_named(model, recipe, plant, quantized, copy):
     healthy, base = quantized(model, recipe)
     with editing_tensors(folder := copy(healthy)) as tensors:
         plant(tensors, MATRIX[model])
-    report = ckptfix.verify(folder, reference=base)
+    report = ckptfix.verify(folder, reference=base, forward=False)
     assert codes(report) & FAULTS[plant], report.findings
     blamed = [name for code in codes(report) for name in named(report, code)]
     assert any(name.startswith(MATRIX[model]) for name in blamed)
     # AWQ moves factors between up and down, so a fault in one may be either's.
     suspects = (MATRIX[model], MATRIX[model].replace("down", "up")) if recipe == "awq" else MATRIX[model]
     assert all(name.startswith(suspects) for name in blamed)
+
+
+def nibbles_swapped(tensors):
+    tensors |= {name: words >> 4 | words << 4 for name, words in tensors.items() if words.dtype == torch.uint8}
+
+
+def gate_and_up_swapped(tensors):
+    for name in list(tensors):
+        if "gate_proj" in name:
+            up = name.replace("gate_proj", "up_proj")
+            tensors[name], tensors[up] = tensors[up], tensors[name]
+        elif name.endswith("input_linear.weight"):
+            tensors[name] = tensors[name].roll(tensors[name].shape[1] // 2, 1)
+
+
+@pytest.mark.parametrize("model", PRETRAINED)
+@pytest.mark.parametrize(
+    ("recipe", "plant", "code"),
+    [
+        ("bf16", gate_and_up_swapped, "gate-up-swapped"),
+        ("nvfp4", gate_and_up_swapped, "gate-up-swapped"),
+        ("NVFP4", nibbles_swapped, "nibbles-swapped"),
+    ],
+)
+def test_with_no_reference_it_passes_or_its_garbage_is_named_and_undone(
+    model, recipe, plant, code, quantized, copy, out
+):
+    healthy = quantized(model, "nvfp4")[1] if recipe == "bf16" else quantized(model, recipe)[0]
+    sound = ckptfix.verify(healthy)
+    assert alarms(sound) == set() and sound.forward.perplexity < 4
+    with editing_tensors(folder := copy(healthy)) as tensors:
+        plant(tensors)
+    (fault,) = (item for item in ckptfix.verify(folder).findings if item.severity == "error")
+    assert fault.code == code
+    assert run_cli(*(out if word == "DST" else word for word in fault.command[1:])).returncode == 0
+    assert ckptfix.verify(out).forward.perplexity == pytest.approx(sound.forward.perplexity, rel=1e-3)

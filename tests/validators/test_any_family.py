@@ -24,6 +24,7 @@ from tests.support import (
     editing_tensors,
     fixture,
     named,
+    run_cli,
     same_bytes,
     tensors_of,
 )
@@ -252,3 +253,21 @@ def test_a_routers_bias_may_be_shifted_by_a_constant(healthy, ending, is_even, c
             tensors[name] = tensors[name].float() - 0.5
             tensors[name][0] += 0 if is_even else 0.5
     assert ckptfix.verify(folder, reference=healthy, vllm="none").ok == is_even
+
+
+@pytest.mark.parametrize(
+    ("model_type", "gate", "up"),
+    [("granitemoe", "input_linear", None), ("phi3", "gate_up_proj", None), ("mixtral", ".w1.", ".w3.")],
+)
+def test_swapped_gate_and_up_are_named_and_undone_however_they_are_stored(model_type, gate, up, small, copy, out):
+    with editing_tensors(folder := copy(small(model_type))) as tensors:
+        for name in [name for name in tensors if gate in name]:
+            if up:
+                tensors[name], tensors[name.replace(gate, up)] = tensors[name.replace(gate, up)], tensors[name]
+            else:
+                tensors[name] = tensors[name].roll(tensors[name].shape[-2] // 2, -2)
+    report = files_verdict(folder, reference=small(model_type))
+    assert codes(report) == {"gate-up-swapped"}
+    assert run_cli(*(out if word == "DST" else word for word in report.remedy.command[1:])).returncode == 0
+    found, wanted = tensors_of(out), tensors_of(small(model_type))
+    assert found.keys() == wanted.keys() and all(same_bytes(found[name], wanted[name]) for name in found)
