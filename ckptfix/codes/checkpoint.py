@@ -355,6 +355,22 @@ CONFIG: tuple[Code, ...] = (
         "automatic",
     ),
     Code(
+        "router-quantized",
+        "error",
+        "A router is quantized, in a family whose routers the engine builds dense.",
+        "The engine refuses to load it.",
+        CONVERT,
+        "automatic",
+    ),
+    Code(
+        "head-not-tied",
+        "warning",
+        "The config ties the output head to the embedding, and another head is stored.",
+        "Engines that go by the config use the embedding in its place, with no error.",
+        CONVERT,
+        "automatic",
+    ),
+    Code(
         "embeddings-tied",
         "error",
         "tie_word_embeddings is set.",

@@ -141,7 +141,8 @@ class Engine(ABC):
     def fatal_codes(self, deployment: Deployment) -> Iterator[str]:
         """Name the faults of the files that mostly only warn, and stop this deployment. They hold for any family."""
         drafting = [flags.value_of(deployment.engine_flags, name) for name in _DRAFTING_FLAGS]
-        if any(word in str(value).lower() for value in drafting for word in ("mtp", "nextn")):
+        has_own_drafter = any('"model"' in str(value) for value in drafting)
+        if not has_own_drafter and any(word in str(value).lower() for value in drafting for word in ("mtp", "nextn")):
             yield "mtp-count-mismatch"
 
     def supports(self, family: Family) -> bool:

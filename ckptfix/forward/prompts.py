@@ -9,6 +9,7 @@ from typing import Any
 
 from ckptfix.findings import Refusal, UsageError, usage_error
 from ckptfix.forward.texts import EXCHANGES
+from ckptfix.models.architecture import Architecture
 from ckptfix.storage.checkpoint import read_document
 from ckptfix.storage.documents import Document, section
 from ckptfix.storage.sources import PathLike, Source
@@ -153,6 +154,17 @@ class Prompts:
             size += len(prompt)
         yield self.holding(batch)
 
+    def within(self, context: int | None) -> "Prompts":
+        """The prompts, cut into pieces where they are longer than a model's context."""
+        if context is None or context < 2:
+            return self
+        pieces = (
+            (prompt[first : first + context], max(start - first, 1))
+            for prompt, start in self._with_starts()
+            for first in range(0, len(prompt) - 1, context)
+        )
+        return self.holding([(ids, start) for ids, start in pieces if start < len(ids)])
+
     def holding(self, prompts: list[_Prompt]) -> "Prompts":
         """Other prompts of the same kind."""
         return replace(self, ids=tuple(ids for ids, _ in prompts), starts=tuple(start for _, start in prompts))
@@ -248,6 +260,14 @@ def _built_in(encoder: Encoder, vocabulary: int) -> Prompts | None:
     except TemplateError as error:
         return Prompts(raw, "built-in", why_not_chat=str(error))
     return chats
+
+
+def prompts_for(
+    architecture: Architecture, entries: list[Any] | None, sources: list[Source], most_tokens: int = MOST_TOKENS
+) -> Prompts:
+    """Choose the prompts for a model, within its vocabulary and its positions."""
+    prompts = choose_prompts(entries, sources, architecture.vocabulary, most_tokens)
+    return prompts.within(architecture.learned_positions)
 
 
 def choose_prompts(

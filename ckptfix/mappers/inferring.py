@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ckptfix.codes import Severity
 from ckptfix.findings import Refusal, finding
 from ckptfix.formats.floats import DENSE_WEIGHTS
 from ckptfix.mappers.names import Contents
@@ -12,7 +13,7 @@ from ckptfix.mappers.renaming import rename_tensors
 from ckptfix.mappers.side_scales import is_kv_scale
 from ckptfix.mappers.stacks import Unstacked, unstack
 from ckptfix.models.architecture import Architecture
-from ckptfix.models.blueprint import Blueprint, NoModules
+from ckptfix.models.blueprint import Blueprint, ConfigRejected, NoModules
 from ckptfix.models.inferred import Inference, Outline
 from ckptfix.models.patterns import Pattern
 from ckptfix.models.spelling import Spelling
@@ -88,14 +89,18 @@ def infer_architecture(contents: Contents, reader: Reader, dialect: Dialect) -> 
         inference, spelling = _by_blueprint(contents, reader, dialect)
     except NoModules as reason:
         why_no_modules = str(reason)
+        if isinstance(reason, ConfigRejected):
+            severity: Severity = "error" if reason.is_certain else "warning"
+            reader.findings.append(finding("config-invalid", CONFIG, f"{reason}.", severity=severity))
         inference, spelling = _by_headers(contents, reader, dialect)
     for item in Pattern(inference, stored_codes(reader.unclaimed)).findings():
         reader.findings.append(replace(item, where=tuple(map(spelling.stored_name, item.where))))
     config = contents.config
-    if key := inference.dropped_mtp_count():
-        detail = f"{key} is {config[key]}, and the tensors hold no MTP layer. Only speculative decoding needs one."
+    key, stored = inference.mtp_count()
+    if key and stored < config[key]:
+        detail = f"{key} is {config[key]}, and the tensors hold {stored}. Only speculative decoding needs them."
         reader.findings.append(finding("mtp-count-mismatch", (CONFIG, key), detail, severity="warning"))
-        config = {**config, key: 0}
+        config = {**config, key: stored}
     model_type = contents.wrapper.config.get("model_type") if contents.wrapper else None
     architecture = inference.family(model_type).architecture(config)
     return replace(architecture, spelling=spelling, why_no_modules=why_no_modules)

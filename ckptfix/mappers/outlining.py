@@ -124,8 +124,15 @@ def implied_outline(blueprint: Blueprint, stored: Collection[str]) -> Outline:
     return outline
 
 
+def _is_in_the_decoder(name: str, blueprint: Blueprint) -> bool:
+    """Layers past the config's count are not: they may be MTP layers."""
+    if name.startswith(f"{blueprint.layers}."):
+        return blueprint.is_in_a_layer(name)
+    return name.startswith(f"{blueprint.layers.rpartition('.')[0]}.") and "mtp" not in name
+
+
 def beside(implied: Outline, blueprint: Blueprint, tensors: Mapping[str, Array]) -> dict[str, Array]:
-    """Return the tensors that the config says nothing of, such as a tower's. Any other in its layers is a fault."""
+    """Return the tensors that the config says nothing of, such as a tower's. Any other in the decoder is a fault."""
 
     def is_beside(name: str) -> bool:
         module = name.rpartition(".")[0]
@@ -134,6 +141,6 @@ def beside(implied: Outline, blueprint: Blueprint, tensors: Mapping[str, Array])
         if blueprint.made_from(name) or blueprint.made_from(f"{module}.weight"):
             return True
         is_attentions_scale = name.endswith(("q_scale", "prob_scale"))
-        return is_attentions_scale or blueprint.passes_over(name) or not blueprint.is_in_a_layer(name)
+        return is_attentions_scale or blueprint.passes_over(name) or not _is_in_the_decoder(name, blueprint)
 
     return {name: array for name, array in tensors.items() if is_beside(name)}

@@ -17,7 +17,7 @@ from ckptfix.mappers.outlining import outline_of, stored_codes
 from ckptfix.mappers.reader import Dialect, Reader
 from ckptfix.mappers.side_scales import declared_kv_cache, read_kv_scales, with_declared_activations
 from ckptfix.mappers.walk import Walk
-from ckptfix.models.architecture import Architecture, Family, MtpLayout, Slot
+from ckptfix.models.architecture import TIED, Architecture, Family, MtpLayout, Slot
 from ckptfix.models.inferred import Inference, add_towers
 from ckptfix.models.model import PLUGIN_DIALECTS, RECORD, GateUp, Matrix, Model
 from ckptfix.models.patterns import Pattern
@@ -26,7 +26,8 @@ from ckptfix.storage.checkpoint import CONFIG, MANIFEST, ORDER_FILE, Checkpoint
 from ckptfix.storage.documents import Document, section, texts
 
 _MTP_LAYER = re.compile(r"mtp\.layers\.(\d{1,4})\.")
-_TIED = "tie_word_embeddings"
+_UNLISTED = "?.?.?"
+"""A name that gets what a config says of the modules that it does not list."""
 _SPLIT_READINGS = {
     "gate-first": "gate_proj and up_proj are read as the true gate and up, as OneComp and auto-round write them.",
     "interleaved": "gate_proj and up_proj are read as the halves of one interleaved matrix, as GPTQModel writes them.",
@@ -74,13 +75,13 @@ def _with_true_mtp_count(
 
 def _untied(architecture: Architecture, tensors: dict[str, Array], findings: list[Finding]) -> Architecture:
     """With the embeddings standing in for an absent output head."""
-    if not architecture.flag(_TIED, False):
+    if not architecture.flag(TIED, False):
         return architecture
-    findings.append(finding("embeddings-tied", (CONFIG, _TIED, "lm_head.weight")))
+    findings.append(finding("embeddings-tied", (CONFIG, TIED, "lm_head.weight")))
     if not any(name.startswith("lm_head.") for name in tensors):
         parts = {name: array for name, array in tensors.items() if name.startswith(f"{architecture.embedding}.")}
         tensors |= {name.replace(architecture.embedding, "lm_head"): array for name, array in parts.items()}
-    return replace(architecture, config={**architecture.config, _TIED: False})
+    return replace(architecture, config={**architecture.config, TIED: False})
 
 
 def _orders(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, Array]:
@@ -105,14 +106,19 @@ def _with_earlier_formats(matrices: dict[str, Matrix], architecture: Architectur
 
 def _as_engines_read(declaration: Declaration, architecture: Architecture) -> Declaration:
     """A config knows the modules by the checkpoint's names. Most routers are built dense, whatever it says."""
-    stored_name = architecture.stored_name
 
     def label(slot: Slot) -> Label | None:
         if slot.kind == "router" and not architecture.family.quantizes_router:
             return None
-        if architecture.wrapper or architecture.spelling:
-            slot = slot._replace(name=stored_name(slot.name), layer=slot.layer and stored_name(slot.layer))
-        return declaration.label(slot)
+        if not (architecture.wrapper or architecture.spelling):
+            return declaration.label(slot)
+        layer = slot.layer and architecture.stored_name(slot.layer)
+        first, *others = (
+            declaration.label(slot._replace(name=name, layer=layer)) for name in architecture.listed_names(slot.name)
+        )
+        if others and first == declaration.label(slot._replace(name=_UNLISTED, layer=layer)):
+            return others[0]
+        return first
 
     return replace(declaration, label=label)
 

@@ -1,7 +1,7 @@
 """Bring the tensors of a family that no file describes to transformers' names in memory, and note the way back."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -30,7 +30,9 @@ def _out_of_wrapper(names: Iterable[str], blueprint: Blueprint) -> Callable[[str
     def unwrapped(name: str) -> str:
         if name.startswith(f"{head}."):
             return blueprint.head + name.removeprefix(head)
-        return f"{decoder}.{name.removeprefix(prefix)}" if name.startswith(prefix) else name
+        if name.startswith(prefix):
+            return f"{decoder}.{name.removeprefix(prefix)}"
+        return name.removeprefix("model.")  # Where transformers holds the towers in memory.
 
     return unwrapped
 
@@ -58,18 +60,22 @@ def _as_transformers_loads(blueprint: Blueprint) -> Callable[[str], str]:
     return rename
 
 
-def _way_back(pairs: Mapping[str, str]) -> dict[str, str]:
-    """From each new name to the stored one, said of the modules above a tensor as far up as they correspond."""
+def _modules_above(new: str, stored: str) -> Iterator[tuple[str, str]]:
+    """Yield the modules above two names for as long as those end alike: `a.mlp` and `a.moe` for `a.mlp.gate`."""
+    ours, theirs = new.split("."), stored.split(".")
+    while len(ours) > 1 and len(theirs) > 1 and ours.pop() == theirs.pop():
+        yield ".".join(ours), ".".join(theirs)
+
+
+def _way_back(stored_names: Mapping[str, str]) -> dict[str, str]:
+    """Map modules rather than tensors, so that a tensor which a repair adds has a name too."""
     names: dict[str, str] = {}
-    for new, stored in pairs.items():
-        (module, _, part), (stored_module, _, stored_part) = new.rpartition("."), stored.rpartition(".")
-        if part != stored_part or not (module and stored_module):
-            names[new] = stored
-        while part == stored_part and module and stored_module:
-            if names.setdefault(module, stored_module) != stored_module and module == new.rpartition(".")[0]:
-                names[new] = stored
-            (module, _, part), (stored_module, _, stored_part) = module.rpartition("."), stored_module.rpartition(".")
-    return names
+    spelling = Spelling(names)
+    for new, stored in stored_names.items():
+        for module, stored_module in _modules_above(new, stored):
+            names.setdefault(module, stored_module)
+    exceptions = {new: stored for new, stored in stored_names.items() if spelling.stored_name(new) != stored}
+    return names | exceptions
 
 
 def rename_tensors(

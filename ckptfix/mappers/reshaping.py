@@ -17,13 +17,12 @@ _CLEARLY_MORE = 4
 def cut_rows_past_vocabulary(reader: Reader) -> None:
     """Training pads the embedding and the head to a round size. No token has those rows."""
     architecture = reader.architecture
+    if not architecture.embedding:  # Its shapes come from the headers.
+        return
+    vocabulary = architecture.vocabulary
     for slot in architecture.matrices.values():
-        if (
-            slot.kind not in ("embedding", "lm_head")
-            or slot.shape[0] != architecture.matrices.get(architecture.embedding, slot).shape[0]
-        ):
+        if slot.kind not in ("embedding", "lm_head") or slot.shape[0] != vocabulary:
             continue
-        vocabulary = slot.shape[0]
         names = [name for part in (*CODES, *SIDE_PARTS, "bias") if (name := f"{slot.name}.{part}") in reader]
         codes = reader.unclaimed[names[0]] if names else None
         if codes is None or names[0].endswith("qweight") or len(codes.shape) != 2 or codes.shape[0] <= vocabulary:
@@ -53,18 +52,19 @@ def _down_is_upright(gate_up: Array, down: Array) -> bool:
 
 def _transposed_projections(reader: Reader, group: ExpertGroup) -> list[str]:
     inner, hidden = reader.architecture.matrices[group.matrix(0, "up_proj")].shape
-    names = [f"{group.name}.gate_up_proj", f"{group.name}.down_proj"]
-    gate_up, down = map(reader.unclaimed.get, names)
+    first, second = f"{group.name}.gate_up_proj", f"{group.name}.down_proj"
+    gate_up, down = reader.unclaimed.get(first), reader.unclaimed.get(second)
     if not (gate_up and down and len(gate_up.shape) == len(down.shape) == 3):
         return []
-    per_word = 1 if gate_up.dtype != "U8" else 2
-    if 2 * inner == hidden // per_word or gate_up.shape[1:] != (2 * inner, hidden // per_word):
+    codes_per_word = 2 if gate_up.dtype == "U8" else 1
+    turned = (2 * inner, hidden // codes_per_word)
+    if gate_up.shape[1:] != turned or turned[0] == turned[1]:
         return []
-    if down.shape[1:] != (hidden, inner // per_word):
-        return names[:1]
+    if down.shape[1:] != (hidden, inner // codes_per_word):
+        return [first]
     # A square down has no shape to tell by. What turned one stack turned both, unless the weights show otherwise.
     can_tell = inner == hidden and reader.has_data and {gate_up.dtype, down.dtype} <= {*DENSE_WEIGHTS}
-    return names[:1] if can_tell and _down_is_upright(gate_up, down) else names
+    return [first] if can_tell and _down_is_upright(gate_up, down) else [first, second]
 
 
 def turn_transposed_stacks(reader: Reader) -> None:

@@ -71,9 +71,15 @@ def _groups(tensors: Mapping[str, Array]) -> dict[str, dict[str, dict[str | None
     return groups
 
 
-def _is_stored_by_rows(group: str, codes: Mapping[str, Array]) -> bool | None:
+def _orientations(group: str, codes: Mapping[str, Array], blueprint: Blueprint | None) -> tuple[bool, bool]:
+    """Return whether each expert is [out, in] as it is stored, and whether it should be."""
     gate_up, down = (codes.get(f"{group}.{projection}") for projection in ("gate_up_proj", "down_proj"))
-    return is_by_rows(gate_up.shape, down.shape) if gate_up and down else None
+    stored = is_by_rows(gate_up.shape, down.shape) if gate_up and down else None
+    if blueprint and f"{group}.down_proj" in blueprint.shapes:
+        wanted = group not in blueprint.stacked_by_columns
+    else:
+        wanted = stored is not False
+    return wanted if stored is None else stored, wanted
 
 
 def unstack(tensors: Mapping[str, Array], blueprint: Blueprint | None) -> Unstacked:
@@ -89,11 +95,8 @@ def unstack(tensors: Mapping[str, Array], blueprint: Blueprint | None) -> Unstac
         has_known_parts = len(codes) == len(projections) and all(None not in names for names in projections.values())
         if not has_known_parts:
             continue
-        stored = _is_stored_by_rows(group, codes)
-        wanted = stored is not False
-        if blueprint and f"{group}.down_proj" in blueprint.shapes:
-            wanted = group not in blueprint.stacked_by_columns
-        is_transposed = stored not in (None, wanted)
+        is_read_by_rows, is_written_by_rows = _orientations(group, codes, blueprint)
+        is_transposed = is_read_by_rows != is_written_by_rows
         if is_transposed:
             result.findings.append(finding("experts-transposed", [array.origin for array in codes.values()]))
         for projection, names in projections.items():
@@ -101,8 +104,10 @@ def unstack(tensors: Mapping[str, Array], blueprint: Blueprint | None) -> Unstac
             limits.enforce(len(result.tensors) + count * len(names), limits.TENSORS, "tensors or more", group)
             parts = {str(part): name for part, name in names.items()}
             arrays = {part: result.tensors.pop(name) for part, name in parts.items()}
-            stack = Stack(group=group, projection=projection, count=count, by_rows=wanted, names=parts, tensors=arrays)
-            pieces = _cut(stack, by_rows=wanted != is_transposed)
+            stack = Stack(
+                group=group, projection=projection, count=count, by_rows=is_written_by_rows, names=parts, tensors=arrays
+            )
+            pieces = _cut(stack, is_read_by_rows)
             result.tensors.update(pieces)
             result.stacks.append(stack if is_transposed else replace(stack, pieces=pieces))
     return result
@@ -113,13 +118,24 @@ def _are_alike(scalars: list[Array], has_data: bool) -> bool:
     return all(other is first or (has_data and np.array_equal(other.read(), first.read())) for other in scalars)
 
 
+def _joined_scalars(stack: Stack, part: str, experts: list[list[Array]], has_data: bool) -> Array:
+    """In the shape that the part was stored in, as far as the values allow."""
+    stored = stack.tensors[part].shape if part in stack.tensors else ()
+    flat = [piece for pieces in experts for piece in pieces]
+    if math.prod(stored) == 1 and _are_alike(flat, has_data):
+        return flat[0].reshaped(stored)
+    if math.prod(stored) <= stack.count and all(_are_alike(pieces, has_data) for pieces in experts):
+        scalars = stacked([pieces[0].reshaped(()) for pieces in experts])
+        return scalars.reshaped(stored) if math.prod(stored) == stack.count else scalars
+    return stacked([piece.reshaped(()) for piece in flat]).reshaped((stack.count, len(stack.roles)))
+
+
 def _joined(stack: Stack, part: str, experts: list[list[Array]], has_data: bool) -> Array:
     flat = [piece for pieces in experts for piece in pieces]
-    if math.prod(flat[0].shape) == 1 or part == "weight_shape":
-        if part == "weight_shape" or _are_alike(flat, has_data):
-            return stack.tensors.get(part, flat[0]) if part == "weight_shape" else flat[0]
-        scalars = stacked([piece.reshaped(()) for piece in flat])
-        return scalars.reshaped((stack.count, 2)) if len(stack.roles) == 2 else scalars
+    if part == "weight_shape":
+        return stack.tensors.get(part, flat[0])
+    if math.prod(flat[0].shape) == 1:
+        return _joined_scalars(stack, part, experts, has_data)
     if len({(piece.dtype, piece.shape) for piece in flat}) > 1:
         raise CannotRewrite("its stacked experts would differ in format")
     whole = [join_rows(pieces[0], pieces[1], interleave=False) if pieces[1:] else pieces[0] for pieces in experts]

@@ -28,6 +28,7 @@ QKV_ROLES = ("q_proj", "k_proj", "v_proj")
 """The projections that an engine fuses into one."""
 ROW_PARALLEL_ROLES = ("o_proj", "out_proj", "down_proj")
 """The projections whose inputs tensor parallelism splits. It splits the outputs of the others."""
+TIED = "tie_word_embeddings"
 TEXT_CONFIG_KEYS = ("llm_config", "text_config")
 Activation = Literal["swiglu", "clamped swiglu", "relu2", "other"]
 
@@ -216,8 +217,8 @@ class Family:
     mtp: MtpLayout | None = None
     modules: str | None = None
     """The module whose `build` gives the model for a forward pass, where transformers' own needs correcting."""
-    quantizes_router: bool = False
-    """Whether engines build its routers by the quantization config, like any linear layer, and not always dense."""
+    quantizes_router: bool | None = None
+    """Whether vLLM builds its routers by the quantization config, or always dense. None leaves that to any rules."""
 
     @property
     def is_gated(self) -> bool:
@@ -278,6 +279,15 @@ class Architecture:
         return self.matrices[self.embedding].shape[0]
 
     @property
+    def learned_positions(self) -> int | None:
+        """The longest prompt, in a model that has an embedding for each position."""
+        names = (name for name, slot in self.matrices.items() if not slot.layer and name != self.embedding)
+        has_table = any(name.endswith("wpe") or "position" in name for name in names)
+        return (
+            whole_number(self.blueprint.config.get("max_position_embeddings")) if self.blueprint and has_table else None
+        )
+
+    @property
     def all_slots(self) -> dict[str, Slot]:
         return self.tensors | self.matrices
 
@@ -312,6 +322,17 @@ class Architecture:
         if self.spelling:
             return self.spelling.stored_name(name)
         return self.wrapper.stored_name(name) if self.wrapper else name
+
+    def listed_names(self, name: str) -> list[str]:
+        """Return a module's stored name, and in a wrapper its name in transformers' memory. Configs list either."""
+        names = [self.stored_name(name)]
+        if self.wrapper and self.blueprint:
+            root, dot, rest = name.partition(".")
+            if root == self.blueprint.layers.partition(".")[0]:
+                names.append(f"model.language_model{dot}{rest}")
+            else:
+                names.append(name if name == self.blueprint.head else f"model.{name}")
+        return list(dict.fromkeys(names))
 
     def number(self, key: str, default: int | None = None, least: int = 1, most: int = limits.DIMENSION) -> int:
         """Return a whole-number setting, or refuse it. Null counts as absent."""

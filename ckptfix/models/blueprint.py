@@ -15,6 +15,15 @@ class NoModules(Exception):
     """The installed transformers cannot build this model. The message says why."""
 
 
+class ConfigRejected(NoModules):
+    """transformers knows the model, and fails on its config."""
+
+    def __init__(self, reason: str, is_certain: bool) -> None:
+        """`is_certain` where it is the config's own class that fails, through which engines read it too."""
+        super().__init__(reason)
+        self.is_certain = is_certain
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Blueprint:
     """The tensors that a config implies, under transformers' names for them in memory."""

@@ -54,8 +54,13 @@ _FUSED_ROLES = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
-# Read in vLLM's source. It builds the other families' routers dense, whatever the config lists.
-_QUANTIZED_ROUTERS = ("qwen3_moe", "qwen3_vl_moe_text", "lfm2_moe", "k2_horizon")
+# Whether vLLM's source builds a family's routers by the quantization config, or dense whatever that lists.
+_QUANTIZES_ROUTER = {
+    **dict.fromkeys(("qwen3_moe", "qwen3_vl_moe_text", "lfm2_moe", "k2_horizon"), True),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe", "granitemoe", "llama4_text", "minimax_m2"), False),
+    **dict.fromkeys(("mixtral", "olmoe", "phimoe", "qwen2_moe"), False),
+}
+_MIXER = re.compile(r"attn|attention|mixer")
 _MTP_COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
 
 
@@ -237,6 +242,8 @@ class Inference:
             architecture.add_tensor(self.layer_of(name), name, kind, *_sizes(shape))
         for group, shapes in self.experts:
             self._add_experts(architecture, group, shapes)
+        if self.experts and type(self.config.get("num_experts_per_tok")) is int:
+            architecture.number("num_experts_per_tok", most=max(group.count for group, _ in self.experts))
         _find_fused_sets(architecture)
         if self.blueprint:
             architecture.blueprint = self.blueprint
@@ -252,11 +259,12 @@ class Inference:
                 architecture.matrices[name] = Slot(name, "experts", sizes[role], layer, biased, expert)
         architecture.expert_groups.append(group)
 
-    def dropped_mtp_count(self) -> str | None:
-        """Return the key that counts MTP layers, if there are none."""
+    def mtp_count(self) -> tuple[str | None, int]:
+        """Return the key that counts MTP layers, and how many are stored. One with no mixer is only a remnant."""
         key = next((key for key in _MTP_COUNT_KEYS if whole_number(self.config.get(key))), None)
-        is_stored = key and any(self.layer_of(name).startswith("mtp.") for name in self.outline.matrices)
-        return None if is_stored else key
+        mixers = (name for name in self.outline.matrices if key and _MIXER.search(name))
+        layers = {self.layer_of(name) for name in mixers}
+        return key, sum(layer.startswith("mtp") for layer in layers)
 
     def family(self, model_type: str | None = None) -> Family:
         """State the inferred facts. `model_type` is a wrapper's, where the config is its language model's."""
@@ -275,7 +283,7 @@ class Inference:
             norm_before=self.norm_before,
             activation=self.activation,
             is_inferred=True,
-            quantizes_router=self.config.get("model_type") in _QUANTIZED_ROUTERS,
+            quantizes_router=_QUANTIZES_ROUTER.get(str(self.config.get("model_type"))),
             float32_kinds=("router", "other"),
         )
 

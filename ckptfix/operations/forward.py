@@ -9,7 +9,7 @@ from ckptfix.engines.prediction import Verdict
 from ckptfix.findings import EnvironmentFailure, Finding, Refusal, errors, finding
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.forward import choose_device
-from ckptfix.forward.prompts import Prompts, choose_prompts
+from ckptfix.forward.prompts import Prompts, prompts_for
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
@@ -123,14 +123,13 @@ def _run(
 
     model = served.model
     quantized = served.quantized()
-    vocabulary = model.architecture.vocabulary
-    prompts = choose_prompts(options.prompts, sources, vocabulary)
+    prompts = prompts_for(model.architecture, options.prompts, sources)
     kernels = Kernels(served.quantizes_inputs, "kv_cache" in quantized) if quantized else None
     setting = Setting(device, context.team, context.progress, kernels)
     with computing(context.team):
         if reference is None:
             outcome = run_alone(model, prompts, setting)
-            built_in = prompts if options.prompts is None else choose_prompts(None, sources, vocabulary)
+            built_in = prompts if options.prompts is None else prompts_for(model.architecture, None, sources)
             outcome.findings += garbage.Judge(reading, built_in, setting).alone(outcome.losses)
         else:
             outcome = compare(model, reference, prompts, setting)

@@ -17,6 +17,7 @@ from ckptfix.operations.output_files import plan_files
 from ckptfix.operations.request import ConvertRequest
 from ckptfix.options import ConversionOptions
 from ckptfix.storage.arrays import Stored
+from ckptfix.storage.checkpoint import CONFIG
 from ckptfix.storage.model_files import model_files
 from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import Folder, Source
@@ -29,8 +30,6 @@ from ckptfix.validators.checks import FileChecks, check_against_kernels, check_f
 from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import check_architecture
 from ckptfix.validators.rereadings import order_that_fits
-
-_STEPS_THAT_KEEP_THE_FORM = ("dtype", "dtype-float16", "labels", "settings", "mtp-count-mismatch", "mtp-from-reference")
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def _with_mtp_from_reference(reading: Reading, weights: Source, options: Convers
     if not taken or reading.model.record.get("original"):
         return reading
     whole = read_model(replace(reading.checkpoint, tensors=reading.checkpoint.tensors | taken), options.source_gate_up)
-    return replace(whole, findings=(*whole.findings, finding("mtp-from-reference", taken)))
+    return replace(whole, findings=(*whole.findings, finding("mtp-from-reference", (CONFIG, *taken))))
 
 
 def _is_a_copy(reading: Reading, candidate: Candidate) -> bool:
@@ -122,7 +121,8 @@ def _has_changed(reading: Reading, checks: FileChecks, candidate: Candidate, dep
         return True
     if candidate.conversion.options.undo or _has_other_labels(reading, candidate.reading):
         return True
-    if any(step.name in _STEPS_THAT_KEEP_THE_FORM for step in candidate.conversion.steps):
+    warned = {item.code for item in checks.structure if item.where[:1] == (CONFIG,)}
+    if any(step.name in ("dtype", "labels", "settings", *warned) for step in candidate.conversion.steps):
         return True
     same_layout = reading.model.dialect == candidate.stored.dialect
     # An output converted again is unpadded and padded on the way, and comes out as it went in.

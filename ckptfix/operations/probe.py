@@ -10,7 +10,7 @@ from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.engines.resolution import options_for_server, resolve_deployment
 from ckptfix.findings import Finding, Refusal, environment_failures, errors, finding, fold, usage_error
 from ckptfix.forward import choose_device
-from ckptfix.forward.prompts import choose_prompts, read_prompts
+from ckptfix.forward.prompts import prompts_for, read_prompts
 from ckptfix.live.clients import Client, connect
 from ckptfix.live.connection import Connection, ReplyNotFinite
 from ckptfix.live.expected import Expected, is_replaceable, read_expected, write_expected
@@ -58,7 +58,7 @@ def expected_of(
     chosen = choose_device(device)
     from ckptfix.live.computing import compute_expected
 
-    tokens = choose_prompts(entries, sources, reading.model.architecture.vocabulary, _MOST_TOKENS)
+    tokens = prompts_for(reading.model.architecture, entries, sources, _MOST_TOKENS)
     if sum(tokens.lengths) - len(tokens.ids) < _FEWEST_POSITIONS:
         detail = f"The prompts have too few tokens to tell noise from a fault; give over {_FEWEST_POSITIONS}."
         raise usage_error("--prompts", detail)
@@ -76,8 +76,7 @@ def _compute(source: Source, options: ProbeOptions, context: Context) -> tuple[E
     folder = source.download()
     reading = load(folder, options.source_gate_up)
     expected, losses = expected_of(reading, [folder], entries, device, context)
-    vocabulary = reading.model.architecture.vocabulary
-    built_in = losses.prompts if entries is None else choose_prompts(None, [folder], vocabulary)
+    built_in = losses.prompts if entries is None else prompts_for(reading.model.architecture, None, [folder])
     with computing(context.team):
         findings = Judge(reading, built_in, Setting(device, context.team, context.progress)).alone(losses)
     return expected, losses.perplexity(), findings

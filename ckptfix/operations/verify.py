@@ -46,7 +46,7 @@ from ckptfix.validators.side_files import (
 )
 
 # With these, the weights are whole, and transformers runs them correctly.
-_FAULTS_ONLY_WHEN_SERVED = ("embeddings-tied", "kv-scales-uncalibrated")
+_FAULTS_ONLY_WHEN_SERVED = ("embeddings-tied", "kv-scales-uncalibrated", "fused-formats-differ", "router-quantized")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from ckptfix.transforms.layout_faults import KINDS, LayoutFault
 from ckptfix.transforms.padding import restored
 from ckptfix.validators.checks import FileChecks
 from ckptfix.validators.difference import measure
-from ckptfix.validators.fusing import mixed_fused_sets
+from ckptfix.validators.linears import loadable_only_dense
 from ckptfix.validators.reference import check_architecture, check_settings
 from ckptfix.validators.values import Faults, scan_values
 
@@ -89,7 +89,9 @@ def _repair_source(conversion: Conversion, checks: FileChecks, reference: Model 
     _repair_values(conversion, values)
     for text in conversion.options.undo:
         _undo(conversion, LayoutFault.parse(text))
-    shaping.dequantize(conversion, [name for names, _ in mixed_fused_sets(conversion.model) for name in names])
+    if any(item.code == "head-not-tied" for item in faults):
+        conversion.model = repairs.untied(conversion.model)
+    shaping.dequantize(conversion, [name for names, _ in loadable_only_dense(conversion.model) for name in names])
 
 
 def start_conversion(

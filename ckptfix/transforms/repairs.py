@@ -19,7 +19,7 @@ from ckptfix.formats.floats import (
 from ckptfix.formats.layouts import MARLIN_SMALLEST_SCALE, marlin_rescale
 from ckptfix.formats.memory import contiguous
 from ckptfix.formats.schemes import Nvfp4
-from ckptfix.models.architecture import QKV_ROLES
+from ckptfix.models.architecture import QKV_ROLES, TIED
 from ckptfix.models.model import Matrix, Model
 from ckptfix.storage.arrays import Array, Computed, constant, elementwise, scalar, with_value
 from ckptfix.storage.documents import Document
@@ -181,3 +181,11 @@ def with_shared_global_scale(matrices: Sequence[Matrix]) -> tuple[list[Matrix], 
         return replace(_rescaled(table, own / shared, matrix), global_scale=with_value(matrix.global_scale, shared))
 
     return list(map(moved, matrices, scales)), exact is not None
+
+
+def untied(model: Model) -> Model:
+    """Return the model under a config that gives it a head of its own, in any wrapper too."""
+    architecture = replace(model.architecture, config={**model.config, TIED: False})
+    if wrapper := architecture.wrapper:
+        architecture.wrapper = replace(wrapper, config={**wrapper.config, TIED: False})
+    return replace(model, architecture=architecture)

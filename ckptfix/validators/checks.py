@@ -15,9 +15,9 @@ from ckptfix.transforms.padding import unpadded
 from ckptfix.transforms.repairs import for_marlin
 from ckptfix.validators import side_scales
 from ckptfix.validators.experts import check_copies, check_unquantized
-from ckptfix.validators.fusing import mixed_fused_sets
 from ckptfix.validators.holes import check_holes
 from ckptfix.validators.labels import check_labels
+from ckptfix.validators.linears import check_tied_head, loadable_only_dense
 from ckptfix.validators.side_files import check_stop_tokens
 from ckptfix.validators.tokenizer import check_encodings, check_stop_token_range
 from ckptfix.validators.values import Faults, check_padding, scan_values
@@ -54,7 +54,8 @@ def check_files(reading: Reading, context: Context, known_finite: Container[str]
     structure += side_scales.check_act_order(model)
     structure += side_scales.check_input_factors(model)
     structure += check_unquantized(model)
-    structure += [item for _, item in mixed_fused_sets(model)]
+    structure += [item for _, item in loadable_only_dense(model)]
+    structure += check_tied_head(model)
     structure += check_stop_token_range(reading)
     if source and source.path(CONFIG):
         structure += check_encodings(source)

@@ -26,6 +26,7 @@ from ckptfix.validators.smoothing import (
     undo_input_factors,
     undo_norm_smoothing,
     undo_projection_smoothing,
+    with_rounded_offsets,
     with_whole_norms,
     without_input_factors,
 )
@@ -195,8 +196,8 @@ def compare(
     reference = with_tied_head(model, reference)
     if not (model.has_data and reference.has_data):
         return ReferenceCheck(findings, not_checked=["weights against the reference: only headers were read"])
+    reference = with_whole_norms(with_rounded_offsets(model, with_shifted_routers(model, reference)))
     model = with_whole_norms(model)
-    reference = with_shifted_routers(model, with_whole_norms(reference))
     differences, smoothing = measure_against(model, reference, team, progress, min_cosine)
     causes = diagnose(without_input_factors(model), smoothing, differences, team)
     differences = [replace(item, has_cause=True) if item.slot.name in causes else item for item in differences]

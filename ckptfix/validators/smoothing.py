@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ckptfix.context import Team
+from ckptfix.formats.floats import from_float32, to_float32
 from ckptfix.models.model import Matrix, Model, scaled
 from ckptfix.storage.arrays import Array, cast, constant, elementwise, floats
 from ckptfix.storage.documents import whole_number
@@ -65,6 +66,17 @@ def with_whole_norms(model: Model) -> Model:
     names = blueprint.offset_norms & model.tensors.keys() if blueprint else ()
     whole = {name: elementwise(cast(model.tensors[name], "F32"), "F32", lambda stored: stored + 1) for name in names}
     return replace(model, tensors={**model.tensors, **whole})
+
+
+def with_rounded_offsets(model: Model, reference: Model) -> Model:
+    """Return the reference with the model's norms where a producer only added one to them, in bf16, and took it off."""
+    tensors = dict(reference.tensors)
+    for name, ours in model.tensors.items():
+        if model.architecture.family.is_inferred and "norm" in name and name in tensors and ours.dtype == "BF16":
+            rounded = to_float32(from_float32(floats(tensors[name]) + 1, "BF16"), "BF16") - 1
+            if np.array_equal(floats(ours), rounded):
+                tensors[name] = ours
+    return replace(reference, tensors=tensors)
 
 
 def _misfit(ours: Matrix, theirs: Matrix, factors: np.ndarray) -> float:

@@ -42,7 +42,7 @@ def run_the_pod(model, flags, volume, log):
     try:
         with polling(port, name) as statuses:
             report = json.loads(process.stdout.readline())
-        body = {"model": name, "prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}
+        body = {"model": name, "prompt": "1, 2, 3, 4, 5, 6,", "max_tokens": 8, "temperature": 0}
         reply = ask(f"http://127.0.0.1:{port}", "/v1/completions", body) if report["ok"] else None
         log.with_suffix(".json").write_text(json.dumps(report | {"polled": statuses, "reply": reply}))
         return report, (volume / "ready").exists(), reply, statuses
@@ -67,7 +67,7 @@ def outcomes(tmp_path_factory):
 def test_it_is_served_behind_the_probe(name, outcomes):
     report, is_ready, reply, _ = outcomes[name].result()
     assert report["ok"] and report["probe"]["ok"] and report["forward"]["perplexity"] < 10, report["findings"]
-    assert is_ready and "Paris" in json.loads(reply["reply"])["choices"][0]["text"]
+    assert is_ready and "7, 8" in json.loads(reply["reply"])["choices"][0]["text"]
 
 
 @pytest.mark.skipif(not MODELS, reason="needs CKPTFIX_GPU_MODELS")

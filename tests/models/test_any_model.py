@@ -15,6 +15,7 @@ from tests.support import (
     codes,
     editing_json,
     editing_tensors,
+    fixture,
     named,
     sample,
     streamed_logits,
@@ -75,10 +76,16 @@ def test_a_changed_setting_is_named_with_the_first_part_that_it_touches(model_ty
     assert named(report, "setting-differs") == {"config.json", *change} and report.forward.first_wrong == first
 
 
-def test_a_wrapped_model_is_run_and_keeps_its_names(tmp_path, out):
+def wrapped(folder, **saving):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Gemma3Config(text_config=SIZES | WINDOWS, vision_config=vision | {"image_size": 32})
-    randomized(config).save_pretrained(folder := tmp_path / "wrapped")
+    randomized(config).save_pretrained(folder, **saving)
+    return folder
+
+
+def test_a_wrapped_model_is_run_and_keeps_its_names(tmp_path, out):
+    folder = wrapped(tmp_path / "wrapped")
+    assert ckptfix.verify(wrapped(tmp_path / "in memory", save_original_format=False), reference=folder).ok
     torch.testing.assert_close(streamed_logits(folder, IDS), transformers_logits(folder, IDS), atol=1e-4, rtol=0)
     assert ckptfix.convert(folder, out, to="bf16").ok and tensors_of(out).keys() == tensors_of(folder).keys()
     with editing_tensors(folder) as tensors:
@@ -257,3 +264,79 @@ def test_quantized_stacks_in_a_layout_that_is_not_read_are_refused_and_not_taken
         name = f"{LAYER}.mlp.input_linear.weight"
         tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(4)}
     assert_found(folder, "format-unsupported", name)
+
+
+def test_a_towers_norm_may_have_been_through_one_plus_its_weight(tmp_path, copy):
+    with editing_tensors(folder := copy(reference := wrapped(tmp_path / "wrapped"))) as tensors:
+        tensors |= {name: (value / 4 + 1) - 1 for name, value in tensors.items() if "soft_emb_norm" in name}
+    with editing_tensors(reference) as tensors:
+        tensors |= {name: value / 4 for name, value in tensors.items() if "soft_emb_norm" in name}
+    assert ckptfix.verify(folder, reference=reference).ok
+
+
+@pytest.fixture
+def llava(copy):
+    """The tiny FP8 Llama in a wrapper, under the names that transformers saves."""
+    folder = copy(fixture("llama-llmcompressor015-fp8"))
+    with editing_tensors(folder) as tensors, editing_json(folder / "config.json") as config:
+        tensors |= {f"language_model.{name}": tensors.pop(name) for name in list(tensors)}
+        text = {key: config.pop(key) for key in list(config) if key != "quantization_config"}
+        del text["tie_word_embeddings"]
+        config |= {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"], "text_config": text}
+    return folder
+
+
+@pytest.mark.parametrize("head", ["lm_head", "language_model.lm_head", None])
+def test_a_wrappers_list_may_have_either_name_for_a_module(head, llava, out):
+    with editing_json(llava / "config.json") as config:
+        config["quantization_config"]["ignore"] = [head] if head else []
+    assert codes(ckptfix.verify(llava)) == (set() if head else {"exclude-list-wrong"})
+    assert ckptfix.convert(llava, out).target == "same"
+    if not head:
+        written = (out / "config.json").read_text()
+        assert all(
+            f'"{root}.layers.0.mlp.up_proj"' in written for root in ("language_model.model", "model.language_model")
+        )
+
+
+def test_a_wrapper_ties_its_head_only_if_transformers_does(llava):
+    with editing_tensors(llava) as tensors:
+        del tensors["language_model.lm_head.weight"]
+    assert codes(ckptfix.verify(llava)) == {"tensor-missing"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change"),
+    [
+        ("llama", {"num_attention_heads": 3}),
+        ("llama", {"num_hidden_layers": 0}),
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 10000.0}}),
+        ("mixtral", {"num_experts_per_tok": 9}),
+        ("mixtral", {"num_experts_per_tok": 0}),
+    ],
+)
+def test_a_config_that_cannot_be_right_is_an_error(model_type, change, small, copy):
+    with editing_json((folder := copy(small(model_type))) / "config.json") as config:
+        config |= change
+    assert "config-invalid" in codes(ckptfix.verify(folder, quick=True))
+
+
+def test_prompts_are_cut_to_the_positions_that_were_learned(small):
+    report = ckptfix.verify(small("gpt2", n_positions=50), forward=True)
+    assert report.ok and report.forward.tokens == 256
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 2), (1,)])
+def test_a_repaired_stack_of_scales_keeps_its_shape(shape, small, copy, out):
+    name = f"{LAYER}.feed_forward.experts.gate_up_proj_weight_scale_2"
+    with editing_tensors(folder := copy(small("llama4_text", recipe="nvfp4"))) as tensors:
+        right = tensors[name].expand(shape).clone()
+        tensors[name] = 1 / right
+    assert ckptfix.convert(folder, out).target == "same"
+    torch.testing.assert_close(tensors_of(out)[name], right)
+
+
+def test_a_stray_beside_the_layers_is_a_fault_only_within_the_decoder(small, copy):
+    with editing_tensors(folder := copy(small("llama"))) as tensors:
+        tensors |= {"model.norm.bias": torch.ones(64), "value_head.weight": torch.ones(1, 64)}
+    assert named(ckptfix.verify(folder, quick=True), "tensor-unexpected") == {"model.norm.bias"}

@@ -271,3 +271,27 @@ def test_swapped_gate_and_up_are_named_and_undone_however_they_are_stored(model_
     assert run_cli(*(out if word == "DST" else word for word in report.remedy.command[1:])).returncode == 0
     found, wanted = tensors_of(out), tensors_of(small(model_type))
     assert found.keys() == wanted.keys() and all(same_bytes(found[name], wanted[name]) for name in found)
+
+
+@pytest.mark.parametrize("is_own", [True, False])
+def test_a_stored_head_under_a_config_that_ties_it(is_own, small, copy, out):
+    with editing_tensors(folder := copy(small("llama"))) as tensors:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].roll(int(is_own), 0)
+    assert ("head-not-tied" in codes(files_verdict(folder, vllm="0.28.0"))) == is_own
+    assert files_verdict(folder, vllm="0.29.0").ok
+    assert ckptfix.convert(folder, out).changed == is_own
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] != is_own
+
+
+@pytest.mark.parametrize(("model_type", "is_fault"), [("mixtral", True), ("qwen3_moe", False)])
+def test_a_quantized_router_is_a_fault_where_the_engine_builds_it_dense(model_type, is_fault, small, copy, out):
+    with editing_tensors(folder := copy(small(model_type, "fp8"))) as tensors:
+        for name in [name for name in tensors if name.endswith(".gate.weight")]:
+            tensors[name] = (tensors[name] * 512).to(torch.float8_e4m3fn)
+            tensors |= {
+                f"{name}_scale": torch.tensor(1 / 512),
+                name.replace("weight", "input_scale"): torch.tensor(0.1),
+            }
+    edit_exclusions(folder, lambda entries: [entry for entry in entries if "gate" not in entry])
+    assert codes(ckptfix.verify(folder, forward=False)) == ({"router-quantized"} if is_fault else set())
+    assert ckptfix.convert(folder, out).target == "same" and ckptfix.verify(out, forward=False).ok

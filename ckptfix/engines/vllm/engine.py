@@ -19,6 +19,7 @@ from ckptfix.engines.vllm.profiles import gpt_oss, nemotron_h
 from ckptfix.engines.vllm.releases import (
     EVERY_RELEASE,
     FIRST_TO_PAD_SHARES,
+    FIRST_TO_UNTIE_A_STORED_HEAD,
     FIRST_WITH_ACTORDER_BY_CHANNEL,
     FIRST_WITH_QUANTIZED_LM_HEAD,
 )
@@ -137,6 +138,8 @@ class Vllm(Engine):
         yield from super().fatal_codes(deployment)
         if deployment.release < FIRST_WITH_ACTORDER_BY_CHANNEL:
             yield "actorder-without-groups"
+        if deployment.release < FIRST_TO_UNTIE_A_STORED_HEAD:
+            yield "head-not-tied"
 
     def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:
         if os.environ.get(_RUST_FRONTEND) == "1":  # It takes no middleware, and the user has asked for it.

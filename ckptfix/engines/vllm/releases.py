@@ -10,6 +10,7 @@ FIRST_TO_PAD_SHARES = 24
 FIRST_WITH_QUANTIZED_LM_HEAD = 23
 FIRST_WITH_ACTORDER_BY_CHANNEL = 23
 FIRST_WITH_PLUGIN = 25
+FIRST_TO_UNTIE_A_STORED_HEAD = 29
 UPGRADE = by_converting("Upgrade vLLM, or run ckptfix convert with the same --vllm.", to=None)
 
 

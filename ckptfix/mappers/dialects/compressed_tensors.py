@@ -141,15 +141,18 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
     return [Declaration(CONFIG, label, "ignore", tuple(ignored), kv_cache, wrong, faults)]
 
 
-def _target(model: Model, module: str) -> str:
-    stored = model.architecture.stored_name(module)
+def _targets(model: Model, module: str) -> list[str]:
+    names = model.architecture.listed_names(module)
     if not module.endswith(".experts"):
-        return stored
+        return names
     # vLLM probes names of experts that no checkpoint has, so only a pattern matches them all.
+    stored = names[0]
+    if names != [module] and model.architecture.spelling:
+        return [rf"re:{re.escape(name)}(\.|$)" for name in names]
     root, _, rest = module.partition(".")
     prefix = stored.removesuffix(module)
     roots = "(model|backbone)" if root in ("model", "backbone") else re.escape(root)
-    return rf"re:{re.escape(prefix)}{roots}\.{re.escape(rest)}(\.|$)"
+    return [rf"re:{re.escape(prefix)}{roots}\.{re.escape(rest)}(\.|$)"]
 
 
 def _arguments(name: str, strategy: str, *, dynamic: bool | str = False, **others: object) -> Document:
@@ -204,7 +207,7 @@ def write_config(model: Model, as_stored: bool = False) -> Document:
         scheme = {"input_activations": _inputs(matrix), "weights": _weights(matrix, is_unpacked)}
         stored_format = _stored_format(matrix.format, is_unpacked)
         group = groups.setdefault(f"{scheme} {stored_format}", {"targets": [], **scheme, "format": stored_format})
-        group["targets"].append(_target(model, module))
+        group["targets"] += _targets(model, module)
     formats = {group["format"] for group in groups.values()}
     if len(formats) == 1:
         for group in groups.values():

@@ -14,8 +14,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ckptfix.findings import CkptfixError
-from ckptfix.models.architecture import Architecture, Wrapper, invalid_setting
-from ckptfix.models.blueprint import NoModules
+from ckptfix.models.architecture import TIED, Architecture, Wrapper, invalid_setting
+from ckptfix.models.blueprint import ConfigRejected, NoModules
 from ckptfix.storage import limits
 from ckptfix.storage.documents import Document, texts, whole_number
 
@@ -30,7 +30,6 @@ _NOT_OF_THE_MODEL = (
 )
 _OUTPUT_SWITCHES = ("output_attentions", "output_hidden_states", "output_router_logits")
 _LAYER_COUNT_ENDINGS = ("_layers", "_layer", "_blocks")
-TIED = "tie_word_embeddings"
 
 
 @contextmanager
@@ -72,20 +71,43 @@ def _plain(value: Any) -> Any:
     return plain
 
 
-def _unknown(config: Document, name: str) -> NoModules:
+def _unknown(config: Document) -> NoModules:
+    model_type = str(config.get("model_type"))[:60]
+    name = next(iter(texts(config.get("architectures"))), "")[:60]
     if config.get("auto_map"):
-        return NoModules(f"{name[:60]} needs the checkpoint's own code, which ckptfix never runs")
-    return NoModules(f"transformers {transformers.__version__} has no causal language model {name[:60]}")
+        return NoModules(f"{name or model_type} needs the checkpoint's own code, which ckptfix never runs")
+    version = transformers.__version__
+    return NoModules(
+        f"transformers {version} has no causal language model {name} of type {model_type}".replace("  ", " ")
+    )
 
 
-def _require_known(config: Document, wrapper: Wrapper | None) -> None:
-    if wrapper and (outer := str(wrapper.config.get("model_type"))) not in transformers.CONFIG_MAPPING:
-        raise _unknown(wrapper.config, wrapper.model_class or outer)
-    model_type = str(config.get("model_type"))
-    classes = [] if wrapper else texts(config.get("architectures"))
-    own_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
-    if own_class is None or (classes and own_class.lower() not in map(str.lower, classes)):
-        raise _unknown(config, next(iter(classes), model_type))
+@contextmanager
+def _rejecting(config: Document, is_certain: bool) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except CkptfixError:
+        raise
+    except Exception as error:
+        reason = f"transformers {transformers.__version__} cannot build it from config.json ({describe_error(error)})"
+        raise (NoModules(reason) if config.get("auto_map") else ConfigRejected(reason, is_certain)) from error
+
+
+def _parsed(config: Document) -> Any:
+    if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise _unknown(config)
+    with _rejecting(config, is_certain=True):
+        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_plain(config))
+
+
+def _text_config(config: Document, wrapper: Wrapper) -> Any:
+    """A wrapper has its own defaults for its language model, and may tie its head. Its towers' configs are left out."""
+    whole = wrapper.around(config)
+    outer = _parsed({key: value for key, value in whole.items() if value is config or not key.endswith("_config")})
+    text = outer.get_text_config()
+    text.tie_word_embeddings = getattr(outer, TIED, False) or getattr(text, TIED, False)
+    return text
 
 
 def from_config(config: Any) -> Any:
@@ -99,19 +121,15 @@ def from_config(config: Any) -> Any:
 
 def stock_model(config: Document, wrapper: Wrapper | None) -> Any:
     """Build a language model as transformers has it, without any wrapper around it. Raises NoModules."""
-    _require_known(config, wrapper)
-    if wrapper and wrapper.config.get(TIED) is not False and TIED not in config:
-        config = {**config, TIED: True}  # A wrapper has a default of its own. A head that is stored is used anyway.
-    elif wrapper and wrapper.config.get(TIED):
-        config = {**config, TIED: True}
-    try:
-        with quietly():
-            return from_config(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_plain(config)))
-    except CkptfixError:
-        raise
-    except Exception as error:
-        reason = f"transformers {transformers.__version__} cannot build it from config.json ({describe_error(error)})"
-        raise NoModules(reason) from error
+    own_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(config.get("model_type")), "")
+    classes = [name.lower() for name in texts(config.get("architectures"))]
+    if not wrapper and (not own_class or (classes and own_class.lower() not in classes)):
+        raise _unknown(config)
+    parsed = _text_config(config, wrapper) if wrapper else _parsed(config)
+    if parsed.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise _unknown({"model_type": parsed.model_type})
+    with _rejecting(config, is_certain=False):
+        return from_config(parsed)
 
 
 def empty_model(architecture: Architecture) -> Any:
@@ -124,8 +142,8 @@ def empty_model(architecture: Architecture) -> Any:
 def layers_of(model: Any) -> str:
     """Return the name of the list of layers: the list that holds the most weights."""
     lists = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)}
-    if not lists:
-        raise NoModules(f"{type(model).__name__} has no list of layers")
+    if not any(lists.values()):
+        raise ConfigRejected(f"config.json gives {type(model).__name__} no layers", is_certain=bool(lists))
     return str(max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters())))
 
 
