@@ -36,7 +36,7 @@ class _Fp8Cache:
         return self.arithmetic.cached(slot, self.model.kv_scales.get(f"{slot.name}.{letter}_scale"), values)
 
     def update(
-        self, keys: torch.Tensor, values: torch.Tensor, *place: Any, **named: Any
+        self, keys: torch.Tensor, values: torch.Tensor, *unused: Any, **named: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return self._cached("k", keys), self._cached("v", values)
 
@@ -64,7 +64,7 @@ class _Leaf(NamedTuple):
     """One tensor of a module, and what stands there until it is filled."""
 
     module: Any
-    leaf: str
+    name: str
     empty: torch.Tensor
 
     @property
@@ -105,8 +105,8 @@ class FilledModel:
                     child.register_forward_hook(self._as_stored)
         for module in lazy:
             module.register_forward_pre_hook(self._fill_on_call)
-        places = [place for module in self._names for place in self._places(module)]
-        self._fill([place for place in places if place.module not in lazy or not place.is_large])
+        leaves = [leaf for module in self._names for leaf in self._leaves(module)]
+        self._fill([leaf for leaf in leaves if leaf.module not in lazy or not leaf.is_large])
 
     def name_of(self, module_name: str) -> str:
         """Return the model's name for one of transformers' modules."""
@@ -157,25 +157,25 @@ class FilledModel:
         if slot.kind == "router" and not hasattr(module, "e_score_correction_bias"):
             module.forward = _WithLinear(module.forward, self._router_logits)
 
-    def _places(self, module: Any) -> Iterator[_Leaf]:
-        for leaf, empty in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if not (module in self._streamed and (leaf == "weight" or leaf.startswith(STACKED_PROJECTIONS))):
-                yield _Leaf(module, leaf, empty)
+    def _leaves(self, module: Any) -> Iterator[_Leaf]:
+        for name, empty in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if not (module in self._streamed and (name == "weight" or name.startswith(STACKED_PROJECTIONS))):
+                yield _Leaf(module, name, empty)
 
-    def _read(self, place: _Leaf) -> torch.Tensor:
-        name = f"{self._names[place.module]}.{place.leaf}"
+    def _read(self, leaf: _Leaf) -> torch.Tensor:
+        name = f"{self._names[leaf.module]}.{leaf.name}"
         if name not in self.model.tensors:
             name = self.module.all_tied_weights_keys.get(name, name)
-        _, matrix = self._matrix_of(place.module) or (None, None)
-        if matrix and place.leaf == "weight":
+        _, matrix = self._matrix_of(leaf.module) or (None, None)
+        if matrix and leaf.name == "weight":
             return fetch(matrix, self.device)
-        if matrix and matrix.bias and place.leaf == "bias":
+        if matrix and matrix.bias and leaf.name == "bias":
             return tensor(matrix.bias, self.device)
         if (array := self.model.tensors.get(name)) is None:
-            return self._made(name) if place.empty.is_meta else place.empty
-        if place.empty.is_floating_point():
+            return self._made(name) if leaf.empty.is_meta else leaf.empty
+        if leaf.empty.is_floating_point():
             return tensor(array, self.device)
-        return torch.tensor(array.read(), dtype=place.empty.dtype, device=self.device)
+        return torch.tensor(array.read(), dtype=leaf.empty.dtype, device=self.device)
 
     def _made(self, name: str) -> torch.Tensor:
         """Return a tensor that transformers makes of others as it loads them."""
@@ -192,21 +192,21 @@ class FilledModel:
             raise NoModules(f"it wants {name}, which the checkpoint does not have")
         return rearranged(self.module, sources)[name]
 
-    def _fill(self, places: list[_Leaf]) -> None:
-        with closing(self.team.stream(self._read, places)) as values:
-            for place, value in zip(places, values, strict=True):
-                _assign(place.module, place.leaf, value)
+    def _fill(self, leaves: list[_Leaf]) -> None:
+        with closing(self.team.stream(self._read, leaves)) as values:
+            for leaf, value in zip(leaves, values, strict=True):
+                _assign(leaf.module, leaf.name, value)
 
     def _fill_on_call(self, called: Any, arguments: Any) -> None:
         """All that is under the module, since it may use its children's weights without calling them."""
-        if places := [place for module in called.modules() for place in self._places(module) if place.is_large]:
-            self._fill(places)
-            self._held += places
+        if leaves := [leaf for module in called.modules() for leaf in self._leaves(module) if leaf.is_large]:
+            self._fill(leaves)
+            self._held += leaves
 
     def release(self) -> None:
         """Let go of the layers' matrices."""
-        for place in self._held:
-            _assign(*place)
+        for leaf in self._held:
+            _assign(*leaf)
         self._held = []
 
     def _embed(self, table: Matrix, module: Any, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:

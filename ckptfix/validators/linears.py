@@ -44,7 +44,7 @@ def check_tied_head(model: Model) -> Iterator[Finding]:
         return
     settings = model.config if architecture.wrapper else blueprint.config
     head, embedding = model.select((blueprint.head, blueprint.embedding))
-    if settings.get(TIED) and head.shape == embedding.shape:
+    if settings.get(TIED) and f"{blueprint.head}.weight" in blueprint.optional and head.shape == embedding.shape:
         rows = slice(0, None, max(1, head.shape[0] // _SAMPLED_ROWS))
         if not measure(architecture.matrices[blueprint.head], head.rows(rows), embedding.rows(rows)).is_near:
             detail = f"{TIED} is set, and the head that is stored is not the embedding."

@@ -3,6 +3,7 @@
 A config can name code to fetch and run, as a class or a kernel. No such setting reaches transformers.
 """
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,17 +20,11 @@ from ckptfix.models.blueprint import ConfigRejected, NoModules
 from ckptfix.storage import limits
 from ckptfix.storage.documents import Document, texts, whole_number
 
-_NOT_OF_THE_MODEL = (
-    "auto_map",
-    "ckptfix",
-    "dtype",
-    "torch_dtype",
-    "return_dict",
-    "quantization_config",
-    "fusion_config",
+_NOT_OF_THE_MODEL = re.compile(
+    r"_.*|.*_implementation|auto_map|fusion_config|ckptfix|quantization_config|(torch_)?dtype"
+    r"|return_dict|output_(attentions|hidden_states|router_logits)"
 )
-_OUTPUT_SWITCHES = ("output_attentions", "output_hidden_states", "output_router_logits")
-_LAYER_COUNT_ENDINGS = ("_layers", "_layer", "_blocks")
+_LAYER_COUNT_ENDINGS = ("_layers", "n_layer")
 
 
 @contextmanager
@@ -64,9 +59,7 @@ def _plain(value: Any) -> Any:
             limits.enforce(whole_number(inner) or 0, limits.LAYERS, "layers", "config.json")
         if key.endswith("_kernels"):
             plain[key] = False
-        elif not (
-            key.startswith("_") or key.endswith("_implementation") or key in _NOT_OF_THE_MODEL + _OUTPUT_SWITCHES
-        ):
+        elif not _NOT_OF_THE_MODEL.fullmatch(key):
             plain[key] = _plain(inner)
     return plain
 
@@ -76,10 +69,8 @@ def _unknown(config: Document) -> NoModules:
     name = next(iter(texts(config.get("architectures"))), "")[:60]
     if config.get("auto_map"):
         return NoModules(f"{name or model_type} needs the checkpoint's own code, which ckptfix never runs")
-    version = transformers.__version__
-    return NoModules(
-        f"transformers {version} has no causal language model {name} of type {model_type}".replace("  ", " ")
-    )
+    wanted = f"{name} of type {model_type}".strip()
+    return NoModules(f"transformers {transformers.__version__} has no causal language model {wanted}")
 
 
 @contextmanager
