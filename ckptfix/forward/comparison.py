@@ -8,6 +8,7 @@ control runs too: the checkpoint's own weights, unpadded, under the reference's 
 import math
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from ckptfix.forward.runner import LayerPart, Runner
 from ckptfix.models.model import Matrix, Model
 from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement, ModuleError
 from ckptfix.transforms.padding import restored
+from ckptfix.validators.reference import compare as compare_weights
 
 
 class _Allowance(NamedTuple):
@@ -38,6 +40,8 @@ class _Allowance(NamedTuple):
 _ATTENTION = _Allowance(2.0, 0.7, 0.2)
 _OTHER_PARTS = _Allowance(1.3, 0.5, 0.02)
 _LEAST_LIMIT = 0.02
+# That of no output at all. Around outliers, sound int4 has cost one part half of its output.
+_LIMIT_FOR_SOUND_WEIGHTS = 1.0
 _SETTINGS_LIMIT = 0.002
 _ROUTING_LIMIT = 0.75
 _SETTINGS_ROUTING_LIMIT = 0.98
@@ -123,7 +127,7 @@ def _standard_error(values: torch.Tensor) -> float:
 class _SideBySide:
     def __init__(self, model: Model, reference: Model, prompts: Prompts, setting: Setting) -> None:
         device = setting.device
-        team = setting.team
+        team = self.team = setting.team
         served = Variant(kernels=setting.kernels)
         original = restored(model)
         variants = (served, served, EXACT) if setting.kernels else (EXACT, EXACT)
@@ -207,6 +211,12 @@ class _SideBySide:
             for logits in zip(*(runner.logits() for runner in runners), strict=True):
                 self._head(*logits)
 
+    @cached_property
+    def has_sound_weights(self) -> bool:
+        """Whether every tensor is beyond doubt the reference's, rounded. The KL then judges what that costs."""
+        result = compare_weights(restored(self.ours.model), self.theirs.model, self.team, self.progress)
+        return all(item.severity == "info" for item in result.findings)
+
     def _judge_sublayer(self, name: str, kind: str, limit: float) -> None:
         figures = {figure: column.values for figure, column in self.figures[name].items()}
         added = float(figures["added"].median())
@@ -215,6 +225,8 @@ class _SideBySide:
         drift = float(figures["drift"].median())
         # Padding the hidden size lowers the epsilon, which Mamba's own norm shares. That is counted as rounding.
         slack = math.sqrt(self.ours.width / self.theirs.width) - 1 if kind == "mamba" else 0.0
+        if added > limit and self.has_sound_weights:
+            limit = _LIMIT_FOR_SOUND_WEIGHTS
         faults = []
         if settings is not None and settings > _SETTINGS_LIMIT + slack:
             faults.append(

@@ -10,7 +10,7 @@ import torch
 import ckptfix
 from ckptfix.findings import EnvironmentFailure, UsageError
 from ckptfix.formats.floats import FP4_VALUES
-from ckptfix.forward import filling, runner, weights
+from ckptfix.forward import comparison, filling, runner, weights
 from ckptfix.forward.arithmetic import quantized
 from ckptfix.forward.prompts import choose_prompts
 from ckptfix.models.modules import nemotron_h
@@ -353,3 +353,13 @@ def test_the_command_line_and_the_page_name_the_first_wrong_layer(copy, tmp_path
     assert done.returncode == 1 and "transformers" not in done.stderr
     assert "First wrong  model.layers.0.mlp" in done.stdout and "top-1 agreement" in done.stdout
     assert "First wrong: model.layers.0.mlp" in page.read_text()
+
+
+def test_a_part_that_magnifies_sound_rounding_is_no_fault(copy, monkeypatch):
+    """The limit is lowered until the healthy parts are over it, as real ones with outliers can be."""
+    monkeypatch.setattr(comparison, "_OTHER_PARTS", comparison._Allowance(1.3, 0.05, 0.02))
+    report = forward(EXAMPLE, REFERENCE)
+    assert report.ok and {layer.limit for layer in report.forward.layers if layer.kind == "moe"} == {1}
+    with editing_tensors(folder := copy(EXAMPLE)) as tensors:
+        tensors["model.layers.0.mlp.experts.down_proj_weight_scale_2"] *= 1.5
+    assert forward(folder, REFERENCE).forward.first_wrong == "model.layers.0.mlp"
