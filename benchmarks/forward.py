@@ -56,7 +56,7 @@ def noting_products() -> Iterator[Products]:
     """Those with weights. Attention's own products and Mamba's scan are left out, which lowers the floor."""
     import torch
 
-    from ckptfix.forward import runner, weights
+    from ckptfix.forward import experts, filling, weights
 
     shapes = []
 
@@ -65,12 +65,13 @@ def noting_products() -> Iterator[Products]:
         return weights.multiply(rows, matrix)
 
     def note(module: torch.nn.Module, given: Any, result: Any) -> None:
-        if isinstance(module, torch.nn.Linear):
+        if isinstance(module, torch.nn.Linear) and not module.weight.is_meta:  # The head goes through multiply.
             shapes.append((given[0].numel() // module.in_features, *module.weight.shape))
 
     products: Products = Counter()
     with (
-        mock.patch.object(runner, "multiply", multiply),
+        mock.patch.object(experts, "multiply", multiply),
+        mock.patch.object(filling, "multiply", multiply),
         torch.nn.modules.module.register_module_forward_hook(note),
     ):
         yield products

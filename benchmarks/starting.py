@@ -48,7 +48,9 @@ def _demo(site: Path) -> Cost:
 def _fresh_container(bench: Bench, scratch: Path) -> None:
     bare, image = scratch / "bare", scratch / "image"
     for site in (bare, image):
-        shutil.copytree(Path(ckptfix.__file__).parent, site / "ckptfix", ignore=shutil.ignore_patterns("*.kernel"))
+        shutil.copytree(
+            Path(ckptfix.__file__).parent, site / "ckptfix", ignore=shutil.ignore_patterns("ckptfix-kernels-*")
+        )
     building = run([sys.executable, "-m", "ckptfix.precompile"], cwd=image, env={"HOME": scratch, "TMPDIR": scratch})
     jobs = {"With the kernels precompiled, as in the image": partial(_demo, image), "With none": partial(_demo, bare)}
     heading("The demo's `convert` and `verify --reference --no-forward`, in a fresh container:", "Installation", "Time")
