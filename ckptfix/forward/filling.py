@@ -90,6 +90,7 @@ class FilledModel:
         self._names = {module: respell(f"{name}.")[:-1] for name, module in self.module.named_modules()}
         self._streamed: set[Any] = set()
         """The modules whose matrices are never held whole."""
+        self._groups = {group.name: group for group in model.architecture.expert_groups}
         self._held: list[_Leaf] = []
         self._compute_buffers()
         for module, name in self._names.items():
@@ -131,9 +132,8 @@ class FilledModel:
 
     def _prepare(self, module: Any, name: str) -> None:
         architecture = self.model.architecture
-        groups = {group.name: group for group in architecture.expert_groups}
-        if name in groups and isinstance(getattr(module, "down_proj", None), torch.Tensor):
-            experts = StreamedExperts(self.model, groups[name], module, self.arithmetic, self.team)
+        if name in self._groups and isinstance(getattr(module, "down_proj", None), torch.Tensor):
+            experts = StreamedExperts(self.model, self._groups[name], module, self.arithmetic, self.team)
             module.forward = partial(self._wait_for, experts)
             self._streamed.add(module)
         if name in architecture.attentions and self.model.kv_cache == "fp8":

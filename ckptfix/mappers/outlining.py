@@ -11,6 +11,7 @@ from ckptfix.mappers.side_scales import is_kv_scale
 from ckptfix.mappers.stacks import STACKED_PROJECTIONS
 from ckptfix.models.blueprint import Blueprint
 from ckptfix.models.inferred import Outline
+from ckptfix.models.spelling import roles_in
 from ckptfix.storage import limits
 from ckptfix.storage.arrays import Array, Shape
 
@@ -90,7 +91,7 @@ def _stacked_experts(name: str, blueprint: Blueprint) -> dict[str, Shape]:
     limits.enforce(count, limits.MATRICES, "experts", "config.json")
     if group in blueprint.stacked_by_columns:
         rows, columns = columns, rows
-    roles = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
+    roles = roles_in(projection)
     return {f"{group}.{expert}.{role}": (rows // len(roles), columns) for expert in range(count) for role in roles}
 
 

@@ -16,6 +16,11 @@ def expert_of(matrix: str) -> tuple[str, int, str] | None:
     return (match[1], int(match[2]), match[3]) if match else None
 
 
+def roles_in(projection: str) -> tuple[str, ...]:
+    """Return the matrices of an expert that a stack of this name holds."""
+    return ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
+
+
 def is_by_rows(gate_up: Shape, down: Shape) -> bool | None:
     """Tell from the shapes of two stacks, packed or not, whether an expert is [out, in]. None if they disagree."""
     for by_rows, axes in ((True, slice(1, None)), (False, slice(None, 0, -1))):
@@ -44,7 +49,7 @@ class Stack:
 
     @property
     def roles(self) -> tuple[str, ...]:
-        return ("gate_proj", "up_proj") if self.projection == "gate_up_proj" else (self.projection,)
+        return roles_in(self.projection)
 
     def piece_names(self, part: str) -> list[list[str]]:
         """For each expert, the name of this part in each role."""

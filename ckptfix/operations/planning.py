@@ -65,14 +65,16 @@ def _with_mtp_from_reference(reading: Reading, weights: Source, options: Convers
     """Quantizers that load a model with transformers lose its MTP layers. A dense reference still has them."""
     if not any(item.code == "mtp-count-mismatch" for item in reading.findings):
         return reading
+    is_padded = reading.model.record.get("original")
+    if is_padded or any(slot.is_mtp for slot in reading.model.slots()):
+        return reading
     donor = load(weights, headers_only=not isinstance(weights, Folder))
-    has_own = any(slot.is_mtp for slot in reading.model.slots())
-    if has_own or donor.model.dialect != "dense" or check_architecture(restored(reading.model), donor.model):
+    if donor.model.dialect != "dense" or check_architecture(restored(reading.model), donor.model):
         return reading
     names = {donor.model.array(name).origin for name, slot in donor.model.architecture.all_slots.items() if slot.is_mtp}
     names |= {f"{name.removesuffix('.weight')}.bias" for name in names}
     taken = {name: array for name, array in donor.checkpoint.tensors.items() if name in names}
-    if not taken or reading.model.record.get("original"):
+    if not taken:
         return reading
     whole = read_model(replace(reading.checkpoint, tensors=reading.checkpoint.tensors | taken), options.source_gate_up)
     return replace(whole, findings=(*whole.findings, finding("mtp-from-reference", (CONFIG, *taken))))

@@ -77,9 +77,11 @@ def _is_gate_or_up(model: Model, slot: Slot) -> bool:
 
 
 def _holds_gate_or_up(model: Model, slot: Slot) -> bool:
+    if not slot.name.endswith(_FUSED):
+        return _is_gate_or_up(model, slot)
     scheme = model.matrices[slot.name].format
-    has_whole_halves = slot.shape[0] % (2 * scheme.block_rows if isinstance(scheme, Fp8) else 2) == 0
-    return has_whole_halves if slot.name.endswith(_FUSED) else _is_gate_or_up(model, slot)
+    rows_in_a_block = scheme.block_rows if isinstance(scheme, Fp8) else 1
+    return slot.shape[0] % (2 * rows_in_a_block) == 0
 
 
 def _shares_a_format_with_its_pair(model: Model, slot: Slot) -> bool:
@@ -130,7 +132,7 @@ class LayoutFault:
     def _covers(self, model: Model, slot: Slot) -> bool:
         if self.scope in ("experts", "linears"):
             return (slot.expert is not None) == (self.scope == "experts")
-        return any(fnmatchcase(name, self.scope) for name in (slot.name, model.architecture.stored_name(slot.name)))
+        return fnmatchcase(slot.name, self.scope) or fnmatchcase(model.architecture.stored_name(slot.name), self.scope)
 
     def matrices(self, model: Model) -> list[str]:
         """The matrices in its scope that can have this fault."""

@@ -70,9 +70,11 @@ def with_whole_norms(model: Model) -> Model:
 
 def with_rounded_offsets(model: Model, reference: Model) -> Model:
     """Return the reference with the model's norms where a producer only added one to them, in bf16, and took it off."""
+    if not model.architecture.family.is_inferred:
+        return reference
     tensors = dict(reference.tensors)
     for name, ours in model.tensors.items():
-        if model.architecture.family.is_inferred and "norm" in name and name in tensors and ours.dtype == "BF16":
+        if "norm" in name and name in tensors and ours.dtype == "BF16":
             rounded = to_float32(from_float32(floats(tensors[name]) + 1, "BF16"), "BF16") - 1
             if np.array_equal(floats(ours), rounded):
                 tensors[name] = ours
