@@ -7,9 +7,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ckptfix.api import convert, inspect, probe, serve, verify
+    from ckptfix.api import convert, inspect, probe, serve, trial, verify
     from ckptfix.findings import CkptfixError, Finding
-    from ckptfix.reports import ConvertReport, InspectReport, ProbeReport, ServeReport, VerifyReport
+    from ckptfix.reports import ConvertReport, InspectReport, ProbeReport, ServeReport, TrialReport, VerifyReport
 
 __version__ = "0.3.0"
 __all__ = [
@@ -19,11 +19,13 @@ __all__ = [
     "InspectReport",
     "ProbeReport",
     "ServeReport",
+    "TrialReport",
     "VerifyReport",
     "convert",
     "inspect",
     "probe",
     "serve",
+    "trial",
     "verify",
 ]
 

@@ -9,6 +9,7 @@ from ckptfix.operations.convert import run_convert
 from ckptfix.operations.inspect import run_inspect
 from ckptfix.operations.probe import run_probe
 from ckptfix.operations.serve import run_serve
+from ckptfix.operations.trial import run_trial
 from ckptfix.operations.verify import run_verify
 
 Arguments = ParamSpec("Arguments")
@@ -32,4 +33,5 @@ convert = _public(options.ConvertOptions, run_convert)
 inspect = _public(options.InspectOptions, run_inspect)
 probe = _public(options.ProbeOptions, run_probe)
 serve = _public(options.ServeOptions, run_serve)
+trial = _public(options.TrialOptions, run_trial)
 verify = _public(options.VerifyOptions, run_verify)

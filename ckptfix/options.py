@@ -61,6 +61,8 @@ class Help(NamedTuple):
 
 
 MoeBackend = Annotated[str | None, Help("The engine's MoE backend, if you name one.", "NAME")]
+Page = Annotated[PathLike | None, Help("Also write the report as one HTML page.", "FILE.html")]
+TrialTimeout = Annotated[float, Help("For the trial's engine to start, and for each request. Default: 900.", "SECONDS")]
 Workers = Annotated[int | None, Help("Threads. Default: the CPU quota, up to 16.", "N")]
 
 
@@ -103,8 +105,8 @@ class ReadOptions:
 
 
 @dataclass(kw_only=True)
-class CheckOptions(ReadOptions):
-    """What `verify`, `convert` and `serve` share: the deployment, and the reference."""
+class DeploymentOptions(ReadOptions):
+    """What the commands that judge a deployment share."""
 
     engine_flags: Annotated[Sequence[str], Help("Your own flags for the engine, after --.", "[-- ENGINE FLAGS]")] = ()
     vllm: Annotated[
@@ -123,20 +125,11 @@ class CheckOptions(ReadOptions):
     ep: Annotated[bool | None, Help("Whether expert parallelism is on.")] = None
     moe_backend: MoeBackend = None
     no_plugin: Annotated[bool | None, Help("ckptfix will not be installed beside vLLM.")] = None
-    reference: Annotated[
-        PathLike | None,
-        Help("Compare every weight with REF. A conversion takes missing tokenizer files from it.", "REF"),
-    ] = None
-    min_cosine: Annotated[float | None, Help("The least cosine for a matrix. Default: what suits its format.", "X")] = (
-        None
-    )
     ignore: Annotated[Sequence[str], Help("Leave out this code or rule; repeatable.", "CODE", [*CODES, *RULES])] = ()
     workers: Workers = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.min_cosine is not None:
-            _require_number("--min-cosine", self.min_cosine, 0, 1, "a number from 0 to 1")
         self.ignore = tuple(sorted({name for entry in _as_tuple(self.ignore) for name in entry.split(",")}))
         for name in self.ignore:
             if name not in CODES and name not in RULES:
@@ -146,6 +139,24 @@ class CheckOptions(ReadOptions):
         except ValueError as error:
             raise usage_error("engine_flags", f"The engine's flags are not a whole command line: {error}.") from None
         self.engine_flags = tuple(map(str, words or ()))
+
+
+@dataclass(kw_only=True)
+class CheckOptions(DeploymentOptions):
+    """What `verify`, `convert` and `serve` share: the deployment, and the reference."""
+
+    reference: Annotated[
+        PathLike | None,
+        Help("Compare every weight with REF. A conversion takes missing tokenizer files from it.", "REF"),
+    ] = None
+    min_cosine: Annotated[float | None, Help("The least cosine for a matrix. Default: what suits its format.", "X")] = (
+        None
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_cosine is not None:
+            _require_number("--min-cosine", self.min_cosine, 0, 1, "a number from 0 to 1")
 
 
 @dataclass(kw_only=True)
@@ -205,7 +216,7 @@ class TokenOptions(ReadOptions):
     prompts: Annotated[
         PathLike | None, Help("One prompt a line, or a JSON list of texts, chats or lists of token ids.", "FILE")
     ] = None
-    report: Annotated[PathLike | None, Help("Also write the report as one HTML page.", "FILE.html")] = None
+    report: Page = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -291,6 +302,8 @@ class ServeOptions(VerdictOptions, ConversionOptions):
     cache_size: Annotated[
         str | int | None, Help("Over this, unused conversions are dropped. Default: 200GB.", "SIZE")
     ] = None
+    trial: Annotated[bool | None, Help("Try the engine's kernels on the first layers beforehand. Default: on.")] = None
+    trial_timeout: TrialTimeout = 900
     probe: Annotated[bool | None, Help("Hold clients back until the server's numbers are right. Default: on.")] = None
     expected: Annotated[PathLike | None, Help("Probe against what ckptfix probe --save wrote.", "FILE")] = None
     wait: Annotated[float, Help("For the server, or for another replica's conversion. Default: 3600.", "SECONDS")] = (
@@ -306,10 +319,34 @@ class ServeOptions(VerdictOptions, ConversionOptions):
         super().__post_init__()
         _require_number("--wait", self.wait, 0, math.inf, "a number of seconds, 0 or more")
         self.wait = min(self.wait, LONGEST_WAIT)
+        _require_number("--trial-timeout", self.trial_timeout, 1, LONGEST_WAIT, f"from 1 to {LONGEST_WAIT} seconds")
         if self.probe is False:
             self.refuse(["expected", "ready_file"], "needs the probe, which --no-probe leaves out")
         if self.probe is False and self.forward is False:
             self.refuse(["device", "prompts"], "needs the probe, which --no-probe leaves out")
+
+
+@dataclass
+class TrialOptions(DeploymentOptions):
+    """The arguments of `trial`."""
+
+    ckpt: Annotated[PathLike, Help(_PLACE, "CKPT")]
+    _: KW_ONLY
+    layers: Annotated[int | None, Help("Compare the first N. Default: the fewest with every kind of module.", "N")] = (
+        None
+    )
+    search: Annotated[bool, Help("Where a module is wrong, try each other backend, and then each target.")] = False
+    reproducer: Annotated[PathLike | None, Help("Write a fault up on random weights, in a new folder.", "DIR")] = None
+    trial_timeout: TrialTimeout = 900
+    report: Page = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layers is not None and (type(self.layers) is not int or self.layers < 1):
+            raise usage_error("--layers", "--layers must be a whole number, at least 1.")
+        _require_number("--trial-timeout", self.trial_timeout, 1, LONGEST_WAIT, f"from 1 to {LONGEST_WAIT} seconds")
+        if self.reproducer is not None:
+            refuse_url(self.reproducer, "--reproducer")
 
 
 @dataclass

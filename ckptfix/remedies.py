@@ -33,7 +33,7 @@ class Invocation:
 class Command:
     """A ckptfix command, less the paths and options that an invocation supplies."""
 
-    verb: Literal["convert", "verify"]
+    verb: Literal["convert", "verify", "trial"]
     changes: Keywords = field(default_factory=dict, hash=False)
     """The options that it sets. None leaves one out, and a list adds to what the invocation has."""
     needs_reference: bool = False
@@ -138,6 +138,11 @@ def by_converting(prose: str, **changes: Any) -> Remedy:
 def by_verifying(prose: str, **changes: Any) -> Remedy:
     """Return a remedy that verifies the checkpoint, with these options changed."""
     return Remedy(prose, Command("verify", changes))
+
+
+def by_trying(prose: str, **changes: Any) -> Remedy:
+    """Return a remedy that runs a trial of the checkpoint, with these options changed."""
+    return Remedy(prose, Command("trial", changes))
 
 
 def flag_name(keyword: str) -> str:

@@ -32,12 +32,14 @@ LAYERS = [
     {"validators"},
     {"forward", "targets"},
     {"plugin", "live", "serving"},
+    {"trials"},
     {"operations"},
     {"cli", "api"},
     {"__init__", "__main__", "precompile"},
 ]
 HOMES = {
-    "vllm": ("plugin/",),
+    "vllm": ("plugin/", "trials/child/"),
+    "sglang": ("trials/child/",),
     "typer": ("cli/",),
     "rich": ("cli/",),
     "numba": ("formats/kernels/",),
@@ -46,6 +48,7 @@ HOMES = {
     "torch": (
         "plugin/",
         "forward/",
+        "trials/",
         "models/modules/",
         "context.py",
         "formats/definitions.py",

@@ -13,14 +13,14 @@ from typing import Annotated, NoReturn
 import typer
 
 from ckptfix import __version__
-from ckptfix.cli import convert, explain, inspect, probe, serve, verify
+from ckptfix.cli import convert, explain, inspect, probe, serve, trial, verify
 from ckptfix.cli.options import as_command
 from ckptfix.cli.output import emit_failure
 from ckptfix.cli.progress import progress_display
 from ckptfix.cli.streams import lost_output, take_over_streams
 from ckptfix.context import HOST, Host, Team, launched_rank
 from ckptfix.findings import CkptfixError, EnvironmentFailure, Finding, finding
-from ckptfix.options import ConvertOptions, InspectOptions, ProbeOptions, ServeOptions, VerifyOptions
+from ckptfix.options import ConvertOptions, InspectOptions, ProbeOptions, ServeOptions, TrialOptions, VerifyOptions
 from ckptfix.secrecy import without_secrets
 from ckptfix.storage.arrays import CUT_SHORT
 
@@ -33,7 +33,8 @@ app = typer.Typer(
 Examples:
   ckptfix verify ./export --gpu h100     # will it serve, and why not?
   ckptfix convert ./export ./served      # write one that does
-  ckptfix serve ./export -- --port 8000  # or do both, and run vllm serve
+  ckptfix trial ./served                 # are the engine's kernels right?
+  ckptfix serve ./export -- --port 8000  # or do it all, and run vllm serve
 
 \b
 Exit codes:
@@ -43,6 +44,7 @@ Exit codes:
 app.command("serve", epilog=serve.EXAMPLES)(as_command(ServeOptions, serve.command))
 app.command("convert", epilog=convert.EXAMPLES)(as_command(ConvertOptions, convert.command))
 app.command("verify", epilog=verify.EXAMPLES)(as_command(VerifyOptions, verify.command))
+app.command("trial", epilog=trial.EXAMPLES)(as_command(TrialOptions, trial.command))
 app.command("inspect", epilog=inspect.EXAMPLES)(as_command(InspectOptions, inspect.command))
 app.command("probe", epilog=probe.EXAMPLES)(as_command(ProbeOptions, probe.command))
 app.command("explain", epilog=explain.EXAMPLES)(explain.command)
@@ -107,7 +109,9 @@ def _dispatch(arguments: list[str]) -> tuple[int, tuple[Finding, ...]]:
     except _UsageError as error:
         path = getattr(getattr(error, "ctx", None), "command_path", "ckptfix")
         fix = f"Run: {path} --help"
-        if hasattr(error, "possibilities") and path.endswith(("serve", "convert", "verify")):  # An unknown option.
+        if hasattr(error, "possibilities") and path.endswith(
+            ("serve", "convert", "verify", "trial")
+        ):  # An unknown option.
             fix = f"If it is one of the engine's flags, put it after --. {fix}"
         return 2, (finding("usage", (), error.format_message(), fix=fix),)  # type: ignore[attr-defined]
     except CkptfixError as error:

@@ -2,7 +2,7 @@
 
 from ckptfix.cli.output import Screen
 from ckptfix.engines.registry import engine_for
-from ckptfix.reports import Comparison, DeploymentReport, LayerComparison
+from ckptfix.reports import Comparison, DeploymentReport, LayerComparison, TrialReport
 from ckptfix.reports.behaviour import (
     FORWARD_HEADINGS,
     RANKING_HEADINGS,
@@ -13,7 +13,8 @@ from ckptfix.reports.behaviour import (
     forward_row,
     ranking_row,
 )
-from ckptfix.reports.words import counted, describe_memory, figure_cells
+from ckptfix.reports.trial import KERNEL_HEADINGS, MODULE_HEADINGS, kernel_row, module_row
+from ckptfix.reports.words import counted, describe_cut, describe_memory, figure_cells
 
 _LAYERS_SHOWN = 6
 _MODULES_SHOWN = 5
@@ -120,3 +121,19 @@ def show_agreement(screen: Screen, agreement: ServerAgreement, positions: int) -
         [(name, f"{found:.3f}", f"{limit:.3f}") for name, found, limit in measured],
         styles=["red" if found > limit else "" for _, found, limit in measured],
     )
+
+
+def show_trial(screen: Screen, trial: TrialReport | None) -> None:
+    """Print each module of a trial beside its limit, and each start of a search."""
+    if trial is None:
+        return
+    if trial.modules:
+        screen.line()
+        screen.line(("The engine's modules against ours", "bold"), f": {describe_cut(trial)}")
+        styles = ["" if module.ok else "red" for module in trial.modules]
+        screen.table(MODULE_HEADINGS, map(module_row, trial.modules), names=3, styles=styles)
+    if len(trial.kernels) > 1:
+        screen.line()
+        screen.line(("Search", "bold"))
+        styles = ["green" if kernel.outcome == "right" else "" for kernel in trial.kernels]
+        screen.table(KERNEL_HEADINGS, map(kernel_row, trial.kernels), names=3, styles=styles)

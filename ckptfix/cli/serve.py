@@ -5,7 +5,7 @@ from dataclasses import replace
 import typer
 
 from ckptfix.cli.output import Screen, print_json
-from ckptfix.cli.sections import show_agreement, show_forward, show_memory, show_suggestions
+from ckptfix.cli.sections import show_agreement, show_forward, show_memory, show_suggestions, show_trial
 from ckptfix.cli.streams import keep_output_from_children
 from ckptfix.context import HOST
 from ckptfix.options import ServeOptions
@@ -33,6 +33,7 @@ def _show_start(screen: Screen, report: ServeReport) -> None:
     screen.paragraph(describe_deployment(report.deployment), "Deployment  ")
     screen.paragraph(_describe_checkpoint(report), "Serving     ")
     show_memory(screen, report)
+    show_trial(screen, report.trial)
     show_forward(screen, report.forward)
     screen.findings(item for item in report.findings if item.code != "plugin-needed")
     screen.not_checked(report)

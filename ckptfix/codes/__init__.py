@@ -1,6 +1,6 @@
 """Every finding code. `ckptfix explain` and docs/codes.md are both made from this catalogue."""
 
-from ckptfix.codes import behaviour, checkpoint, engine, files, operation, reference
+from ckptfix.codes import behaviour, checkpoint, engine, files, operation, reference, trial
 from ckptfix.codes.entry import Code, Severity
 
 __all__ = ["CODES", "GROUPS", "Code", "Severity"]
@@ -13,6 +13,7 @@ GROUPS: dict[str, tuple[Code, ...]] = {
     "Against a reference": reference.REFERENCE,
     "Engine": engine.ENGINE,
     "Behaviour": behaviour.BEHAVIOUR,
+    "Trial": trial.TRIAL,
     "Running ckptfix": operation.OPERATION,
 }
 CODES = {code.name: code for group in GROUPS.values() for code in group}

@@ -70,7 +70,7 @@ BEHAVIOUR: tuple[Code, ...] = (
         "warning",
         "A check could not run, so nothing says that it would have passed.",
         "",
-        "Check the answers yourself. To do without the check and this finding, pass --no-forward or --no-probe.",
+        "Check the answers yourself. To do without the check and this finding, pass its --no- option.",
     ),
     Code(
         "activations-clipped",

@@ -206,6 +206,11 @@ class CommandLine:
         """Whether the flags let the engine do without the checkpoint's tokenizer."""
         return flags.has(given, self.tokenizer_flag) or flags.has(given, "--skip-tokenizer-init")
 
+    def overrides_rope(self, given: EngineFlags) -> bool:
+        """A longer context is the one common reason to override the config, and moves every number a little."""
+        overrides = [flag for flag in given if flag.name == self.overrides_flag]
+        return any("rope_" in str(word) for flag in overrides for word in (*flag.words, flag.value))
+
     def describe_unjudged(self, given: EngineFlags) -> Iterator[str]:
         """Say which of the flags the verdict does not cover."""
         unjudged = [name for name in self.not_judged if flags.has(given, name)]

@@ -126,15 +126,19 @@ def _detected(line: str) -> Card | None:
     return Card(card.name, card.gpu, int(size[1]) * MIB if size else card.memory)
 
 
-def present_cards() -> list[Card]:
-    """List the GPUs that an engine started here would see, in its order."""
-    if (program := shutil.which("nvidia-smi")) is None:
-        return [CARDS[AMD]] if shutil.which("amd-smi") or shutil.which("rocm-smi") else []
-    query = [program, "--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader"]
+def ask_nvidia_smi(fields: str) -> list[str]:
+    """Return a line of these fields for each GPU that an engine started here would see."""
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         query.append(f"--id={visible}")
     try:
-        answer = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
+        return subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return []
-    return [card for line in answer.splitlines() if (card := _detected(line))]
+
+
+def present_cards() -> list[Card]:
+    """List the GPUs that an engine started here would see, in its order."""
+    if shutil.which("nvidia-smi") is None:
+        return [CARDS[AMD]] if shutil.which("amd-smi") or shutil.which("rocm-smi") else []
+    return [card for line in ask_nvidia_smi("name,compute_cap,memory.total") if (card := _detected(line))]

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ckptfix.context import Team
 from ckptfix.forward.arithmetic import Arithmetic
+from ckptfix.forward.attention import attend_in_blocks
 from ckptfix.forward.experts import Routed, StreamedExperts
 from ckptfix.forward.passes import AtExperts, add_stops, children_of, wait
 from ckptfix.forward.weights import fetch, multiply, side_by_side, tensor
@@ -132,6 +133,7 @@ class FilledModel:
 
     def _prepare(self, module: Any, name: str) -> None:
         architecture = self.model.architecture
+        attend_in_blocks(module)
         if name in self._groups and isinstance(getattr(module, "down_proj", None), torch.Tensor):
             experts = StreamedExperts(self.model, self._groups[name], module, self.arithmetic, self.team)
             module.forward = partial(self._wait_for, experts)

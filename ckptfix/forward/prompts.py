@@ -11,7 +11,7 @@ from ckptfix.findings import Refusal, UsageError, usage_error
 from ckptfix.forward.texts import EXCHANGES
 from ckptfix.models.architecture import Architecture
 from ckptfix.storage.checkpoint import read_document
-from ckptfix.storage.documents import Document, section
+from ckptfix.storage.documents import Document, section, whole_number
 from ckptfix.storage.sources import PathLike, Source
 from ckptfix.validators.side_files import TOKENIZER_CONFIG
 from ckptfix.validators.tokenizer import TOKENIZER, read_tokenizer, text_of
@@ -23,6 +23,8 @@ _FIXED_DATE = "{% macro strftime_now(format) %}2025-08-05{% endmacro %}"
 MOST_IN_A_PROMPT = 2048
 MOST_TOKENS = 1_000_000
 _LOWEST_ORDINARY_TOKEN = 3
+# Some releases of transformers hold chunk x heads x state floats for each token of a Mamba layer.
+_LONGEST_SCAN = 512
 
 _Prompt = tuple[tuple[int, ...], int]
 """Token ids, and the first of them that is scored."""
@@ -260,6 +262,14 @@ def _built_in(encoder: Encoder, vocabulary: int) -> Prompts | None:
     except TemplateError as error:
         return Prompts(raw, "built-in", why_not_chat=str(error))
     return chats
+
+
+def longest_prompt(architecture: Architecture) -> int:
+    """Return the most tokens that a model takes, and that transformers runs through it in little memory."""
+    config = architecture.blueprint.config if architecture.blueprint else architecture.config
+    longest = whole_number(config.get("max_position_embeddings")) or MOST_TOKENS
+    has_own_scan = not architecture.family.modules and any(name.endswith("A_log") for name in architecture.tensors)
+    return min(longest, _LONGEST_SCAN) if has_own_scan else longest
 
 
 def prompts_for(

@@ -68,8 +68,8 @@ def computing(team: Team) -> Iterator[None]:
 
 
 @contextmanager
-def _in_transformers() -> Iterator[None]:
-    """The sizes were checked on reading, so what transformers rejects is a setting. Its errors have no common class."""
+def in_transformers() -> Iterator[None]:
+    """Turn transformers' errors into a refusal. The sizes were checked on reading, so what it rejects is a setting."""
     try:
         yield
     except Exception as error:
@@ -97,7 +97,7 @@ class Runner:
         self.model = model
         self.device = torch.device(device)
         self.arithmetic = Arithmetic(variants, measures_ranges)
-        with _in_transformers():
+        with in_transformers():
             self._filled = FilledModel(model, built_as or model.architecture, self.device, self.arithmetic, team)
         self.embedding = model.matrices[model.architecture.embedding]
         self.head = self._filled.head
@@ -138,7 +138,7 @@ class Runner:
         self._lengths = prompts.lengths
         self._runs.clear()
         try:
-            with _in_transformers():
+            with in_transformers():
                 for item in self._passes:
                     item.resume()
                 hidden = self._hidden()
@@ -181,7 +181,7 @@ class Runner:
 
     def step(self, hidden: torch.Tensor) -> LayerPart | None:
         """Run the next part on these hidden states; after the last, the final norm. Its weights are then gone."""
-        with _in_transformers():
+        with in_transformers():
             for state, given in zip(self._states(), torch.split(hidden, self._lengths, 1), strict=True):
                 state.copy_(given.view(state.shape))
             for item in self._passes:
@@ -201,20 +201,25 @@ class Runner:
             progress.advance(step.stored_bytes)
             yield step
 
-    def logits(self) -> Iterator[torch.Tensor]:
-        """Yield [variants, tokens, vocabulary] for so few tokens at a time that the passes over them stay in cache.
+    def last_states(self) -> torch.Tensor:
+        """Return what the last norm gave, once `step` has given None."""
+        ends = [item.stop for item in self._passes if isinstance(item.stop, AtEnd)]
+        return self.arithmetic.stored(torch.cat([end.output[0] for end in ends], 1))
+
+    def logits(self, hidden: torch.Tensor | None = None) -> Iterator[torch.Tensor]:
+        """Yield [variants, tokens, vocabulary] for the last states, or for these, so few at a time as stay in cache.
 
         The model is called again for each block, with its layers left out, since it may scale or cap its logits.
         """
-        ends = [item.stop for item in self._passes if isinstance(item.stop, AtEnd)]
-        decoder, output = ends[0]
-        hidden = self.arithmetic.stored(torch.cat([end.output[0] for end in ends], 1))
+        decoder, output = next(item.stop for item in self._passes if isinstance(item.stop, AtEnd))
+        if hidden is None:
+            hidden = self.last_states()
         vocabulary = self.head.shape[0]
         for block in torch.split(hidden, max(1, _LOGITS_AT_ONCE // vocabulary), 1):
             output.last_hidden_state = block
             decoder.forward = lambda *arguments, **named: output
             try:
-                with _in_transformers():
+                with in_transformers():
                     logits = self._call([0] * block.shape[1])
             finally:
                 del decoder.forward

@@ -15,16 +15,13 @@ from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.ranges import is_clipped
 from ckptfix.forward.runner import Runner, computing
 from ckptfix.live.expected import ARITHMETICS, TOP, Expected, Top, distances
-from ckptfix.models.model import Model
+from ckptfix.models.model import WEIGHT_ONLY_DIALECTS, Model
 from ckptfix.remedies import by_verifying
-
-# The plugin serves these on Marlin whatever the GPU, and Marlin reads no input scale.
-_WEIGHT_ONLY_DIALECTS = ("nvfp4", "marlin")
 
 
 def _input_formats(model: Model, with_experts: bool = True) -> set[str]:
     """The formats to which some kernel would round activations."""
-    if model.dialect in _WEIGHT_ONLY_DIALECTS:
+    if model.dialect in WEIGHT_ONLY_DIALECTS:
         return set()
     slots = [slot for slot in model.slots() if not slot.is_mtp and (with_experts or slot.expert is None)]
     return {rounding for slot in slots if (rounding := input_rounding(model.matrices[slot.name]))}

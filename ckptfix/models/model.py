@@ -25,6 +25,8 @@ RECORD = "ckptfix"
 """The key of config.json under which `convert` notes what a reader must undo or allow for."""
 PLUGIN_DIALECTS = ("nvfp4", "marlin", "cutlass")
 """The layouts that an engine loads only through the ckptfix plugin."""
+WEIGHT_ONLY_DIALECTS = ("nvfp4", "marlin")
+"""The plugin serves these on Marlin whatever the GPU, and Marlin reads no input scale."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
@@ -29,6 +31,7 @@ from ckptfix.storage.writer import hash_file
 from ckptfix.targets import RECIPE_REVISION
 from ckptfix.units import parse_bytes
 
+Result = TypeVar("Result")
 DEFAULT_SIZE = "200GB"
 _MOST_READ_IN_A_DRY_RUN = 1 << 32
 
@@ -36,6 +39,11 @@ _MOST_READ_IN_A_DRY_RUN = 1 << 32
 def digest(**facts: object) -> str:
     """Name a set of facts."""
     return xxhash.xxh3_128_hexdigest(encode_document(facts))[:24]
+
+
+def _adapter(kind: type[Result]) -> TypeAdapter[list[Result]]:
+    """In a list, as pydantic takes no settings for a bare dataclass. A broken model's figures may be infinite."""
+    return TypeAdapter(list[kind], config=ConfigDict(ser_json_inf_nan="constants"))  # type: ignore[valid-type]
 
 
 def _mark_used(path: Path) -> None:
@@ -94,6 +102,16 @@ class Cache:
             unfinished = self._records / f"{name}.{secrets.token_hex(4)}"
             unfinished.write_bytes(data)
             unfinished.replace(self._records / name)
+
+    def recall_result(self, name: str, kind: type[Result]) -> Result | None:
+        """Return a dataclass that was kept."""
+        with suppress(ValidationError, IndexError):
+            return _adapter(kind).validate_json(self.recall(name) or b"[]")[0]
+        return None
+
+    def keep_result(self, name: str, result: object) -> None:
+        """Store a dataclass."""
+        self.keep(name, _adapter(type(result)).dump_json([result]))
 
     def conversions(
         self, source: Source, reference: Source | None, options: ConversionOptions, deployment: Deployment

@@ -27,6 +27,8 @@ _SERVE_OPTIONS = (
     "wait",
     "strict",
     "forward",
+    "trial",
+    "trial_timeout",
     "probe",
     "max_kl",
     "device",

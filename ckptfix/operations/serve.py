@@ -1,4 +1,4 @@
-"""`ckptfix serve`: convert a checkpoint if it must be, run tokens through it, start the engine, and probe that."""
+"""`ckptfix serve`: convert a checkpoint if it must be, try the kernels, run tokens, start the engine, and probe it."""
 
 import os
 import shutil
@@ -21,8 +21,9 @@ from ckptfix.forward.prompts import read_prompts
 from ckptfix.live.expected import read_expected
 from ckptfix.operations.cache import Cache, by_content
 from ckptfix.operations.loading import check_report_path, invocation_of, locate_inputs, other_models
-from ckptfix.operations.serve_source import ServeRequest, choose_checkpoint
+from ckptfix.operations.serve_source import ServeRequest
 from ckptfix.operations.serve_tokens import check_tokens, without_probe
+from ckptfix.operations.serve_trial import check_kernels, choose_for_trial
 from ckptfix.operations.startup_probe import StartupProbe, wait_until_listening
 from ckptfix.options import ServeOptions
 from ckptfix.remedies import as_argument
@@ -49,7 +50,7 @@ class _Start:
 def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeReport:
     """Serve the checkpoint `src` until the engine ends, with the options of `ckptfix serve`.
 
-    The forward pass and the probe run unless they are false; where true, it is an error if they cannot.
+    The trial, the forward pass and the probe run unless they are false; where true, it is an error if they cannot.
     `announce` gets the report before the engine starts, and again once the probe has passed it.
     """
     deployment = resolve_deployment(vars(options), options.engine_flags)
@@ -77,7 +78,8 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
             program = "" if options.dry_run else _find_program(deployment)
             invocation = invocation_of(request.source, request.reference, options, deployment)
 
-            report = choose_checkpoint(request, held, context)
+            choice = choose_for_trial(request, held, context)
+            report = choice.report
             if not report.ok:
                 return publish(report.for_invocation(invocation))
             for name in request.cache.trim():
@@ -85,7 +87,10 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
 
             launch = _launch_here(report)
             command = _named_as_source(launch.command, request)
-            started = _as_started(report.deployment, launch, command)
+            report, started = check_kernels(choice, request, _as_started(report.deployment, launch, command), context)
+            if not report.ok:
+                return publish(report.for_invocation(invocation))
+            command = [*command[:3], *(word for flag in started.engine_flags for word in flag.words)]
             report = replace(report, serve=shown_command(command), serve_env=launch.serve_env, memory=launch.memory)
             report, probe = check_tokens(report, request, started, context)
             report = _judged(replace(report, awaits_probe=probe is not None), options.strict).for_invocation(invocation)
@@ -162,7 +167,9 @@ def _as_started(deployment: Deployment, launch: Launch, command: list[str]) -> D
     command_line = engine_for(deployment).command_line
     given = command_line.read(command)
     backend = command_line.settings_in(given)["moe_backend"][1]
-    return replace(here, engine_flags=given, moe_backend=None if backend == "auto" else backend)
+    return replace(
+        here, engine_flags=given, engine_env=launch.serve_env, moe_backend=None if backend == "auto" else backend
+    )
 
 
 def _judged(report: ServeReport, strict: bool) -> ServeReport:

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from ckptfix.context import Context
@@ -9,14 +10,15 @@ from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Refusal, finding, usage_error
 from ckptfix.live.expected import Expected
-from ckptfix.operations.cache import Cache
+from ckptfix.manifest import read_manifest
+from ckptfix.operations.cache import Cache, digest
 from ckptfix.operations.convert import convert_or_refuse
 from ckptfix.operations.fixes import convert_command
 from ckptfix.operations.request import ConvertRequest
 from ckptfix.operations.verify import VerifyRequest, check_without_tokens, concluded
 from ckptfix.options import ServeOptions
 from ckptfix.reports import ConvertReport, DeploymentReport, ServeReport, VerifyReport
-from ckptfix.storage.sources import Source
+from ckptfix.storage.sources import Folder, Source
 
 _NOT_THIS_ENTRY = ("destination-stale", "destination-occupied", "manifest-invalid")
 
@@ -105,3 +107,21 @@ def choose_checkpoint(request: ServeRequest, held: ExitStack, context: Context) 
     if isinstance(verdict, ConvertReport):
         return replace(report, checkpoint=verdict.destination, target=verdict.target, converted=not verdict.current)
     return replace(report, checkpoint=request.source.name)
+
+
+def on_this_machine(source: Source) -> Folder:
+    """Return a checkpoint in a form that another process can be given."""
+    folder = source.download()
+    return Folder(folder.root, folder.place, folder.commit)
+
+
+def served_folder(report: ServeReport, request: ServeRequest) -> Folder:
+    """Return what the engine will load."""
+    return Folder(Path(report.checkpoint or "")) if report.target else on_this_machine(request.source)
+
+
+def served_stamp(report: ServeReport, request: ServeRequest) -> str:
+    """Name what the engine will load by its content."""
+    if report.target and (manifest := read_manifest(served_folder(report, request))):
+        return digest(files={name: record.xxh3_128 for name, record in manifest.files.items()})
+    return request.source.stamp()

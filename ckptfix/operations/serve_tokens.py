@@ -3,12 +3,8 @@
 Both run in a child process, and are kept in the cache, so that a second start repeats neither.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from typing import Any
 
 from ckptfix import __version__
 from ckptfix.codes.entry import Severity
@@ -19,9 +15,8 @@ from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.prediction import Verdict
 from ckptfix.findings import EnvironmentFailure, Finding, Refusal, errors, failures, finding, usage_error
 from ckptfix.live.expected import Expected
-from ckptfix.manifest import read_manifest
 from ckptfix.models.model import Model
-from ckptfix.operations.cache import Cache, digest
+from ckptfix.operations.cache import digest
 from ckptfix.operations.forward import (
     COULD_NOT_RUN,
     NO_FORWARD,
@@ -34,7 +29,7 @@ from ckptfix.operations.forward import (
 from ckptfix.operations.launching import flagged_tokenizer
 from ckptfix.operations.loading import invocation_of, load, load_reference, with_weights
 from ckptfix.operations.probe import expected_of
-from ckptfix.operations.serve_source import ServeRequest
+from ckptfix.operations.serve_source import ServeRequest, on_this_machine, served_folder, served_stamp
 from ckptfix.operations.startup_probe import StartupProbe
 from ckptfix.options import ConversionOptions, ServeOptions
 from ckptfix.reports import ServeReport
@@ -42,7 +37,6 @@ from ckptfix.serving.child import call_in_child
 from ckptfix.serving.endpoint import endpoint_of
 from ckptfix.storage.sources import Folder, Source
 
-Result = TypeVar("Result")
 _NO_PROBE = "whether the running server gives the checkpoint's numbers"
 
 
@@ -92,43 +86,29 @@ class TokenJob:
             return TokenResults(forward, failure=error.findings)
 
 
-def _adapter(kind: type[Result]) -> TypeAdapter[list[Result]]:
-    """In a list, as pydantic takes no settings for a bare dataclass. A broken model's figures may be infinite."""
-    return TypeAdapter(list[kind], config=ConfigDict(ser_json_inf_nan="constants"))  # type: ignore[valid-type]
-
-
-def _recall(cache: Cache, name: str, kind: type[Result]) -> Result | None:
-    with suppress(ValidationError, IndexError):
-        return _adapter(kind).validate_json(cache.recall(name) or b"[]")[0]
-    return None
-
-
-def _names(job: TokenJob, request: ServeRequest) -> tuple[str, str]:
+def _names(job: TokenJob, served: str, request: ServeRequest) -> tuple[str, str]:
     """Name the forward pass's result and the expected values, by all that decides each."""
-    served = source = request.source.stamp()
-    if job.source and (manifest := read_manifest(job.served)):
-        served = digest(files={name: record.xxh3_128 for name, record in manifest.files.items()})
     facts = {"prompts": job.prompts, "order": job.options.source_gate_up, "ckptfix": __version__, "served": served}
     facts["tokenizer"] = job.tokenizer.stamp() if job.tokenizer else None
     verdict = job.verdict
     forward = digest(
         **facts,
         compared=request.reference.stamp() if job.reference and request.reference else None,
-        source=source,
+        source=request.source.stamp(),
         max_kl=job.options.max_kl,
         rounded=[verdict.quantizes_expert_inputs, verdict.quantized_linear_inputs, verdict.quantizes_kv_cache],
     )
     return f"{forward}.forward", f"{digest(**facts)}.expected"
 
 
-def _token_results(job: TokenJob, request: ServeRequest, context: Context) -> TokenResults:
+def _token_results(job: TokenJob, served: str, request: ServeRequest, context: Context) -> TokenResults:
     """Return what the job asks for, from the cache where it can."""
     if not (job.forward or job.wants_expected):
         return TokenResults()
     cache = request.cache
-    forward_name, expected_name = _names(job, request)
-    forward = _recall(cache, forward_name, ForwardCheck) if job.forward else None
-    expected = _recall(cache, expected_name, Expected) if job.wants_expected else None
+    forward_name, expected_name = _names(job, served, request)
+    forward = cache.recall_result(forward_name, ForwardCheck) if job.forward else None
+    expected = cache.recall_result(expected_name, Expected) if job.wants_expected else None
     left = replace(job, forward=None if forward else job.forward, wants_expected=job.wants_expected and not expected)
     if not (job.passes(forward) and (left.forward or left.wants_expected)):
         return TokenResults(forward, expected)
@@ -139,9 +119,9 @@ def _token_results(job: TokenJob, request: ServeRequest, context: Context) -> To
             raise
         return TokenResults(forward, expected, error.findings)
     if new.forward and new.forward.summary:
-        cache.keep(forward_name, _adapter(ForwardCheck).dump_json([new.forward]))
+        cache.keep_result(forward_name, new.forward)
     if new.expected:
-        cache.keep(expected_name, _adapter(Expected).dump_json([new.expected]))
+        cache.keep_result(expected_name, new.expected)
     return TokenResults(forward or new.forward, expected or new.expected, new.failure)
 
 
@@ -150,12 +130,6 @@ def without_probe(options: ServeOptions, reason: str) -> Finding:
     if options.probe or options.expected is not None:
         raise usage_error("--probe", f"--probe cannot run: {reason}.", "Change that, or pass --no-probe.")
     return finding("check-not-run", "--probe", f"The probe will not run: {reason}.")
-
-
-def _plain(source: Source | None) -> Folder | None:
-    """Return the checkpoint on this machine, in a form that another process can be given."""
-    folder = source.download() if source else None
-    return folder and Folder(folder.root, folder.place, folder.commit)
 
 
 def _doubt(model: Model, started: Deployment) -> str | None:
@@ -168,7 +142,7 @@ def _doubt(model: Model, started: Deployment) -> str | None:
 def _run_tokens(
     report: ServeReport, request: ServeRequest, job: TokenJob, context: Context
 ) -> tuple[ServeReport, Expected | None]:
-    results = _token_results(job, request, context)
+    results = _token_results(job, served_stamp(report, request), request, context)
     expected = request.expected or results.expected
     if results.forward:
         report = results.forward.added_to(report)
@@ -202,10 +176,7 @@ def check_tokens(
     if options.dry_run or not (forward or probes):
         return report, None
 
-    is_converted = report.target is not None
-    source = _plain(request.source)
-    served = Folder(Path(report.checkpoint or "")) if is_converted else source
-    assert served is not None
+    served = served_folder(report, request)
     model = load(served, headers_only=True).model
     if reason := model.architecture.why_no_modules:
         if forward:
@@ -215,11 +186,11 @@ def check_tokens(
             report = report.extended([without_probe(options, reason)], [_NO_PROBE])
             probes = False
 
-    is_compared = forward and forward.takes_reference(options.min_cosine)
+    reference = with_weights(request.reference) if forward and forward.takes_reference(options.min_cosine) else None
     job = TokenJob(
         served=served,
-        source=source if is_converted else None,
-        reference=_plain(with_weights(request.reference)) if is_compared else None,
+        source=on_this_machine(request.source) if report.target else None,
+        reference=on_this_machine(reference) if reference else None,
         tokenizer=flagged_tokenizer(started),
         options=replace(options, announce=None),  # The job is pickled.
         verdict=Fleet.judge(model, started).verdict,

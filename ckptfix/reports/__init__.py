@@ -11,6 +11,7 @@ from ckptfix.engines.memory import Memory
 from ckptfix.findings import Finding, fold
 from ckptfix.remedies import Invocation
 from ckptfix.reports.behaviour import ForwardSummary, ServerAgreement
+from ckptfix.reports.trial import TrialKernel, TrialModule
 
 SCHEMA = 1
 NOT_MEASURABLE = 1e9
@@ -258,6 +259,36 @@ class ProbeReport(Report):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrialReport(Report):
+    """Whether the installed engine computes each kind of module of a checkpoint correctly on this GPU."""
+
+    checkpoint: str
+    deployment: Deployment = field(default_factory=Deployment)
+    layers: int = 0
+    """How many of the first layers the engine loaded."""
+    all_layers: int = 0
+    tokens: int = 0
+    """The long prompt's."""
+    modules: tuple[TrialModule, ...] = ()
+    kernels: tuple[TrialKernel, ...] = ()
+    """Each start of a search. The first is with the flags as they were given."""
+    chosen: TrialKernel | None = None
+    """The fastest of those that were right."""
+    serve: list[str] = field(default_factory=list)
+    """The command that the trial found right for this checkpoint, if any."""
+    serve_env: dict[str, str] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """Of the engine and its kernel libraries."""
+    log: str | None = None
+    """The engine's, where the trial did not pass."""
+    reproducer: str | None = None
+    start_seconds: float | None = None
+    """How long the engine took to start."""
+    cached: bool = False
+    """Whether `serve` kept this result from an earlier start."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServeReport(DeploymentReport):
     """What `serve` started, or why it did not."""
 
@@ -271,6 +302,7 @@ class ServeReport(DeploymentReport):
     dry_run: bool = False
     comparison: Comparison | None = None
     forward: ForwardSummary | None = None
+    trial: TrialReport | None = None
     probe: ProbeReport | None = None
     awaits_probe: bool = field(default=False, metadata={"json": False})
     """Whether another report will follow, with the probe's outcome."""

@@ -9,7 +9,15 @@ from pathlib import Path
 from ckptfix import __version__
 from ckptfix.findings import Finding
 from ckptfix.remedies import shell_line
-from ckptfix.reports import Comparison, LayerComparison, MatrixComparison, ProbeReport, ServeReport, VerifyReport
+from ckptfix.reports import (
+    Comparison,
+    LayerComparison,
+    MatrixComparison,
+    ProbeReport,
+    ServeReport,
+    TrialReport,
+    VerifyReport,
+)
 from ckptfix.reports.behaviour import (
     FORWARD_HEADINGS,
     RANKING_HEADINGS,
@@ -20,18 +28,21 @@ from ckptfix.reports.behaviour import (
     forward_row,
     ranking_row,
 )
+from ckptfix.reports.trial import KERNEL_HEADINGS, MODULE_HEADINGS, kernel_row, module_row
 from ckptfix.reports.words import (
     counted,
+    describe_cut,
     describe_deployment,
     describe_evidence,
     describe_memory,
+    describe_trial,
     describe_verdict,
     figure_cells,
     printable,
     tally,
 )
 
-PagedReport = VerifyReport | ServeReport | ProbeReport
+PagedReport = VerifyReport | ServeReport | ProbeReport | TrialReport
 _SHADES = 8
 _NAMES_SHOWN = 4
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -123,11 +134,28 @@ def _agreement(agreement: ServerAgreement) -> Iterator[str]:
     yield from _table(("distance", "nats", f"limit ({agreement.arithmetic})"), rows)
 
 
+def _trial(trial: TrialReport) -> Iterator[str]:
+    if trial.modules:
+        yield f"<h2>The engine's modules against ours: {_text(describe_cut(trial))}</h2>"
+        yield from _table(MODULE_HEADINGS, ((module_row(module), module.ok) for module in trial.modules))
+    if len(trial.kernels) > 1:
+        yield "<h2>Search</h2>"
+        yield from _table(
+            KERNEL_HEADINGS, ((kernel_row(kernel), kernel.outcome != "wrong") for kernel in trial.kernels)
+        )
+
+
 def _facts(report: PagedReport) -> dict[str, str | None]:
     if isinstance(report, ProbeReport):
         return {"Checkpoint": report.checkpoint, "Server": report.url, "Model": report.model, "Saved": report.saved}
     facts: dict[str, str | None] = {"Checkpoint": report.checkpoint}
     facts["Deployment"] = describe_deployment(report.deployment)
+    if isinstance(report, TrialReport):
+        return facts | {
+            "Serve": shell_line(report.serve, report.serve_env),
+            "Log": report.log,
+            "Reproducer": report.reproducer,
+        }
     facts["Memory"] = describe_memory(report.memory) if report.memory else None
     if isinstance(report, ServeReport):
         return {"Source": report.source, **facts, "Command": shell_line(report.serve, report.serve_env)}
@@ -144,6 +172,8 @@ def _facts(report: PagedReport) -> dict[str, str | None]:
 def _heading(report: PagedReport) -> str:
     if isinstance(report, VerifyReport):
         return describe_verdict(report)
+    if isinstance(report, TrialReport):
+        return describe_trial(report)
     return f"{'OK' if report.ok else 'FAILED'}: {tally(report) or 'no error found'}."
 
 
@@ -151,7 +181,10 @@ def _figures(report: PagedReport) -> Iterator[str]:
     probe = report.probe if isinstance(report, ServeReport) else report
     if isinstance(probe, ProbeReport) and probe.agreement:
         yield from _agreement(probe.agreement)
-    if isinstance(report, ProbeReport):
+    trial = report.trial if isinstance(report, ServeReport) else report
+    if isinstance(trial, TrialReport):
+        yield from _trial(trial)
+    if isinstance(report, ProbeReport | TrialReport):
         return
     if report.forward:
         yield from _forward(report.forward)

@@ -5,7 +5,7 @@ from collections import Counter
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.memory import Memory
 from ckptfix.findings import Finding
-from ckptfix.reports import NOT_MEASURABLE, MatrixComparison, Report, SuggestedFix, VerifyReport
+from ckptfix.reports import NOT_MEASURABLE, MatrixComparison, Report, SuggestedFix, TrialReport, VerifyReport
 from ckptfix.units import format_bytes, format_count, format_memory
 
 _EVIDENCE = {"measured": "measured on a GPU", "source": "read in the engine's source", "reported": "reported by others"}
@@ -94,6 +94,26 @@ def describe_verdict(report: VerifyReport) -> str:
     if unknown:
         return f"OK, approximately: no error found for the nearest deployment that ckptfix knows{ending}"
     return f"OK: no error found for this deployment{ending}"
+
+
+def describe_cut(report: TrialReport) -> str:
+    """Say what a trial ran on."""
+    kept = ", kept from an earlier start" if report.cached else ""
+    return f"{report.layers} of {counted(report.all_layers, 'layer')}, {report.tokens:,} tokens{kept}"
+
+
+def describe_trial(report: TrialReport) -> str:
+    """Return the last line of `trial`."""
+    found = tally(report)
+    if report.ok and all(module.ok for module in report.modules):
+        return (
+            f"OK: the engine computes {counted(len(report.modules), 'module')} correctly{f'; {found}' * bool(found)}."
+        )
+    if report.ok:
+        return "OK only because --ignore names the fault that was found."
+    if all(item.code == "trial-incomplete" for item in report.findings if item.severity == "error"):
+        return "NOT JUDGED: the trial could not compare every module."
+    return f"FAILED: {found}."
 
 
 def figure_cells(item: MatrixComparison) -> list[str]:

@@ -42,6 +42,9 @@ class _Relay(Progress):
     def note(self, message: str) -> None:
         self.send("note", message)
 
+    def finish(self) -> None:
+        self.send("finish")
+
 
 def main() -> None:
     """Be the child."""
@@ -84,5 +87,5 @@ def call_in_child(function: Callable[[Context], Result], context: Context) -> Re
             detail = f"The process that runs the tokens ended with status {child.returncode}."
         finally:
             child.kill()
-    fix = "Allow it more memory, or read its error above. To do without, pass --no-forward --no-probe."
+    fix = "Allow it more memory, or read its error above. To do without, pass --no-trial --no-forward --no-probe."
     raise EnvironmentFailure(finding("forward-failed", (), detail, fix=fix))

@@ -54,9 +54,7 @@ def _obstacle(command_line: CommandLine, given: EngineFlags) -> str | None:
 
 
 def _doubt(command_line: CommandLine, given: EngineFlags) -> str | None:
-    # A longer context is the one common reason to override the config, and moves every number a little.
-    overrides = [flag for flag in given if flag.name == command_line.overrides_flag]
-    if any("rope_" in str(word) for flag in overrides for word in (*flag.words, flag.value)):
+    if command_line.overrides_rope(given):
         return f"{command_line.overrides_flag} changes how positions are encoded"
     if (cache := flags.choice(given, "--kv-cache-dtype")) not in _IMITATED_CACHES:
         return f"the probe does not imitate --kv-cache-dtype {cache}"

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn, TypeVar
+from typing import IO, NoReturn, TypeVar
 
 from ckptfix.engines.engine import HOLD_MODULE
 from ckptfix.findings import UsageError, finding
@@ -122,7 +122,13 @@ class EngineProcess:
     """The engine under its guardian. They have a session of their own, so that Ctrl-C reaches them only once."""
 
     def __init__(
-        self, program: str, command: Sequence[str], env: Mapping[str, str], ready: ReadyFile | None, folder: Path | None
+        self,
+        program: str,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        ready: ReadyFile | None = None,
+        folder: Path | None = None,
+        log: IO[bytes] | None = None,
     ) -> None:
         """The guardian removes the ready file and the folder, should this process be killed."""
         self.was_signalled = False
@@ -133,6 +139,8 @@ class EngineProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", guardian.__file__, str(lifeline), *to_remove, program, *command],
                 env={**os.environ, **env},
+                stdout=log,
+                stderr=log,
                 pass_fds=[lifeline],
                 start_new_session=True,
                 preexec_fn=_block_signals,

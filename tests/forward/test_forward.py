@@ -13,7 +13,6 @@ from ckptfix.formats.floats import FP4_VALUES
 from ckptfix.forward import comparison, filling, runner, weights
 from ckptfix.forward.arithmetic import quantized
 from ckptfix.forward.prompts import choose_prompts
-from ckptfix.models.modules import nemotron_h
 from ckptfix.operations.loading import load
 from ckptfix.storage.locating import locate
 from ckptfix.transforms import padding
@@ -110,20 +109,14 @@ def test_mlp_layers_no_shared_expert_a_tied_head_and_mtp(synthetic, copy):
     assert report.forward.first_wrong is None and any("MTP layers' outputs" in text for text in report.not_checked)
 
 
-def test_where_chunks_are_wrong_mamba_runs_as_one(monkeypatch):
-    """The fault is put into today's transformers: no chunk is given the state that the one before it left."""
-    scan = nemotron_h._scan
-
-    def forgetful(module, hidden, size):
-        return torch.cat([scan(module, chunk, size) for chunk in hidden.split(size, 1)], 1)
-
-    ids = torch.arange(3, 303)[None]
-    right = streamed_logits(NEMOTRON, ids[:, :150])
-    monkeypatch.setattr(nemotron_h, "_scan", forgetful)
-    monkeypatch.setattr(nemotron_h, "mamba_chunks_agree", nemotron_h.mamba_chunks_agree.__wrapped__)
-    torch.testing.assert_close(streamed_logits(NEMOTRON, ids[:, :150]), right, atol=1e-3, rtol=0)
-    with pytest.raises(EnvironmentFailure, match="after its first chunk"):
-        streamed_logits(NEMOTRON, ids)
+@pytest.mark.parametrize("name", ["nemotron-bf16", "gptoss-square-bf16"])
+def test_a_prompt_of_several_blocks_and_chunks_gives_transformers_logits(name, copy):
+    folder = copy(support.corpus(name))
+    with support.editing_json(folder / "config.json") as config:
+        config["time_step_min"] = 1e-12
+    ids = torch.randint(3, 200, (1, 700), generator=torch.Generator().manual_seed(0))
+    errors = (streamed_logits(folder, ids) - support.transformers_logits(folder, ids)).abs().amax(-1)
+    assert errors.quantile(0.99) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -1,67 +1,54 @@
 """Nemotron-H as engines run it, which is not quite as transformers does."""
 
-import math
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import functional
+from transformers.activations import ACT2FN
 from transformers.models.nemotron_h import modeling_nemotron_h as nemotron_h
 
-from ckptfix.findings import EnvironmentFailure, finding
 from ckptfix.models.architecture import Architecture, Sublayer
 from ckptfix.models.modules import from_config, shared_sizes, sliding_window
 from ckptfix.storage.documents import whole_number
 
-# In one chunk, the releases with the Mamba fault hold length² x heads x state floats: 2 GB for Nemotron 3 Nano here.
-_LONGEST_SINGLE_CHUNK = 256
+_CHUNK = 64
 # Older releases have no letter for an MLP. It is called as experts are, and every mixer is replaced.
 _PATTERN = {"mamba": "M", "attention": "*", "moe": "E", "mlp": "E"}
 
 
-def _mamba(config: Any) -> Any:
-    module = nemotron_h.NemotronHMamba2Mixer(config, layer_idx=0)
-    # transformers keeps the time step above time_step_min. vLLM does not, and it is the served model that matters.
-    module.time_step_limit = (0.0, math.inf)
-    module.time_step_min = 0.0
-    return module
-
-
-def _scan(module: Any, hidden: torch.Tensor, chunk: int) -> torch.Tensor:
-    module.chunk_size = chunk
-    output: torch.Tensor = getattr(type(module), "torch_forward", type(module).forward)(module, hidden)
-    return output
-
-
-@cache
-def mamba_chunks_agree() -> bool:
-    """Whether a small Mamba layer gives in several chunks what it gives in one. In transformers 5.9 it does not."""
-    sizes = {"hidden_size": 16, "mamba_num_heads": 4, "mamba_head_dim": 4, "ssm_state_size": 4, "n_groups": 2}
-    config = nemotron_h.NemotronHConfig(hybrid_override_pattern="M", use_mamba_kernels=False, **sizes)
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-        module = _mamba(config).eval()
-        generator = torch.Generator().manual_seed(0)
-        for parameter in module.parameters():
-            parameter.normal_(0, 0.5, generator=generator)
-        module.A_log -= 3  # A slow decay, so that each chunk depends on those before it.
-        hidden = torch.randn(1, 16, 16, generator=generator)
-        return torch.allclose(_scan(module, hidden, 16), _scan(module, hidden, 4), atol=1e-3)
-
-
-def _chunk_size(longest: int) -> int:
-    if mamba_chunks_agree():
-        return 64  # The result is the same for any size, and this one is light on memory.
-    if longest <= _LONGEST_SINGLE_CHUNK:
-        return longest
-    detail = (
-        "This release of transformers computes Mamba wrongly after its first chunk, "
-        f"so it can take prompts of {_LONGEST_SINGLE_CHUNK} tokens at most."
-    )
-    fix = "Shorten the prompts, or run: pip install 'transformers>=5.23'"
-    raise EnvironmentFailure(finding("forward-failed", "transformers", detail, fix=fix))
+def _scan(added: torch.Tensor, decays: torch.Tensor, writes: torch.Tensor, reads: torch.Tensor) -> torch.Tensor:
+    """Mamba-2's recurrence, a chunk at a time. Each tensor is [batch, groups, heads of a group or 1, tokens, ...]."""
+    state = added.new_zeros(*added.shape[:3], writes.shape[-1], added.shape[-1])
+    outputs = []
+    for start in range(0, added.shape[3], _CHUNK):
+        values, decay, write, read = (part[:, :, :, start : start + _CHUNK] for part in (added, decays, writes, reads))
+        # From each column's token to each row's. A difference of two running sums would lose its digits.
+        kept = decay.expand(*decay.shape[:-1], decay.shape[-2]).tril(-1).cumsum(-2).exp().tril()
+        kept_of_state = decay.cumsum(-2).exp()
+        outputs.append((kept * (read @ write.mT)) @ values + kept_of_state * (read @ state))
+        state = kept_of_state[..., -1:, :] * state + write.mT @ (kept[..., -1, :, None] * values)
+    return torch.cat(outputs, 3)
 
 
 def _run_mamba(module: Any, hidden: torch.Tensor, **unused: Any) -> torch.Tensor:
-    return _scan(module, hidden, _chunk_size(hidden.shape[1]))
+    """transformers clamps the time step, as engines do not. Its older scans are wrong, or take gigabytes."""
+    groups, width = module.n_groups, module.intermediate_size
+    gate, mixed, steps = module.in_proj(hidden).split([width, module.conv_dim, module.num_heads], -1)
+    kernel = module.conv1d.weight
+    padded = functional.pad(mixed.mT, (kernel.shape[-1] - 1, 0))
+    mixed = ACT2FN[module.activation](functional.conv1d(padded, kernel, module.conv1d.bias, groups=len(kernel))).mT
+    values, writes, reads = mixed.split([width, groups * module.ssm_state_size, groups * module.ssm_state_size], -1)
+
+    def by_head(part: torch.Tensor, heads: int = module.num_heads) -> torch.Tensor:
+        return torch.unflatten(part, -1, (groups, heads // groups, -1)).movedim(1, 3)
+
+    steps = functional.softplus(steps + module.dt_bias)
+    decays = -module.A_log.exp() * steps
+    scanned = _scan(by_head(values) * by_head(steps), by_head(decays), by_head(writes, groups), by_head(reads, groups))
+    skipped = values * module.D.repeat_interleave(module.head_dim)
+    output: torch.Tensor = module.out_proj(module.norm(scanned.movedim(3, 1).flatten(2) + skipped, gate))
+    return output
 
 
 def _mask_the_window(window: int, module: Any, arguments: Any, named: dict[str, Any]) -> None:
@@ -88,7 +75,7 @@ def _config(architecture: Architecture, pattern: str) -> Any:
 
 def _mixer(architecture: Architecture, sublayer: Sublayer, config: Any) -> Any:
     if sublayer.kind == "mamba":
-        mamba = _mamba(config)
+        mamba = nemotron_h.NemotronHMamba2Mixer(config, layer_idx=0)
         mamba.forward = partial(_run_mamba, mamba)
         return mamba
     if sublayer.kind == "attention":
