@@ -88,6 +88,12 @@ def _no_waiting_for_the_disk():
 
 
 @pytest.fixture(autouse=True)
+def _no_long_prompt(monkeypatch):
+    """It would be most of every probe's time. tests/live/test_long_prompt.py has it."""
+    monkeypatch.setattr("ckptfix.forward.prompts._DEPTHS", ())
+
+
+@pytest.fixture(autouse=True)
 def _no_deployment_from_outside(monkeypatch):
     for name in ("VLLM", "SGLANG", "GPU", "GPU_MEMORY", "TP", "DP", "EP", "MOE_BACKEND", "NO_PLUGIN"):
         monkeypatch.delenv(f"CKPTFIX_{name}", raising=False)

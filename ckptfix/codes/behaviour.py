@@ -1,10 +1,13 @@
 """Codes from the forward pass and the probe of a live server."""
 
 from ckptfix.codes.entry import Code
-from ckptfix.remedies import by_converting, by_verifying
+from ckptfix.remedies import by_converting, by_trying
 
 _WRONG = "It serves wrong numbers with no error."
-_ASK_VERIFY = by_verifying("For the known faults of the deployment, add its --gpu, and --vllm or --sglang, to:")
+RUN_A_TRIAL = by_trying(
+    "To find the wrong module and a backend that is right, run this on the server's machine, with its flags after --:",
+    search=True,
+)
 _BETTER_PROMPTS = "Compute the expected values with --prompts, on text that the model predicts well."
 _CALIBRATE = by_converting("Calibrate the model again, or drop the input scales:", weight_only=True)
 
@@ -91,22 +94,22 @@ BEHAVIOUR: tuple[Code, ...] = (
         "error",
         "The server's log-probabilities are further from those of the checkpoint's weights than rounding explains.",
         _WRONG,
-        _ASK_VERIFY,
+        RUN_A_TRIAL,
     ),
-    Code("server-not-finite", "error", "The server computes NaN or infinity.", "Its answers are garbage.", _ASK_VERIFY),
+    Code("server-not-finite", "error", "The server computes NaN or infinity.", "Its answers are garbage.", RUN_A_TRIAL),
     Code(
         "server-uniform",
         "error",
         "The server finds every token equally likely, as when its hidden states are zero or have overflowed.",
         "Greedy decoding then repeats token 0, which many tokenizers print as '!'.",
-        _ASK_VERIFY,
+        RUN_A_TRIAL,
     ),
     Code(
         "server-repeats-token",
         "error",
         "The server predicts one token whatever the prompt.",
         "It writes that token over and over.",
-        _ASK_VERIFY,
+        RUN_A_TRIAL,
     ),
     Code(
         "server-decode-differs",

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ckptfix.engines import flags
 from ckptfix.engines.command_line import CommandLine
@@ -15,37 +14,12 @@ from ckptfix.engines.rules import Case, Rule
 from ckptfix.engines.settings import EngineSettings, Loader
 from ckptfix.models.architecture import Architecture, Family
 from ckptfix.models.model import Model
-from ckptfix.remedies import Remedy, as_argument
+from ckptfix.remedies import as_argument
 from ckptfix.storage.sources import Place
 
 HOLD_MODULE = "ckptfix_hold"
 """The name under which a server's process finds `serving/hold.py`."""
 _DRAFTING_FLAGS = ("--speculative-config", "--speculative-algorithm")
-
-
-@dataclass(frozen=True)
-class CheckpointTraits:
-    """What the probe knows of a served checkpoint. The file of expected values stores these fields."""
-
-    family: str
-    dialect: str
-    expert_format: str
-    hidden_size: int
-    fp8_inputs: bool
-    fp4_linears: bool
-    """Whether anything but the routed experts may have its inputs rounded to FP4."""
-    fp8_cache: bool
-    worst_input_scale: str
-    """The name of an input scale that clips its inputs, or empty."""
-
-
-class Suspect(NamedTuple):
-    """A known fault that would explain a wrong server."""
-
-    cause: str
-    remedy: Remedy
-    evidence: str | None = None
-    rule: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +42,6 @@ class Profile:
     """What the engine makes of `auto` for this family, before the experts' format has its say."""
     harmless_codes: Callable[[Model], Iterable[str]] = lambda model: ()
     """The faults of the files that this family's loader copes with."""
-    suspect: Callable[[CheckpointTraits, Deployment, bool], Suspect | None] = lambda traits, deployment, blackwell: None
-    """The family's likeliest fault in a wrong server, given whether its GPU may be a Blackwell."""
 
 
 class Engine(ABC):
@@ -119,14 +91,6 @@ class Engine(ABC):
     @abstractmethod
     def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:
         """Return the flags and variables with which the server runs HOLD_MODULE in front of its routes."""
-
-    @abstractmethod
-    def likely_fault(self, traits: CheckpointTraits, deployment: Deployment, gpu_is_known: bool) -> Suspect:
-        """Name the likeliest cause of a wrong server, where its numbers point to none."""
-
-    @abstractmethod
-    def why_biases_are_dropped(self, traits: CheckpointTraits) -> Suspect:
-        """Name the cause, for a server whose numbers are those of the model without its expert biases."""
 
     def expert_ranks(self, deployment: Deployment) -> int:
         """Return how many ranks share each expert's intermediate axis."""

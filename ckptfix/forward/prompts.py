@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ MOST_TOKENS = 1_000_000
 _LOWEST_ORDINARY_TOKEN = 3
 # Some releases of transformers hold chunk x heads x state floats for each token of a Mamba layer.
 _LONGEST_SCAN = 512
+_DEPTHS, _KEY = (375, 750, 1500, 3000), 16
 
 _Prompt = tuple[tuple[int, ...], int]
 """Token ids, and the first of them that is scored."""
@@ -295,3 +297,20 @@ def choose_prompts(
     lengths = [exchange.length for exchange in EXCHANGES]
     ids = tuple(tuple(lowest + int(draw() * (vocabulary - lowest)) for _ in range(length)) for length in lengths)
     return Prompts(ids, "seeded")
+
+
+def long_prompt(prompts: Prompts, longest: int) -> tuple[list[int], list[list[int]]]:
+    """Return a prompt of these tokens that is hard to predict without its start, and the lengths that show that.
+
+    It opens with a key of shuffled tokens for each depth, and repeats that key there. It is empty where no depth fits.
+    """
+    text = prompts.flat
+    depths = [depth for depth in _DEPTHS if depth < longest]
+    tokens = sorted(set(text))
+    draw = random.Random(0).random
+    keys = [[tokens[int(draw() * len(tokens))] for _ in range(_KEY)] for _ in depths]
+    ids = [*text[:1], *chain(*keys)] if depths else []
+    filler = cycle(text[1:])
+    for depth, key in zip(depths, keys, strict=True):
+        ids += [*islice(filler, depth - _KEY - len(ids)), *key]
+    return ids, [list(range(depth - _KEY // 2, depth)) for depth in depths]

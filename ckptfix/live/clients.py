@@ -11,6 +11,7 @@ from ckptfix.context import Progress
 from ckptfix.findings import EnvironmentFailure, usage_error
 from ckptfix.live.connection import Connection, NotReady, ReplyNotFinite
 from ckptfix.live.expected import TOP, Top
+from ckptfix.storage.documents import whole_number
 
 LEAST_TIMEOUT = 5.0
 # What vLLM writes in place of minus infinity.
@@ -56,8 +57,9 @@ class Client(ABC):
     """Its name, which is also the owner that its servers give their models."""
     version_path: str
 
-    def __init__(self, connection: Connection, model: str) -> None:
-        self.connection, self.model = connection, model
+    def __init__(self, connection: Connection, model: str, context: int | None) -> None:
+        """`context` is the most tokens that the server takes, if it says."""
+        self.connection, self.model, self.context = connection, model, context
 
     def version(self) -> str | None:
         """The engine's release. Other servers, and gateways, need not say."""
@@ -182,6 +184,7 @@ def _client_for(connection: Connection, wanted: str | None, timeout: float | Non
         # An adapter has a parent, and the aliases of one model share a root.
         roots = {entry["id"]: entry.get("root") or entry["id"] for entry in listing["data"] if not entry.get("parent")}
         owners = {entry["id"]: str(entry.get("owned_by")) for entry in listing["data"]}
+        contexts = {entry["id"]: whole_number(entry.get("max_model_len")) for entry in listing["data"]}
         if not (roots and all(isinstance(name, str) for name in (*owners, *roots.values()))):
             raise ValueError("no model is named")
     if (wanted is None and len(set(roots.values())) > 1) or wanted not in (None, *owners):
@@ -189,7 +192,7 @@ def _client_for(connection: Connection, wanted: str | None, timeout: float | Non
         raise usage_error("--model", detail, "Name one with --model.")
     model = wanted or next(iter(roots))
     client = SglangClient if owners[model] == SglangClient.engine else VllmClient
-    return client(connection, model)
+    return client(connection, model, contexts[model])
 
 
 def ready_client(connection: Connection, wanted: str | None, timeout: float) -> Client:

@@ -4,17 +4,18 @@ That distance depends on the model: on its depth, the size of its logits and how
 and not assumed, by running copies of the tokens with a server's roundings beside the exact one.
 """
 
+from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 from ckptfix.context import Progress, Team
-from ckptfix.engines.engine import CheckpointTraits
 from ckptfix.findings import Refusal, finding
 from ckptfix.forward.arithmetic import EXACT, Variant, input_rounding
 from ckptfix.forward.outcome import Losses
-from ckptfix.forward.prompts import Prompts
+from ckptfix.forward.prompts import Prompts, long_prompt, longest_prompt
 from ckptfix.forward.ranges import is_clipped
 from ckptfix.forward.runner import Runner, computing
-from ckptfix.live.expected import ARITHMETICS, TOP, Expected, Top, distances
+from ckptfix.live.expected import ARITHMETICS, TOP, CheckpointTraits, Expected, LongPrompt, Top, distances
 from ckptfix.models.model import WEIGHT_ONLY_DIALECTS, Model
 from ckptfix.remedies import by_verifying
 
@@ -37,18 +38,36 @@ def _variants(model: Model, formats: set[str]) -> dict[str, Variant]:
     return variants
 
 
-def _predictions(runner: Runner, losses: Losses, progress: Progress) -> list[list[Top]]:
-    """For each variant. The losses are the first's."""
+def _add_likeliest(tops: list[list[Top]], variants: Any) -> None:
+    for own, logits in zip(tops, variants, strict=True):
+        if not logits.isfinite().all():
+            detail = "The checkpoint's own forward pass gives NaN or infinity, so no server can be right."
+            raise Refusal(finding("forward-not-finite", (), detail, fix=by_verifying("Run:", forward=True)))
+        values, ids = logits.log_softmax(-1).topk(min(TOP, logits.shape[-1]))
+        own += [dict(zip(*pair, strict=True)) for pair in zip(ids.tolist(), values.tolist(), strict=True)]
+
+
+def _noise(predictions: dict[str, list[Top]]) -> dict[str, list[float]]:
+    return {key: distances(predictions["exact"], predictions[key]) for key in ARITHMETICS if key in predictions}
+
+
+def _predictions(
+    runner: Runner, losses: Losses, long: list[int], lengths: list[int], progress: Progress
+) -> list[list[Top]]:
+    """For each variant: those for the prompts, and then those for the long prompt's beginnings of these lengths."""
     progress.start("Running the forward pass", runner.total_bytes())
+    prompts = losses.prompts
+    total = sum(prompts.lengths)
     tops: list[list[Top]] = [[] for _ in runner.arithmetic.variants]
-    for variants in runner.run(losses.prompts, progress):
-        losses.add(variants[0])
-        for own, logits in zip(tops, variants, strict=True):
-            if not logits.isfinite().all():
-                detail = "The checkpoint's own forward pass gives NaN or infinity, so no server can be right."
-                raise Refusal(finding("forward-not-finite", (), detail, fix=by_verifying("Run:", forward=True)))
-            values, ids = logits.log_softmax(-1).topk(min(TOP, logits.shape[-1]))
-            own += [dict(zip(*pair, strict=True)) for pair in zip(ids.tolist(), values.tolist(), strict=True)]
+    with runner.running(replace(prompts, ids=(*prompts.ids, *[tuple(long)] * bool(long)))) as hidden:
+        for _ in runner.steps(hidden, progress):
+            pass
+        states = runner.last_states()
+        for variants in runner.logits(states[:, :total]):
+            losses.add(variants[0])
+            _add_likeliest(tops, variants)
+        for variants in runner.logits(states[:, [total + length - 1 for length in lengths]]) if long else ():
+            _add_likeliest(tops, variants)
     # A server gives no prompt log-probabilities for what follows a prompt.
     ends = {end - 1 for end in accumulate(losses.prompts.lengths)}
     return [[top for position, top in enumerate(own) if position not in ends] for own in tops]
@@ -61,9 +80,14 @@ def compute_expected(
     formats = _input_formats(model)
     variants = _variants(model, formats)
     losses = Losses(prompts)
+    ids, groups = long_prompt(prompts, 0 if prompts.origin == "file" else longest_prompt(model.architecture))
+    lengths = [length for group in groups for length in group]
     with computing(team):
         runner = Runner(model, device, team, list(variants.values()), measures_ranges=True)
-        predictions = dict(zip(variants, _predictions(runner, losses, progress), strict=True))
+        tops = dict(zip(variants, _predictions(runner, losses, ids, lengths, progress), strict=True))
+    count = len(tops["exact"]) - len(lengths)
+    near = {key: own[:count] for key, own in tops.items()}
+    far = {key: own[count:] for key, own in tops.items()}
     ranges = [item for item in runner.ranges() if not item.is_cache] if formats else []
     clipped = sorted(filter(is_clipped, ranges), key=lambda item: -item.clipped_energy / item.energy)
     traits = CheckpointTraits(
@@ -76,6 +100,6 @@ def compute_expected(
         fp8_cache=model.kv_cache == "fp8",
         worst_input_scale=clipped[0].scales[0] if clipped else "",
     )
-    exact = predictions["exact"]
-    noise = {key: distances(exact, predictions[key]) for key in ARITHMETICS if key in predictions}
-    return Expected(name, traits, list(map(list, prompts.ids)), exact, noise, predictions.get("no biases", [])), losses
+    long = LongPrompt(ids, groups, far["exact"], _noise(far)) if ids else None
+    short = list(map(list, prompts.ids))
+    return Expected(name, traits, short, near["exact"], _noise(near), near.get("no biases", []), long), losses

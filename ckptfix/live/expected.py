@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ckptfix.engines.engine import CheckpointTraits
 from ckptfix.findings import UsageError, usage_error
 
 TOP = 20
@@ -51,6 +50,33 @@ def quantile(values: Sequence[float], share: float) -> float:
 
 
 @dataclass(frozen=True)
+class CheckpointTraits:
+    """What the probe knows of a served checkpoint. The file of expected values stores these fields."""
+
+    family: str
+    dialect: str
+    expert_format: str
+    hidden_size: int
+    fp8_inputs: bool
+    fp4_linears: bool
+    """Whether anything but the routed experts may have its inputs rounded to FP4."""
+    fp8_cache: bool
+    worst_input_scale: str
+    """The name of an input scale that clips its inputs, or empty."""
+
+
+@dataclass(frozen=True)
+class LongPrompt:
+    """A prompt of thousands of tokens. A server is asked only what follows some of its beginnings."""
+
+    ids: list[int]
+    lengths: list[list[int]]
+    """Those of the beginnings, in groups that are each judged as one, the shortest first."""
+    predictions: list[Top]
+    noise: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
 class Expected:
     """What a correct server answers to the probe's prompts, and how far rounding may move that."""
 
@@ -63,10 +89,15 @@ class Expected:
     """By arithmetic, how far imitating its roundings moved each prediction. `fp4` is absent where no kernel has it."""
     without_expert_biases: list[Top]
     """The predictions of a kernel that leaves the biases out. Empty where the experts have none."""
+    long_prompt: LongPrompt | None = None
 
 
 def _rows(predictions: list[Top]) -> list[list[list[float]]]:
     return [[list(top), [round(value, _DIGITS) for value in top.values()]] for top in predictions]
+
+
+def _rounded(noise: dict[str, list[float]]) -> dict[str, list[float]]:
+    return {name: [round(value, _DIGITS) for value in values] for name, values in noise.items()}
 
 
 def is_replaceable(path: Path) -> bool:
@@ -86,10 +117,12 @@ def write_expected(expected: Expected, path: Path) -> None:
         "checkpoint": expected.checkpoint,
         "traits": asdict(expected.traits),
         "prompts": expected.prompts,
-        "noise": {name: [round(value, _DIGITS) for value in values] for name, values in expected.noise.items()},
+        "noise": _rounded(expected.noise),
         "predictions": _rows(expected.predictions),
         "without_expert_biases": _rows(expected.without_expert_biases),
     }
+    if long := expected.long_prompt:
+        document["long_prompt"] = asdict(long) | {"predictions": _rows(long.predictions), "noise": _rounded(long.noise)}
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.write_text(json.dumps(document, separators=(",", ":"), allow_nan=False) + "\n")
@@ -114,6 +147,20 @@ def _predictions(rows: Any) -> list[Top]:
     return tops
 
 
+def _long_prompt(entry: Any, arithmetics: Sequence[str]) -> LongPrompt:
+    long = LongPrompt(
+        _listed(entry["ids"], int),
+        [_listed(group, int) for group in _listed(entry["lengths"], list)],
+        _predictions(entry["predictions"]),
+        {name: _listed(entry["noise"][name], float, int) for name in arithmetics},
+    )
+    lengths = [length for group in long.lengths for length in group]
+    are_within = all(long.lengths) and all(0 < length <= len(long.ids) for length in lengths)
+    if not are_within or {len(long.predictions), *map(len, long.noise.values())} != {len(lengths)}:
+        raise ValueError("its long prompt does not have one entry for each length")
+    return long
+
+
 def _parsed(document: dict[str, Any]) -> Expected:
     traits = {item.name: document["traits"][item.name] for item in fields(CheckpointTraits)}
     if not all(type(traits[item.name]) is item.type for item in fields(CheckpointTraits)):
@@ -126,6 +173,7 @@ def _parsed(document: dict[str, Any]) -> Expected:
         _predictions(document["predictions"]),
         {name: _listed(document["noise"][name], float, int) for name in names},
         _predictions(document["without_expert_biases"]),
+        _long_prompt(document["long_prompt"], names) if "long_prompt" in document else None,
     )
     lengths = {len(expected.predictions), *map(len, expected.noise.values())}
     lengths.add(len(expected.without_expert_biases or expected.predictions))

@@ -7,12 +7,13 @@ is judged: only the median, a high quantile, and the median of each stretch of a
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 
+from ckptfix.codes.behaviour import RUN_A_TRIAL
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.engine import Engine, Suspect
 from ckptfix.findings import Finding, errors, finding
 from ckptfix.live.expected import Expected, Top, distances, likeliest, quantile
+from ckptfix.remedies import Remedy, by_converting
 from ckptfix.reports.behaviour import ServerAgreement
 
 # How many times the imitated noise a correct server may show. docs/behaviour.md has the measurements.
@@ -21,8 +22,10 @@ _LEAST_LIMIT = 0.01
 # The server's quantile is held to a higher one of the noise, so that a few more flips than were imitated do no harm.
 _TAIL, _TAIL_OF_NOISE = 0.85, 0.95
 _STRETCH = 24
+_RUN = 8
 _STRETCH_OF_NOISE = 0.9
-_DECODE_QUANTILE = 0.25
+# Few positions are asked for each of these, so most of them must be off to count.
+_DECODE_QUANTILE = _DEPTH_QUANTILE = 0.25
 # Noise, as a share of the distance to garbage.
 _INSENSITIVE, _INCONCLUSIVE = 0.2, 0.7
 # Servers without biases gave 0.02 and, through 24 layers, 0.52. Right ones gave more than 2.
@@ -34,14 +37,9 @@ _FLAT = 1e-3
 class Setup:
     """What is known of the server's kernels."""
 
-    engine: Engine
     deployment: Deployment
     gpu_is_known: bool
     fp8_cache: bool
-
-    def likely_fault(self, expected: Expected) -> Suspect:
-        """Name the engine's likeliest fault for this checkpoint."""
-        return self.engine.likely_fault(expected.traits, self.deployment, self.gpu_is_known)
 
 
 def _stretches(expected: Expected) -> Iterator[slice]:
@@ -56,10 +54,13 @@ def _unrelated(expected: Expected) -> float:
     return quantile(distances(expected.predictions, expected.predictions[::-1]), 0.5)
 
 
-def _limit(expected: Expected, arithmetic: str, share: float) -> float:
+def _limit_for(noise: float, expected: Expected, arithmetic: str) -> float:
     """Distances level off at that of garbage, so a limit never goes more than half of the way there."""
-    noise = quantile(expected.noise[arithmetic], share)
     return max(min(_MARGINS[arithmetic] * noise, (noise + _unrelated(expected)) / 2), noise, _LEAST_LIMIT)
+
+
+def _limit(expected: Expected, arithmetic: str, share: float) -> float:
+    return _limit_for(quantile(expected.noise[arithmetic], share), expected, arithmetic)
 
 
 def _check_power(expected: Expected, arithmetic: str, where: str) -> list[Finding]:
@@ -118,10 +119,25 @@ def _arithmetics(expected: Expected, setup: Setup) -> tuple[str, str | None]:
     return usual, None if setup.gpu_is_known else "fp4"
 
 
-def blamed(code: str, url: str, detail: str, suspect: Suspect) -> Finding:
-    """Make a finding that names the suspected cause and gives its remedy."""
-    item = finding(code, url, detail, fix=suspect.remedy, evidence=suspect.evidence, rule=suspect.rule)
-    return replace(item, message=f"{item.message} {suspect.cause}")
+def _first_wrong(expected: Expected, served: list[Top], agreement: ServerAgreement) -> tuple[int, int] | None:
+    """Return the prompt and the earliest position from which most of a few are off, as one alone may be a near tie."""
+    is_off = iter(found > agreement.median_limit for found in distances(served, expected.predictions))
+    starts = []
+    for number, prompt in enumerate(expected.prompts, 1):
+        own = list(islice(is_off, len(prompt) - 1))
+        runs = (at for at in range(len(own)) if own[at] and sum(own[at : at + _RUN]) > _RUN * 2 / 3)
+        starts += [(position, number) for position in islice(runs, 1)]
+    return min(starts)[::-1] if starts else None
+
+
+def _clipping(expected: Expected, setup: Setup) -> tuple[str, Remedy | None]:
+    """Name an input scale that the forward pass found too small, if this server's kernels may read it."""
+    traits, deployment = expected.traits, setup.deployment
+    may_round_to_fp4 = "nvfp4" in deployment.input_formats or not setup.gpu_is_known
+    if traits.worst_input_scale and (may_round_to_fp4 or traits.fp8_inputs or deployment.moe_backend == "emulation"):
+        cause = f" Likely cause: {traits.worst_input_scale} is too small, so a kernel that quantizes activations clips."
+        return cause, by_converting("Drop the input scales:", weight_only=True)
+    return "", None
 
 
 def _commonest(predictions: list[Top]) -> tuple[int, float]:
@@ -147,14 +163,22 @@ def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tupl
     """Compare the server's predictions for the prompts with the expected ones."""
     known, possible = _arithmetics(expected, setup)
     agreement = _agreement(expected, served, known)
-    suspect = setup.likely_fault(expected)
+    cause, fix = _clipping(expected, setup)
+
+    def wrong(code: str, detail: str, remedy: Remedy | None = fix) -> tuple[ServerAgreement, list[Finding]]:
+        first = _first_wrong(expected, served, agreement)
+        where = f" The first wrong position is {first[1]}, in prompt {first[0]}." if first else ""
+        located = replace(agreement, first_wrong_position=first[1] if first else None)
+        return located, [finding(code, url, detail + where + cause, fix=remedy)]
+
     if symptom := _symptom(expected, served):
-        return agreement, [blamed(symptom[0], url, symptom[1], suspect)]
+        return wrong(*symptom)
     unbiased = expected.without_expert_biases
     if unbiased and quantile(distances(served, unbiased), 0.5) < _FAR_BETTER * agreement.median_distance:
         # This needs no limit, so it holds where the allowance for quantized activations is wider than the fault.
-        detail = "The server's log-probabilities are those of the model without its expert biases."
-        return agreement, [blamed("server-differs", url, detail, setup.engine.why_biases_are_dropped(expected.traits))]
+        return wrong(
+            "server-differs", "The server's log-probabilities are those of the model without its expert biases."
+        )
     excess = _excess(agreement)
     power = _check_power(expected, known, url)
     if excess is None or errors(power):
@@ -164,8 +188,37 @@ def judge(expected: Expected, served: list[Top], setup: Setup, url: str) -> tupl
         return agreement, [finding("server-gpu-unknown", url, detail)]
     if known == "bf16" and not _excess(_agreement(expected, served, "fp8")):
         first = "If the server runs with --kv-cache-dtype fp8, pass that to the probe too. Otherwise:"
-        suspect = Suspect("An FP8 KV cache would explain that much.", suspect.remedy.after(first))
-    return agreement, [blamed("server-differs", url, excess, suspect)]
+        return wrong(
+            "server-differs", f"{excess} An FP8 KV cache would explain that much.", (fix or RUN_A_TRIAL).after(first)
+        )
+    return wrong("server-differs", excess)
+
+
+def judge_long_prompt(
+    expected: Expected, agreement: ServerAgreement, served: list[Top], url: str
+) -> tuple[ServerAgreement, list[Finding]]:
+    """Compare the server's predictions at each depth of the long prompt, as far as it has given any."""
+    long = expected.long_prompt
+    assert long is not None
+    arithmetic = agreement.arithmetic
+    noise = max(quantile(own.noise[arithmetic], _STRETCH_OF_NOISE) for own in (long, expected))
+    limit = _limit_for(noise, expected, arithmetic)
+    found = iter(distances(served, long.predictions[: len(served)]))
+    right_up_to = max(map(len, expected.prompts))
+    for lengths in long.lengths:
+        if not (own := list(islice(found, len(lengths)))):
+            break
+        distance = quantile(own, _DEPTH_QUANTILE)
+        worst = max(distance, agreement.long_distance or 0.0)
+        agreement = replace(agreement, long_distance=worst, long_limit=limit, longest_prompt=lengths[-1])
+        if distance > limit:
+            detail = (
+                f"The server is right up to position {right_up_to:,}. At position {lengths[0]:,} of a long prompt, its "
+                f"log-probabilities are {distance:.3g} nats from those of the weights; rounding explains {limit:.3g}."
+            )
+            return replace(agreement, first_wrong_position=lengths[0]), [finding("server-differs", url, detail)]
+        right_up_to = lengths[-1]
+    return agreement, []
 
 
 def judge_decoding(

@@ -6,15 +6,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptfix.context import Context, working
-from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.engines.resolution import options_for_server, resolve_deployment
-from ckptfix.findings import Finding, Refusal, environment_failures, errors, finding, fold, usage_error
+from ckptfix.findings import (
+    EnvironmentFailure,
+    Finding,
+    Refusal,
+    environment_failures,
+    errors,
+    finding,
+    fold,
+    usage_error,
+)
 from ckptfix.forward import choose_device
 from ckptfix.forward.prompts import prompts_for, read_prompts
 from ckptfix.live.clients import Client, connect
-from ckptfix.live.connection import Connection, ReplyNotFinite
-from ckptfix.live.expected import Expected, is_replaceable, read_expected, write_expected
-from ckptfix.live.judgement import Setup, blamed, judge, judge_decoding
+from ckptfix.live.connection import Connection, NotReady, ReplyNotFinite, ServerFailed
+from ckptfix.live.expected import Expected, LongPrompt, Top, is_replaceable, read_expected, write_expected
+from ckptfix.live.judgement import Setup, judge, judge_decoding, judge_long_prompt
 from ckptfix.mappers.reading import Reading
 from ckptfix.operations.loading import check_report_path, load
 from ckptfix.options import ProbeOptions
@@ -28,8 +36,8 @@ if TYPE_CHECKING:
     from ckptfix.forward.outcome import Losses
 
 _DECODE_PROMPT, _DECODE_STEPS = 16, 32
+_SPARE_CONTEXT = 8
 _FEWEST_POSITIONS, _MOST_TOKENS = 16, 8192
-_NOT_CHECKED = "long contexts and large batches, for which the server may choose other kernels"
 
 
 def _check_save_path(path: Path) -> None:
@@ -45,7 +53,7 @@ def _setup(connection: Connection, options: ProbeOptions) -> Setup:
     # This machine's GPU says nothing of a server elsewhere.
     is_known = deployment.was_given("gpu") or (deployment.origins["gpu"] == "detected" and connection.is_local)
     has_fp8_cache = str(options.kv_cache_dtype).startswith("fp8")
-    return Setup(engine_for(deployment), deployment, gpu_is_known=is_known, fp8_cache=has_fp8_cache)
+    return Setup(deployment, gpu_is_known=is_known, fp8_cache=has_fp8_cache)
 
 
 def expected_of(
@@ -103,13 +111,27 @@ def _with_expected(
     return replace(report, checkpoint=expected.checkpoint, positions=len(expected.predictions)), expected
 
 
+def _read_far(client: Client, long: LongPrompt) -> list[Top]:
+    """Ask for one token after each length that the server takes. A whole prompt's logits could fill its GPU."""
+    served: list[Top] = []
+    for lengths in long.lengths:
+        if client.context and lengths[-1] + _SPARE_CONTEXT > client.context:
+            break
+        try:
+            served += [client.generate(long.ids[:length], 1)[1][0] for length in lengths]
+        except EnvironmentFailure as error:
+            if isinstance(error, NotReady | ServerFailed) or error.findings[0].code != "server-refused":
+                raise
+            break  # It has not said how long its context is, or a gateway has a limit of its own.
+    return served
+
+
 def examine_server(report: ProbeReport, client: Client, expected: Expected, setup: Setup) -> ProbeReport:
     """Ask the server, and return the report with its verdict."""
     url = client.connection.url
     report = replace(
         report, model=client.connection.quoted(client.model), engine=client.engine, server_version=client.version()
     )
-    setup = replace(setup, engine=ENGINES[client.engine])
     try:
         served = [top for prompt in expected.prompts for top in client.read(prompt)]
         agreement, findings = judge(expected, served, setup, url)
@@ -122,11 +144,18 @@ def examine_server(report: ProbeReport, client: Client, expected: Expected, setu
             agreement, more = judge_decoding(expected, agreement, generated, read, url)
             report = replace(report, agreement=agreement)
             findings = findings + more
+        if not errors(findings) and expected.long_prompt:
+            agreement, more = judge_long_prompt(expected, agreement, _read_far(client, expected.long_prompt), url)
+            report = replace(report, agreement=agreement)
+            findings = findings + more
     except ReplyNotFinite:
-        suspect = setup.likely_fault(expected)
-        findings = [blamed("server-not-finite", url, "The server computes NaN or infinity.", suspect)]
+        findings = [finding("server-not-finite", url, "The server computes NaN or infinity.")]
+    longest = (report.agreement and report.agreement.longest_prompt) or max(map(len, expected.prompts))
+    not_checked = (
+        f"contexts past {longest:,} tokens and large batches, for which the server may choose other kernels",
+    )
     return replace(
-        report, ok=not errors(findings), findings=fold([*report.findings, *findings]), not_checked=(_NOT_CHECKED,)
+        report, ok=not errors(findings), findings=fold([*report.findings, *findings]), not_checked=not_checked
     )
 
 

@@ -217,6 +217,7 @@ def check_tokens(
         invocation=invocation_of(served, None, ConversionOptions(), started),
         doubt=_doubt(model, started),
         is_asked=bool(options.probe),
+        passed_trial=report.trial is not None and (report.trial.ok or report.trial.chosen is not None),
         ignored=options.ignore,
         wait=options.wait,
     )

@@ -6,23 +6,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from threading import Event
 
+from ckptfix.codes.behaviour import RUN_A_TRIAL
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.registry import engine_for
 from ckptfix.findings import EnvironmentFailure, Finding, errors, finding, fold
 from ckptfix.live.clients import ready_client
 from ckptfix.live.connection import Connection, NotReady, ServerFailed
 from ckptfix.live.expected import Expected
 from ckptfix.live.judgement import Setup
 from ckptfix.operations.probe import examine_server
-from ckptfix.remedies import Invocation
+from ckptfix.remedies import Invocation, by_trying
 from ckptfix.reports import ProbeReport
 from ckptfix.reports.behaviour import UNDECIDED
 from ckptfix.serving import hold
 from ckptfix.serving.endpoint import Endpoint, require_no_stranger
 from ckptfix.serving.supervision import Hold
+from ckptfix.storage import limits
 
 _SECONDS_BETWEEN_TRIES = 0.5
 _LEAST_TIMEOUT = 2.0
+_AFTER_A_TRIAL = by_trying(
+    "The trial passed the first layers, with no compilation or CUDA graphs, so try the server without those. To try "
+    "every layer, run:",
+    layers=limits.LAYERS,
+)
 _UNCLEAR = ("probe-inconclusive", "server-gpu-unknown", "server-refused", "server-reply-invalid")
 
 
@@ -75,13 +81,14 @@ class StartupProbe:
     doubt: str | None
     """Why a right server may give other numbers than the expected ones."""
     is_asked: bool
+    passed_trial: bool
     ignored: Sequence[str]
     wait: float
 
     def _setup(self) -> Setup:
         deployment = self.deployment
         is_known = deployment.has_capability and deployment.origins.get("gpu") != "assumed"
-        return Setup(engine_for(deployment), deployment, is_known, self.endpoint.has_fp8_cache)
+        return Setup(deployment, is_known, self.endpoint.has_fp8_cache)
 
     def _check_hold(self, parent: int, deadline: float) -> list[Finding]:
         """Ask as any client would."""
@@ -108,6 +115,8 @@ class StartupProbe:
             return report.extended(error.findings)
 
     def _as_evidence(self, item: Finding) -> Finding:
+        if self.passed_trial and item.how_to_fix == RUN_A_TRIAL:
+            item = item.with_remedy(_AFTER_A_TRIAL)
         if item.severity != "error" or self.is_asked:
             return item
         if item.code == "server-differs" and self.doubt:

@@ -110,6 +110,12 @@ class ServerAgreement:
     decode_distance: float | None = None
     """Between the server's generating some tokens and its reading them as a prompt."""
     decode_limit: float | None = None
+    long_distance: float | None = None
+    """The largest at any depth of the long prompt."""
+    long_limit: float | None = None
+    longest_prompt: int | None = None
+    """How far into the long prompt the server was asked."""
+    first_wrong_position: int | None = None
 
     def figures(self) -> list[tuple[str, float, float]]:
         """Return each distance that was measured, with its name and its limit."""
@@ -118,6 +124,7 @@ class ServerAgreement:
             ("85th percentile", self.tail_distance, self.tail_limit),
             ("worst stretch", self.stretch_distance, self.stretch_limit),
             ("generating", self.decode_distance, self.decode_limit),
+            ("long prompt", self.long_distance, self.long_limit),
         )
         return [(name, found, limit) for name, found, limit in figures if found is not None and limit is not None]
 

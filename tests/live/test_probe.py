@@ -88,10 +88,10 @@ def test_real_servers_are_told_apart(server, from_weights, tmp_path):
 
 
 @pytest.mark.parametrize("name", [server.name for server in RECORDED if server.to == "unpadded"])
-def test_the_kernel_that_drops_biases_is_named(name, tmp_path):
+def test_dropped_biases_are_named_and_the_remedy_is_a_trial(name, tmp_path):
     (item,) = probe(recording(name), saved_values(name, tmp_path)).findings
-    assert "without its expert biases" in item.message and "Triton" in item.message
-    assert "ckptfix convert" in item.fix and item.evidence == "measured"
+    assert "without its expert biases" in item.message and "first wrong position is 0" in item.message
+    assert item.fix.endswith("ckptfix trial CKPT --search")
 
 
 def test_a_server_of_other_weights_fails(tmp_path):
@@ -110,6 +110,7 @@ def test_routing_flips_are_no_fault(expected):
         (noisy(0.1), "server-differs", "half of the positions"),
         (noisy(0.3, lambda position: position % 4 == 0), "server-differs", "15% of the positions"),
         (noisy(0.3, lambda position: position > 132), "server-differs", "stretch"),
+        (noisy(0.3, lambda position: position > 132), "server-differs", "first wrong position is 132, in prompt 1"),
         (lambda position, top: dict.fromkeys(top, -6.238), "server-uniform", "equally likely"),
         (lambda position, top: top | {"0": -0.01}, "server-repeats-token", "token 0"),
         *(
@@ -157,12 +158,12 @@ def test_fp4_activations_are_allowed_for_only_where_a_kernel_has_them(expected, 
     assert codes(probe(exchanges, expected, gpu="b200", moe_backend="marlin")) == {"server-differs"}
 
 
-def test_the_likely_fault_suits_the_checkpoint_and_the_gpu(expected):
+def test_a_clipping_scale_is_blamed_only_where_a_kernel_reads_it(expected):
     def fix(gpu, **traits):
         return probe(altered(noisy(1)), as_w4a4_nemotron(expected, **traits), gpu=gpu).findings[0].fix
 
-    assert "flashinfer_cutlass" in fix("b200")
-    assert "flashinfer" not in fix("h100")
+    assert "ckptfix trial" in fix("b200")
+    assert "ckptfix trial" in fix("h100", worst_input_scale="down_proj.input_scale")
     assert "--weight-only" in fix("b200", worst_input_scale="down_proj.input_scale")
 
 
@@ -212,7 +213,7 @@ def test_the_command_line_from_weights_to_a_readiness_check(tmp_path):
     without_torch = (
         "import sys; sys.modules.update(torch=None, transformers=None); from ckptfix.cli import main; main()"
     )
-    for name, code, words in ((RIGHT, 0, "OK: the server"), ("gptoss-unpadded", 1, "Triton")):
+    for name, code, words in ((RIGHT, 0, "OK: the server"), ("gptoss-unpadded", 1, "ckptfix trial")):
         with replaying(recording(name)) as server:
             command = [sys.executable, "-c", without_torch, "probe", f"{server.url}/v1/", "--expected", str(saved)]
             done = subprocess.run(command, capture_output=True, text=True)

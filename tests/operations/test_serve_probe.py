@@ -83,8 +83,8 @@ def test_the_remedy_for_a_wrong_server_names_what_it_served(probing):
     probing.acts_as("gptoss-nan")
     report = probing.serve(GPTQ, engine_flags=["--port", free_port()])
     command = report.findings[0].command
-    assert command[:3] == ["ckptfix", "verify", report.checkpoint] and "--port" in command
-    assert run_cli(*command[1:]).returncode == 0
+    assert command[:3] == ["ckptfix", "trial", report.checkpoint] and "--port" in command
+    assert "engine-missing" in run_cli(*command[1:]).stderr
 
 
 @pytest.mark.parametrize(("role", "status"), [("3", 3), ("0", 1)])

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.engine import HOLD_MODULE, CheckpointTraits, Engine, Profile, Suspect
+from ckptfix.engines.engine import HOLD_MODULE, Engine, Profile
 from ckptfix.engines.memory import Budget, weight_bytes
 from ckptfix.engines.requirements import HUMMING, MARLIN, NVFP4_GROUP, Requirements
 from ckptfix.engines.rules import Case, Rule
@@ -25,7 +25,6 @@ from ckptfix.engines.sglang.flags import (
 from ckptfix.engines.sglang.memory import MEMORY_RULES, SglangBudget, held_bytes
 from ckptfix.engines.sglang.profiles import gpt_oss, nemotron_h
 from ckptfix.models.model import Model
-from ckptfix.remedies import Remedy, by_converting, by_verifying
 from ckptfix.storage.documents import Document, section
 
 _PLUGINS = "SGLANG_PLUGINS"
@@ -131,18 +130,3 @@ class Sglang(Engine):
         allowed = os.environ.get(_PLUGINS)
         env = {_PLUGINS: f"{allowed},{HOLD_MODULE}"} if allowed else {}
         return ["--warmups", ",".join(warmups), "--skip-server-warmup"], env
-
-    def likely_fault(self, traits: CheckpointTraits, deployment: Deployment, gpu_is_known: bool) -> Suspect:
-        may_be_blackwell = "nvfp4" in deployment.input_formats or not gpu_is_known
-        profile = self.profiles.get(traits.family)
-        if profile and (suspect := profile.suspect(traits, deployment, may_be_blackwell)):
-            return suspect
-        if traits.worst_input_scale and (traits.fp8_inputs or may_be_blackwell):
-            cause = f"Likely cause: {traits.worst_input_scale} is too small, so a kernel that rounds its inputs clips."
-            return Suspect(cause, by_converting("Drop the input scales:", weight_only=True))
-        remedy = by_verifying("Check that it serves this checkpoint. For known faults:")
-        return Suspect("No fault that ckptfix knows for this kind of checkpoint fits.", remedy)
-
-    def why_biases_are_dropped(self, traits: CheckpointTraits) -> Suspect:
-        remedy = Remedy(f"Serve with {RUNNER} {runners.TRITON}.")
-        return Suspect("SGLang's FlashInfer runners do that.", remedy, "source", "sglang-flashinfer-drops-biases")

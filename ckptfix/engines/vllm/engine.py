@@ -6,7 +6,7 @@ from math import lcm
 
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.engine import HOLD_MODULE, CheckpointTraits, Engine, Profile, Suspect
+from ckptfix.engines.engine import HOLD_MODULE, Engine, Profile
 from ckptfix.engines.memory import Budget, weight_bytes
 from ckptfix.engines.requirements import HUMMING, MARLIN, NVFP4_GROUP, Requirements
 from ckptfix.engines.rules import Case, Rule
@@ -25,7 +25,6 @@ from ckptfix.engines.vllm.releases import (
 )
 from ckptfix.formats.schemes import Mxfp4
 from ckptfix.models.model import Model
-from ckptfix.remedies import Remedy, by_converting, by_verifying
 
 _RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"
 _FIRST_TO_HEED_CACHE_FLAG = 25
@@ -145,41 +144,3 @@ class Vllm(Engine):
         if os.environ.get(_RUST_FRONTEND) == "1":  # It takes no middleware, and the user has asked for it.
             return [], {}
         return ["--middleware", f"{HOLD_MODULE}.HoldClients"], {_RUST_FRONTEND: "0"}
-
-    def likely_fault(self, traits: CheckpointTraits, deployment: Deployment, gpu_is_known: bool) -> Suspect:
-        may_be_blackwell = "nvfp4" in deployment.input_formats or not gpu_is_known
-        if traits.worst_input_scale and (
-            may_be_blackwell or traits.fp8_inputs or deployment.moe_backend == "emulation"
-        ):
-            cause = (
-                f"Likely cause: {traits.worst_input_scale} is too small, so a kernel that quantizes activations clips."
-            )
-            return Suspect(cause, by_converting("Drop the input scales:", weight_only=True))
-        if traits.dialect == "cutlass" and may_be_blackwell:
-            cause = (
-                "Likely cause, on Blackwell: the plugin's FlashInfer CUTLASS path, which has not been run on hardware."
-            )
-            return Suspect(cause, by_converting("Write a layout that runs on Marlin:", to="marlin"))
-        profile = self.profiles.get(traits.family)
-        if profile and (suspect := profile.suspect(traits, deployment, may_be_blackwell)):
-            return suspect
-        backend = "triton" if traits.expert_format == "dense" else "marlin"
-        other = f"--moe-backend {backend} and " if deployment.moe_backend != backend else ""
-        remedy = by_verifying(
-            f"Check that it serves this checkpoint, and try {other}--enforce-eager. For known faults:"
-        )
-        return Suspect("No fault that ckptfix knows for this kind of checkpoint fits.", remedy)
-
-    def why_biases_are_dropped(self, traits: CheckpointTraits) -> Suspect:
-        if traits.expert_format.startswith("int") and traits.hidden_size % MARLIN.wide_tile:
-            cause = (
-                f"vLLM's Triton kernel does that, and gets integer experts whose hidden size "
-                f"({traits.hidden_size}) is not a multiple of {MARLIN.wide_tile}."
-            )
-            prose = "Serve with --moe-backend humming, or pad the hidden size for Marlin:"
-            return Suspect(cause, by_converting(prose, moe_backend=None), "measured", "vllm-triton-drops-biases")
-        if traits.expert_format.startswith("int"):
-            cause = "vLLM's Triton kernel does that, and so does FlashInfer's under VLLM_USE_FLASHINFER_MOE_INT4=1."
-            return Suspect(cause, Remedy("Serve with --moe-backend marlin."), "source", "vllm-triton-drops-biases")
-        remedy = by_converting("Write a layout whose kernel takes them:")
-        return Suspect("vLLM's own NVFP4 and FP8 kernels are given no biases.", remedy, "source")

@@ -1,8 +1,8 @@
 """gpt-oss in SGLang, whose loader knows bf16 and OpenAI's MXFP4, and drops every other key in silence."""
 
 from ckptfix.codes.entry import CONVERT
-from ckptfix.engines.deployment import Deployment, dropping, setting
-from ckptfix.engines.engine import CheckpointTraits, Profile, Suspect
+from ckptfix.engines.deployment import dropping, setting
+from ckptfix.engines.engine import Profile
 from ckptfix.engines.rules import AT_METHOD, Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
 from ckptfix.engines.sglang.flags import EP_SIZE, MEASURED, attention_backends, config_dtype, on_runner
@@ -51,13 +51,6 @@ def _unread_settings(case: Case) -> Document:
 def _harmless_codes(model: Model) -> tuple[str, ...]:
     """SGLang never ties this family, and so uses the lm_head that is stored."""
     return ("embeddings-tied",) if model.matrices["lm_head"].codes.origin.startswith("lm_head.") else ()
-
-
-def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell: bool) -> Suspect | None:
-    if traits.dialect in ("dense", "mxfp4"):
-        return None
-    cause = "Likely cause: SGLang drops the keys of gpt-oss's quantized weights unless they are OpenAI's MXFP4."
-    return Suspect(cause, CONVERT, "measured", "sglang-experts-skipped")
 
 
 _LOADING = (
@@ -177,5 +170,4 @@ PROFILE = Profile(
     default_kernel=_default_runner,
     loading_rules=(*_LOADING, *_SETTINGS),
     harmless_codes=_harmless_codes,
-    suspect=_suspect,
 )

@@ -1,8 +1,7 @@
 """gpt-oss in vLLM, whose loader for it maps a fixed list of keys, and whose kernels often lack its biases."""
 
-from ckptfix.codes.entry import CONVERT
-from ckptfix.engines.deployment import Deployment, setting
-from ckptfix.engines.engine import CheckpointTraits, Profile, Suspect
+from ckptfix.engines.deployment import setting
+from ckptfix.engines.engine import Profile
 from ckptfix.engines.rules import AT_METHOD, Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
 from ckptfix.engines.vllm.flags import AT_BACKEND, on_backend
@@ -10,7 +9,7 @@ from ckptfix.engines.vllm.kernels import is_padded_by_trtllm
 from ckptfix.engines.vllm.releases import EVERY_RELEASE, TRTLLM_WIDTH, UPGRADE, before, since
 from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, SWIGLU_LIMIT, has_usual_attention_factor
 from ckptfix.models.model import PLUGIN_DIALECTS
-from ckptfix.remedies import Remedy, by_converting
+from ckptfix.remedies import by_converting
 from ckptfix.storage.documents import Document, section
 
 _SCALES = stored("scales", "global_scale", "input_scale")
@@ -81,17 +80,6 @@ def _overflows(case: Case) -> bool:
     """Where vLLM refuses float16 outright, another rule says so."""
     is_refused = case.dialect in ("mxfp4", *PLUGIN_DIALECTS)
     return case.is_whole_model and case.settings.asked_dtype == "float16" and not is_refused
-
-
-def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell: bool) -> Suspect | None:
-    if traits.expert_format == "nvfp4" and traits.dialect not in PLUGIN_DIALECTS:
-        cause = "Likely cause: vLLM's Marlin path scales gpt-oss's NVFP4 down bias wrongly, and pads between its rows."
-        return Suspect(cause, CONVERT, "measured")
-    if traits.expert_format == "dense" and deployment.moe_backend != "triton":
-        cause = "If it runs the experts on FlashInfer CUTLASS, that takes gpt-oss's interleaved rows for halves."
-        remedy = Remedy("Check that it serves this checkpoint, and serve with --moe-backend triton.")
-        return Suspect(cause, remedy, "source", "vllm-cutlass-reads-halves")
-    return None
 
 
 _SETTINGS = (
@@ -329,5 +317,4 @@ PROFILE = Profile(
     tool_parser="openai",
     loading_rules=(*_SETTINGS, *_LOADING),
     kernel_rules=_KERNELS,
-    suspect=_suspect,
 )

@@ -2,17 +2,16 @@
 
 from importlib import metadata
 
-from ckptfix.engines.deployment import Deployment, setting
-from ckptfix.engines.engine import CheckpointTraits, Profile, Suspect
+from ckptfix.engines.deployment import setting
+from ckptfix.engines.engine import Profile
 from ckptfix.engines.rules import Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
 from ckptfix.engines.vllm.flags import AT_BACKEND, on_backend
 from ckptfix.engines.vllm.kernels import is_padded_by_trtllm
-from ckptfix.engines.vllm.releases import EVERY_RELEASE, TRTLLM_WIDTH, before
+from ckptfix.engines.vllm.releases import EVERY_RELEASE, before
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.families.nemotron_h import FAMILY, MAMBA_SIZE_KEYS
-from ckptfix.models.model import PLUGIN_DIALECTS
-from ckptfix.remedies import Remedy, by_converting
+from ckptfix.remedies import by_converting
 from ckptfix.storage.documents import Document, texts
 
 _REPORTED = (26, 27)
@@ -77,16 +76,6 @@ def _has_half_precision_state(case: Case) -> bool:
 
 def _nvfp4_padded_by_trtllm(case: Case) -> bool:
     return case.format == "nvfp4" and is_padded_by_trtllm(case)
-
-
-def _suspect(traits: CheckpointTraits, deployment: Deployment, may_be_blackwell: bool) -> Suspect | None:
-    may_be_trtllm = may_be_blackwell and deployment.moe_backend in (None, "flashinfer_trtllm")
-    is_stock_nvfp4 = traits.expert_format == "nvfp4" and traits.dialect not in PLUGIN_DIALECTS
-    if is_stock_nvfp4 and may_be_trtllm and traits.hidden_size % TRTLLM_WIDTH:
-        cause = "Likely cause, on a B200: FlashInfer TRTLLM, which pads Nemotron's hidden size (vLLM issue 52308)."
-        remedy = Remedy("Serve with --moe-backend flashinfer_cutlass.")
-        return Suspect(cause, remedy, "reported", "vllm-trtllm-wrong-text")
-    return None
 
 
 _LOADING = (
@@ -242,5 +231,4 @@ PROFILE = Profile(
     needs_remote_code=_needs_remote_code,
     loading_rules=_LOADING,
     kernel_rules=_KERNELS,
-    suspect=_suspect,
 )
