@@ -10,16 +10,17 @@ import tempfile
 from pathlib import Path
 
 import ckptfix
-from benchmarks import converting, forward, sizes, starting, verifying
+from benchmarks import converting, forward, sizes, starting, trials, verifying
 from benchmarks.bench import Bench
 from benchmarks.measure import run
 
 PARTS = {"convert": converting, "verify": verifying, "start": starting, "sizes": sizes, "forward": forward}
+WITH_AN_ENGINE = {"trial": trials}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=PARTS | WITH_AN_ENGINE, default=list(PARTS))
     parser.add_argument("--layers", type=int, default=6, help="for convert and verify")
     parser.add_argument("--repeats", type=int, default=3, help="each time is the best of so many")
     parser.add_argument("--device", default="cpu", help="for the forward pass")
@@ -34,7 +35,7 @@ def main() -> None:
     ):
         bench = Bench((given.work or Path(disk)).resolve(), Path(tmpfs), given.layers, given.repeats, given.device)
         for part in given.only:
-            PARTS[part].tables(bench)
+            (PARTS | WITH_AN_ENGINE)[part].tables(bench)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,13 @@ TRIAL: tuple[Code, ...] = (
         "Nothing to do if you chose this kernel for its speed. Otherwise, name another backend.",
     ),
     Code(
+        "window-one-short",
+        "info",
+        "When decoding, the engine's sliding window holds one token fewer than the config says.",
+        "That changes little, and the module is judged with such a window.",
+        "Nothing to do.",
+    ),
+    Code(
         "backend-changed",
         "info",
         "The engine's own choice of kernel failed the trial, so the command names the fastest that passed.",

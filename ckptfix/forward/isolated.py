@@ -52,6 +52,15 @@ class Routing(NamedTuple):
         is_leading = shares * (self.chosen >= 0).sum(1, keepdim=True) >= 0.999 * shares.sum(1, keepdim=True)
         return torch.where(is_leading, self.chosen, -1)
 
+    def rows_by_expert(self) -> dict[int, torch.Tensor]:
+        """Return a mask of each chosen expert's tokens: those that it leads, if there are any."""
+        leaders = self.leaders()
+        masks = {}
+        for expert in torch.unique(self.chosen[self.chosen >= 0]).tolist():
+            led = (leaders == expert).any(1)
+            masks[expert] = led if led.any() else (self.chosen == expert).any(1)
+        return masks
+
 
 class Outputs(NamedTuple):
     """What one module gave for all the prompts, end to end."""
@@ -68,6 +77,14 @@ def _routing(routed: Routed, variants: int, tokens: int) -> Routing:
         part.reshape(-1, variants, tokens, part.shape[-1])[:, 0] for part in (routed.chosen, routed.shares)
     )
     return Routing(chosen.transpose(0, 1).flatten(1), shares.transpose(0, 1).flatten(1))
+
+
+def _one_shorter(mask: torch.Tensor) -> torch.Tensor:
+    """Hide the oldest token of a sliding window. Without a window, nothing changes."""
+    window = int((mask[0, 0, -1] == 0).sum())
+    if window == mask.shape[-1]:
+        return mask
+    return mask.masked_fill(torch.ones_like(mask[0, 0]).tril(1 - window).bool(), torch.finfo(mask.dtype).min)
 
 
 def _token_tensors(arguments: Sequence[Any], named: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -145,7 +162,10 @@ class IsolatedRunner(Runner):
             item.throw()
 
     def outputs(
-        self, inputs: Mapping[Module, Sequence[torch.Tensor]], idle: Sequence[Module] = ()
+        self,
+        inputs: Mapping[Module, Sequence[torch.Tensor]],
+        idle: Sequence[Module] = (),
+        shortens_windows: bool = False,
     ) -> dict[Module, Outputs]:
         """Run each module on its own inputs, which are [tokens, hidden] for each prompt. The `idle` ones do not run."""
         variants = len(self.arithmetic.variants)
@@ -166,6 +186,8 @@ class IsolatedRunner(Runner):
                     rows, place = torch.unique(rows, dim=0, return_inverse=True)
                 given = rows.repeat(variants, 1, 1)
                 named = {key: given if value is own else value for key, value in named.items()}
+                if shortens_windows and torch.is_tensor(mask := named.get("attention_mask")):
+                    named["attention_mask"] = _one_shorter(mask)
                 result = forward(*(given if value is own else value for value in arguments), **named)
                 places.setdefault(module, []).append(place)
                 output = result[0] if module.returned else result

@@ -17,7 +17,7 @@ from ckptfix.operations.forward import COULD_NOT_RUN
 from ckptfix.operations.loading import load
 from ckptfix.operations.serve_source import ServeRequest, choose_checkpoint, served_folder, served_stamp
 from ckptfix.operations.trial import with_backends
-from ckptfix.operations.trial_request import TrialRequest, in_trial_folder, obstacle_to_trial
+from ckptfix.operations.trial_request import TrialRequest, cannot_run, in_trial_folder, require_no_obstacle
 from ckptfix.reports import ServeReport, TrialReport
 from ckptfix.serving.child import call_in_child
 from ckptfix.trials.installation import Installation, find_installation
@@ -106,12 +106,10 @@ def _name(choice: Choice, request: ServeRequest, started: Deployment, installati
 
 def _measure(choice: Choice, request: ServeRequest, started: Deployment, context: Context) -> TrialReport:
     """Return the trial's report, from the cache where it can. Raises Refusal where none can run."""
+    if (installation := find_installation(str(started.engine))) is None:
+        raise cannot_run(f"no Python here has {started.engine_title}")
     served = served_folder(choice.report, request)
-    installation = find_installation(str(started.engine))
-    reason = obstacle_to_trial(load(served, headers_only=True).model, started) if installation else None
-    if reason or not installation:
-        reason = reason or f"no Python here has {started.engine_title}"
-        raise Refusal(finding("trial-incomplete", "--trial", f"The trial cannot run: {reason}."))
+    require_no_obstacle(load(served, headers_only=True).model, started)
     name = _name(choice, request, started, installation)
     if (kept := request.cache.recall_result(name, TrialReport)) is not None:
         return replace(kept, cached=True, log=None)

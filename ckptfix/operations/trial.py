@@ -17,7 +17,7 @@ from ckptfix.forward import choose_device
 from ckptfix.manifest import read_manifest
 from ckptfix.operations.loading import check_report_path, invocation_of, load, unjudged_models
 from ckptfix.operations.record import converted_for
-from ckptfix.operations.trial_request import TrialRequest, in_trial_folder, obstacle_to_trial
+from ckptfix.operations.trial_request import TrialRequest, in_trial_folder, require_no_obstacle
 from ckptfix.options import ConversionOptions, TrialOptions
 from ckptfix.reports import TrialReport
 from ckptfix.reports.page import write_page
@@ -125,8 +125,7 @@ def _try(
     started = engine.command_line.read(engine.serve_command(model, deployment, source.place))
     if flags.has(started, "--trust-remote-code") and not flags.has(deployment.engine_flags, "--trust-remote-code"):
         raise Refusal(finding("remote-code-needed", "auto_map"))
-    if reason := obstacle_to_trial(model, deployment):
-        raise Refusal(finding("trial-incomplete", source.name, f"The trial cannot run: {reason}."))
+    require_no_obstacle(model, deployment)
 
     def run(folder: Path) -> TrialReport:
         request = TrialRequest(

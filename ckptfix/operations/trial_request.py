@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptfix.context import Context
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
+from ckptfix.findings import Refusal, finding
 from ckptfix.models.model import GateUp, Model
 from ckptfix.reports import TrialReport
 from ckptfix.storage.sources import Folder
@@ -36,20 +37,24 @@ class TrialRequest:
     reproducer: Path | None = None
 
 
-def obstacle_to_trial(model: Model, deployment: Deployment) -> str | None:
-    """Say why no trial can run, if none can."""
+def cannot_run(reason: str) -> Refusal:
+    """Build the error for a trial that cannot start."""
+    return Refusal(finding("trial-incomplete", (), f"The trial cannot run: {reason}."))
+
+
+def require_no_obstacle(model: Model, deployment: Deployment) -> None:
+    """Raise Refusal where the model or the engine's flags rule a trial out."""
     given = deployment.engine_flags
     if reason := model.architecture.why_no_modules:
-        return f"ckptfix has no modules to compare the engine's with, as {reason}"
+        raise cannot_run(f"ckptfix has no modules to compare the engine's with, as {reason}")
     executors = [flags.choice(given, name) for name in ("--distributed-executor-backend", "--data-parallel-backend")]
     has_other_machines = any(flags.has(given, name) for name in _OTHER_MACHINES) or "ray" in executors
     if has_other_machines or flags.value_of(given, "--nnodes") not in (None, "1"):
-        return "it starts every rank itself, and the engine's flags have other machines or Ray do that"
+        raise cannot_run("it starts every rank itself, and the engine's flags have other machines or Ray do that")
     if flags.choice(given, "--load-format") == "dummy":
-        return "--load-format dummy loads no weights"
+        raise cannot_run("--load-format dummy loads no weights")
     if any(0 < (flags.count(given, name) or 0) < _LEAST_CONTEXT for name in ("--max-model-len", "--context-length")):
-        return f"it needs a context of {_LEAST_CONTEXT} tokens"
-    return None
+        raise cannot_run(f"it needs a context of {_LEAST_CONTEXT} tokens")
 
 
 def in_trial_folder(run: Callable[[Path], TrialReport], context: Context) -> TrialReport:

@@ -23,7 +23,7 @@ _UNUSED_FEATURES_OFF = still_taken(ops.moe_wna16_marlin_gemm, a_scales=None, g_i
 _LOCKS_PER_SM = 4
 
 
-class InsideExperts(MarlinExperts):
+class MarlinInsideExperts(MarlinExperts):
     """vLLM's Marlin experts, with the checkpoint's own activation constants in place of fixed ones."""
 
     def __init__(self, moe_config: Any, quant_config: FusedMoEQuantConfig, swiglu: Swiglu | None) -> None:
@@ -37,7 +37,7 @@ class InsideExperts(MarlinExperts):
             torch.ops._C.swigluoai_and_mul(output, input, self.swiglu.alpha, self.swiglu.limit)
 
 
-class OutsideExperts(InsideExperts):
+class MarlinOutsideExperts(MarlinInsideExperts):
     """Two plain grouped products and a weighted sum. It costs a pass over the outputs, and needs no divided bias."""
 
     def __init__(self, moe_config: Any, quant_config: FusedMoEQuantConfig, swiglu: Swiglu | None) -> None:
@@ -110,7 +110,7 @@ def marlin_experts(
     module_format: ModuleFormat,
     swiglu: Swiglu | None,
     moe_config: Any,
-) -> InsideExperts:
+) -> MarlinInsideExperts:
     """Build the Marlin kernel for a layer's experts."""
     quant_config = FusedMoEQuantConfig.make(
         quant_dtype=None,
@@ -122,7 +122,9 @@ def marlin_experts(
         w1_bias=w13.bias,
         w2_bias=w2.bias,
     )
-    return (InsideExperts if mode is RoutingWeights.INSIDE else OutsideExperts)(moe_config, quant_config, swiglu)
+    return (MarlinInsideExperts if mode is RoutingWeights.INSIDE else MarlinOutsideExperts)(
+        moe_config, quant_config, swiglu
+    )
 
 
 def run_locally(experts: Any, activation: MoEActivation, w13: Quantized, w2: Quantized, batch: Batch) -> torch.Tensor:

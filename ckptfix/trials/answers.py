@@ -1,6 +1,5 @@
 """What a right engine gives for the trial's inputs: exactly, and with each rounding that the checkpoint asks for."""
 
-from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import torch
@@ -49,12 +48,12 @@ def _roundings(model: Model, names: tuple[str, ...]) -> frozenset[_Rounding]:
     return frozenset((is_expert, scheme) for is_expert, scheme in schemes if scheme)
 
 
-def _variant(model: Model, roundings: Container[_Rounding], has_fp8_cache: bool) -> Variant:
+def _variant(model: Model, roundings: frozenset[_Rounding], has_fp8_cache: bool) -> Variant:
     def quantizes_inputs(slot: Slot, scheme: str) -> bool:
         return (slot.expert is not None, scheme) in roundings
 
     static = {input_rounding(matrix) for matrix in model.matrices.values() if matrix.input_scale}
-    dynamic = tuple(scheme for scheme in {"fp8", "nvfp4"} - static if (True, scheme) in roundings)
+    dynamic = tuple({scheme for _, scheme in roundings if scheme not in static})
     return Variant(bf16=True, quantized_inputs=dynamic, kernels=Kernels(quantizes_inputs, has_fp8_cache))
 
 
@@ -79,8 +78,8 @@ def _arithmetic(roundings: frozenset[_Rounding], has_fp8_cache: bool) -> str:
 def compute_answers(model: Model, inputs: TrialInputs, has_fp8_cache: bool, team: Team) -> dict[Module, Answer]:
     """Run our own modules on the inputs."""
     labelled = _roundings(model, tuple(model.matrices))
-    choices = {labelled & choice: choice for choice in _KERNEL_CHOICES if has_fp8_cache or labelled & choice}
-    variants = [EXACT, Variant(bf16=True), *(_variant(model, choice, has_fp8_cache) for choice in choices.values())]
+    choices = dict.fromkeys(labelled & choice for choice in _KERNEL_CHOICES if has_fp8_cache or labelled & choice)
+    variants = [EXACT, Variant(bf16=True), *(_variant(model, choice, has_fp8_cache) for choice in choices)]
     served = replace(_with_shared_input_scales(model), kv_cache="fp8" if has_fp8_cache else None)
     rows = {module: inputs.compared_rows(module) for module in inputs.rows}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ckptfix.forward.isolated import Module
+from ckptfix.forward.isolated import Module, Routing
 from ckptfix.trials.answers import Answer, relative_errors
 from ckptfix.trials.lengths import Lengths
 
@@ -26,7 +26,7 @@ _LEFT_BY_IMITATION = 0.75
 _OF_CACHE_NOISE = 2.0
 MOST_LABELLED = 0.3
 _STRETCH = 64
-_FEWEST_IN_A_GROUP = 3
+_FEWEST_WITH_TIES = 9
 _TAIL, _OF_LIMIT_IN_TAIL = 0.99, 5.0
 
 
@@ -55,8 +55,8 @@ class ModuleComparison:
     by_rank: list[torch.Tensor]
     lengths: Lengths
     has_no_ties: bool
-    is_quantized: bool
     least_limit: float = BF16_LIMIT
+    may_round_unlabelled: bool = False
 
     @cached_property
     def rank_errors(self) -> list[float]:
@@ -126,7 +126,7 @@ class ModuleComparison:
             return self._nearest[0]
         if self.sound_roundings:
             return self.sound_roundings[0][0]
-        return UNLABELLED if self.is_quantized else "bf16"
+        return UNLABELLED if self.may_round_unlabelled else "bf16"
 
     @cached_property
     def limits(self) -> torch.Tensor:
@@ -158,18 +158,18 @@ class ModuleComparison:
         after_long = self.check("decoding after the long prompt", slice(long, long + steps))
         return [after_long, self.check("decoding after the short prompt", slice(-steps, None))]
 
-    def by_expert(self) -> dict[int, Check]:
-        """Judge each expert that was reached, by the tokens of which it has a good share."""
-        if self.answer.routing is None:
+    @cached_property
+    def expert_rows(self) -> dict[int, torch.Tensor]:
+        """For each expert that can be judged, its rows. The short prompt's may be near ties, and are left out."""
+        if (routing := self.answer.routing) is None:
             return {}
-        leaders = self.answer.routing.leaders()
-        checks = {}
-        for expert in torch.unique(leaders[leaders >= 0]).tolist():
-            rows = (leaders == expert).any(1)
-            rows[self.short] = False  # The disturbed rows may be near ties.
-            if len(torch.unique(self.answer.exact[rows], dim=0)) >= (1 if self.has_no_ties else _FEWEST_IN_A_GROUP * 3):
-                checks[expert] = self.check(f"the tokens of expert {expert}", rows)
-        return checks
+        long = Routing(*(part[: self.lengths.long + self.lengths.steps] for part in routing))
+        fewest = 1 if self.has_no_ties else _FEWEST_WITH_TIES
+        rows = {expert: mask.nonzero()[:, 0] for expert, mask in long.rows_by_expert().items()}
+        return {expert: own for expert, own in rows.items() if len(torch.unique(self.answer.exact[own, 0])) >= fewest}
+
+    def by_expert(self) -> dict[int, Check]:
+        return {expert: self.check(f"the tokens of expert {expert}", rows) for expert, rows in self.expert_rows.items()}
 
     def _tail(self) -> Iterator[Check]:
         """A few tokens that are far off, whatever they have in common."""

@@ -19,6 +19,8 @@ from ckptfix.trials.inputs import TrialInputs
 
 SCALES_RUIN_IT = "The checkpoint's own scales"
 """How the one diagnosis starts that no other kernel would mend."""
+SHORT_WINDOW = "When decoding, its sliding window holds one token fewer than the config says."
+"""The one diagnosis of a module that passes."""
 _OVERFLOW = 1e3
 _LEAST_RANK_FAULT = 0.02
 _Changes = Callable[[], dict[str, Matrix]]
@@ -69,13 +71,12 @@ def _by_expert(comparison: ModuleComparison) -> str | None:
     """Take out the tokens of the worst expert, until the rest are right."""
     if (routing := comparison.answer.routing) is None:
         return None
-    leaders = routing.leaders()
     suspects = {expert for expert, check in comparison.by_expert().items() if check.is_over}
-    rest = torch.ones(len(leaders), dtype=torch.bool)
+    rest = torch.ones(len(routing.chosen), dtype=torch.bool)
     wrong: list[int] = []
-    while len(wrong) <= len(comparison.by_expert()) // 4:
-        groups = {expert: rest & (leaders == expert).any(1) for expert in suspects}
-        checks = {expert: comparison.check("", rows) for expert, rows in groups.items() if rows.any()}
+    while len(wrong) <= len(comparison.expert_rows) // 4:
+        groups = {expert: rows[rest[rows]] for expert, rows in comparison.expert_rows.items() if expert in suspects}
+        checks = {expert: comparison.check("", rows) for expert, rows in groups.items() if len(rows)}
         if not (over := [expert for expert, check in checks.items() if check.is_over]):
             if not wrong or rest.sum() < 16 or comparison.check("", rest).is_over:
                 return None
@@ -184,7 +185,23 @@ class Diagnoser:
         faults = (*self._bias_faults(comparison.module), *self._exchanges(comparison.module))
         fits = {fault: _fit(comparison, self._change(comparison, fault, changes)) for fault, changes in faults}
         best = min(fits, key=lambda fault: fits[fault].residual, default=None)
-        return best if best and _explains(comparison, fits[best]) else None
+        error = comparison.check("", comparison.short).error
+        return best if best and abs(fits[best].share - 1) < 0.2 and fits[best].residual < 0.75 * error else None
+
+    def with_shorter_window(self, comparison: ModuleComparison) -> ModuleComparison | None:
+        """Return the comparison with one token less in the window when decoding, if that is what the engine has."""
+        module, answer = comparison.module, comparison.answer
+        if module.kind != "attention" or not any(check.is_over for check in comparison.decoding()):
+            return None
+        runner = IsolatedRunner(self.model, self.team, [EXACT])
+        idle = [*self.inputs.rows, *self.inputs.idle]
+        outputs = runner.outputs({module: self.inputs.rows[module]}, idle, shortens_windows=True)
+        change = outputs[module].values[0] - answer.exact
+        long, _, steps = comparison.lengths
+        change[:long] = change[long + steps : -steps] = 0
+        rounded = [(arithmetic, values + change) for arithmetic, values in answer.rounded]
+        shorter = replace(comparison, answer=replace(answer, exact=answer.exact + change, rounded=rounded))
+        return None if any(check.is_over for check in shorter.decoding()) else shorter
 
     def hidden_by_noise(self, comparison: ModuleComparison) -> tuple[Check, str] | None:
         """Find biases that are left out of a kernel whose rounding is as large as they are."""
@@ -210,5 +227,5 @@ class Diagnoser:
             is_unsound = arithmetic not in dict(comparison.sound_roundings)
             if is_unsound and relative_errors(found, rounded).median() < comparison.errors.median() / 2:
                 return f"{SCALES_RUIN_IT} for {arithmetic} do not fit its values, and the engine uses them."
-        steps = (_by_position, _by_expert, self._by_making_faults, self._by_factor, self._by_rank)
+        steps = (_by_position, _by_expert, self._by_making_faults, self._by_rank, self._by_factor)
         return next(filter(None, (step(comparison) for step in steps)), None)

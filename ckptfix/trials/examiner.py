@@ -1,6 +1,6 @@
 """Turn a recording of the engine into a verdict on each module."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -15,7 +15,7 @@ from ckptfix.reports.trial import TrialModule
 from ckptfix.trials.answers import Answer, compute_answers, relative_errors
 from ckptfix.trials.comparison import BF16_LIMIT, MOST_LABELLED, ModuleComparison
 from ckptfix.trials.cut import Cut
-from ckptfix.trials.diagnosis import Diagnoser
+from ckptfix.trials.diagnosis import SHORT_WINDOW, Diagnoser
 from ckptfix.trials.inputs import TrialInputs, key_of
 from ckptfix.trials.recording import Recorded, Recording
 
@@ -66,14 +66,18 @@ class Examiner:
         by_rank = self._by_rank(module, recording.modules.get(key_of(module), Recorded()))
         if len(by_rank) < (1 if module.layer is None else self.deployment.tp):
             return None
-        return ModuleComparison(
+        comparison = ModuleComparison(
             module=module,
             answer=self.answers[module],
             by_rank=by_rank,
             lengths=self.inputs.lengths,
             has_no_ties=module in self.inputs.has_no_ties,
-            is_quantized=not all(matrix.is_dense for matrix in self.cut.model.select(module.matrices)),
             least_limit=MOST_LABELLED if self.is_quantized_on_loading else BF16_LIMIT,
+        )
+        # Some kernels for 4-bit weights take 8-bit inputs, whatever the checkpoint says.
+        is_quantized = not all(matrix.is_dense for matrix in self.cut.model.select(module.matrices))
+        return (
+            replace(comparison, may_round_unlabelled=True) if is_quantized and comparison.worst.is_over else comparison
         )
 
     def _is_cut_elsewhere(self, comparison: ModuleComparison, recording: Recording) -> bool:
@@ -92,18 +96,24 @@ class Examiner:
     def _unreached(self, comparison: ModuleComparison) -> tuple[int, ...]:
         slots = self.cut.model.architecture.matrices
         experts = {expert for name in comparison.module.matrices if (expert := slots[name].expert) is not None}
-        return tuple(sorted(experts - comparison.by_expert().keys()))
+        return tuple(sorted(experts - comparison.expert_rows.keys()))
 
-    def _verdict(self, comparison: ModuleComparison, recorded: Recorded, diagnoses: bool) -> TrialModule:
-        check, diagnosis = comparison.worst, None
-        if not check.is_over:
-            check, diagnosis = self._diagnoser.hidden_by_noise(comparison) or (check, None)
-        elif diagnoses:
-            diagnosis = self._diagnoser.diagnose(comparison)
+    def _verdict(
+        self, comparison: ModuleComparison, recorded: Recorded, earlier: list[TrialModule], diagnoses: bool
+    ) -> TrialModule:
+        """Making faults takes time, and is done only for the first few modules of a kind."""
+        shorter = self._diagnoser.with_shorter_window(comparison)
+        comparison = shorter or comparison
+        check, diagnosis = comparison.worst, SHORT_WINDOW if shorter else None
+        if check.is_over:
+            is_early = sum(not verdict.ok for verdict in earlier) < _DIAGNOSED_OF_A_KIND
+            diagnosis = self._diagnoser.diagnose(comparison) if diagnoses and is_early else None
+        elif len(earlier) < _DIAGNOSED_OF_A_KIND:
+            check, diagnosis = self._diagnoser.hidden_by_noise(comparison) or (check, diagnosis)
         return TrialModule(
             name=self.cut.model.architecture.stored_name(comparison.module.name),
             kind=comparison.module.kind,
-            kernel=", ".join(recorded.kernels) or None,
+            kernel=recorded.kernel,
             arithmetic=comparison.arithmetic,
             error=min(check.error, NOT_MEASURABLE),
             limit=check.limit,
@@ -126,9 +136,8 @@ class Examiner:
             is_excused = module.kind == "attention" and self._has_other_positions and comparison.found.isfinite().all()
             if is_excused and comparison.worst.is_over:
                 continue
-            earlier = sum(verdict.kind == module.kind and not verdict.ok for verdict in verdicts)
-            recorded = recording.modules[key_of(module)]
-            verdicts.append(self._verdict(comparison, recorded, diagnoses and earlier < _DIAGNOSED_OF_A_KIND))
+            earlier = [verdict for verdict in verdicts if verdict.kind == module.kind]
+            verdicts.append(self._verdict(comparison, recording.modules[key_of(module)], earlier, diagnoses))
             compared.add(module.name)
         wanted = [module.name for layer in sorted(self.cut.compared) for module in self.inputs.layers[layer]]
         left = (name for name in (*wanted, "lm_head") if name not in compared)

@@ -27,7 +27,7 @@ from ckptfix.trials.lengths import Lengths
 _DISTURBANCE = 0.03
 _ROWS_FOR_AN_EXPERT = 6
 # Pushes towards an expert's row of the router, as shares of the input's length.
-_PUSHES = (0.0, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
+_PUSHES = (0.0, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56)
 # A row whose experts change under so small a disturbance is a near tie, which a right kernel may break either way.
 _TIE_DISTURBANCE, _TIE_TRIES = 0.02, 6
 _FEWEST_ROWS = 32
@@ -127,7 +127,6 @@ class _Steering:
         if len(routers) != 1 or model.matrices[routers[0]].shape[1] != real.shape[1]:
             return real[:0]
         router = fetch(model.matrices[routers[0]], real.device)
-        directions = torch.nn.functional.normalize(router - router.mean(0), dim=1)
         found: list[list[torch.Tensor]] = [[] for _ in router]
         for push in _PUSHES:
             lacking = [expert for expert, rows in enumerate(found) if len(rows) < _ROWS_FOR_AN_EXPERT]
@@ -135,8 +134,11 @@ class _Steering:
                 break
             experts = torch.tensor(lacking).repeat(2 * _ROWS_FOR_AN_EXPERT)
             rows = _drawn(real, len(experts), self.draw)
-            rows = (rows + push * rows.norm(dim=1, keepdim=True) * directions[experts]) / (1 + push**2) ** 0.5
-            has_arrived = (self._route(rows).leaders() == experts[:, None]).any(1)
+            rivals = router[self._route(rows).leaders().amax(1)]
+            directions = torch.nn.functional.normalize(router[experts] - (rivals + router.mean(0)) / 2, dim=1)
+            rows = (rows + push * rows.norm(dim=1, keepdim=True) * directions) / (1 + push**2) ** 0.5
+            routing = self._route(rows)
+            has_arrived = ((routing.chosen if push == _PUSHES[-1] else routing.leaders()) == experts[:, None]).any(1)
             experts, rows = experts[has_arrived], rows[has_arrived]
             if len(rows):
                 is_steady = self.without_ties(rows)

@@ -39,13 +39,14 @@ class ChildEngine:
         self._stage_began = self._last_active = 0.0
         self._activity = (0, 0.0)
 
-    def _cpu_seconds(self) -> float:
+    def _activity_now(self) -> tuple[int, float]:
+        """Return the bytes that it has logged, and the seconds that it has computed."""
         seconds = 0.0
         with suppress(psutil.Error):
             for process in psutil.Process(self._process.pid).children(recursive=True):
                 with suppress(psutil.Error):
                     seconds += sum(process.cpu_times())
-        return seconds
+        return (self.folder / LOG).stat().st_size, seconds
 
     def has_ended(self) -> bool:
         """Whether it has ended, or must now be stopped."""
@@ -55,13 +56,14 @@ class ChildEngine:
         if (stages := stages_in(self.folder)) != self._stages:
             self._stages = stages
             self._stage_began = self._last_active = now
+            self._activity = self._activity_now()
         if "finished" in stages:
             return now - self._stage_began > _SECONDS_TO_SHUT_DOWN
         doing = "answering a request" if "started" in stages else "starting"
         if now - self._stage_began > self.timeout:
             self._why_stopped = f"It was still {doing} after {self.timeout:g} s"
         elif now - self._last_active > _IDLE_SECONDS:
-            logged, worked = activity = (self.folder / LOG).stat().st_size, self._cpu_seconds()
+            logged, worked = activity = self._activity_now()
             if logged == self._activity[0] and abs(worked - self._activity[1]) < _BUSY_SHARE * _IDLE_SECONDS:
                 self._why_stopped = f"It did nothing for {_IDLE_SECONDS:g} s while {doing}"
             self._activity, self._last_active = activity, now

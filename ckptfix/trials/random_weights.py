@@ -1,4 +1,4 @@
-"""Seeded random tensors in place of a checkpoint's. Of each, only its type, its shape and a power of two are kept."""
+"""Seeded random tensors in place of a checkpoint's. Of each, only its type, its shape and its rough size are kept."""
 
 import math
 import re
@@ -46,8 +46,8 @@ def _values(name: str, array: Array) -> np.ndarray:
     elif _ZERO_POINTS.search(name):  # The middle of the range, as a symmetric format must have it.
         values = stored[:1] if (stored == stored[0]).all() else np.frombuffer(b"\x88" * 8, container)
     elif "scale" in name and container.itemsize == 1:  # Whatever their format, neighbouring bytes are near in value.
-        middle = int(np.median(stored[stored > 0])) // 4 * 4 if stored.any() else 0
-        values = (middle + draw.integers(0, 3, count)).astype(container)
+        middle = int(np.median(stored[stored > 0])) if stored.any() else 1
+        values = (middle - draw.integers(0, 2, count)).astype(container)
     elif array.dtype.startswith("F8"):  # Any sign and mantissa, and no exponent so large as to be NaN.
         values = (draw.integers(0x48, 0x70, count) | draw.integers(0, 2, count) << 7).astype(container)
     else:

@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 
 LOG = "engine.log"
+KERNEL_KINDS = ("moe", "linear", "attention", "mamba")
 _ERROR = re.compile(r"\b(\w*(Error|Exception)(: .*)?|error: (argument|unrecognized).*)$")
 # An engine's outer processes say only that an inner one failed.
 _PASSED_ON = re.compile(
@@ -27,6 +28,8 @@ class EngineFailure(NamedTuple):
     outcome: str
     """`refused` at its start, `crashed` or `hung`; or `unusable`, where the engine could not even be imported."""
     message: str
+    kinds: tuple[str, ...] = KERNEL_KINDS
+    """The kinds of kernel that may be to blame."""
 
 
 @dataclass
@@ -38,6 +41,12 @@ class Recorded:
     kernels: dict[str, None] = field(default_factory=dict)
     seconds: float | None = None
     """The least that it took for the short prompt."""
+
+    @property
+    def kernel(self) -> str | None:
+        """torch's own matrix product is named only where nothing else ran."""
+        chosen = [name for name in self.kernels if name != "UnquantizedLinearMethod"]
+        return ", ".join(chosen or self.kernels) or None
 
 
 @dataclass(frozen=True)
@@ -59,11 +68,15 @@ def stages_in(folder: Path) -> dict[str, dict[str, Any]]:
     return {stage["stage"]: stage for stage in map(json.loads, lines)}
 
 
-def engines_error(log: Path) -> str | None:
-    """Return the last error in the log that does not just pass another on."""
+def _last_lines(log: Path) -> list[str]:
     with log.open("rb") as stream:
         stream.seek(max(0, log.stat().st_size - _LOG_BYTES_READ))
-        lines = [_PREFIX.sub("", line).strip() for line in stream.read().decode(errors="replace").splitlines()]
+        return [_PREFIX.sub("", line).strip() for line in stream.read().decode(errors="replace").splitlines()]
+
+
+def engines_error(log: Path) -> str | None:
+    """Return the last error in the log that does not just pass another on."""
+    lines = _last_lines(log)
     for place, line in reversed(list(enumerate(lines))):
         if (error := _ERROR.search(line)) and not _PASSED_ON.search(line):
             following = lines[place + 1 : place + 2] if "validation error" in line else []
@@ -78,7 +91,11 @@ def _failure(folder: Path, status: int | None, why_stopped: str | None) -> Engin
     if why_stopped:
         return EngineFailure("hung", why_stopped)
     outcome = "crashed" if "started" in stages else "refused" if "imported" in stages else "unusable"
-    return EngineFailure(outcome, engines_error(folder / LOG) or f"It ended with status {status}")
+    message = engines_error(folder / LOG)
+    if message is None or "CUDA" in message:  # A GPU's errors surface later than their cause.
+        return EngineFailure(outcome, message or f"It ended with status {status}")
+    files = " ".join(line for line in _last_lines(folder / LOG) if line.startswith('File "'))
+    return EngineFailure(outcome, message, tuple(kind for kind in KERNEL_KINDS if kind in files.lower()))
 
 
 def read_recording(folder: Path, began: float, status: int | None, why_stopped: str | None) -> Recording:

@@ -39,19 +39,19 @@ def summary_of(attempt: Attempt, first: Attempt, target: str | None = None) -> T
 
 
 def _kinds_to_try(trial: Trial, attempt: Attempt) -> list[str]:
-    """The linear layers' kernels matter only where there is a choice, which dense weights do not give."""
+    """Of the kernels that may be to blame, those that these modules have. Dense linear layers have no choice."""
     model = trial.cut.model
+    modules = list(trial.examiner.inputs.rows)
     if attempt.recording.failure:
-        kinds = ["moe"] if model.architecture.expert_groups else []
-        slots = model.slots()
-    elif not attempt.wrong:
-        return []
+        suspects = attempt.recording.failure.kinds
     else:
-        kinds = [attempt.wrong[0].kind]
-        module = next(item for item in trial.examiner.inputs.rows if item.kind == kinds[0])
-        slots = [model.architecture.matrices[name] for name in module.matrices]
-    has_quantized_linears = any(slot.expert is None and not model.matrices[slot.name].is_dense for slot in slots)
-    return [*kinds, "linear"] if has_quantized_linears else kinds
+        modules = [module for module in modules if attempt.wrong and module.kind == attempt.wrong[0].kind]
+        suspects = (*(module.kind for module in modules[:1]), "linear")
+    present = {module.kind for module in modules}
+    for name in (name for module in modules for name in module.matrices):
+        if model.architecture.matrices[name].expert is None and not model.matrices[name].is_dense:
+            present.add("linear")
+    return [kind for kind in suspects if kind in present]
 
 
 def flags_to_try(trial: Trial, attempt: Attempt) -> dict[str, list[str]]:

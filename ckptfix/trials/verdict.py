@@ -6,7 +6,7 @@ from ckptfix.findings import Finding, finding
 from ckptfix.remedies import Remedy, by_verifying
 from ckptfix.reports.trial import TrialModule, describe_error
 from ckptfix.trials.comparison import UNLABELLED
-from ckptfix.trials.diagnosis import SCALES_RUIN_IT
+from ckptfix.trials.diagnosis import SCALES_RUIN_IT, SHORT_WINDOW
 from ckptfix.trials.running import Attempt
 
 _KINDS = {"moe": "The experts' module", "mlp": "The MLP", "mamba": "The Mamba module", "head": "The head"}
@@ -58,6 +58,8 @@ def findings_of(attempt: Attempt, fix: Remedy | str | None) -> Iterator[Finding]
         yield _wrong_module(wrong[0], [module.name for module in wrong], fix)
     if noisy := [module.name for module in attempt.modules if module.ok and module.arithmetic == UNLABELLED]:
         yield finding("kernel-rounds-inputs", noisy, evidence="measured")
+    if short := [module.name for module in attempt.modules if module.diagnosis == SHORT_WINDOW]:
+        yield finding("window-one-short", short, SHORT_WINDOW, evidence="measured")
     if attempt.not_compared:
         is_only_the_head = attempt.modules and all(name.endswith("lm_head") for name in attempt.not_compared)
         yield finding("trial-incomplete", attempt.not_compared, severity="warning" if is_only_the_head else None)

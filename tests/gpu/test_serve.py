@@ -34,15 +34,17 @@ ONE_EXPERT_TOO_FEW = ("--hf-overrides", '{"num_experts_per_tok": 1}', "--enforce
 
 
 @contextmanager
-def serving(cache, log, options, flags):
+def serving(cache, log, options, flags, source=TRAINED_EXAMPLE, env=None):
     """Yields the process, its report, its URL, and what a client was told until that report."""
     port = free_port()
-    command = cli_command("serve", TRAINED_EXAMPLE, "--cache", cache, "--json", *options)
+    command = cli_command("serve", source, "--cache", cache, "--json", *options)
     command += ["--", *SMALL_ENGINE.split(), "--port", port, *flags]
     with log.open("w") as output:
-        process = subprocess.Popen(command, env=outside_pytest({}), stdout=subprocess.PIPE, stderr=output, text=True)
+        process = subprocess.Popen(
+            command, env=outside_pytest(env or {}), stdout=subprocess.PIPE, stderr=output, text=True
+        )
     try:
-        with polling(port, TRAINED_EXAMPLE) as statuses:
+        with polling(port, source) as statuses:
             report = json.loads(process.stdout.readline())
         log.with_suffix(".json").write_text(json.dumps(report | {"polled": statuses}))
         yield process, report, f"http://127.0.0.1:{port}", statuses
@@ -71,7 +73,12 @@ def twice(cache, results):
 
 
 def wrong(cache, results):
-    with serving(cache, results / "serve-wrong.log", [], ONE_EXPERT_TOO_FEW) as (process, report, url, statuses):
+    with serving(cache, results / "serve-wrong.log", ["--no-trial"], ONE_EXPERT_TOO_FEW) as (
+        process,
+        report,
+        url,
+        statuses,
+    ):
         return report, process.wait(60), is_listening(url), statuses
 
 
@@ -87,7 +94,11 @@ def killed(cache, results):
 
 
 def dying(cache, results):
-    with serving(cache, results / "serve-dying.log", [], ["--load-format", "no-such"]) as (process, report, *_):
+    with serving(cache, results / "serve-dying.log", ["--no-trial"], ["--load-format", "no-such"]) as (
+        process,
+        report,
+        *_,
+    ):
         return report, process.wait(60)
 
 

@@ -24,7 +24,7 @@ class Case:
     """The kind of module that must be named, and no other; or the code of the engine's failure."""
     says: str = ""
     finds: str | None = None
-    """The flags that --search must end with."""
+    """What the remedy must hold after --search."""
     convert: dict = field(default_factory=dict)
     engines: tuple[str, ...] = ("vllm 0.36",)
     keeps: bool = False
@@ -82,7 +82,6 @@ def in_gpt_oss(name, planted, says, wrong="moe", **settings):
 FAULTY = [
     in_gpt_oss("marlin-down-bias", "undivided_down_bias:1", "overflows", engines=EVERY_VLLM),
     in_gpt_oss("no-down-bias", "undivided_down_bias:0", "leaves out the bias of down_proj", options="--reproducer DIR"),
-    in_gpt_oss("exchanged", "exchanged", "gate and up exchanged"),
     in_gpt_oss("decoding", "decoding:1.05", "wrong when decoding"),
     in_gpt_oss("crash", "crash", "", wrong="engine-crashed"),
     in_gpt_oss("hang", "hang", "was stopped", wrong="engine-hung"),
@@ -103,7 +102,7 @@ FAULTY = [
     in_graft("expert-halved", "one_expert:0.5", says="expert 5 are wrong"),
     in_graft("expert-lost", "one_expert:0", says="expert 5 are wrong"),
     in_graft("window", flags=overriding("sliding_window", 256), wrong="attention", says="about position 2"),
-    Case("refused", GPT_OSS, wrong="engine-refused"),
+    Case("refused", GPT_OSS, options="--search", wrong="engine-refused", says="KeyError", finds="--to nvfp4"),
     Case(
         "triton-biases",
         GPTQ,
@@ -117,4 +116,21 @@ FAULTY = [
         engines=("vllm 0.34",),
     ),
     Case("sglang-factor", GPT_OSS, "bf16", "", "factor:1.03", wrong="moe", says="1.03 times", engines=SGLANG),
+]
+
+# Short, so that tests/trials can keep their recordings and replay them.
+SHORT = "--max-model-len 72"
+RECORDED_NEMOTRON = "nemotron-modelopt049-mixed"
+HEALTHY += [
+    Case("recorded-right", GPT_OSS, "nvfp4", SHORT, keeps=True),
+    Case("recorded-fp4", RECORDED_NEMOTRON, None, f"{SHORT} --moe-backend emulation {FP8_CACHE}", keeps=True),
+]
+FAULTY += [
+    in_gpt_oss(f"recorded-{name}", planted, says, flags=SHORT, keeps=True)
+    for name, planted, says in (
+        ("overflow", "undivided_down_bias:1", "overflows"),
+        ("no-down-bias", "undivided_down_bias:0", "leaves out the bias of down_proj"),
+        ("exchanged", "exchanged", "gate and up exchanged"),
+        ("expert", "one_expert:0.5", "expert 5 are wrong"),
+    )
 ]

@@ -20,7 +20,10 @@ from safetensors.torch import save_file
 from torch.nn.modules import module as torch_modules
 
 HEAD = "head"
-_KERNEL_CLASS = re.compile(r"Kernel$|Experts|Impl$|Backend$|Method$|Runner(Core)?$|Scheme$|Mixer")
+# Not Triton's or torch's own launchers, nor the modules that merely hold the experts.
+_KERNEL_CLASS = re.compile(
+    r"(?!Compiled|Statically|(Shared|Routed)Experts).*(Kernel|Experts.*|Impl|Backend|Method|RunnerCore|Scheme)"
+)
 _KERNEL_METHOD = re.compile(r"apply(_weights|_monolithic)?|forward(_extend|_decode)?|run|__call__")
 # Some 20 ms of waiting for the GPU, in which Python queues a module's kernels, so that only they are timed.
 _HEAD_START_CYCLES = 40_000_000
@@ -55,7 +58,7 @@ def _traced(call: Callable[[], Any]) -> tuple[Any, list[str]]:
     def note(frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and _KERNEL_METHOD.fullmatch(frame.f_code.co_name):
             name = type(frame.f_locals.get("self")).__name__
-            if _KERNEL_CLASS.search(name):
+            if _KERNEL_CLASS.fullmatch(name):
                 found[frame] = name
                 caller: FrameType | None = frame
                 while caller := caller and caller.f_back:
@@ -176,7 +179,7 @@ class Recorder:
         purpose = self.request["purpose"]
         if purpose == "kernels":
             result, kernels = _traced(call)
-            self.facts[name] += kernels
+            self.facts[name] += kernels or [type(getattr(forward, "__self__", forward)).__name__]
         elif purpose == "time":
             result, seconds = _timed(call, given.is_cuda)
             self.facts[name].append(seconds)
