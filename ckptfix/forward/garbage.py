@@ -49,7 +49,7 @@ class Judge:
         prompts = self.built_in if self.built_in.is_text else next(losses.prompts.batches(_TRIAL_TOKENS))
         if prompts.ids == losses.prompts.ids and self.setting.kernels is None:
             return losses
-        return self._run(self.reading.model, prompts, "Running the trial text")
+        return self._run(self.reading.model, prompts, "Running a short text")
 
     def _run(self, model: Model, prompts: Prompts, activity: str) -> Losses:
         """Input and KV scales are left out: they have their own checks, and fit only one reading."""

@@ -1,15 +1,19 @@
 """What a right engine gives for the trial's inputs: exactly, and with each rounding that the checkpoint asks for."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 import torch
 
 from ckptfix.context import Team
-from ckptfix.forward.arithmetic import EXACT, Kernels, Variant, input_rounding
+from ckptfix.formats.floats import E4M3_MAX
+from ckptfix.formats.schemes import Fp8
+from ckptfix.forward.arithmetic import EXACT, Kernels, Variant, input_rounding, quantized
 from ckptfix.forward.isolated import IsolatedRunner, Module, Routing
 from ckptfix.models.architecture import Slot
-from ckptfix.models.model import WEIGHT_ONLY_DIALECTS, Model
-from ckptfix.storage.arrays import scalar
+from ckptfix.models.model import WEIGHT_ONLY_DIALECTS, Matrix, Model
+from ckptfix.storage.arrays import Computed, scalar
 from ckptfix.trials.inputs import TrialInputs
 
 _Rounding = tuple[bool, str]
@@ -69,6 +73,28 @@ def _with_shared_input_scales(model: Model) -> Model:
     return model
 
 
+def _rounded_again(largest: float, weights: np.ndarray) -> np.ndarray:
+    return quantized(torch.tensor(weights), "fp8", largest * E4M3_MAX).numpy()
+
+
+def _rescaled(model: Model) -> dict[str, Matrix]:
+    """Where FP8 matrices that are fused have scales of their own, engines round them again under the largest."""
+    changes = {}
+    for names in model.architecture.fused_sets():
+        matrices = {name: model.matrices[name] for name in names if name in model.matrices}
+        scales = {name: own.global_scale for name, own in matrices.items() if own.format == Fp8()}
+        values = {name: scalar(scale) for name, scale in scales.items() if scale and not scale.shape}
+        for name in (name for name, value in values.items() if value < max(values.values())):
+            own = matrices[name]
+            weights = Computed(
+                "F32", own.shape, partial(_rounded_again, max(values.values())), own.decoded(), rowwise=True
+            )
+            changes[name] = replace(
+                Matrix.dense(weights, own.bias), input_scale=own.input_scale, input_format=own.activations
+            )
+    return changes
+
+
 def _arithmetic(roundings: frozenset[_Rounding], has_fp8_cache: bool) -> str:
     formats = {scheme for _, scheme in roundings}
     inputs = ["fp4"] if "nvfp4" in formats else sorted(formats)
@@ -79,16 +105,28 @@ def compute_answers(model: Model, inputs: TrialInputs, has_fp8_cache: bool, team
     """Run our own modules on the inputs."""
     labelled = _roundings(model, tuple(model.matrices))
     choices = dict.fromkeys(labelled & choice for choice in _KERNEL_CHOICES if has_fp8_cache or labelled & choice)
-    variants = [EXACT, Variant(bf16=True), *(_variant(model, choice, has_fp8_cache) for choice in choices)]
+    variants = [Variant(bf16=True), *(_variant(model, choice, has_fp8_cache) for choice in choices)]
     served = replace(_with_shared_input_scales(model), kv_cache="fp8" if has_fp8_cache else None)
     rows = {module: inputs.compared_rows(module) for module in inputs.rows}
 
-    answers = {}
-    for module, (values, routing) in IsolatedRunner(served, team, variants).outputs(rows, inputs.idle).items():
-        exact, bf16, *others = values
+    def named(module: Module, outputs: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+        """Of the outputs of `choices`, keep those that differ in this module."""
         is_cached = has_fp8_cache and module.kind == "attention"
         own = _roundings(model, module.matrices)
-        distinct = {own & choice: outputs for choice, outputs in zip(choices, others, strict=True)}
-        rounded = [(_arithmetic(key, is_cached), found.clone()) for key, found in distinct.items() if key or is_cached]
-        answers[module] = Answer(exact.clone(), relative_errors(bf16, exact), rounded, routing)
+        distinct = {own & choice: found for choice, found in zip(choices, outputs, strict=True)}
+        return [(_arithmetic(key, is_cached), found.clone()) for key, found in distinct.items() if key or is_cached]
+
+    answers = {}
+    for module, (values, routing) in (
+        IsolatedRunner(served, team, [EXACT, *variants]).outputs(rows, inputs.idle).items()
+    ):
+        exact = values[0].clone()
+        answers[module] = Answer(exact, relative_errors(values[1], exact), named(module, values[2:]), routing)
+
+    rescaled = _rescaled(served)
+    if changed := {module: own for module, own in rows.items() if not rescaled.keys().isdisjoint(module.matrices)}:
+        runner = IsolatedRunner(served.with_matrices(rescaled), team, variants)
+        for module, (values, _) in runner.outputs(changed, [*rows, *inputs.idle]).items():
+            more = [("bf16", values[0].clone()), *named(module, values[1:])]
+            answers[module].rounded.extend((f"{arithmetic}, rescaled", found) for arithmetic, found in more)
     return answers

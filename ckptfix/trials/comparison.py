@@ -23,8 +23,9 @@ _OF_BF16_NOISE, _OF_MEASURED_NOISE = 3.0, 3.0
 # What is left of a rounding's noise once it is imitated, at most.
 _LEFT_BY_IMITATION = 0.75
 # An attention kernel with an FP8 cache also rounds its queries and its weights, more so in a long prompt.
-_OF_CACHE_NOISE = 2.0
+_OF_CACHE_NOISE = 3.0
 MOST_LABELLED = 0.3
+_CLEARLY_NEARER = 0.9
 _STRETCH = 64
 _FEWEST_WITH_TIES = 9
 _TAIL, _OF_LIMIT_IN_TAIL = 0.99, 5.0
@@ -90,8 +91,11 @@ class ModuleComparison:
 
     @cached_property
     def _nearest(self) -> tuple[str, torch.Tensor]:
-        candidates = [("bf16", self.answer.exact), *self.sound_roundings]
-        return min(candidates, key=lambda item: _median(relative_errors(self.found, item[1])))
+        """A rounding is taken only if it is clearly nearer. One may be a little nearer to a fault by chance."""
+        distances = [_median(relative_errors(self.found, rounded)) for _, rounded in self.sound_roundings]
+        if distances and min(distances) < _CLEARLY_NEARER * _median(relative_errors(self.found, self.answer.exact)):
+            return self.sound_roundings[distances.index(min(distances))]
+        return "bf16", self.answer.exact
 
     @property
     def wanted(self) -> torch.Tensor:

@@ -159,7 +159,10 @@ class Diagnoser:
         misses = (comparison.found[comparison.short] - wanted) / sizes
         excess = torch.linalg.lstsq((parts / sizes[..., None]).flatten(0, 1), misses.reshape(-1, 1)).solution[:, 0]
         (most, next_most), (rank, _) = excess.abs().topk(2)
-        if most < _LEAST_RANK_FAULT or next_most > most / 3:
+        has_two_parts = (
+            parts.flatten(0, 1).norm(dim=0) > wanted.norm() / 100
+        ).sum() > 1  # A rank may hold only padding.
+        if most < _LEAST_RANK_FAULT or next_most > most / 3 or not has_two_parts:
             return None
         return f"The part that rank {int(rank)} adds is wrong, and the other ranks' are right."
 

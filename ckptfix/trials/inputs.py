@@ -7,7 +7,7 @@ two, and a wrong one errs alike.
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +128,9 @@ class _Steering:
             return real[:0]
         router = fetch(model.matrices[routers[0]], real.device)
         found: list[list[torch.Tensor]] = [[] for _ in router]
-        for push in _PUSHES:
+        # An expert with a low bias beside a saturating score wins only where all the others' scores fall.
+        lowering = torch.nn.functional.normalize(-torch.linalg.pinv(router).sum(1), dim=0)
+        for lowers, push in product((False, True), _PUSHES):
             lacking = [expert for expert, rows in enumerate(found) if len(rows) < _ROWS_FOR_AN_EXPERT]
             if not lacking:
                 break
@@ -136,6 +138,8 @@ class _Steering:
             rows = _drawn(real, len(experts), self.draw)
             rivals = router[self._route(rows).leaders().amax(1)]
             directions = torch.nn.functional.normalize(router[experts] - (rivals + router.mean(0)) / 2, dim=1)
+            if lowers:
+                directions = torch.nn.functional.normalize(directions + 3 * lowering, dim=1)
             rows = (rows + push * rows.norm(dim=1, keepdim=True) * directions) / (1 + push**2) ** 0.5
             routing = self._route(rows)
             has_arrived = ((routing.chosen if push == _PUSHES[-1] else routing.leaders()) == experts[:, None]).any(1)

@@ -12,11 +12,11 @@ from safetensors import safe_open
 
 LOG = "engine.log"
 KERNEL_KINDS = ("moe", "linear", "attention", "mamba")
-_ERROR = re.compile(r"\b(\w*(Error|Exception)(: .*)?|error: (argument|unrecognized).*)$")
+_ERROR = re.compile(r"^[\w.]*(Error|Exception)(: .*)?$|error: (argument|unrecognized).*")
 # An engine's outer processes say only that an inner one failed.
 _PASSED_ON = re.compile(
-    r"WARNING|Engine ?(core|Core|Dead)|WorkerProc initialization|EOFError|CancelledError|[Ss]cheduler (died|is dead)"
-    r"|hit an [Ee]xception|Connection(Reset|Refused)|BrokenPipe|Worker failed with error|^\W*(raise|except) "
+    r"Engine ?(core|Core|Dead)|WorkerProc initialization|EOFError|CancelledError|[Ss]cheduler (died|is dead)"
+    r"|Connection(Reset|Refused)|BrokenPipe|Worker failed with error"
 )
 _PREFIX = re.compile(r"^(\S*\([^)]*pid=\d+\)\S* *)?(ERROR [\d: -]+\[[^]]*\] *)?")
 _LOG_BYTES_READ = 1 << 22
@@ -74,14 +74,20 @@ def _last_lines(log: Path) -> list[str]:
         return [_PREFIX.sub("", line).strip() for line in stream.read().decode(errors="replace").splitlines()]
 
 
-def engines_error(log: Path) -> str | None:
-    """Return the last error in the log that does not just pass another on."""
+def _first_error(log: Path) -> tuple[str | None, list[str]]:
+    """Return the first error that does not just pass another on, and the lines before it. Later ones are its wake."""
     lines = _last_lines(log)
-    for place, line in reversed(list(enumerate(lines))):
-        if (error := _ERROR.search(line)) and not _PASSED_ON.search(line):
+    for place, line in enumerate(lines):
+        is_wrapped = any("direct cause of the following" in later for later in lines[place + 1 : place + 3])
+        if (error := _ERROR.search(line)) and not (_PASSED_ON.search(line) or is_wrapped):
             following = lines[place + 1 : place + 2] if "validation error" in line else []
-            return " ".join([error[0], *following])[:600]
-    return None
+            return " ".join([error[0], *following])[:600], lines[:place]
+    return None, lines
+
+
+def engines_error(log: Path) -> str | None:
+    """Return the error for which the engine ended, if its log has one."""
+    return _first_error(log)[0]
 
 
 def _failure(folder: Path, status: int | None, why_stopped: str | None) -> EngineFailure | None:
@@ -91,10 +97,10 @@ def _failure(folder: Path, status: int | None, why_stopped: str | None) -> Engin
     if why_stopped:
         return EngineFailure("hung", why_stopped)
     outcome = "crashed" if "started" in stages else "refused" if "imported" in stages else "unusable"
-    message = engines_error(folder / LOG)
+    message, before = _first_error(folder / LOG)
     if message is None or "CUDA" in message:  # A GPU's errors surface later than their cause.
         return EngineFailure(outcome, message or f"It ended with status {status}")
-    files = " ".join(line for line in _last_lines(folder / LOG) if line.startswith('File "'))
+    files = " ".join(line for line in before if line.startswith('File "'))
     return EngineFailure(outcome, message, tuple(kind for kind in KERNEL_KINDS if kind in files.lower()))
 
 

@@ -14,7 +14,7 @@ from tests.gpu.trial_cases import GPTQ, GRAFT, LLAMA, NEMOTRON
 pytestmark = pytest.mark.gpu
 
 EAGER = ("--enforce-eager", "--max-model-len", "4096")
-ALL_BUT_MARLIN = "factor:1.1:Marlin"
+ALL_BUT_MARLIN = "factor:1.1:Marlin,few_backends"
 
 
 def start(name, model, cache, results, options=(), flags=(), planted=""):

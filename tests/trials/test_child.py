@@ -91,13 +91,14 @@ def test_random_weights_keep_the_layout_and_none_of_the_values(name, out):
     [
         (
             "(EngineCore pid=7) ERROR 12-31 10:00:00 [core.py:9] KeyError: 'w2_bias'\n"
-            "    raise RuntimeError(\nRuntimeError: Engine core initialization failed. See root cause above.",
+            "    raise RuntimeError(\nRuntimeError: Engine core initialization failed. See root cause above.\n"
+            "Exception ignored in: <function AsyncLLM.__del__>\nTypeError: 'NoneType' object is not callable",
             "KeyError: 'w2_bias'",
         ),
         ("usage: x\nrun_vllm.py: error: unrecognized arguments: --tp", "error: unrecognized arguments: --tp"),
         (
             "pydantic_core.ValidationError: 1 validation error for ModelConfig\n  Value error, no such dtype",
-            "ValidationError: 1 validation error for ModelConfig Value error, no such dtype",
+            "pydantic_core.ValidationError: 1 validation error for ModelConfig Value error, no such dtype",
         ),
         ("WARNING 12-31 optional import failed: ImportError: x\nKilled", None),
     ],

@@ -5,7 +5,7 @@ import torch
 
 import ckptfix
 from tests.models.small import MODELS
-from tests.support import TRAINED_REFERENCE, codes, editing_json, editing_tensors, sample
+from tests.support import TRAINED_REFERENCE, codes, editing_json, editing_tensors, sample, tensors_of
 
 
 def experts(engine):
@@ -194,3 +194,25 @@ def test_noise_is_allowed_only_where_the_weights_are_quantized(engines, tmp_path
     assert "bias of down_proj" in only("model.layers.0.mlp", ckptfix.trial(tmp_path / "served", layers=1))
     engines.break_with(lambda engine: (to_fp8(engine), FAULTS["1.03 times"](engine)))
     assert "times what it should be" in only("model.layers.0.mlp", ckptfix.trial(tmp_path / "served", layers=1))
+
+
+def test_fp8_weights_that_are_rounded_again_under_one_scale_are_no_fault(engines, small):
+    source = small("llama", "fp8")
+    scales = {name: float(own) for name, own in tensors_of(source).items() if name.endswith("weight_scale")}
+
+    def under_the_largest(engine):
+        largest = max(scales[f"model.layers.0.mlp.{role}_proj.weight_scale"] for role in ("gate", "up"))
+        for linear in (engine.layers[0].mlp.gate_proj, engine.layers[0].mlp.up_proj):
+            linear.weight.copy_((linear.weight.float() / largest).to(torch.float8_e4m3fn).float() * largest)
+
+    engines.break_with(under_the_largest)
+    report = ckptfix.trial(source)
+    assert report.ok and [module.arithmetic for module in report.modules] == ["bf16", "bf16, rescaled", "bf16"]
+
+
+def test_experts_that_a_low_bias_holds_back_are_all_reached(engines, small, copy):
+    source = copy(small("glm4_moe", n_routed_experts=16, n_group=1, topk_group=1))
+    with editing_tensors(source) as tensors:
+        tensors["model.layers.1.mlp.gate.e_score_correction_bias"].copy_(torch.linspace(-0.2, 0.2, 16))
+    report = ckptfix.trial(source)
+    assert report.ok and not any(module.unreached_experts for module in report.modules)

@@ -5,6 +5,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -96,6 +97,13 @@ def crash():
 
 def hang():
     around_experts(lambda call, named, kernel: time.sleep(9999) if is_decoding(named) else call())
+
+
+def few_backends():
+    """Each that a search tries takes a core for half a minute, if only to be refused."""
+    from vllm.config import kernel
+
+    kernel.InTreeMoEBackend = Literal["auto", "triton", "marlin", "humming"]
 
 
 def one_gpu():
