@@ -24,6 +24,7 @@ _TAIL, _TAIL_OF_NOISE = 0.85, 0.95
 _STRETCH = 24
 _RUN = 8
 _STRETCH_OF_NOISE = 0.9
+_DEPTH_OF_NOISE = 0.75
 # Few positions are asked for each of these, so most of them must be off to count.
 _DECODE_QUANTILE = _DEPTH_QUANTILE = 0.25
 # Noise, as a share of the distance to garbage.
@@ -201,7 +202,7 @@ def judge_long_prompt(
     long = expected.long_prompt
     assert long is not None
     arithmetic = agreement.arithmetic
-    noise = max(quantile(own.noise[arithmetic], _STRETCH_OF_NOISE) for own in (long, expected))
+    noise = max(quantile(own.noise[arithmetic], _DEPTH_OF_NOISE) for own in (long, expected))
     limit = _limit_for(noise, expected, arithmetic)
     found = iter(distances(served, long.predictions[: len(served)]))
     right_up_to = max(map(len, expected.prompts))

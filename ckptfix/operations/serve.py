@@ -91,7 +91,7 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
             if not report.ok:
                 return publish(report.for_invocation(invocation))
             command = [*command[:3], *(word for flag in started.engine_flags for word in flag.words)]
-            report = replace(report, serve=shown_command(command), serve_env=launch.serve_env, memory=launch.memory)
+            report = _with_command(report, launch, command)
             report, probe = check_tokens(report, request, started, context)
             report = _judged(replace(report, awaits_probe=probe is not None), options.strict).for_invocation(invocation)
             if not report.ok or options.dry_run:
@@ -170,6 +170,13 @@ def _as_started(deployment: Deployment, launch: Launch, command: list[str]) -> D
     return replace(
         here, engine_flags=given, engine_env=launch.serve_env, moe_backend=None if backend == "auto" else backend
     )
+
+
+def _with_command(report: ServeReport, launch: Launch, command: list[str]) -> ServeReport:
+    """Return the report with the command that will run, for this GPU of the fleet too."""
+    here = replace(launch, serve=shown_command(command), command=command)
+    fleet = tuple(here if other.gpu == launch.gpu else other for other in report.fleet)
+    return replace(report, serve=here.serve, serve_env=here.serve_env, memory=here.memory, fleet=fleet)
 
 
 def _judged(report: ServeReport, strict: bool) -> ServeReport:

@@ -9,7 +9,7 @@ from ckptfix import __version__
 from ckptfix.context import Context
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
-from ckptfix.engines.registry import engine_for
+from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.findings import EnvironmentFailure, Finding, Refusal, errors, finding
 from ckptfix.forward import choose_device
 from ckptfix.operations.cache import digest
@@ -25,6 +25,7 @@ from ckptfix.trials.installation import Installation, find_installation
 _NO_TRIAL = "whether the engine's kernels are right on this GPU"
 # The predictions that a run of the first layers puts to the test.
 _MEASURABLE = ("kernel-drops-bias", "kernel-size", "engine-cannot-load", "engine-fault")
+_NO_RULES = ("engine-not-judged", "backend-unknown", "gpu-unknown", *(f"{name}-unknown" for name in ENGINES))
 _NOT_RUN = ("trial-incomplete", *COULD_NOT_RUN)
 # Each replica may have its own, and none chooses a kernel.
 _OF_THE_SERVER = ("--host", "--port", "--uds", "--api-key", "--served-model-name", "--model", "--model-path")
@@ -143,6 +144,13 @@ def _as_not_run(item: Finding, is_asked: bool) -> Finding:
     return replace(item, code="check-not-run", severity="warning").with_remedy(fix)
 
 
+def _as_measured(item: Finding) -> Finding:
+    """That no rule covers this engine, GPU or backend matters little once the trial has passed."""
+    if item.code not in _NO_RULES:
+        return item
+    return replace(item, severity="info").with_remedy("Nothing to do: the trial has measured the kernels here.")
+
+
 def check_kernels(
     choice: Choice, request: ServeRequest, started: Deployment, context: Context
 ) -> tuple[ServeReport, Deployment]:
@@ -177,6 +185,8 @@ def check_kernels(
     if trial.ok:
         rules = [item.rule or item.code for item in choice.disputed]
         findings += [finding("rule-overruled", rules, evidence="measured")] if rules else []
+    if trial.ok or (trial.chosen and not trial.chosen.target):
+        report = replace(report, findings=tuple(map(_as_measured, report.findings)))
     not_checked = trial.not_checked if trial.modules or trial.chosen else [_NO_TRIAL]
     report = replace(report, trial=trial).extended(findings, not_checked).ignoring(options.ignore)
     return replace(report, ok=not errors(report.findings)), started

@@ -22,7 +22,7 @@ from ckptfix.storage.sources import Folder
 from ckptfix.trials.cut import cut_checkpoint
 from ckptfix.trials.reproducer import write_reproducer
 from ckptfix.trials.running import Attempt, Trial
-from ckptfix.trials.search import flags_to_try, search_backends, summary_of
+from ckptfix.trials.search import flags_to_try, preference, search_backends, summary_of
 from ckptfix.trials.verdict import findings_of, is_worth_a_search, unreached_experts
 
 # Those that an engine loads, the smallest first.
@@ -109,7 +109,7 @@ def try_engine(request: TrialRequest, context: Context) -> TrialReport:
     kernels = [summary_of(first, first)] if request.searches else []
     kernels += _search(trial, first, request) if searches else ()
     right = [kernel for kernel in kernels[1:] if kernel.outcome == "right"]
-    chosen = min(right, key=lambda kernel: kernel.seconds or 0, default=None)
+    chosen = min(right, key=preference, default=None)
 
     findings = list(findings_of(first, _fix(chosen, searches, named)))
     if cut.model.architecture.family.is_inferred and cut.layers < cut.all_layers and not chosen:

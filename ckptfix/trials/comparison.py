@@ -18,6 +18,7 @@ BF16_LIMIT = 0.015
 MOST_UNLABELLED = 0.1
 """The most that is allowed a kernel which rounds inputs that the checkpoint leaves in bf16: the noise of FP8."""
 UNLABELLED = "unlabelled rounding"
+SIZE_OF_OUTPUTS = "the size of all outputs"
 # How many times the noise of a rounding is allowed: as imitated for bf16, and as measured for the others.
 _OF_BF16_NOISE, _OF_MEASURED_NOISE = 3.0, 3.0
 # What is left of a rounding's noise once it is imitated, at most.
@@ -202,5 +203,5 @@ class ModuleComparison:
             checks += [*self.decoding(), *(check for _, check in self.stretches()), *self.by_expert().values()]
             checks += [check for check in self._tail() if check.is_over]
         # Noise averages out over the tokens, and a wrong scale does not.
-        scale = Check("the size of all outputs", abs(self.factor - 1), max(self.least_limit, whole.limit / 3))
+        scale = Check(SIZE_OF_OUTPUTS, abs(self.factor - 1), max(self.least_limit, whole.limit / 3))
         return max([*checks, *[scale] * scale.is_over], key=lambda check: check.error / check.limit)

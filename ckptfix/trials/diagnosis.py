@@ -14,7 +14,7 @@ from ckptfix.forward.isolated import IsolatedRunner, Module
 from ckptfix.models.architecture import ROW_PARALLEL_ROLES
 from ckptfix.models.model import Matrix, Model, scaled
 from ckptfix.trials.answers import relative_errors
-from ckptfix.trials.comparison import BF16_LIMIT, Check, ModuleComparison
+from ckptfix.trials.comparison import BF16_LIMIT, SIZE_OF_OUTPUTS, Check, ModuleComparison
 from ckptfix.trials.inputs import TrialInputs
 
 SCALES_RUIN_IT = "The checkpoint's own scales"
@@ -78,7 +78,13 @@ def _by_expert(comparison: ModuleComparison) -> str | None:
         groups = {expert: rows[rest[rows]] for expert, rows in comparison.expert_rows.items() if expert in suspects}
         checks = {expert: comparison.check("", rows) for expert, rows in groups.items() if len(rows)}
         if not (over := [expert for expert, check in checks.items() if check.is_over]):
-            if not wrong or rest.sum() < 16 or comparison.check("", rest).is_over:
+            others = comparison.check("", rest) if wrong and rest.sum() >= 16 else None
+            # Where all tokens are near their limit, some expert's are over it by chance.
+            if (
+                not others
+                or others.is_over
+                or others.error > min(comparison.by_expert()[own].error for own in wrong) / 3
+            ):
                 return None
             names = ", ".join(map(str, sorted(wrong)))
             return f"Only the tokens of expert{'s' * (len(wrong) > 1)} {names} are wrong."
@@ -169,7 +175,7 @@ class Diagnoser:
     def _by_factor(self, comparison: ModuleComparison) -> str | None:
         module = comparison.module
         whole = _fit(comparison, comparison.wanted[comparison.short], is_scaled=True)
-        has_only_wrong_size = comparison.worst.tokens.startswith("the size")
+        has_only_wrong_size = comparison.worst.tokens == SIZE_OF_OUTPUTS
         routed = [name for name in self._names(module, "down_proj".__eq__) if ".experts." in name]
         if routed and routed != self._names(module, "down_proj".__eq__):
 
@@ -230,5 +236,7 @@ class Diagnoser:
             is_unsound = arithmetic not in dict(comparison.sound_roundings)
             if is_unsound and relative_errors(found, rounded).median() < comparison.errors.median() / 2:
                 return f"{SCALES_RUIN_IT} for {arithmetic} do not fit its values, and the engine uses them."
+        if comparison.worst.tokens == SIZE_OF_OUTPUTS:
+            return self._by_rank(comparison) or self._by_factor(comparison)
         steps = (_by_position, _by_expert, self._by_making_faults, self._by_rank, self._by_factor)
         return next(filter(None, (step(comparison) for step in steps)), None)

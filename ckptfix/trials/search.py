@@ -38,6 +38,11 @@ def summary_of(attempt: Attempt, first: Attempt, target: str | None = None) -> T
     )
 
 
+def preference(kernel: TrialKernel) -> tuple[bool, float]:
+    """The fastest first. But emulation may keep the weights in bf16, which suits a few layers and not the model."""
+    return "emulation" in kernel.flags, kernel.seconds or 0
+
+
 def _kinds_to_try(trial: Trial, attempt: Attempt) -> list[str]:
     """Of the kernels that may be to blame, those that these modules have. Dense linear layers have no choice."""
     model = trial.cut.model
@@ -84,4 +89,4 @@ def search_backends(trial: Trial, first: Attempt, fixed: Container[str]) -> Iter
         if any(is_right(attempt, first) for attempt in attempts):
             return
         if better := [attempt for attempt in attempts if _is_better(attempt, best)]:
-            best = min(better, key=lambda attempt: attempt.seconds or 0)
+            best = min(better, key=lambda attempt: preference(summary_of(attempt, first)))
