@@ -32,7 +32,7 @@ def table_under(heading):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("| `")]
 
 
-@pytest.mark.parametrize("command", ["serve", "convert", "verify"])
+@pytest.mark.parametrize("command", ["serve", "convert", "verify", "trial"])
 def test_each_option_in_the_docs_is_a_flag_and_a_keyword(command):
     documented = {flag for row in table_under(command) for flag in re.findall(r"--[a-z-]+", row[0])}
     flags = {

@@ -56,7 +56,7 @@ def test_the_commands_on_a_page_run_in_order_and_print_what_it_shows(path, workp
         arguments = shlex.split(line, comments=True)
         if arguments[0] != "convert" and "./served" in arguments and not (workplace / "served").exists():
             ckptfix.convert(EXAMPLE, workplace / "served")
-        needs_engine = arguments[0] == "serve" and "--dry-run" not in arguments
+        needs_engine = arguments[0] in ("serve", "trial") and "--dry-run" not in arguments
         if needs_engine or re.search(r"http://| org/", line):  # test_serve, test_probe and test_hub have servers.
             parse(arguments)
             continue

@@ -29,14 +29,14 @@ SHARING = (
 WRONG_NORMS = ("--hf-overrides", '{"rms_norm_eps": 0.01}')
 
 
-def run_the_pod(model, flags, volume, log):
+def run_the_pod(model, options, flags, volume, log):
     """Return the report, whether the pod was ready, an answer, and what clients were told before the report."""
     pod = yaml.safe_load((ROOT / "examples" / "kubernetes.yaml").read_text())["spec"]["template"]["spec"]
     (volume / "export").symlink_to(model)
     words = [word.replace("/tmp", "/models").replace("/models", str(volume)) for word in pod["containers"][0]["args"]]
     name = next(word.partition("=")[2] for word in words if word.startswith("--served-model-name"))
     port = free_port()
-    command = cli_command("serve", "--json", *words, *SHARING.split(), "--port", port, *flags)
+    command = cli_command("serve", "--json", *options, *words, *SHARING.split(), "--port", port, *flags)
     with log.open("w") as output:
         process = subprocess.Popen(command, env=outside_pytest({}), stdout=subprocess.PIPE, stderr=output, text=True)
     try:
@@ -55,7 +55,7 @@ def run_the_pod(model, flags, volume, log):
 def outcomes(tmp_path_factory):
     find_deployment()
     results = Path(os.environ.get("CKPTFIX_GPU_RESULTS", tmp_path_factory.mktemp("results"))).resolve()
-    cases = {model.name: (model, ()) for model in MODELS} | {"wrong": (MODELS[-1], WRONG_NORMS)}
+    cases = {model.name: (model, (), ()) for model in MODELS} | {"wrong": (MODELS[-1], ("--no-trial",), WRONG_NORMS)}
     with ThreadPoolExecutor() as pool:
         yield {
             name: pool.submit(run_the_pod, *case, tmp_path_factory.mktemp("volume"), results / f"pod-{name}.log")

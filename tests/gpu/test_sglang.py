@@ -279,7 +279,7 @@ def test_what_a_rule_foresees_happens(outcomes, case):
 @pytest.mark.parametrize("overrides", [{}, {"sliding_window": 2}], ids=["right", "wrong"])
 def test_serve_converts_and_holds_clients_until_the_probe_has_passed(sglang, results, tmp_path, overrides):
     ready, port, log = tmp_path / "ready", free_port(), results / f"serve-{'wrong' if overrides else 'right'}.log"
-    command = cli_command("serve", corpus(GPT_OSS), "--cache", tmp_path, "--ready-file", ready, "--")
+    command = cli_command("serve", corpus(GPT_OSS), "--cache", tmp_path, "--ready-file", ready, "--no-trial", "--")
     command += [*f"{PLAIN_KERNELS} {SMALL} {EAGER} --port {port}".split(), "--json-model-override-args"]
     with running([*command, json.dumps(overrides)], log) as process:
         with polling(port, corpus(GPT_OSS)) as statuses:

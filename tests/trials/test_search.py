@@ -1,5 +1,6 @@
 """`trial --search`, and the trial in `serve`."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 import ckptfix
 from ckptfix.trials.recording import EngineFailure
 from tests.pretending import Engine
-from tests.support import EXAMPLE, GPTQ, REFERENCE, codes, config_of, run_cli
+from tests.support import EXAMPLE, GPTQ, REFERENCE, ROOT, codes, config_of, run_cli
 
 SECONDS = {"auto": 1, "triton": 2, "marlin": 4, "cutlass": 3}
 REFUSED = EngineFailure("refused", "ValueError: no kernel takes these sizes", ("moe",))
@@ -55,6 +56,14 @@ def test_it_ends_with_the_command_of_the_fastest_that_is_right(backends, tmp_pat
     assert not report.ok and shlex.join(report.serve).endswith("--moe-backend cutlass")
     assert "--moe-backend cutlass" in page.read_text() and "secret" not in page.read_text() + str(report.to_dict())
     assert {path.suffix for path in Path(report.log).parents[1].rglob("*") if not path.is_dir()} == {".log"}
+
+
+def test_each_json_field_in_the_docs_is_printed(backends):
+    backends(auto=too_large, triton=REFUSED, cutlass=REFUSED)
+    printed = ckptfix.trial(REFERENCE, layers=1, search=True).to_dict()
+    table = (ROOT / "docs" / "trial.md").read_text().split("\n## JSON\n")[1].split("\n## ")[0]
+    fields = {*printed, *printed["modules"][0], *printed["chosen"], "trial"}
+    assert len(fields) > len(documented := set(re.findall(r"`(\w+)`", table))) > 20 and documented <= fields
 
 
 def test_the_terminal_shows_both_tables_and_the_command_last(backends):
