@@ -23,7 +23,8 @@ def _attend(
     **named: Any,
 ) -> Any:
     """The tensors are [variants, heads, tokens, ...], and the result has its tokens before its heads."""
-    if query.shape[2] <= _BLOCK or attention_mask is None:
+    has_more_by_token = any(torch.is_tensor(value) and value.ndim > 2 for value in (*rest, *named.values()))
+    if query.shape[2] <= _BLOCK or attention_mask is None or has_more_by_token:
         return eager(module, query, key, value, attention_mask, *rest, **named)
     blocks = []
     for start in range(0, query.shape[2], _BLOCK):

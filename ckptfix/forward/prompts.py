@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
@@ -24,8 +25,11 @@ _FIXED_DATE = "{% macro strftime_now(format) %}2025-08-05{% endmacro %}"
 MOST_IN_A_PROMPT = 2048
 MOST_TOKENS = 1_000_000
 _LOWEST_ORDINARY_TOKEN = 3
-# Some releases of transformers hold chunk x heads x state floats for each token of a Mamba layer.
-_LONGEST_SCAN = 512
+# transformers may hold chunk x heads x state floats for each token of a Mamba layer, and a sparse attention's indexer
+# scores every pair of tokens for each head at once.
+_COSTLY = re.compile(r"A_log$|\.indexer\.")
+_LONGEST_IF_COSTLY = 512
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _DEPTHS, _KEY = (375, 750, 1500, 3000), 16
 
 _Prompt = tuple[tuple[int, ...], int]
@@ -269,9 +273,9 @@ def _built_in(encoder: Encoder, vocabulary: int) -> Prompts | None:
 def longest_prompt(architecture: Architecture) -> int:
     """Return the most tokens that a model takes, and that transformers runs through it in little memory."""
     config = architecture.blueprint.config if architecture.blueprint else architecture.config
-    longest = whole_number(config.get("max_position_embeddings")) or MOST_TOKENS
-    has_own_scan = not architecture.family.modules and any(name.endswith("A_log") for name in architecture.tensors)
-    return min(longest, _LONGEST_SCAN) if has_own_scan else longest
+    longest = min(whole_number(config.get(key)) or MOST_TOKENS for key in _CONTEXT_KEYS)
+    is_costly = not architecture.family.modules and any(map(_COSTLY.search, architecture.all_slots))
+    return min(longest, _LONGEST_IF_COSTLY) if is_costly else longest
 
 
 def prompts_for(

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from ckptfix.context import Progress, Team
-from ckptfix.findings import Refusal, finding
+from ckptfix.findings import CkptfixError, Refusal, finding
 from ckptfix.forward.arithmetic import EXACT, Variant, input_rounding
 from ckptfix.forward.outcome import Losses
 from ckptfix.forward.prompts import Prompts, long_prompt, longest_prompt
@@ -77,10 +77,23 @@ def compute_expected(
     model: Model, name: str, prompts: Prompts, device: str, team: Team, progress: Progress
 ) -> tuple[Expected, Losses]:
     """Compute what a server of `model`, as stored, should answer, and how well its weights predict the prompts."""
+    if prompts.origin != "file":
+        try:
+            return _expected(model, name, prompts, longest_prompt(model.architecture), device, team, progress)
+        except CkptfixError as error:
+            # transformers may need too much memory for the long prompt, which must not cost the rest of the probe.
+            if error.findings[0].code != "forward-failed":
+                raise
+    return _expected(model, name, prompts, 0, device, team, progress)
+
+
+def _expected(
+    model: Model, name: str, prompts: Prompts, longest: int, device: str, team: Team, progress: Progress
+) -> tuple[Expected, Losses]:
     formats = _input_formats(model)
     variants = _variants(model, formats)
     losses = Losses(prompts)
-    ids, groups = long_prompt(prompts, 0 if prompts.origin == "file" else longest_prompt(model.architecture))
+    ids, groups = long_prompt(prompts, longest)
     lengths = [length for group in groups for length in group]
     with computing(team):
         runner = Runner(model, device, team, list(variants.values()), measures_ranges=True)

@@ -159,7 +159,7 @@ def cut_checkpoint(reading: Reading, layers: int | None, path: Path, context: Co
     compared = frozenset(range(count) if layers else [*range(min(count, _ALWAYS_COMPARED)), *news])
     try:
         cut = _written(reading, count, path, context)
-        is_faithful = _kinds(cut.model) == kinds[:count]
+        is_faithful = not cut.model.architecture.why_no_modules and _kinds(cut.model) == kinds[:count]
     except Refusal:
         is_faithful = False
     if not is_faithful:  # Some configs count their layers in ways of their own. The whole model is then linked.

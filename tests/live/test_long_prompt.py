@@ -8,10 +8,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ckptfix
-from ckptfix.forward import prompts
+from ckptfix.forward import attention, prompts
 from ckptfix.forward.prompts import _DEPTHS as DEFAULT_DEPTHS
 from ckptfix.live.expected import read_expected
+from ckptfix.operations.loading import load
+from ckptfix.storage.locating import locate
 from tests.loopback import replaying
+from tests.models.small import randomized
+from tests.models.survey import small_config
 from tests.support import TRAINED_REFERENCE, codes, editing_json
 
 DEPTHS = (375, 750)
@@ -92,3 +96,22 @@ def test_a_damaged_long_prompt_is_refused(saved, tmp_path):
         document["long_prompt"]["lengths"][0].pop()
     with pytest.raises(ckptfix.CkptfixError, match="is damaged"):
         read_expected(tmp_path / "damaged.json")
+
+
+def test_where_it_takes_too_much_memory_the_rest_of_the_probe_is_kept(monkeypatch, tmp_path):
+    def attend(eager, module, query, *rest, **named):
+        if query.shape[2] > 256:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return eager(module, query, *rest, **named)
+
+    monkeypatch.setattr(attention, "_attend", attend)
+    monkeypatch.setattr(prompts, "_DEPTHS", DEPTHS)
+    assert ckptfix.probe(ckpt=TRAINED_REFERENCE, save=tmp_path / "short.json").ok
+    expected = read_expected(tmp_path / "short.json")
+    assert expected.predictions and expected.long_prompt is None
+
+
+@pytest.mark.parametrize(("model_type", "longest"), [("mpt", 2048), ("deepseek_v32", 512), ("qwen3_next", 512)])
+def test_it_stays_within_what_the_model_takes_and_transformers_can_hold(model_type, longest, tmp_path):
+    randomized(small_config(model_type, ())).save_pretrained(tmp_path)
+    assert prompts.longest_prompt(load(locate(tmp_path)).model.architecture) == longest

@@ -9,6 +9,7 @@ import transformers
 
 import ckptfix
 from ckptfix.forward import weights
+from tests.models import survey
 from tests.models.small import MODELS, SIZES, WINDOWS, randomized
 from tests.support import (
     alarms,
@@ -340,3 +341,10 @@ def test_a_stray_beside_the_layers_is_a_fault_only_within_the_decoder(small, cop
     with editing_tensors(folder := copy(small("llama"))) as tensors:
         tensors |= {"model.norm.bias": torch.ones(64), "value_head.weight": torch.ones(1, 64)}
     assert named(ckptfix.verify(folder, quick=True), "tensor-unexpected") == {"model.norm.bias"}
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "inkling_text"])
+def test_attention_in_blocks_gives_the_same_logits(model_type, tmp_path, monkeypatch):
+    """Inkling's has a bias for each pair of tokens, which a block of queries does not fit."""
+    monkeypatch.setattr("ckptfix.forward.attention._BLOCK", 7)
+    assert survey.outcome(model_type, tmp_path) == "same"

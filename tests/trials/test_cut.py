@@ -9,6 +9,7 @@ from ckptfix.operations.loading import load
 from ckptfix.storage.locating import locate
 from ckptfix.trials.cut import cut_checkpoint
 from tests import layouts
+from tests.models.survey import whole_logits
 from tests.support import (
     EXAMPLE,
     GPTQ,
@@ -80,6 +81,12 @@ def test_the_plugins_list_of_modules_is_cut_too(tmp_path, out):
 def test_transformers_loads_the_cut_of_any_family(model_type, layers, small, out):
     assert cut_of(small(model_type), out).layers == layers
     assert transformers_logits(out, torch.arange(9)[None]).isfinite().all()
+
+
+def test_a_model_whose_tensors_count_its_layers_is_linked_whole(tmp_path, out):
+    assert whole_logits("gemma3n_text", tmp_path / "whole") is not None
+    cut = cut_of(tmp_path / "whole", out, layers=1)
+    assert cut.layers == cut.all_layers and cut.compared == {0} and cut.model.architecture.blueprint
 
 
 def test_a_tower_keeps_all_its_layers(exported, tmp_path, out):
