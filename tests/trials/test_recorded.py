@@ -70,14 +70,15 @@ def test_fp4_and_fp8_activations_and_an_fp8_cache_pass_as_what_they_are(replay):
     assert "fp4" in arithmetic["moe"] and "fp8 cache" in arithmetic["attention"] and arithmetic["head"] == "bf16"
 
 
-def test_a_factor_smaller_than_fp4s_limit_is_found_through_its_noise(replay, engines):
+@pytest.mark.parametrize(("layer", "factor"), [(0, 1.02), (1, 1.05)], ids=["fp8", "fp4"])
+def test_a_factor_smaller_than_a_roundings_limit_is_found_through_its_noise(layer, factor, replay, engines):
     replay("fp4")
     modules = modules_of("fp4")
-    for by_rank in modules["1.mixer"].outputs.values():
-        by_rank[0] = by_rank[0] * 1.05
+    for by_rank in modules[f"{layer}.mixer"].outputs.values():
+        by_rank[0] = by_rank[0].float() * factor
     engines.behaviour = lambda flags, job: modules
     (item,) = ckptfix.trial(NEMOTRON, engine_flags=FP4).findings
-    assert item.where == ("backbone.layers.1.mixer",) and "output is 1.05 times" in item.message
+    assert item.where == (f"backbone.layers.{layer}.mixer",) and f"output is {factor} times" in item.message
 
 
 def test_the_search_finds_the_right_run_and_takes_emulation_last(replay, engines, served, monkeypatch):
