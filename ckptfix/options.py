@@ -81,6 +81,10 @@ def _require_number(option: str, value: object, least: float, most: float, wante
         raise usage_error(option, f"{option} must be {wanted}.")
 
 
+def _require_trial_timeout(seconds: float) -> None:
+    _require_number("--trial-timeout", seconds, 1, LONGEST_WAIT, f"from 1 to {LONGEST_WAIT} seconds")
+
+
 @dataclass(kw_only=True)
 class ReadOptions:
     """What every command that reads a checkpoint takes."""
@@ -319,7 +323,7 @@ class ServeOptions(VerdictOptions, ConversionOptions):
         super().__post_init__()
         _require_number("--wait", self.wait, 0, math.inf, "a number of seconds, 0 or more")
         self.wait = min(self.wait, LONGEST_WAIT)
-        _require_number("--trial-timeout", self.trial_timeout, 1, LONGEST_WAIT, f"from 1 to {LONGEST_WAIT} seconds")
+        _require_trial_timeout(self.trial_timeout)
         if self.probe is False:
             self.refuse(["expected", "ready_file"], "needs the probe, which --no-probe leaves out")
         if self.probe is False and self.forward is False:
@@ -344,7 +348,7 @@ class TrialOptions(DeploymentOptions):
         super().__post_init__()
         if self.layers is not None and (type(self.layers) is not int or self.layers < 1):
             raise usage_error("--layers", "--layers must be a whole number, at least 1.")
-        _require_number("--trial-timeout", self.trial_timeout, 1, LONGEST_WAIT, f"from 1 to {LONGEST_WAIT} seconds")
+        _require_trial_timeout(self.trial_timeout)
         if self.reproducer is not None:
             refuse_url(self.reproducer, "--reproducer")
 

@@ -109,9 +109,8 @@ def _dispatch(arguments: list[str]) -> tuple[int, tuple[Finding, ...]]:
     except _UsageError as error:
         path = getattr(getattr(error, "ctx", None), "command_path", "ckptfix")
         fix = f"Run: {path} --help"
-        if hasattr(error, "possibilities") and path.endswith(
-            ("serve", "convert", "verify", "trial")
-        ):  # An unknown option.
+        is_unknown_option = hasattr(error, "possibilities")
+        if is_unknown_option and path.endswith(("serve", "convert", "verify", "trial")):
             fix = f"If it is one of the engine's flags, put it after --. {fix}"
         return 2, (finding("usage", (), error.format_message(), fix=fix),)  # type: ignore[attr-defined]
     except CkptfixError as error:

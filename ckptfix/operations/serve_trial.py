@@ -175,17 +175,17 @@ def check_kernels(
         trial = TrialReport(ok=False, checkpoint=report.checkpoint or "", deployment=started).extended(unrun)
 
     findings = [_as_not_run(item, bool(options.trial)) for item in trial.findings]
-    if trial.chosen and not trial.chosen.target:
-        started = with_backends(started, trial.chosen)
+    if backend := trial.right_backend:
+        started = with_backends(started, backend)
         faults = " ".join(item.message for item in errors(trial.findings))
-        detail = f"The engine's own choice failed the trial, so it gets {' '.join(trial.chosen.flags)}. {faults}"
-        findings = [finding("backend-changed", trial.chosen.flags[::2], detail, evidence="measured")]
+        detail = f"The engine's own choice failed the trial, so it gets {' '.join(backend.flags)}. {faults}"
+        findings = [finding("backend-changed", backend.flags[::2], detail, evidence="measured")]
     elif not trial.ok:
         findings += choice.disputed
     if trial.ok:
         rules = [item.rule or item.code for item in choice.disputed]
         findings += [finding("rule-overruled", rules, evidence="measured")] if rules else []
-    if trial.ok or (trial.chosen and not trial.chosen.target):
+    if trial.ok or backend:
         report = replace(report, findings=tuple(map(_as_measured, report.findings)))
     not_checked = trial.not_checked if trial.modules or trial.chosen else [_NO_TRIAL]
     report = replace(report, trial=trial).extended(findings, not_checked).ignoring(options.ignore)

@@ -142,8 +142,8 @@ def _try(
         return try_engine(request, context)
 
     report = replace(in_trial_folder(run, context), checkpoint=source.name)
-    if report.chosen and not report.chosen.target:
-        deployment = with_backends(deployment, report.chosen)
+    if backend := report.right_backend:
+        deployment = with_backends(deployment, backend)
     elif not report.ok:
         return report
     command = engine.serve_command(model, deployment, source.place)

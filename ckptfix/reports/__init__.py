@@ -287,6 +287,11 @@ class TrialReport(Report):
     cached: bool = False
     """Whether `serve` kept this result from an earlier start."""
 
+    @property
+    def right_backend(self) -> TrialKernel | None:
+        """What the search chose, if flags alone give it and no other target is needed."""
+        return self.chosen if self.chosen and not self.chosen.target else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServeReport(DeploymentReport):
