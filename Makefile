@@ -73,12 +73,12 @@ $(VENV)/llmcompressor/installed: constraints.txt | $(BIN)/python
 	touch $@
 
 # Apart from the development packages, so that make test shows that ckptfix needs none of these.
-$(VENV)/vllm/installed: pyproject.toml constraints.txt tests/engines/vllm-imports.txt | $(BIN)/python
+$(VENV)/vllm/installed: pyproject.toml constraints.txt tests/engines/imports.txt | $(BIN)/python
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP_INSTALL) --editable '.[dev]' --requirement tests/engines/vllm-imports.txt
+	$(@D)/bin/python $(PIP_INSTALL) --editable '.[dev]' --requirement tests/engines/imports.txt
 	touch $@
 
 .PRECIOUS: $(VENV)/vllm-%/installed
-$(VENV)/vllm-%/installed: tests/engines/install_vllm.py | $(BIN)/python
-	$(BIN)/python $< $* $(@D)
+$(VENV)/vllm-%/installed: tests/engines/install_engine.py | $(BIN)/python
+	$(BIN)/python $< vllm-$* $(@D)
 	touch $@

@@ -15,7 +15,7 @@ from typing import Annotated, Any, NamedTuple
 
 from ckptfix.codes import CODES
 from ckptfix.engines.gpus import CARDS
-from ckptfix.engines.registry import RULES
+from ckptfix.engines.registry import RULES, is_retired
 from ckptfix.findings import usage_error
 from ckptfix.models.model import GATE_UP_ORDERS, GateUp
 from ckptfix.remedies import flag_name
@@ -136,7 +136,7 @@ class DeploymentOptions(ReadOptions):
         super().__post_init__()
         self.ignore = tuple(sorted({name for entry in _as_tuple(self.ignore) for name in entry.split(",")}))
         for name in self.ignore:
-            if name not in CODES and name not in RULES:
+            if name not in CODES and name not in RULES and not is_retired(name):
                 raise usage_error("--ignore", f"{name[:60]!r} is not a finding code or a rule.", "Run: ckptfix explain")
         try:
             words = shlex.split(self.engine_flags) if isinstance(self.engine_flags, str) else self.engine_flags

@@ -214,6 +214,13 @@ def assert_same_model(first, second):
     assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
 
 
+def torch_tensor(array):
+    """One of ckptfix's arrays, with its bytes as they are."""
+    dtypes = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+    tensor = torch.from_numpy(array.read().copy(order="C"))
+    return tensor.view(dtypes.get(array.dtype, tensor.dtype))
+
+
 def codes(report, severity="error"):
     return {item.code for item in report.findings if item.severity == severity}
 

@@ -11,7 +11,7 @@ from ckptfix.cli.options import Json, offering
 from ckptfix.cli.output import SEVERITY_STYLES, Screen, emit
 from ckptfix.codes import CODES, GROUPS, Code, Severity
 from ckptfix.codes.entry import REPAIRS
-from ckptfix.engines.registry import RULES
+from ckptfix.engines.registry import RULES, is_retired
 from ckptfix.engines.rules import RuleDescription
 from ckptfix.findings import usage_error
 from ckptfix.reports import Report
@@ -96,6 +96,10 @@ def command(
         codes = [CODES[RULES[code].code]]
         rules = [RULES[code]]
         show = _show_rule
+    elif is_retired(code) and not get_close_matches(code, RULES, cutoff=0.95):
+        raise usage_error(
+            code, CODES["rule-retired"].summary, "Run ckptfix verify again, and explain the rule that it names."
+        )
     else:
         near = get_close_matches(code, _NAMES, n=1)
         raise usage_error(code, "There is no such finding code.", f"Run: ckptfix explain {' '.join(near)}".strip())

@@ -14,11 +14,10 @@ from ckptfix.reports.behaviour import (
     ranking_row,
 )
 from ckptfix.reports.trial import KERNEL_HEADINGS, MODULE_HEADINGS, kernel_row, module_row
-from ckptfix.reports.words import counted, describe_cut, describe_memory, figure_cells
+from ckptfix.reports.words import counted, describe_cut, describe_launch, describe_memory, figure_cells
 
 _LAYERS_SHOWN = 6
 _MODULES_SHOWN = 5
-_VERDICTS = {True: "serves", False: "FAILS", None: "not judged"}
 _LEAD = "Memory      "
 _NO_TOKENIZER = "It has no tokenizer, so the server starts only once you add {flag}, with the original model, to:"
 
@@ -69,12 +68,14 @@ def show_forward(screen: Screen, forward: ForwardSummary | None) -> None:
 
 def show_memory(screen: Screen, report: DeploymentReport) -> None:
     """Print a line for one GPU, or a verdict for each of several."""
+    if len(report.fleet) == 1 and report.deployment.has_engine:
+        screen.paragraph(describe_launch(report.fleet[0]), "Engine      ")
     if len(report.fleet) == 1 and report.memory:
         screen.paragraph(describe_memory(report.memory), _LEAD)
     if len(report.fleet) > 1:
         screen.line()
         for launch in report.fleet:
-            facts = [_VERDICTS[launch.ok]]
+            facts = [describe_launch(launch)]
             if launch.kernel:
                 facts.append(f"MoE kernel {launch.kernel}")
             if launch.memory:

@@ -118,23 +118,31 @@ ENGINE: tuple[Code, ...] = (
     Code(
         "engine-not-judged",
         "info",
-        "ckptfix does not know how the engine loads this family, and has not judged whether it serves.",
+        "ckptfix has no evidence for this family, layout or flag in the engine, and has not judged whether it serves.",
         "",
         "Run ckptfix trial on the machine that will serve; the checks of the files still hold.",
     ),
     Code(
+        "rule-retired",
+        "info",
+        "ckptfix has no rule of this name. If an older release had one, the table of evidence or the trial has taken "
+        "its place.",
+        "",
+        "Take it out of --ignore. If the fault is still reported, ignore the rule that the finding names.",
+    ),
+    Code(
         "backend-unknown",
         "warning",
-        "ckptfix does not know this MoE backend, so its faults and sizes were not judged.",
+        "ckptfix has no evidence for this MoE backend, so whether it serves is not judged.",
         "",
-        "Check its spelling against the engine's --help, and its kernels with ckptfix trial.",
+        "Check its spelling against the engine's --help, and run ckptfix trial.",
     ),
     Code(
         "gpu-unknown",
         "warning",
-        "ckptfix does not know this GPU, so its kernels were judged approximately, or not at all.",
+        "ckptfix has no evidence for this GPU, so whether it serves is not judged.",
         "",
-        "Give its compute capability, such as --gpu sm90, and check its kernels with ckptfix trial.",
+        "Give its compute capability, such as --gpu sm90, or run ckptfix trial on it.",
     ),
     Code(
         "deployment-differs",
@@ -146,15 +154,15 @@ ENGINE: tuple[Code, ...] = (
     Code(
         "vllm-unknown",
         "warning",
-        "ckptfix does not know this vLLM release and judges it as the nearest one.",
+        "ckptfix has no evidence for this vLLM release, so whether it serves is not judged.",
         "",
-        "Upgrade ckptfix, or check its kernels with ckptfix trial.",
+        "Run ckptfix trial, or upgrade ckptfix.",
     ),
     Code(
         "sglang-unknown",
         "warning",
-        "ckptfix does not know this SGLang release and judges it as the nearest one.",
+        "ckptfix has no evidence for this SGLang release, so whether it serves is not judged.",
         "",
-        "Upgrade ckptfix, or check its kernels with ckptfix trial.",
+        "Run ckptfix trial, or upgrade ckptfix.",
     ),
 )

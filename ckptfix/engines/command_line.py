@@ -1,23 +1,26 @@
-"""An engine's command line: read the user's flags in any spelling that it takes, and say what they ask for."""
+"""An engine's command line: read the user's flags, with its own parser where it is here, and say what they ask for."""
 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ckptfix.engines import flags
+from ckptfix.engines import evidence, flags
 from ckptfix.engines.deployment import Deployment, choosing_backend, setting
 from ckptfix.engines.flags import OFF, ON, EngineFlag, EngineFlags
+from ckptfix.engines.installed import ask_parser
+from ckptfix.engines.spellings import Spellings
 from ckptfix.findings import usage_error
 from ckptfix.secrecy import shown_command, shown_word
+from ckptfix.storage.documents import Document, section
 
 _CONFIG = "--config"
-_FLAG = re.compile(r"--?[A-Za-z]")
-_NUMBER = re.compile(r"\d{1,9}(\.\d{0,30})?|\.\d{1,30}", re.ASCII)
 _COUNT = re.compile(r"(-1|\d{1,15}(?:\.\d+)?)([A-Za-z]*)", re.ASCII)
+_LARGEST = 10**18
 _NO_ARGUMENT = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 _PYTHON = re.compile(r"python[\d.]*")
 _PLAIN_LOAD_FORMATS = (None, "hf", "safetensors", "dummy")
@@ -25,9 +28,17 @@ _PLAIN_LOAD_FORMATS = (None, "hf", "safetensors", "dummy")
 
 def as_count(text: str, multipliers: Mapping[str, int]) -> int | None:
     """Read a whole number that may end in one of these suffixes."""
+    with suppress(ValueError):
+        return count if -1 <= (count := int(text)) < _LARGEST else None
     if not (match := _COUNT.fullmatch(text)) or (match[2] and match[2] not in multipliers):
         return None
     return int(float(match[1]) * multipliers.get(match[2], 1))
+
+
+def _as_number(text: str) -> float | None:
+    with suppress(ValueError):
+        return number if 0 <= (number := float(text)) < _LARGEST else None
+    return None
 
 
 def _as_text(value: Any) -> str:
@@ -50,10 +61,22 @@ def _settings_in_file(path: str) -> dict[Any, str]:
     raise usage_error(path, "The engine's --config does not map flags to their values.", "Correct the file.")
 
 
+def _filed_settings(typed: list[EngineFlag]) -> list[tuple[Any, str]]:
+    """The engines look for this very word, and pass over --config=FILE."""
+    files = [flag.value for flag in typed if flag.words[0] == _CONFIG and flag.value]
+    return [item for file in files for item in _settings_in_file(file).items()]
+
+
+def _flag_in_file(spellings: Spellings, key: Any, text: str) -> tuple[str, str]:
+    spelling = spellings.of(f"--{key}")
+    return spelling.name, {ON: OFF, OFF: ON}.get(text, text) if spelling.is_off else text
+
+
 @dataclass(frozen=True, kw_only=True)
 class CommandLine:
     """The flags of one engine that bear on the verdict. Any other is passed on unread."""
 
+    engine: str
     programs: tuple[tuple[str, ...], ...]
     """The ways in which its command line starts, the usual one first."""
     model_flag: str
@@ -66,13 +89,12 @@ class CommandLine:
     numbers: tuple[str, ...]
     shares: tuple[str, ...]
     """Numbers above 0, and at most 1."""
-    switches: tuple[str, ...]
-    texts: tuple[str, ...]
-    aliases: Mapping[str, str]
     nested: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """The flags that can also be given as a key of another, which takes JSON."""
     misspellings: Mapping[str, str] = field(default_factory=dict)
     """Names that the engine refuses, each with the flag that was meant."""
+    explained: tuple[str, ...] = ()
+    """Where the engine's parser refuses one of these flags, a rule says more than the parser does."""
     kernel_flags: tuple[str, ...]
     """The flags that name other kernels, of which only the known faults are judged."""
     tokenizer_flag: str
@@ -86,31 +108,14 @@ class CommandLine:
     unprobed_flags: tuple[str, ...]
     """With any of these, the server does not answer plain HTTP on its port."""
 
+    def _spellings(self, described: list[Document]) -> Spellings:
+        read = (self.model_flag, *self.setting_flags.values(), *self.not_judged, *self.counts, *self.shares)
+        return Spellings(described, read)
+
     @cached_property
-    def spellings(self) -> dict[str, str]:
-        """Each name and alias, with the name that it stands for."""
-        names = (self.model_flag, _CONFIG, *self.setting_flags.values(), *self.not_judged, *self.counts)
-        names += (*self.numbers, *self.shares, *self.switches, *self.texts)
-        names += tuple(f"--no-{name[2:]}" for name in self.switches)
-        return {name: name for name in names} | dict(self.aliases)
-
-    def long_name(self, spelled: str) -> str:
-        """Underscores stand for hyphens, and a flag may be cut short where no other starts alike."""
-        name = spelled.replace("_", "-")
-        completions = {known for spelling, known in self.spellings.items() if spelling.startswith(name)}
-        is_short_for_one = len(completions) == 1 and name.startswith("--")
-        return self.spellings.get(name) or (completions.pop() if is_short_for_one else name)
-
-    def _flag(self, words: Sequence[str]) -> EngineFlag:
-        spelled, equals, attached = words[0].partition("=")
-        outer, _, key = spelled.partition(".")
-        name = self.long_name(outer)
-        if name.startswith("--no-") and f"--{name[5:]}" in self.switches:
-            return EngineFlag(f"--{name[5:]}", OFF, tuple(words))
-        if name in self.switches:
-            return EngineFlag(name, ON, tuple(words))
-        value = attached if equals else next(iter(words[1:]), None)
-        return EngineFlag(self.nested.get((name, key), name), value, tuple(words))
+    def spellings(self) -> Spellings:
+        """Those of the newest release that the table of evidence has."""
+        return self._spellings(evidence.read(f"{self.engine}-flags"))
 
     def program_in(self, words: Sequence[str]) -> tuple[str, ...]:
         """Return the start of the engine's own command line, if that is how the words start."""
@@ -118,67 +123,104 @@ class CommandLine:
         start = ("python" if _PYTHON.fullmatch(first) else first, *words[1:])
         return next((program for program in self.programs if start[: len(program)] == program), ())
 
-    def _grouped(self, words: Sequence[str]) -> Iterator[Sequence[str]]:
-        """Yield each flag with its values. Of a whole command line, the program is left out."""
-        program = self.program_in(words)
-        words = words[len(program) :]
-        starts = [place for place, word in enumerate(words) if _FLAG.match(word)]
-        leading = words[: starts[0]] if starts else words
-        if extra := leading[1:] if program else leading:
-            detail = f"{shown_word(extra[0])[:60]!r} is one argument too many."
-            fix = "A reference goes after --reference, and the engine's flags after --, as in: -- --port 8000"
-            raise usage_error("ENGINE FLAGS", detail, fix)
-        if leading:
-            yield (self.model_flag, *leading)
-        for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
-            yield words[start:end]
+    def _own_values(self, typed: list[EngineFlag], filed: dict[str, str]) -> dict[str, str | None]:
+        """Of two for one setting the later holds. Dotted keys are gathered, and replace their flag's JSON."""
+        values: dict[str, str | None] = dict(filed)
+        dotted: dict[str, Document] = {}
+        for flag in typed:
+            outer, dot, key = flag.name.partition(".")
+            if dot:
+                dotted.setdefault(outer, {})[key] = flag.value
+            else:
+                values[outer] = flag.value
+        values |= {name: json.dumps(keys) for name, keys in dotted.items()}
+        return {name: self._checked(name, value) for name, value in values.items()}
 
-    def _in_file(self, flag: EngineFlag) -> Iterator[EngineFlag]:
-        if flag.name == _CONFIG and flag.value:
-            for key, text in _settings_in_file(flag.value).items():
-                yield EngineFlag(self.long_name(f"--{key}"), text, ())
-
-    def _in_json(self, flag: EngineFlag) -> Iterator[EngineFlag]:
-        keys = {key: name for (outer, key), name in self.nested.items() if outer == flag.name}
-        if not keys or not (flag.value or "").lstrip().startswith("{"):
-            return
-        try:
-            document = json.loads(flag.value or "")
-        except (ValueError, RecursionError):
-            raise usage_error(flag.name, f"The engine's {flag.name} is not JSON.") from None
-        yield from (EngineFlag(name, str(document[key]), ()) for key, name in keys.items() if key in document)
-
-    def _checked(self, flag: EngineFlag) -> EngineFlag:
-        """Return the flag with a count spelled out in digits."""
-        name = flag.name
-        text = (flag.value or "").strip()
+    def _checked(self, name: str, value: str | None) -> str | None:
+        """Return the value, with a number spelled plainly."""
+        text = (value or "").strip()
         if meant := self.misspellings.get(name):
             raise usage_error(name, f"The engine has no {name}.", f"Write {meant}, or put {name} before --.")
         if _NO_ARGUMENT.search(text):
             raise usage_error(name, f"The engine's {name} holds a character that no command line can.")
-        count = self.read_count(text) if name in self.counts else None
-        is_bad_number = name in (*self.numbers, *self.shares) and not _NUMBER.fullmatch(text)
-        if is_bad_number or (name in self.counts and count is None):
-            raise usage_error(name, f"The engine's {name} is {shown_word(text)[:40]!r}; it must be a number.")
-        if name == "--port" and count not in range(1 << 16):
-            raise usage_error(name, f"The engine's --port is {count}; it must be from 0 to 65535.")
-        if name in self.shares and not 0 < float(text) <= 1:
-            raise usage_error(name, f"The engine's {name} is {text}; it must be a share, such as 0.9.")
-        if flag.value is None and name in (_CONFIG, *self.texts, *self.setting_flags.values()):
+        if name in (*self.counts, *self.numbers, *self.shares):
+            if (number := self.read_count(text) if name in self.counts else _as_number(text)) is None:
+                raise usage_error(name, f"The engine's {name} is {shown_word(text)[:40]!r}; it must be a number.")
+            if name == "--port" and number not in range(1 << 16):
+                raise usage_error(name, f"The engine's --port is {number}; it must be from 0 to 65535.")
+            if name in self.shares and not 0 < number <= 1:
+                raise usage_error(name, f"The engine's {name} is {text}; it must be a share, such as 0.9.")
+            return str(number)
+        spelling = self.spellings.of(name)
+        if value is None and spelling.takes == "one" and name != "--hf-token":
             raise usage_error(name, f"The engine's {name} needs a value.")
-        return flag if count is None else flag._replace(value=str(count))
+        if spelling.choices and value not in spelling.choices and name not in self.explained:
+            detail = f"The engine's {name} is {shown_word(text)[:40]!r}; it must be {', '.join(spelling.choices)}."
+            raise usage_error(name, detail)
+        return value
 
-    def read(self, words: Sequence[str]) -> EngineFlags:
+    def _nested_values(self, values: Mapping[str, str | None]) -> Iterator[tuple[str, str]]:
+        for (outer, key), name in self.nested.items():
+            if (text := values.get(outer)) and values.get(name) in (None, "auto"):
+                try:
+                    document = section(json.loads(text))
+                except (ValueError, RecursionError):
+                    raise usage_error(outer, f"The engine's {outer} is not JSON.") from None
+                if key in document:
+                    yield name, str(document[key])
+
+    def _ask_engine(self, words: Sequence[str], release: str | None) -> Document | None:
+        typed, _ = self.spellings.cut(words)
+        if release is None or not typed:
+            return None
+        answer = ask_parser(
+            self.engine, release, tuple(flags.words_of(typed)), json.dumps(_filed_settings(typed), default=str)
+        )
+        if not (answer and "error" in answer):
+            return answer
+        said = " ".join(map(shown_word, answer["error"].split()))
+        if any(name in said.replace(":", " ").split() for name in self.explained):
+            return None
+        fix = "Correct the flags after --. The engine's --help lists them."
+        raise usage_error("ENGINE FLAGS", f"The engine refuses its flags: {said[:400]}", fix)
+
+    def read(self, words: Sequence[str], release: str | None = None) -> EngineFlags:
         """Read the user's flags, or their whole command line. Raises UsageError.
 
-        Of two for one setting the later holds, so those from a config file come first. The model is kept
-        with no words, as each command that ckptfix makes names its own.
+        If an installed engine's version starts with `release`, its parser reads them. Settings from a config file or
+        from within another flag come first. They have no words, nor has the model: each command names its own.
         """
-        typed = [self._flag(group) for group in self._grouped(words)]
-        typed = [flag._replace(words=()) if flag.name == self.model_flag else flag for flag in typed]
-        filed = [inner for flag in typed for inner in self._in_file(flag)]
-        nested = [inner for flag in (*filed, *typed) for inner in self._in_json(flag)]
-        return tuple(map(self._checked, (*nested, *filed, *typed)))
+        program = self.program_in(words)
+        words = words[len(program) :]
+        answer = self._ask_engine(words, release)
+        spellings = self._spellings(answer["flags"]) if answer else self.spellings
+        typed, loose = spellings.cut(words)
+        if extra := loose[1:] if program else loose:
+            detail = f"{shown_word(extra[0])[:60]!r} is one argument too many."
+            fix = "A reference goes after --reference, and the engine's flags after --, as in: -- --port 8000"
+            raise usage_error("ENGINE FLAGS", detail, fix)
+
+        filed = dict(_flag_in_file(spellings, *item) for item in _filed_settings(typed))
+        if answer:
+            values = {spellings.of(name).name: value for name, value in answer["values"].items()}
+            values |= {name: self._checked(name, values[name]) for name in (*self.shares, "--port") if values.get(name)}
+        else:
+            values = self._own_values(typed, filed)
+        nested = dict(self._nested_values(values))
+        values |= nested
+
+        models = [*loose, *(flag.value for flag in typed if flag.name == self.model_flag), filed.get(self.model_flag)]
+        unspelled = [EngineFlag(self.model_flag, model, ()) for model in models if model]
+        spelled = []
+        for flag in typed:
+            outer, _, key = flag.name.partition(".")
+            name = self.nested.get((outer, key), outer)
+            spelled.append(EngineFlag(name, values.get(name, flag.value), flag.words))
+        named = {flag.name for flag in spelled}
+        unspelled += [
+            EngineFlag(name, value, ()) for name, value in values.items() if name in filed or name not in named
+        ]
+        return (*dict.fromkeys(unspelled), *(flag for flag in spelled if flag.name != self.model_flag))
 
     def settings_in(self, given: EngineFlags) -> dict[str, tuple[str, Any]]:
         """For each of the deployment's settings that the engine has a flag for: its name, and its value or None."""

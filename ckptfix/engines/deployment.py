@@ -9,13 +9,14 @@ from typing import Any
 from packaging.version import VERSION_PATTERN, Version
 
 from ckptfix.engines import flags
+from ckptfix.engines.evidence import VERSIONS
 from ckptfix.engines.flags import EngineFlag
 from ckptfix.engines.gpus import AMD, GIB, MIB, UNKNOWN, Card
 
 ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 """By the setting that holds each one's release. Where several are installed, the first is taken."""
 DEFAULT_ENGINE = next(iter(ENGINE_TITLES))
-NEWEST_VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
+NEWEST_VERSIONS = {name: versions[-1] for name, versions in VERSIONS.items()}
 NIGHTLY = "nightly"
 DETECTABLE = (*ENGINE_TITLES, "gpu")
 ENGINE_SETTINGS = ("tp", "dp", "ep", "moe_backend")
@@ -79,8 +80,7 @@ class Deployment:
     @property
     def release(self) -> int:
         """The version as the rules number it: 0.34 is 34, and 1.0 is 100."""
-        major, minor, _ = self.version
-        return 100 * major + min(minor, 99)
+        return _release(*self.version[:2])
 
     @property
     def exchanges_tokens(self) -> bool:
@@ -202,6 +202,15 @@ def parse_version(text: str) -> Version:
     """Read an engine's version, less what an image's tag adds, as in 0.34.0-cu129. Raises ValueError."""
     start = re.match(VERSION_PATTERN, text, re.VERBOSE | re.ASCII)
     return Version(start[0] if start else text)
+
+
+def _release(major: int, minor: int) -> int:
+    return 100 * major + min(minor, 99)
+
+
+def known_releases(engine: str) -> tuple[int, ...]:
+    """Return the releases that the table of evidence has, the oldest first."""
+    return tuple(_release(*Version(version).release[:2]) for version in VERSIONS[engine])
 
 
 def spell_release(release: int) -> str:

@@ -1,12 +1,13 @@
 """What ckptfix needs to know of a serving engine. Nothing here reads a tensor's values."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ckptfix.engines import flags
 from ckptfix.engines.command_line import CommandLine
-from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.deployment import Deployment, known_releases
+from ckptfix.engines.evidence import ON_ONE_GPU
 from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.memory import Budget, Shortage
 from ckptfix.engines.requirements import Requirements
@@ -30,16 +31,13 @@ class Profile:
     loader: Loader
     reasoning_parser: str
     tool_parser: str
-    loading_rules: tuple[Rule, ...] = ()
-    kernel_rules: tuple[Rule, ...] = ()
+    faults: tuple[Rule, ...]
     targets: tuple[str, ...] | None = None
     """The targets whose outputs the engine serves, where those are few."""
     wrappers: tuple[str, ...] = ()
     """The multimodal classes around this family that the engine has."""
     needs_remote_code: Callable[[Architecture], bool] = lambda architecture: False
     """Whether only the checkpoint's own code can read its config."""
-    default_kernel: Callable[[Case], str | None] = lambda case: None
-    """What the engine makes of `auto` for this family, before the experts' format has its say."""
     harmless_codes: Callable[[Model], Iterable[str]] = lambda model: ()
     """The faults of the files that this family's loader copes with."""
 
@@ -52,11 +50,9 @@ class Engine(ABC):
     command_line: CommandLine
     variables: tuple[str, ...]
     """Those of its environment variables that bear on the verdict."""
-    releases: range
-    """Those that its rules were written for."""
     profiles: Mapping[str, Profile]
-    backends: Container[str]
-    """The MoE backends that its rules know."""
+    backends: tuple[str, ...]
+    """The MoE backends that the table of evidence covers."""
     memory_rules: tuple[Shortage, ...]
     """The one for the weights comes first."""
 
@@ -69,12 +65,8 @@ class Engine(ABC):
         """Return every rule for this family, in the order in which the engine would meet them."""
 
     @abstractmethod
-    def choose_kernel(self, experts: Case, profile: Profile) -> str | None:
-        """Return the experts' kernel, or None where the engine would find none, or not the one asked for."""
-
-    @abstractmethod
-    def reads_input_scales(self, experts: Case) -> bool:
-        """Whether the experts' kernel rounds their inputs."""
+    def unjudged_flags(self, case: Case) -> Iterator[str]:
+        """Name the flags that bring in kernels, or a way of loading, for which there is no evidence."""
 
     @abstractmethod
     def budget(self, settings: EngineSettings, cases: list[Case]) -> Budget:
@@ -91,6 +83,17 @@ class Engine(ABC):
     @abstractmethod
     def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:
         """Return the flags and variables with which the server runs HOLD_MODULE in front of its routes."""
+
+    @property
+    def releases(self) -> tuple[int, ...]:
+        """Those that the table of evidence has."""
+        return known_releases(self.name)
+
+    def parallel_mode(self, deployment: Deployment) -> str:
+        """Name the way in which the model is split, as the table of evidence does."""
+        if deployment.gpus == 1:
+            return ON_ONE_GPU
+        return ("dp" if deployment.dp > 1 else "tp") + ("+ep" if deployment.ep else "")
 
     def expert_ranks(self, deployment: Deployment) -> int:
         """Return how many ranks share each expert's intermediate axis."""
@@ -124,11 +127,11 @@ class Engine(ABC):
         return profile
 
     def nearest_release(self, deployment: Deployment) -> int:
-        """Return the known release that the deployment is judged as."""
-        return min(max(deployment.release, self.releases[0]), self.releases[-1])
+        """Return the known release whose faults the deployment is taken to have."""
+        return max((known for known in self.releases if known <= deployment.release), default=self.releases[0])
 
-    def serve_command(self, model: Model, deployment: Deployment, place: Place) -> list[str]:
-        """Return the command that serves the model: the deployment's flags, and those that the model needs."""
+    def serve_flags(self, model: Model, deployment: Deployment, place: Place) -> EngineFlags:
+        """Return the flags that serve the model: the deployment's, and those that the model needs."""
         command = deployment.engine_flags
         if place.revision is None or flags.value_of(command, "--revision") != place.revision:
             command = tuple(flag for flag in command if flag.name != "--revision")  # That was the source's.
@@ -136,8 +139,11 @@ class Engine(ABC):
             is_left_open = flags.value_of(command, name) in (None, "auto", flags.OFF)
             if value is not None and is_left_open:
                 command = flags.with_value(command, name, value)
-        words = [word for flag in command for word in flag.words]
-        return [*self.command_line.programs[0], as_argument(place.name), *words]
+        return command
+
+    def serve_command(self, place: Place, given: EngineFlags) -> list[str]:
+        """Return the whole command."""
+        return [*self.command_line.programs[0], as_argument(place.name), *flags.words_of(given)]
 
     def suggested_flags(self, model: Model, given: EngineFlags) -> list[str]:
         """Return the flags with which the server would parse the model's reasoning and tool calls."""

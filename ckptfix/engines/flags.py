@@ -1,5 +1,6 @@
 """An engine's command line once it has been read: look a flag up, or change it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -59,3 +60,8 @@ def with_value(flags: EngineFlags, name: str, value: str | None, default: str = 
     typed = [place for place, flag in enumerate(flags) if flag.name == name and flag.words]
     cut = typed[0] if typed else len(flags)
     return (*flags[:cut], *new, *(flag for flag in flags[cut:] if flag.name != name))
+
+
+def words_of(flags: Iterable[EngineFlag]) -> list[str]:
+    """Return the flags as they are typed."""
+    return [word for flag in flags for word in flag.words]

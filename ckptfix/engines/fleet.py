@@ -8,6 +8,7 @@ from functools import cached_property
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.engine import Engine
+from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.memory import Memory
 from ckptfix.engines.prediction import Verdict, judge, on_other_gpus
 from ckptfix.engines.registry import ENGINES, engine_for
@@ -25,7 +26,9 @@ class Launch:
 
     gpu: str
     ok: bool | None
-    """None where no fault was found, but the model or the GPU was not judged."""
+    """None where no fault was found, and no evidence says that it serves."""
+    basis: str | None = None
+    """What `ok` rests on: `trial`, `measured`, `source` or `reported`. None where it is not judged."""
     kernel: str | None
     serve: list[str]
     """With its secrets hidden."""
@@ -33,6 +36,7 @@ class Launch:
     memory: Memory | None
     command: list[str] = field(repr=False, metadata={"json": False})
     """As it is run."""
+    engine_flags: EngineFlags = field(repr=False, metadata={"json": False})
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,7 @@ class Fleet:
             quantizes_expert_inputs=any(verdict.quantizes_expert_inputs for verdict in verdicts),
             quantized_linear_inputs=max((verdict.quantized_linear_inputs for verdict in verdicts), key=len),
             quantizes_kv_cache=any(verdict.quantizes_kv_cache for verdict in verdicts),
+            lacks_layout=any(verdict.lacks_layout for verdict in verdicts),
             unfit_matrices=tuple(name for verdict in verdicts for name in verdict.unfit_matrices),
         )
 
@@ -110,25 +115,27 @@ class Fleet:
         """Return the codes of the files' faults that every GPU's serve command makes harmless."""
         codes = []
         for card in map(self._corrected, self.cards):
-            command = self.engine.serve_command(self.model, card.deployment, Place("."))
-            as_printed = replace(card.deployment, engine_flags=self.engine.command_line.read(command))
+            printed = self.engine.serve_flags(self.model, card.deployment, Place("."))
+            as_printed = replace(card.deployment, engine_flags=printed)
             codes.append(set(judge(self.model, as_printed).overruled_codes))
         return set.intersection(*codes)
 
     def _launch(self, card: GpuVerdict, place: Place) -> Launch:
         corrected = self._corrected(card)
-        command = self.engine.serve_command(self.model, corrected.deployment, place)
-        ok: bool | None = not failures(card.verdict.findings, self.ignored)
-        if ok and not (card.verdict.is_supported and card.deployment.has_engine and card.deployment.has_capability):
-            ok = None
+        engine_flags = self.engine.serve_flags(self.model, corrected.deployment, place)
+        command = self.engine.serve_command(place, engine_flags)
+        faults = failures(card.verdict.findings, self.ignored)
+        basis = faults[0].evidence if faults else card.verdict.basis
         return Launch(
             gpu=card.deployment.card.name,
-            ok=ok,
+            ok=not faults if basis else None,
+            basis=basis,
             kernel=card.verdict.kernel,
             serve=shown_command(command),
             serve_env=dict(corrected.deployment.engine_env),
             memory=corrected.verdict.memory,
             command=command,
+            engine_flags=engine_flags,
         )
 
     def launches(self, place: Place) -> tuple[Launch, ...]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from ckptfix.formats.schemes import Dense, Format, Integer
+from ckptfix.formats.schemes import Dense, Format, Fp8, Integer
 from ckptfix.models.architecture import QKV_ROLES, Architecture, ExpertGroup
 from ckptfix.models.model import Matrix, Model
 from ckptfix.storage.documents import section, whole_number
 
-_KEY_OF_ONE_PROJECTION = re.compile(r"\.experts\.(?:\d+\.down_proj|down_projs\.\d+)\.")
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 class ModuleTraits(NamedTuple):
@@ -34,8 +34,11 @@ class ModuleTraits(NamedTuple):
     """Whether the matrices that an engine fuses into this module have one group size and symmetry."""
     partly_dense: bool
     """Whether some of those matrices are dense and others quantized."""
-    stored_apart: bool
-    """Whether each expert's gate, up and down have keys of their own."""
+    is_sliced: bool
+    expert_keys: str
+    """How the codes of the experts' down projections are named, such as `experts.*.down_proj.weight`."""
+    label: str
+    """The `quant_algo` that a mixture of ModelOpt's gives it, where the format does not tell."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,11 @@ class ModuleClass:
         return list(dict.fromkeys(array.origin for array in arrays if array and array.origin)) or list(self.modules)
 
 
+def key_pattern(name: str) -> str:
+    """Return a tensor's name with `*` for each index."""
+    return _INDEX.sub("*", name)
+
+
 def _declares_channels(model: Model) -> bool:
     """Shapes cannot tell one scale for each row from a group that happens to be as long as the row."""
     config = model.quantization_config
@@ -68,7 +76,7 @@ def _declares_channels(model: Model) -> bool:
     return model.dialect == "modelopt" or "channel" in strategies or whole_number(config.get("group_size")) == -1
 
 
-def _traits(kind: str, role: str, joined: list[Matrix], channels: bool, stored_apart: bool = False) -> ModuleTraits:
+def _traits(kind: str, role: str, joined: list[Matrix], channels: bool) -> ModuleTraits:
     first = joined[0]
     formats = {matrix.stored_format for matrix in joined}
     per_channel = channels and all(isinstance(m.format, Integer) and m.format.group_size >= m.shape[1] for m in joined)
@@ -85,15 +93,17 @@ def _traits(kind: str, role: str, joined: list[Matrix], channels: bool, stored_a
         # Formats of different names are a fault of the files, and reported there.
         uniform=per_channel or first.is_dense or len(formats) == len({scheme.name for scheme in formats}),
         partly_dense=len({matrix.is_dense for matrix in joined}) > 1,
-        stored_apart=stored_apart,
+        is_sliced=bool(first.slices),
+        expert_keys="",
+        label="",
     )
 
 
 def _expert_traits(model: Model, expert_group: ExpertGroup, channels: bool) -> tuple[ModuleTraits, list[Matrix]]:
     joined = [model.matrices[name] for name in expert_group.matrices()]
     first_expert = joined[: len(expert_group.roles)]
-    apart = bool(_KEY_OF_ONE_PROJECTION.search(first_expert[-1].codes.origin))
-    return _traits("experts", "experts", joined, channels, apart), first_expert
+    keys = key_pattern("".join(first_expert[-1].codes.origin.rpartition("experts.")[1:]))[:60]
+    return _traits("experts", "experts", joined, channels)._replace(expert_keys=keys), first_expert
 
 
 def _modules(model: Model) -> Iterator[tuple[str, ModuleTraits, list[Matrix]]]:
@@ -144,7 +154,14 @@ def module_classes(model: Model) -> list[ModuleClass]:
 
 def _module_classes(model: Model) -> list[ModuleClass]:
     grouped: dict[ModuleTraits, dict[str, list[Matrix]]] = {}
+    config = model.quantization_config
+    labels = section(section(config, "quantization") or config, "quantized_layers")
     for name, traits, matrices in _modules(model):
+        # Only weight-only FP8 comes under two labels, which engines treat differently.
+        if labels and traits.format == Fp8() and not (traits.has_input_scale or traits.kind == "experts"):
+            traits = traits._replace(
+                label=str(section(labels, model.architecture.stored_name(name)).get("quant_algo"))[:40]
+            )
         grouped.setdefault(traits, {})[name] = matrices
     algorithm = _algorithm(model, grouped)
     return [ModuleClass(traits, modules, algorithm) for traits, modules in grouped.items()]

@@ -1,4 +1,4 @@
-"""Apply an engine's rules: whether a stored model serves on a deployment, and under which flags it would."""
+"""From the table of evidence and the known faults: whether a stored model serves, and under which flags it would."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from functools import cached_property
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment, Workaround
 from ckptfix.engines.engine import Engine, Profile
+from ckptfix.engines.evidence import AUTO, Cell, Table
 from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.gpus import GENERATIONS, UNKNOWN
+from ckptfix.engines.layouts import layouts_of
 from ckptfix.engines.memory import Budget, Memory
 from ckptfix.engines.modules import module_classes
 from ckptfix.engines.registry import engine_for
 from ckptfix.engines.rules import Case, Rule
 from ckptfix.engines.settings import EngineSettings
-from ckptfix.engines.unknowns import check_unknowns
+from ckptfix.engines.unknowns import check_unknowns, lacks_layout
 from ckptfix.findings import Finding, finding, fold
 from ckptfix.models.architecture import QKV_ROLES
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
@@ -34,6 +36,10 @@ class Verdict:
     not_checked: tuple[str, ...] = ()
     is_supported: bool = True
     """False where the engine has no profile for the family, so that nothing was judged and no command is given."""
+    basis: str | None = None
+    """What says that it serves, where no fault is found: `measured` or `source`. None where nothing does."""
+    lacks_layout: bool = False
+    """Whether some of the model's modules have a layout that the table of evidence lacks."""
     kernel: str | None = None
     """The MoE kernel that the engine would choose, by the name of its backend."""
     quantizes_expert_inputs: bool = False
@@ -78,15 +84,26 @@ class Prediction:
     def settings(self) -> EngineSettings:
         return self.engine.settings(self.model, self.deployment, self.profile)
 
+    def _with_evidence(self, case: Case) -> Case:
+        engine, deployment = self.engine, self.deployment
+        table = Table(engine.name, self.profile.family)
+        cell = Cell(case.release, case.generation, engine.parallel_mode(deployment), AUTO)
+        cells = dict.fromkeys(layouts_of(case), cell)
+        backend = deployment.moe_backend if case.experts else None
+        if backend in engine.backends:  # It bears on the experts' format alone, which comes first.
+            cells[next(iter(cells))] = cell._replace(backend=str(backend))
+        outcomes = {layout: table.outcome(layout, own) for layout, own in cells.items()}
+
+        refused = [layout for layout, outcome in outcomes.items() if outcome and not outcome.loads]
+        was_tried = all(table.was_tried(layout, cells[layout]) for layout in refused[:1] or cells)
+        loads_from = table.next_to_load(refused[0], cells[refused[0]], engine.releases) if refused else None
+        case = replace(case, outcomes=outcomes, was_tried=was_tried and deployment.release == case.release)
+        kernel = backend if backend and backend not in engine.backends else case.outcome.kernel
+        return replace(case, loads_from=loads_from, kernel=kernel if case.experts else None)
+
     @cached_property
     def cases(self) -> list[Case]:
-        cases = []
-        for modules in module_classes(self.model):
-            case = Case(self.settings, modules)
-            if case.experts:
-                case = replace(case, kernel=self.engine.choose_kernel(case, self.profile))
-            cases.append(case)
-        return cases
+        return [self._with_evidence(Case(self.settings, modules)) for modules in module_classes(self.model)]
 
     @cached_property
     def budget(self) -> Budget:
@@ -99,7 +116,7 @@ class Prediction:
     @cached_property
     def met(self) -> list[tuple[Rule, Case]]:
         """On a GPU that ckptfix does not know, only the rules that hold on every other."""
-        rules = [rule for rule in self.engine.rules(self.profile) if self.settings.release in rule.releases]
+        rules = [rule for rule in self.engine.rules(self.profile) if self.deployment.release in rule.releases]
         met = [(rule, case) for rule in rules for case in self.cases if rule.when(case)]
         if self.deployment.has_capability:
             return met
@@ -196,14 +213,20 @@ def _by_rules(prediction: Prediction, ignored: Container[str]) -> Verdict:
     corrected, corrections = _worked_around(prediction, ignored)
     corrected, unfit, fitted = _fitted(corrected, ignored)
     experts = sorted((case for case in prediction.cases if case.experts), key=lambda case: not case.quantized)
+    unknowns = list(check_unknowns(prediction.engine, prediction.cases))
+    basis = "measured" if all(case.was_tried for case in prediction.cases) else "source"
     return Verdict(
-        findings=fold([*findings, *unfit]),
+        findings=fold([*findings, *unfit, *unknowns]),
+        basis=None if unknowns else basis,
+        lacks_layout=lacks_layout(prediction.cases),
         kernel=experts[0].kernel if experts and deployment.has_capability else None,
-        quantizes_expert_inputs=any(map(prediction.engine.reads_input_scales, experts)),
+        quantizes_expert_inputs=any(case.rounds_inputs for case in experts),
         quantized_linear_inputs=() if model.dialect in PLUGIN_DIALECTS else deployment.input_formats,
         quantizes_kv_cache=prediction.settings.has_fp8_cache,
         overruled_codes=tuple(prediction.engine.harmless_codes(prediction.settings, prediction.profile)),
-        unfit_matrices=tuple(name for rule, case in prediction.met if rule.avoided_in_bf16 for name in _linears(case)),
+        unfit_matrices=tuple(
+            name for rule, case in prediction.met if rule.dequantizes(case) for name in _linears(case)
+        ),
         config_repairs={key: value for rule, case in prediction.met for key, value in rule.config_repair(case).items()},
         memory=prediction.memory,
         workaround=corrected.deployment if corrections or fitted else None,
@@ -258,13 +281,11 @@ def judge(model: Model, deployment: Deployment, ignored: Container[str] = ()) ->
         return Verdict(is_supported=engine.supports(model.architecture.family))
     if profile := engine.profile_of(model):
         verdict = _by_rules(Prediction(engine, profile, model, deployment), ignored)
-        unknowns = list(check_unknowns(engine, deployment))
     else:
         verdict = _without_profile(engine, model, deployment)
-        unknowns = []
     return replace(
         verdict,
-        findings=fold([*verdict.findings, *_flags_that_never_serve(model, deployment.engine_flags), *unknowns]),
+        findings=fold([*verdict.findings, *_flags_that_never_serve(model, deployment.engine_flags)]),
         not_checked=(*verdict.not_checked, *engine.command_line.describe_unjudged(deployment.engine_flags)),
     )
 

@@ -1,5 +1,6 @@
 """The engines that ckptfix knows, and which of them a deployment runs."""
 
+from ckptfix.codes import CODES
 from ckptfix.engines.deployment import DEFAULT_ENGINE, ENGINE_TITLES, Deployment
 from ckptfix.engines.engine import Engine
 from ckptfix.engines.rules import RuleDescription, describe_releases
@@ -21,6 +22,11 @@ def describe_rules(engine: Engine) -> list[RuleDescription]:
 
 
 RULES = {rule.name: rule for engine in ENGINES.values() for rule in describe_rules(engine)}
+
+
+def is_retired(name: str) -> bool:
+    """Whether this is no code or rule, though it is named as a rule is. Rules go when the engine can be asked."""
+    return name.partition("-")[0] in ENGINES and name not in RULES and name not in CODES
 
 
 def engine_for(deployment: Deployment) -> Engine:

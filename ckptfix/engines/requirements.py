@@ -28,6 +28,8 @@ class KernelSizes:
 MARLIN = KernelSizes(groups=(128, 64, 32), tile=64, wide_tile=128)
 # Humming unpacks a row 32 codes at a time, and asserts on any other length.
 HUMMING = KernelSizes(groups=(128, 64, 32, 16), tile=32, wide_tile=32)
+TRTLLM_WIDTH = 256
+"""FlashInfer TRTLLM pads the experts' width to a multiple of this at run time."""
 NVFP4_GROUP = 16
 """The only group size that any NVFP4 kernel takes."""
 

@@ -20,6 +20,7 @@ from ckptfix.engines.deployment import (
     Deployment,
     engine_named_in,
     parse_version,
+    spell_release,
 )
 from ckptfix.engines.gpus import GIB, Card, card_named, present_cards
 from ckptfix.engines.registry import ENGINES, engine_for
@@ -205,7 +206,10 @@ def resolve_engine(
         detail = f"The engine is {ENGINE_TITLES[name]}, and the command after -- starts {ENGINE_TITLES[started[0]]}."
         raise usage_error(f"--{name}", detail, f"Give --{started[0]} in its place.")
     deployment = Deployment(origins={name: origin}).on_engine(name if version else None, version)
-    return replace(deployment, engine_flags=ENGINES[started[0] if started else name].command_line.read(words))
+    # The installed engine's parser has no say in a verdict for another release.
+    release = "" if origin == "assumed" or deployment.is_unnumbered_build else f"{spell_release(deployment.release)}."
+    command_line = ENGINES[started[0] if started else name].command_line
+    return replace(deployment, engine_flags=command_line.read(words, release if version else None))
 
 
 def resolve_deployment(

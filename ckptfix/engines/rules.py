@@ -1,15 +1,18 @@
 """The shape of one piece of knowledge about an engine, and of the case that it is asked about."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from itertools import groupby
+from typing import ClassVar
 
 from ckptfix.codes import CODES
 from ckptfix.codes.entry import Severity
 from ckptfix.engines.deployment import Deployment, Workaround, spell_release
+from ckptfix.engines.evidence import Outcome
 from ckptfix.engines.gpus import generation_of
 from ckptfix.engines.modules import ModuleClass, ModuleTraits
+from ckptfix.engines.requirements import TRTLLM_WIDTH
 from ckptfix.engines.settings import EngineSettings, Loader
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.schemes import Dense, Fp8, Integer
@@ -20,7 +23,17 @@ from ckptfix.storage.documents import Document
 
 PADDABLE = {"experts": "intermediate", "shared experts": "shared", "mlp": "mlp"}
 """The kinds of module that have an intermediate size, and its axis."""
-_EVERY_RELEASE = range(100_000)
+EVERY_RELEASE = range(100_000)
+
+
+def since(release: int) -> range:
+    """Return this release and all later ones."""
+    return EVERY_RELEASE[release:]
+
+
+def before(release: int) -> range:
+    """Return all the releases before this one."""
+    return EVERY_RELEASE[:release]
 
 
 @dataclass(frozen=True)
@@ -29,8 +42,24 @@ class Case:
 
     settings: EngineSettings
     module_class: ModuleClass
+    outcomes: Mapping[str, Outcome | None] = field(default_factory=dict)
+    """For each of the modules' layouts, their own first: what the engine did with it, if it was ever asked."""
     kernel: str | None = None
     """The MoE kernel, for routed experts that have one."""
+    was_tried: bool = False
+    """Whether a GPU has borne those outcomes out."""
+    loads_from: int | None = None
+    """Where this release does not load the modules: the first later one that does."""
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        """That of the first layout that the engine does not load, or else that of the first."""
+        known = [outcome for outcome in self.outcomes.values() if outcome]
+        return next((outcome for outcome in known if not outcome.loads), known[0] if known else Outcome())
+
+    @property
+    def refused_layout(self) -> str:
+        return next((layout for layout, outcome in self.outcomes.items() if outcome is self.outcome), "")
 
     @property
     def release(self) -> int:
@@ -48,6 +77,13 @@ class Case:
     @cached_property
     def by_plugin(self) -> bool:
         return self.quantized and self.dialect in PLUGIN_DIALECTS
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether the experts' kernel reads their input scales."""
+        is_scaled = self.traits.has_input_scale and self.traits.activations in self.deployment.input_formats
+        is_weight_only = self.kernel in ("marlin", "humming") or self.outcome.lacks_backend
+        return (is_scaled or (self.kernel == "emulation" and self.traits.has_input_scale)) and not is_weight_only
 
     @property
     def generation(self) -> int:
@@ -162,6 +198,10 @@ class Case:
             return sum(self.local_outputs), columns
         return (rows, columns // self.ranks) if self.splits_inputs else (rows // self.ranks, columns)
 
+    @property
+    def is_padded_by_trtllm(self) -> bool:
+        return self.kernel == "flashinfer_trtllm" and self.traits.columns % TRTLLM_WIDTH != 0
+
     def share_is_multiple_of(self, multiple: int) -> bool:
         """Whether each rank's part of the split axis is a whole multiple of this."""
         return self.split_size % (self.ranks * multiple) == 0
@@ -195,25 +235,25 @@ class Rule:
     code: str
     when: Callable[[Case], bool]
     says: str
-    """Formatted with `c`, the case, and with `engine`, its name and release."""
-    releases: Container[int] = _EVERY_RELEASE
+    """What holds for any checkpoint. `{engine}` stands for the engine."""
+    releases: Container[int] = EVERY_RELEASE
     _: KW_ONLY
+    here: str = ""
+    """What a finding adds about the case, which is `{c}`."""
     measured: Container[int] = ()
     """The releases on which this was seen on a GPU."""
     reported: Container[int] = ()
     """The releases for which a report in the engine's tracker is the evidence. For the rest it is their source."""
-    run_on_cpu: bool = False
-    """Whether the engine's own loader has shown it on a CPU."""
-    summary: str | None = None
-    """The rule in general, where `says` speaks of the case."""
     where: Callable[[Case], Sequence[str]] = lambda case: case.module_class.keys("codes")
     severity: Severity | None = None
     fix: Remedy | str | None = None
     workaround: Workaround | Callable[[Case], Workaround | None] | None = None
     config_repair: Callable[[Case], Document] = lambda case: {}
     """The settings that `convert` should write in the config, which mean the same and avoid it."""
-    avoided_in_bf16: bool = False
+    avoided_in_bf16: bool | Callable[[Case], bool] = False
     """Whether `convert` should dequantize the linear layers that meet it."""
+
+    found_by: ClassVar[str] = "read in the source"
 
     @property
     def is_error(self) -> bool:
@@ -223,13 +263,17 @@ class Rule:
         """Return the change to the command that should avoid it."""
         return self.workaround(case) if callable(self.workaround) else self.workaround
 
-    def _remedy(self, workaround: Workaround | None) -> Remedy:
+    def dequantizes(self, case: Case) -> bool:
+        """Whether `convert` should write these modules as bf16."""
+        return self.avoided_in_bf16(case) if callable(self.avoided_in_bf16) else self.avoided_in_bf16
+
+    def _remedy(self, workaround: Workaround | None, case: Case | None = None) -> Remedy:
         if workaround is None:
             return as_remedy(self.fix or CODES[self.code].remedy)
         return as_remedy(self.fix or "").after(f"Serve {workaround.describe()}.")
 
     def _evidence(self, case: Case) -> str:
-        if case.release in self.measured and case.deployment.release >= case.release:
+        if case.deployment.release in self.measured:
             return "measured"
         return "reported" if case.release in self.reported else "source"
 
@@ -239,29 +283,27 @@ class Rule:
         return finding(
             self.code,
             self.where(case),
-            self.says.format(c=case, engine=engine),
+            f"{self.says} {self.here}".format(c=case, engine=engine).strip(),
             severity=self.severity,
-            fix=self._remedy(workaround),
+            fix=self._remedy(workaround, case),
             evidence=self._evidence(case),
             rule=self.name,
         )
 
-    def describe(self, engine: str, known: range) -> RuleDescription:
+    def describe(self, engine: str, known: Sequence[int]) -> RuleDescription:
         """Put the rule in words that hold for any checkpoint."""
-        releases = describe_releases(self.releases, known)
+        releases = describe_releases(self.releases, known) or f"before {spell_release(known[0])}"
         reported = describe_releases(self.reported, known)
-        evidence = "reported by others" if reported == releases else "read in the source"
+        evidence = "reported by others" if reported == releases else self.found_by
         if measured := describe_releases(self.measured, known):
             evidence += f"; measured on {measured}"
         elif reported not in ("", releases):
             evidence += f"; reported for {reported}"
-        elif self.run_on_cpu:
-            evidence += "; its loader was run on a CPU"
         return RuleDescription(
             name=self.name,
             code=self.code,
             severity=self.severity or CODES[self.code].severity,
-            summary=self.summary or self.says.format(engine=engine),
+            summary=self.says.format(engine=engine),
             fix=self._remedy(None if callable(self.workaround) else self.workaround).text(),
             releases=f"{engine} {releases}",
             evidence=evidence,

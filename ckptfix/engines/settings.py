@@ -21,11 +21,8 @@ class Loader:
     """How an engine's model class for one family takes its weights."""
 
     takes_quantized_lm_head: bool = False
-    takes_quantized_embedding: bool = False
     takes_modelopt_experts: bool = False
     splits_zero_points: bool = False
-    skips_unknown_kv_scales: bool = False
-    """Whether older releases pass over KV scales that have no parameter, where the newer ones stop."""
     repeats_kv_heads: bool = False
     """Whether ranks can share a key and value head, where there are fewer heads than ranks."""
     divides_intermediate_under_ep: bool = False
@@ -110,6 +107,10 @@ class EngineSettings:
         return self.kv_cache_dtype in (None, "bf16", "bfloat16", "float16")
 
     @property
+    def has_quantized_state(self) -> bool:
+        return self.mamba_state_dtype in ("int8", "fp8")
+
+    @property
     def stages(self) -> int:
         return max(1, self.count("--pipeline-parallel-size") or 1)
 
@@ -142,5 +143,7 @@ class EngineSettings:
         architecture = self._view(mixer)
         convolved, _, taps = architecture.tensors[f"{mixer}.conv1d.weight"].shape
         states = architecture.matrices[f"{mixer}.out_proj"].shape[1] * architecture.number("ssm_state_size", 128)
-        state_size = 4 if self.mamba_state_dtype == "float32" else 2
-        return ceil_div(convolved * (taps - 1) * self.value_bytes + states * state_size, self.attention_ranks)
+        state_size: float = 4 if self.mamba_state_dtype == "float32" else 2
+        if self.has_quantized_state:  # A byte for each value, and a float32 scale for each row.
+            state_size = 1 + 4 / architecture.number("ssm_state_size", 128)
+        return ceil_div(convolved * (taps - 1) * self.value_bytes + round(states * state_size), self.attention_ranks)

@@ -16,6 +16,8 @@ from ckptfix.storage.documents import whole_number
 LEAST_TIMEOUT = 5.0
 # What vLLM writes in place of minus infinity.
 _MINUS_INFINITY = -9999.0
+# No log-probability is above zero, but for rounding.
+_LEAST_LOGIT = 0.01
 _COMPLETIONS = "/v1/completions"
 _TOKEN_ID = "token_id:"
 _GENERATE = "/generate"
@@ -30,8 +32,10 @@ def _top_of(entries: dict[int, Any]) -> Top:
     has_nan = any(value is None or math.isnan(value) or value == math.inf for value in entries.values())
     if has_nan or max(entries.values()) <= _MINUS_INFINITY:
         raise ReplyNotFinite
+    if max(entries.values()) > _LEAST_LOGIT:
+        raise ValueError("these are logits; start the server without --logprobs-mode")
     ranked = sorted(entries, key=entries.__getitem__, reverse=True)[:TOP]
-    return {token: min(max(float(entries[token]), _MINUS_INFINITY), -_MINUS_INFINITY) for token in ranked}
+    return {token: max(float(entries[token]), _MINUS_INFINITY) for token in ranked}
 
 
 def _require_full(tops: list[Top]) -> None:

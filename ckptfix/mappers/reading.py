@@ -16,6 +16,7 @@ from ckptfix.mappers.names import Contents, contents_of
 from ckptfix.mappers.outlining import outline_of, stored_codes
 from ckptfix.mappers.reader import Dialect, Reader
 from ckptfix.mappers.side_scales import declared_kv_cache, read_kv_scales, with_declared_activations
+from ckptfix.mappers.stacks import unstack_linears
 from ckptfix.mappers.walk import Walk
 from ckptfix.models.architecture import TIED, Architecture, Family, MtpLayout, Slot
 from ckptfix.models.inferred import Inference, add_towers
@@ -141,7 +142,9 @@ def _walk(contents: Contents, dialect: Dialect, gate_up: GateUp | None, renamed:
     """Read all that can be read, with these tensors under other names."""
     checkpoint = contents.checkpoint
     engine_names = not contents.family or dialect.name in (*PLUGIN_DIALECTS, "compressed-tensors", "humming")
-    tensors, misnamed = names.tidy_names(contents.tensors, contents.family, engine_names)
+    has_stacked_linears = contents.family and dialect.name == "compressed-tensors"
+    tensors = unstack_linears(contents.tensors) if has_stacked_linears else contents.tensors
+    tensors, misnamed = names.tidy_names(tensors, contents.family, engine_names)
     for old, new in renamed.items():
         misnamed.append(finding("tensor-misnamed", (tensors[old].origin, new)))
         tensors[new] = tensors.pop(old)

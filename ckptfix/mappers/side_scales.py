@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptfix.findings import finding
-from ckptfix.formats.schemes import Format
+from ckptfix.formats.schemes import Format, Fp8, Nvfp4
 from ckptfix.mappers.labels import Declaration, Label
 from ckptfix.mappers.reader import Reader, unsupported
 from ckptfix.models.architecture import Slot
@@ -25,7 +25,7 @@ def _labels(reader: Reader, matrices: dict[str, Matrix]) -> Iterator[tuple[str, 
     labels: dict[tuple[str, str, Format], Label | None] = {}
     unlabelled = []
     for name, matrix in matrices.items():
-        if matrix.is_dense and not matrix.decoded_from:
+        if matrix.slices or (matrix.is_dense and not matrix.decoded_from):
             continue
         slot = reader.architecture.matrices[name]
         key = (slot.module, slot.role, matrix.stored_format)
@@ -54,7 +54,8 @@ def with_declared_activations(reader: Reader, matrices: dict[str, Matrix], diale
         if matrix.input_scale and label.input_scale is False:
             origin = matrix.input_scale.origin
             dropped.add(origin)
-            if dialect == "modelopt" and matrix.format.name == "nvfp4":  # Engines make room for these and discard them.
+            # Engines make room for these and discard them.
+            if dialect == "modelopt" and matrix.format in (Nvfp4(), Nvfp4(32), Fp8()):
                 unused.append(origin)
             else:
                 detail = "There are input scales, and the config says that the inputs have none."

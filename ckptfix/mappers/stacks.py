@@ -26,7 +26,7 @@ _PARTS: dict[str | None, str] = {
     None: "weight",
     **{part.removeprefix("weight_"): part for part in (*_CODES, *SIDE_PARTS)},
 }
-_PARTS |= {part: part for part in _PARTS.values()}
+_PARTS |= {part: part for part in (*_PARTS.values(), "bias")}
 
 
 class CannotRewrite(Exception):
@@ -113,6 +113,15 @@ def unstack(tensors: Mapping[str, Array], blueprint: Blueprint | None) -> Unstac
     return result
 
 
+def unstack_linears(tensors: dict[str, Array]) -> dict[str, Array]:
+    """Cut up the stacks of whole linear layers that compressed-tensors packs, such as `experts.up_proj.weight`."""
+    packed = {name: array for name, array in tensors.items() if "_proj." in name and _STACKED.fullmatch(name)}
+    unstacked = unstack(packed, None)
+    if not (packed and all(stack.by_rows for stack in unstacked.stacks)):  # Those are a family's own, misnamed.
+        return tensors
+    return {name: array for name, array in tensors.items() if name not in packed} | unstacked.tensors
+
+
 def _are_alike(scalars: list[Array], has_data: bool) -> bool:
     first = scalars[0]
     return all(other is first or (has_data and np.array_equal(other.read(), first.read())) for other in scalars)
@@ -146,7 +155,9 @@ def restack(tensors: Mapping[str, Array], stacks: Iterable[Stack], has_data: boo
     """Put the experts back in their stacks. One that is as it was read is the stored tensor again."""
     result = dict(tensors)
     for stack in stacks:
-        for part in (*_CODES, *SIDE_PARTS):
+        for part in (*_CODES, *SIDE_PARTS, "bias"):
+            if part == "bias" and part not in stack.tensors:
+                continue
             names = stack.piece_names(part)
             pieces = {name: result.pop(name) for own in names for name in own if name in result}
             if not pieces:

@@ -55,6 +55,8 @@ class Matrix:
     """The formats that these values went through before this one, each of which added its noise."""
     decoded_from: Format | None = None
     """The format on disk, where it is one that can only be decoded on reading."""
+    slices: Mapping[str, Matrix] | None = None
+    """The linear layers on disk, by their names, where these are their decoded rows one after another."""
 
     @classmethod
     def dense(cls, values: Array, bias: Array | None = None) -> Matrix:

@@ -145,7 +145,9 @@ def _by_flags(report: VerifyReport, fleet: Fleet, place: Place, strict: bool) ->
     if not deployment.has_engine or not changed.verdict.is_supported or _left_by_flags(report, changed, strict):
         return None
     served = with_launches(report, changed, place)
-    launches = tuple(replace(new, ok=old.ok) for old, new in zip(report.fleet, served.fleet, strict=True))
+    launches = tuple(
+        replace(new, ok=old.ok, basis=old.basis) for old, new in zip(report.fleet, served.fleet, strict=True)
+    )
     first = next((launch for launch in launches if launch.ok is False), launches[0])
     remedy = SuggestedFix(command=first.serve, env=first.serve_env)
     return replace(report, serve=served.serve, serve_env=served.serve_env, fleet=launches, remedy=remedy)

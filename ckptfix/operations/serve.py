@@ -12,6 +12,7 @@ from threading import Event
 from ckptfix.context import Context, working
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.fleet import Launch
 from ckptfix.engines.gpus import card_named
 from ckptfix.engines.registry import engine_for
@@ -23,7 +24,7 @@ from ckptfix.operations.cache import Cache, by_content
 from ckptfix.operations.loading import check_report_path, invocation_of, locate_inputs, other_models
 from ckptfix.operations.serve_source import ServeRequest
 from ckptfix.operations.serve_tokens import check_tokens, without_probe
-from ckptfix.operations.serve_trial import check_kernels, choose_for_trial
+from ckptfix.operations.serve_trial import as_tried, check_kernels, choose_for_trial
 from ckptfix.operations.startup_probe import StartupProbe, wait_until_listening
 from ckptfix.options import ServeOptions
 from ckptfix.remedies import as_argument
@@ -86,12 +87,13 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
                 context.progress.note(f"Dropped {name} from the cache, which was over --cache-size.")
 
             launch = _launch_here(report)
-            command = _named_as_source(launch.command, request)
-            report, started = check_kernels(choice, request, _as_started(report.deployment, launch, command), context)
+            started = _as_started(report.deployment, launch, _named_as_source(launch, request))
+            report, started = check_kernels(choice, request, started, context)
+            launch = as_tried(launch, report.trial)
+            command = [*launch.command[:3], *flags.words_of(started.engine_flags)]
+            report = _with_command(report, launch, command)
             if not report.ok:
                 return publish(report.for_invocation(invocation))
-            command = [*command[:3], *(word for flag in started.engine_flags for word in flag.words)]
-            report = _with_command(report, launch, command)
             report, probe = check_tokens(report, request, started, context)
             report = _judged(replace(report, awaits_probe=probe is not None), options.strict).for_invocation(invocation)
             if not report.ok or options.dry_run:
@@ -152,21 +154,19 @@ def _launch_here(report: DeploymentReport) -> Launch:
     return (named or alike)[0]
 
 
-def _named_as_source(command: list[str], request: ServeRequest) -> list[str]:
+def _named_as_source(launch: Launch, request: ServeRequest) -> EngineFlags:
     """Clients ask for the model by SRC's name, unless the user has given it another."""
     place = request.source.place
     name = place.name if place.revision else os.fspath(request.options.src)
-    if name in command[:3] or flags.has(request.deployment.engine_flags, "--served-model-name"):
-        return command
-    return [*command, "--served-model-name", as_argument(name)]
+    if name in launch.command[:3] or flags.has(launch.engine_flags, "--served-model-name"):
+        return launch.engine_flags
+    return flags.with_value(launch.engine_flags, "--served-model-name", as_argument(name))
 
 
-def _as_started(deployment: Deployment, launch: Launch, command: list[str]) -> Deployment:
-    """Return the deployment on this machine's GPU, under the command that will run."""
+def _as_started(deployment: Deployment, launch: Launch, given: EngineFlags) -> Deployment:
+    """Return the deployment on this machine's GPU, under the flags that it will run with."""
     here = next((card for card in deployment.on_each_gpu() if card.card.name == launch.gpu), deployment)
-    command_line = engine_for(deployment).command_line
-    given = command_line.read(command)
-    backend = command_line.settings_in(given)["moe_backend"][1]
+    backend = engine_for(deployment).command_line.settings_in(given)["moe_backend"][1]
     return replace(
         here, engine_flags=given, engine_env=launch.serve_env, moe_backend=None if backend == "auto" else backend
     )

@@ -9,6 +9,7 @@ from ckptfix import __version__
 from ckptfix.context import Context
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.fleet import Launch
 from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.findings import EnvironmentFailure, Finding, Refusal, errors, finding
 from ckptfix.forward import choose_device
@@ -190,3 +191,10 @@ def check_kernels(
     not_checked = trial.not_checked if trial.modules or trial.chosen else [_NO_TRIAL]
     report = replace(report, trial=trial).extended(findings, not_checked).ignoring(options.ignore)
     return replace(report, ok=not errors(report.findings)), started
+
+
+def as_tried(launch: Launch, trial: TrialReport | None) -> Launch:
+    """Return this GPU's verdict as the trial gives it, unless that could not tell."""
+    if trial is None or any(item.code in _NOT_RUN for item in trial.findings):
+        return launch
+    return replace(launch, ok=bool(trial.ok or trial.right_backend), basis="trial")

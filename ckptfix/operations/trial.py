@@ -122,7 +122,7 @@ def _try(
 
     engine = engine_for(deployment)
     model = load(source, options.source_gate_up, headers_only=True).model
-    started = engine.command_line.read(engine.serve_command(model, deployment, source.place))
+    started = engine.serve_flags(model, deployment, source.place)
     if flags.has(started, "--trust-remote-code") and not flags.has(deployment.engine_flags, "--trust-remote-code"):
         raise Refusal(finding("remote-code-needed", "auto_map"))
     require_no_obstacle(model, deployment)
@@ -146,5 +146,5 @@ def _try(
         deployment = with_backends(deployment, backend)
     elif not report.ok:
         return report
-    command = engine.serve_command(model, deployment, source.place)
+    command = engine.serve_command(source.place, engine.serve_flags(model, deployment, source.place))
     return replace(report, serve=shown_command(command), serve_env=dict(deployment.engine_env))

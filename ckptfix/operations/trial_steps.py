@@ -49,7 +49,7 @@ def _as_targets(trial: Trial, first: Attempt) -> Iterator[TrialKernel]:
             continue
         output, launch = Folder(request.destination), converted.fleet[0]
         cut = replace(trial.cut, folder=output, reading=load(output))
-        served = replace(deployment, engine_flags=command_line.read(launch.command), engine_env=launch.serve_env)
+        served = replace(deployment, engine_flags=launch.engine_flags, engine_env=launch.serve_env)
         (attempt,) = replace(trial, cut=cut, deployment=served, folder=folder).attempts([{}])
         shutil.rmtree(output.root)
         kernel = replace(summary_of(attempt, first, target), env=launch.serve_env)

@@ -1,6 +1,6 @@
 """`ckptfix verify`: check the files, the engine, the reference and the tokens, and suggest one fix."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -231,11 +231,13 @@ def _run_tokens(
     return result.added_to(report)
 
 
-def concluded(report: VerifyReport, ignored: Container[str], strict: bool = False) -> VerifyReport:
+def concluded(report: VerifyReport, ignored: Collection[str], strict: bool = False) -> VerifyReport:
     """Return the report with its verdict, as a whole and for each GPU."""
     report = report.ignoring(ignored)
     has_sound_files = all(item.rule for item in errors(report.findings))
-    fleet = tuple(replace(launch, ok=has_sound_files and launch.ok) for launch in report.fleet)
+    fleet = report.fleet
+    if not has_sound_files:  # No evidence about the engine says so, unless that finds a fault too.
+        fleet = tuple(launch if launch.ok is False else replace(launch, ok=False, basis=None) for launch in fleet)
     return replace(report, ok=not failures(report.findings, strict=strict), fleet=fleet)
 
 

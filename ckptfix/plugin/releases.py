@@ -7,10 +7,14 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
+from packaging.version import Version
+
+from ckptfix.engines.evidence import VERSIONS
+
 from .refusal import CannotServe
 
 OLDEST = (0, 25)
-NEWEST = (0, 35)
+NEWEST = Version(VERSIONS["vllm"][-1]).release[:2]
 KNOWN = f"vLLM {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}"
 WORKAROUND = "Upgrade ckptfix, use one of those releases, or convert again with `ckptfix convert --no-plugin`."
 

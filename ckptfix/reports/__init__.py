@@ -1,14 +1,15 @@
 """The typed reports that the Python functions return and the command line prints."""
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.fleet import Launch
 from ckptfix.engines.memory import Memory
-from ckptfix.findings import Finding, fold
+from ckptfix.engines.registry import is_retired
+from ckptfix.findings import Finding, finding, fold
 from ckptfix.remedies import Invocation
 from ckptfix.reports.behaviour import ForwardSummary, ServerAgreement
 from ckptfix.reports.trial import TrialKernel, TrialModule
@@ -53,12 +54,13 @@ class Report:
         """Return the report with the run's paths and options in every remedy."""
         return replace(self, findings=tuple(item.for_invocation(invocation) for item in self.findings))
 
-    def ignoring(self: AnyReport, names: Container[str]) -> AnyReport:
+    def ignoring(self: AnyReport, names: Collection[str]) -> AnyReport:
         """Return the report with the findings of these codes and rules moved to `not_checked`."""
         found = sorted({name for item in self.findings if (name := item.named_in(names))})
+        retired = [finding("rule-retired", name) for name in names if is_retired(name)]
         return replace(
             self,
-            findings=tuple(item for item in self.findings if not item.named_in(names)),
+            findings=fold(item for item in (*self.findings, *retired) if not item.named_in(names)),
             not_checked=(*self.not_checked, *(f"{name}: found, and ignored as asked" for name in found)),
         )
 

@@ -3,12 +3,18 @@
 from collections import Counter
 
 from ckptfix.engines.deployment import Deployment
+from ckptfix.engines.fleet import Launch
 from ckptfix.engines.memory import Memory
 from ckptfix.findings import Finding
 from ckptfix.reports import NOT_MEASURABLE, MatrixComparison, Report, SuggestedFix, TrialReport, VerifyReport
 from ckptfix.units import format_bytes, format_count, format_memory
 
-_EVIDENCE = {"measured": "measured on a GPU", "source": "read in the engine's source", "reported": "reported by others"}
+_EVIDENCE = {
+    "trial": "by the trial on this machine",
+    "measured": "measured on a GPU",
+    "source": "from the engine's own code",
+    "reported": "reported by others",
+}
 _ORIGINS = {
     "assumed": "assumed",
     "detected": "detected",
@@ -32,6 +38,14 @@ def describe_evidence(item: Finding) -> str:
     """Name the rule behind a claim about the engine, and how it is known."""
     evidence = _EVIDENCE.get(item.evidence or "", item.evidence)
     return ", ".join(filter(None, (item.rule, evidence)))
+
+
+def describe_launch(launch: Launch) -> str:
+    """Give one GPU's verdict, and what it rests on."""
+    if launch.ok is None:
+        return "not judged: run ckptfix trial"
+    verdict = "serves" if launch.ok else "FAILS"
+    return f"{verdict} ({_EVIDENCE[launch.basis]})" if launch.basis else verdict
 
 
 def describe_deployment(deployment: Deployment) -> str:
@@ -88,11 +102,8 @@ def describe_verdict(report: VerifyReport) -> str:
         return f"OK: no error found for the files{ending}"
     if not report.serve:
         return f"NOT JUDGED for the engine. No error found in the files{ending}"
-    unknown = {item.code for item in report.findings} & {"gpu-unknown", f"{report.deployment.engine}-unknown"}
-    if "gpu-unknown" in unknown and not any(card.has_capability for card in report.deployment.on_each_gpu()):
-        return f"NOT JUDGED for this GPU. No error found that holds on every GPU{ending}"
-    if unknown:
-        return f"OK, approximately: no error found for the nearest deployment that ckptfix knows{ending}"
+    if unjudged := [launch.gpu for launch in report.fleet if launch.ok is None]:
+        return f"NOT JUDGED on {', '.join(unjudged)}: run ckptfix trial there. No error found{ending}"
     return f"OK: no error found for this deployment{ending}"
 
 

@@ -43,6 +43,8 @@ class Endpoint:
 def _obstacle(command_line: CommandLine, given: EngineFlags) -> str | None:
     if "--max-logprobs" in command_line.counts and flags.count(given, "--max-logprobs") in range(_LOGPROBS):
         return f"it needs {_LOGPROBS} log-probabilities for each token, and --max-logprobs allows fewer"
+    if (flags.choice(given, "--logprobs-mode") or "").endswith("logits"):
+        return "it needs log-probabilities, and --logprobs-mode makes the server report logits"
     if "--node-rank" in command_line.counts and flags.count(given, "--node-rank"):
         return "only the node of rank 0 answers requests"
     for name in command_line.unprobed_flags:
@@ -60,7 +62,7 @@ def _doubt(command_line: CommandLine, given: EngineFlags) -> str | None:
         return f"the probe does not imitate --kv-cache-dtype {cache}"
     if flags.choice(given, "--load-format") == "dummy":
         return "--load-format dummy loads no weights"
-    if flags.choice(given, "--logprobs-mode") not in (None, "raw_logprobs"):
+    if flags.choice(given, "--logprobs-mode") == "processed_logprobs":
         return "--logprobs-mode changes what the server reports"
     return None
 

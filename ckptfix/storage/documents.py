@@ -1,6 +1,7 @@
 """JSON as checkpoints really have it: with a byte-order mark, CRLF or a bare Infinity."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -15,7 +16,9 @@ Document = dict[str, Any]
 LFS_POINTER = b"version https://git-lfs"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 # Nested or piled-up repeats can take exponential time.
-_EXPLOSIVE = re.compile(r"\)[*+{]|(?:[*+{][^*+{]*){5}|(?:[?|][^?|]*){16}")
+_EXPLOSIVE = re.compile(r"\)[*+{]|(?:[*+{][^*+{]*){5}")
+_MOST_PATHS = 1 << 17
+_LONGEST_EXPRESSION = 1 << 22
 
 
 def _nesting(data: bytes) -> int:
@@ -82,10 +85,19 @@ def whole_number(value: Any) -> int | None:
     return value if type(value) is int else None
 
 
+def _may_be_slow(expression: str) -> bool:
+    """The alternatives of one group add up, and only those of different groups multiply."""
+    if len(expression) > _LONGEST_EXPRESSION or _EXPLOSIVE.search(expression):
+        return True
+    plain = expression.replace("(?:", "(")
+    doublings = plain.count("?") + sum(math.log2(part.count("|") + 1) for part in re.split("[()]", plain))
+    return doublings > math.log2(_MOST_PATHS)
+
+
 def expressions_in(entries: list[str]) -> list[re.Pattern[str]] | None:
     """Compile the entries that start with `re:`. Return None, to leave the list unjudged, if one is wrong or slow."""
     expressions = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
-    if any(len(expression) > 500 or _EXPLOSIVE.search(expression) for expression in expressions):
+    if any(map(_may_be_slow, expressions)):
         return None
     try:
         return [re.compile(expression) for expression in expressions]

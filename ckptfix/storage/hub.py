@@ -48,7 +48,9 @@ for _handler in hub.logging.get_logger().handlers:
 
 
 def _reason(error: Exception) -> str:
-    return (without_secrets(str(error)).strip().splitlines() or [type(error).__name__])[0][:200]
+    """The Hub's own words where it gave any, as the client's first line has only the status."""
+    said = getattr(error, "server_message", None) or error
+    return (without_secrets(str(said)).strip().splitlines() or [type(error).__name__])[0][:300]
 
 
 def _explained(error: Exception) -> tuple[str, str | None]:
@@ -57,6 +59,8 @@ def _explained(error: Exception) -> tuple[str, str | None]:
             return detail, fix
     if (status := getattr(getattr(error, "response", None), "status_code", None)) in _BUSY:
         return f"The Hub is busy or failing (HTTP {status}).", "Wait a while, and run the command again."
+    if status is not None:
+        return f"The Hub refused (HTTP {status}): {_reason(error)}", "Deal with what the Hub says, and run it again."
     return f"The Hub could not be reached, or refused: {_reason(error)}", None
 
 

@@ -99,7 +99,7 @@ def upgrade_that_helps(base: Conversion, passed_over: Sequence[PassedOver]) -> R
     if not base.deployment.has_engine:
         return None
     candidates = [item.candidate for item in passed_over if item.candidate]
-    later = [release for release in base.engine.releases if release > base.engine.nearest_release(base.deployment)]
+    later = [release for release in base.engine.releases if release > base.deployment.release]
     for release in later:
         version = f"{spell_release(release)}.0"
         deployment = base.deployment.on_engine(base.engine.name, version)
@@ -143,8 +143,11 @@ def _lacks_only_memory(candidate: Candidate) -> bool:
 
 def _first_that_serves(base: Conversion) -> tuple[Candidate, list[PassedOver]]:
     """Where none serves, return the one that more memory would fix, or else the plainest."""
-    passed_over = []
+    passed_over: list[PassedOver] = []
+    not_judged = None
     for target in preferences(base):
+        if not_judged and target == "bf16":
+            break
         try:
             candidate = plan(base, target)
         except Unsuitable as reason:
@@ -156,9 +159,13 @@ def _first_that_serves(base: Conversion) -> tuple[Candidate, list[PassedOver]]:
             return candidate, passed_over
         elif faults := [item for item in errors(candidate.verdict.findings) if not _is_overruled(base, item)]:
             passed_over.append(PassedOver(target, faults[0].message, candidate))
+        elif candidate.verdict.lacks_layout:  # A later target may keep the weights as small, with evidence for it.
+            not_judged = not_judged or (candidate, [*passed_over])
         else:
             # Bad input scales have a far smaller fix than the next target, so the user is asked.
             return candidate, passed_over
+    if not_judged:
+        return not_judged
     faulty = [item.candidate for item in passed_over if item.candidate]
     if not faulty:
         reasons = "; ".join(f"not {item.target}: {item.reason}" for item in passed_over)

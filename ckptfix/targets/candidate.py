@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.prediction import Verdict
-from ckptfix.findings import Finding, errors
+from ckptfix.findings import Finding, errors, finding
+from ckptfix.formats.schemes import Dense
 from ckptfix.mappers.reading import Reading, read_model
-from ckptfix.models.model import Model
+from ckptfix.models.model import Matrix, Model
+from ckptfix.storage.arrays import cast
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.storage.plan import headers_of
 from ckptfix.targets import TARGETS, shaping
@@ -74,6 +76,18 @@ def _fold_input_factors(conversion: Conversion) -> None:
     shaping.dequantize(conversion, dict.fromkeys(names), report=conversion.target != "bf16")
 
 
+def _join_slices(conversion: Conversion) -> None:
+    """Only the source's own layout has a place for an in_proj in slices."""
+    sliced = {name: matrix for name, matrix in conversion.model.matrices.items() if matrix.slices}
+    joined = {
+        name: Matrix(Dense(), cast(matrix.codes, "BF16"), bias=matrix.bias, earlier_formats=matrix.earlier_formats)
+        for name, matrix in sliced.items()
+    }
+    description = "Joined the slices of Mamba's in_proj, as bf16"
+    if conversion.apply(conversion.model.with_matrices(joined), "dequantize", description, "rounding"):
+        conversion.notes.append(finding("modules-dequantized", list(sliced)))
+
+
 def _note_dtype(conversion: Conversion, stored: Model) -> None:
     before, after = (model.config.get("dtype", model.config.get("torch_dtype")) for model in (conversion.model, stored))
     if before not in (None, after) and not any(step.name == "dtype-float16" for step in conversion.steps):
@@ -92,6 +106,7 @@ def _run_recipe(conversion: Conversion) -> Checkpoint:
         raise Unsuitable(f"its gate and up are always {target.gate_up[0]}; only nvfp4 follows --gate-up {order}")
     if not target.keeps_input_factors:
         _fold_input_factors(conversion)
+        _join_slices(conversion)
     if target.keeps_codes:
         shaping.give_each_layer_one_format(conversion)
     return target.recipe(conversion)

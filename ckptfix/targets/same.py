@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ckptfix.findings import errors
+from ckptfix.formats.schemes import Fp8
 from ckptfix.mappers.reading import read_model
 from ckptfix.mappers.rewriting import rewritten_tensors
 from ckptfix.mappers.stacks import CannotRewrite
@@ -26,6 +27,9 @@ def _suits(formats: Formats, model: Model) -> bool:
     """For the formats that no other target keeps in their own layout."""
     if model.dialect == "compressed-tensors":
         return any(m.format.name in ("fp8", "mxfp8") or m.activations == "int8" for m in quantized_matrices(model))
+    if model.dialect == "modelopt":
+        matrices = model.matrices.values()
+        return any(matrix.slices or (matrix.format == Fp8() and not matrix.input_scale) for matrix in matrices)
     return model.dialect in ("fp8", "awq")
 
 
@@ -65,6 +69,8 @@ def _recipe(conversion: Conversion) -> Checkpoint:
         raise Unsuitable(str(reason)) from None
     faults = {step.name for step in conversion.steps}
     if faults & _LABEL_FAULTS or not _has_true_labels(checkpoint, model):
+        if any(matrix.slices for matrix in model.matrices.values()):
+            raise Unsuitable("ckptfix writes no labels for an in_proj in slices")
         labels = source.dialect.relabel(model, faults) if quantized_matrices(model) else {}
         checkpoint = _labelled(conversion, tensors, labels)
         if not _has_true_labels(checkpoint, model):

@@ -3,15 +3,11 @@
 import json
 import os
 import re
-import shutil
 import subprocess
-import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from ckptfix.engines.gpus import ask_nvidia_smi
+from ckptfix.engines.installed import interpreters
 
 # The working folder leaves the path first, as it may be a checkpoint.
 _LIST_PACKAGES = """import sys
@@ -39,15 +35,6 @@ class Installation:
     variables: dict[str, str]
 
 
-def _interpreters(engine: str) -> Iterator[str]:
-    """That of the engine's program comes first, since it is the one that will serve."""
-    with suppress(OSError, IndexError), Path(shutil.which(engine) or "").open("rb") as program:
-        named = Path(os.fsdecode(program.readline(4096).removeprefix(b"#!").split()[0]))
-        if named.is_absolute() and named.name.startswith("python"):
-            yield str(named)
-    yield sys.executable
-
-
 def _packages(python: str) -> dict[str, str]:
     try:
         listing = subprocess.run([python, "-c", _LIST_PACKAGES], capture_output=True, check=True, timeout=120).stdout
@@ -59,7 +46,7 @@ def _packages(python: str) -> dict[str, str]:
 
 def find_installation(engine: str) -> Installation | None:
     """Return None where no Python here has the engine."""
-    for python in dict.fromkeys(_interpreters(engine)):
+    for python in dict.fromkeys(interpreters(engine)):
         if engine in (packages := _packages(python)):
             names = (name for name in sorted(os.environ) if _ENGINE_VARIABLE.fullmatch(name))
             variables = {name: os.environ[name] for name in names if not _OF_THE_HOST.search(name)}

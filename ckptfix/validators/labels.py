@@ -9,6 +9,7 @@ from ckptfix.formats.memory import unpack
 from ckptfix.formats.schemes import FP8_BY_CHANNEL, Fp8, Integer, Nvfp4
 from ckptfix.mappers.labels import Declaration, Label
 from ckptfix.mappers.reading import Reading
+from ckptfix.mappers.slices import slice_slot
 from ckptfix.models import known_families
 from ckptfix.models.architecture import Slot, text_config_of
 from ckptfix.models.model import PLUGIN_DIALECTS, Matrix, Model
@@ -64,9 +65,8 @@ def _may_be_dense(model: Model, slot: Slot) -> bool:
 
 
 def _check_matrix(
-    model: Model, slot: Slot, label: Label, declaration: Declaration, confirmed: set[Label]
+    model: Model, slot: Slot, matrix: Matrix, label: Label, declaration: Declaration, confirmed: set[Label]
 ) -> Finding | None:
-    matrix = model.matrices[slot.name]
     file = declaration.file
     module = model.architecture.stored_name(slot.module)
     scheme = matrix.stored_format
@@ -82,17 +82,19 @@ def _check_matrix(
         return _check_groups(model, matrix, label, confirmed) or finding("label-mismatch", (file, module), detail)
     # ModelOpt has no other label for the weight-only FP8 output head of its own recipes.
     is_weight_only_head = (model.dialect, slot.kind, scheme) == ("modelopt", "lm_head", Fp8())
-    if label.input_scale and not is_weight_only_head and not _module_has_input_scale(model, slot):
+    if (
+        label.input_scale
+        and not is_weight_only_head
+        and not (matrix.input_scale or _expert_has_input_scale(model, slot))
+    ):
         return finding("weight-only-mislabelled", (file, "quant_algo", module))
     if isinstance(scheme, Integer) and label.symmetric is False and scheme.symmetric:
         return finding("tensor-missing", f"{slot.name}.weight_zero_point")
     return None
 
 
-def _module_has_input_scale(model: Model, slot: Slot) -> bool:
+def _expert_has_input_scale(model: Model, slot: Slot) -> bool:
     """Among experts, one is enough: those that lack theirs are reported as that."""
-    if model.matrices[slot.name].input_scale:
-        return True
     others = [] if slot.expert is None else model.architecture.expert_group(slot.module).matrices()
     return any(matrix.input_scale for matrix in model.select(others))
 
@@ -136,13 +138,17 @@ def _check_dtype(model: Model) -> Iterator[Finding]:
         yield finding("dtype-float16", (CONFIG, *keys), detail, severity="error" if is_refused else "warning")
 
 
-def _representatives(model: Model) -> list[Slot]:
+def _representatives(model: Model) -> dict[Slot, Matrix]:
     """One matrix for each thing that a label could get wrong, so that 6,000 like experts are judged once."""
-    chosen: dict[tuple[object, ...], Slot] = {}
+    chosen: dict[tuple[object, ...], tuple[Slot, Matrix]] = {}
     for slot in model.slots():
         matrix = model.matrices[slot.name]
-        chosen.setdefault((slot.module, slot.role, matrix.stored_format, matrix.input_scale is None), slot)
-    return list(chosen.values())
+        if matrix.slices:
+            chosen |= {(name,): (slice_slot(slot, name, part.shape[0]), part) for name, part in matrix.slices.items()}
+        else:
+            key = (slot.module, slot.role, matrix.stored_format, matrix.input_scale is None)
+            chosen.setdefault(key, (slot, matrix))
+    return dict(chosen.values())
 
 
 def check_labels(reading: Reading) -> Iterator[Finding]:
@@ -154,8 +160,10 @@ def check_labels(reading: Reading) -> Iterator[Finding]:
     labels = [[declaration.label(slot) for slot in slots] for declaration in reading.declarations]
     for declaration, own in zip(reading.declarations, labels, strict=True):
         labelled = [(slot, label) for slot, label in zip(slots, own, strict=True) if label]
-        confirmed = {label for slot, label in labelled if _matches(model.matrices[slot.name], label)}
-        yield from filter(None, (_check_matrix(model, slot, label, declaration, confirmed) for slot, label in labelled))
+        confirmed = {label for slot, label in labelled if _matches(slots[slot], label)}
+        for slot, label in labelled:
+            if fault := _check_matrix(model, slot, slots[slot], label, declaration, confirmed):
+                yield fault
         yield from _check_lists(model, declaration)
     for declaration, own in zip(reading.declarations[1:], labels[1:], strict=True):
         differing = [slot.module for slot, a, b in zip(slots, labels[0], own, strict=True) if a and b and a != b]

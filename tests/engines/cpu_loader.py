@@ -9,7 +9,9 @@ From Python, `load_rank` returns the same as a `LoadedRank`. It needs vLLM impor
 import argparse
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -38,29 +40,15 @@ class LoadedRank:
     """The class that vLLM chose to run each block of experts."""
 
 
-def build_model(
-    checkpoint: Path | str,
-    *,
-    tp: int = 1,
-    dp: int = 1,
-    ep: bool = False,
-    rank: int = 0,
-    sm: int = 90,
-    **engine_arguments: Any,
-) -> tuple[torch.nn.Module, Any]:
-    """The unloaded model of GPU number `rank` among `tp * dp`, and its `VllmConfig`."""
-    pretend_gpu.install()
+@lru_cache(maxsize=8)
+def _config(checkpoint, sm, tp, dp, ep, **engine_arguments):
     from vllm import ModelRegistry
-    from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.utils.torch_utils import set_default_torch_dtype
 
     # Given only a name, vLLM would inspect the class in a child process, which has no pretend GPU.
     for architecture, built_as in ARCHITECTURES.items():
         ModelRegistry.register_model(architecture, ModelRegistry.models[built_as].load_model_cls())
-    pretend_gpu.become(sm=sm, tp=tp, dp=dp, rank=rank)
-    config = EngineArgs(
+    return EngineArgs(
         model=str(checkpoint),
         tensor_parallel_size=tp,
         data_parallel_size=dp,
@@ -68,15 +56,34 @@ def build_model(
         distributed_executor_backend="mp",
         **(ENGINE_DEFAULTS | engine_arguments),
     ).create_engine_config()
+
+
+def build_model(checkpoint, *, tp=1, dp=1, ep=False, rank=0, sm=90, moe_backend="auto", **engine_arguments):
+    """The unloaded model of GPU number `rank` among `tp * dp`, and its `VllmConfig`."""
+    pretend_gpu.install()
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    pretend_gpu.become(sm=sm, tp=tp, dp=dp, rank=rank)
+    if dp > 1 and ep:  # The way in which ranks exchange tokens depends on it.
+        engine_arguments["moe_backend"] = moe_backend
+    config = _config(checkpoint, sm, tp, dp, ep, **engine_arguments)  # It takes as long as the model, so it is kept.
+    config.kernel_config.moe_backend = moe_backend
+    config.compilation_config.static_forward_context.clear()
+    config.compilation_config.static_all_moe_layers.clear()
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         return initialize_model(config), config
 
 
-def load_rank(checkpoint: Path | str, **deployment: Any) -> LoadedRank:
-    """Load `checkpoint` into the model that `build_model` gives. Whatever vLLM raises is passed on."""
+def load_rank(checkpoint: Path | str, past_errors: bool = False, **deployment: Any) -> LoadedRank:
+    """Load `checkpoint` into the model that `build_model` gives. Whatever vLLM raises is passed on.
+
+    With `past_errors`, each key is loaded by itself, and one that raises is left unused.
+    """
     model, config = build_model(checkpoint, **deployment)
     initial = snapshot(model)
-    unused_keys = _load(model, config, Path(checkpoint))
+    unused_keys = _load(model, config, Path(checkpoint), past_errors)
     loaded = snapshot(model)
 
     # An element that the loader writes ends the same whatever it held before; one that it skips does not.
@@ -84,7 +91,7 @@ def load_rank(checkpoint: Path | str, **deployment: Any) -> LoadedRank:
     for name, parameter in twin.named_parameters():
         if not (name.endswith("input_scale") and (initial[name] == 1).all()):  # There, 1 tells vLLM "not yet loaded".
             parameter.data.copy_((~bits(initial[name])).view(parameter.dtype))
-    _load(twin, config, Path(checkpoint))
+    _load(twin, config, Path(checkpoint), past_errors)
     differences = {name: bits(value) != bits(loaded[name]) for name, value in snapshot(twin).items()}
     unfilled = {name: mask for name, mask in differences.items() if mask.any()}
     return LoadedRank(loaded, unfilled, unused_keys, moe_kernels(model))
@@ -107,14 +114,16 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
-def _load(model: torch.nn.Module, config: Any, checkpoint: Path) -> list[str]:
+def _load(model: torch.nn.Module, config: Any, checkpoint: Path, past_errors: bool) -> list[str]:
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     tensors = {name: tensor.clone() for name, tensor in read_tensors(checkpoint)}
     tracker = KeyTracker(tensors, model)
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype), torch.no_grad(), tracker:
-        model.load_weights(iter(tensors.items()))
+        for batch in ([item] for item in tensors.items()) if past_errors else [tensors.items()]:
+            with suppress(*[Exception] * past_errors):
+                model.load_weights(iter(batch))
     return sorted(tensors.keys() - tracker.used)
 
 

@@ -4,6 +4,8 @@ vLLM then runs its own kernel selection, size checks and weight loaders. No kern
 global and cannot be undone, so use a process that does nothing else with vLLM, and call `install` first.
 """
 
+import functools
+import gc
 import importlib.util
 import os
 import re
@@ -85,11 +87,22 @@ def become(*, sm: int, tp: int, dp: int, rank: int) -> None:
     """Take the place of GPU number `rank` among `tp * dp`, each of compute capability `sm`."""
     from vllm.distributed import parallel_state
 
+    if sm != _gpu["sm"]:
+        _forget_answers()
     _gpu["sm"] = sm
     parallel_state._TP = Group(tp, rank % tp)
     parallel_state._DP = Group(dp, rank // tp)
     parallel_state._EP = parallel_state._WORLD = Group(tp * dp, rank)
     parallel_state._PP = parallel_state._PCP = parallel_state._DCP = Group()
+
+
+def _forget_answers() -> None:
+    """vLLM keeps some of what it has learnt of the GPU."""
+    kept = type(functools.cache(print))
+    gc.unfreeze()
+    for function in gc.get_objects():
+        if type(function) is kept and str(function.__module__).startswith(("vllm", "humming")):
+            function.cache_clear()
 
 
 def _skip_attention_kernels() -> None:

@@ -12,12 +12,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from ckptfix.storage.documents import section
 from tests.engines.cpu_loader import LoadedRank, load_rank
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 TWO_BF16_ROUNDINGS = 2**-7
 # vLLM registers these for every checkpoint, and has defaults for them or never reads them.
 OPTIONAL = re.compile(r"attn\.(q|k|v|prob)_(scale|zero_point)$|weight_shape$|g_idx")
+WEIGHT_ONLY = re.compile("W4A16_NVFP4|W8A16_FP8|'input_activations': None")
 ROW_SPLIT = ("o_proj", "out_proj", "down_proj")
 
 Comparison = tuple[str, torch.Tensor, torch.Tensor]
@@ -67,9 +69,11 @@ def _holds(held: torch.Tensor, share: torch.Tensor) -> bool:
 
 def unfilled(loaded: LoadedRank, method: dict) -> Iterator[str]:
     for name, mask in loaded.unfilled.items():
-        own_padding = method.get("quant_method") == "mxfp4" and not loaded.parameters[name][mask].any()
-        unread = name.endswith("input_scale") and "W4A16_NVFP4" in str(method)
-        if not (own_padding or unread or OPTIONAL.search(name)):
+        # vLLM zeroes MXFP4's padding, and the biases that GPTQ's experts always have.
+        is_zeroed = ("mxfp4" in str(method) and not mask.all()) or ("gptq" in str(method) and name.endswith("_bias"))
+        label = section(method.get("quantization", method), "quantized_layers").get(name.rpartition(".")[0], method)
+        unread = name.endswith(("input_scale", "input_global_scale")) and WEIGHT_ONLY.search(str(label))
+        if not ((is_zeroed and not loaded.parameters[name][mask].any()) or unread or OPTIONAL.search(name)):
             yield name
 
 

@@ -29,11 +29,11 @@ def make_source(family: str, scheme: str, folder: Path, **settings: object) -> P
     stored = "gptq" if scheme == "asymmetric" else scheme
     make_checkpoint(family, stored, folder, **(_COMMON | _SETTINGS[family] | settings))
     if scheme == "asymmetric":
-        _scatter_zero_points(folder)
+        scatter_zero_points(folder)
     return folder
 
 
-def _scatter_zero_points(folder: Path) -> None:
+def scatter_zero_points(folder: Path) -> None:
     generator = torch.Generator().manual_seed(0)
     for shard in sorted(folder.glob("*.safetensors")):
         tensors = load_file(shard)

@@ -26,11 +26,22 @@ IntermediatesCache.pin_memory = lambda *arguments: None  # It needs CUDA.
 
 
 def _modifiers(recipe):
-    """`recipe` is `gptq`, `awq` or one of llm-compressor's presets."""
-    scheme = preset_name_to_scheme("W4A16" if recipe in ("gptq", "awq") else recipe, ["Linear"])
+    """`recipe` is `gptq`, `awq` or one of llm-compressor's presets, and then any of these after commas.
+
+    gN or channel: what an integer scale covers. kv: an FP8 cache. head: lm_head too. linears: not the experts.
+    patterns: the targets are a pattern, and not the class.
+    """
+    recipe, *options = recipe.split(",")
+    targets = [r"re:.*_proj$"] if "patterns" in options else ["Linear"]
+    scheme = preset_name_to_scheme("W4A16" if recipe in ("gptq", "awq") else recipe, targets)
     if scheme.weights.group_size == 128:
-        scheme.weights.group_size = 64
-    settings = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head", r"re:.*\.gate$"]}
+        scheme.weights.group_size = next((int(option[1:]) for option in options if option[0] == "g"), 64)
+    if "channel" in options:
+        scheme.weights = scheme.weights.model_copy(update={"strategy": "channel", "group_size": None})
+    ignored = [r"re:.*\.gate$", *["lm_head"] * ("head" not in options), *[r"re:.*\.experts\."] * ("linears" in options)]
+    settings = {"config_groups": {"group_0": scheme}, "ignore": ignored}
+    if "kv" in options:
+        settings["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
     if recipe == "gptq":
         return [GPTQModifier(**settings)]
     return [*[AWQModifier(n_grid=4)] * (recipe == "awq"), QuantizationModifier(**settings)]

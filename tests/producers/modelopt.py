@@ -4,6 +4,7 @@ python -m tests.producers.modelopt BASE OUT RECIPE
 """
 
 import copy
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -18,6 +19,7 @@ from transformers import AutoModelForCausalLM, NemotronHConfig, Qwen3MoeConfig
 
 from examples.export_with_modelopt import _fake_quantize_on_cpu, small_gpt_oss
 from tests.producers.answers import calibration_for, save_answers
+from tests.support import editing_tensors
 
 
 def _joined(recipe, *entries):
@@ -31,11 +33,15 @@ _FP8_ATTENTION = [
 ]
 PARTIAL_RECIPES = {
     "mixed": _joined(mtq.NVFP4_DEFAULT_CFG, *_FP8_ATTENTION),
+    "mixed-kv": _joined(mtq.NVFP4_DEFAULT_CFG, *_FP8_ATTENTION, *_FP8_CACHE),
+    "mxfp4": mtq.MXFP4_DEFAULT_CFG,
     "mxfp4-mlp": mtq.MXFP4_MLP_WEIGHT_ONLY_CFG,
     "nvfp4-experts": mtq.NVFP4_EXPERTS_ONLY_CFG,
     "nvfp4-fp8kv": _joined(mtq.NVFP4_DEFAULT_CFG, *_FP8_CACHE),
     "nvfp4-mlp-weightonly": mtq.NVFP4_MLP_WEIGHT_ONLY_CFG,
     "w4a16": mtq.W4A16_NVFP4_CFG,
+    "nvfp4-awq": mtq.NVFP4_AWQ_LITE_CFG,
+    "fp8-kv": _joined(mtq.FP8_DEFAULT_CFG, *_FP8_CACHE),
     "mamba-conservative-fp8kv": _joined(mtq.MAMBA_MOE_NVFP4_CONSERVATIVE_CFG, *_FP8_CACHE),
 }
 RECIPES = {
@@ -80,10 +86,53 @@ def _fake_quantize(inputs, block_size, amax, bits, *rest):
     return codes.dequantize(scale=scale)
 
 
-def export(base, folder, recipe, group_size=None):
-    """Write the export, and beside it the logits of ModelOpt's own model with only its weights quantized."""
+def mixture(recipes):
+    """Give the modules that match each pattern the formats of another recipe. The rest stay dense."""
+    entries = [{"quantizer_name": "*", "enable": False}]
+    for modules, name in recipes.items():
+        recipe, _, weights_only = name.partition(" ")
+        own = {entry["quantizer_name"]: entry.get("cfg") for entry in (RECIPES | PARTIAL_RECIPES)[recipe]["quant_cfg"]}
+        for kind in ("weight",) if weights_only else ("weight", "input"):
+            if settings := own.get(f"*{kind}_quantizer"):
+                entries.append({"quantizer_name": f"{modules}*{kind}_quantizer*", "cfg": settings})
+    return {"quant_cfg": entries, "algorithm": "max"}
+
+
+class _Sliced(torch.nn.Module):
+    """Stands for an in_proj whose slices are linear layers of its mixer."""
+
+    def __init__(self, mixer, names, apart):
+        super().__init__()
+        self.owner, self.names, self.apart = [mixer], names, apart
+
+    def forward(self, inputs):
+        # ModelOpt gives one format and one scale to the layers that are handed the same tensor.
+        return torch.cat(
+            [getattr(self.owner[0], name)(inputs.clone() if self.apart else inputs) for name in self.names], -1
+        )
+
+
+def _slice_in_proj(model, apart):
+    for mixer in [module for module in model.modules() if hasattr(module, "in_proj")]:
+        state = mixer.n_groups * mixer.ssm_state_size
+        rows = {"z": mixer.intermediate_size, "x": mixer.intermediate_size, "B": state, "C": state}
+        rows["dt"] = mixer.num_heads
+        for name, weight in zip(rows, mixer.in_proj.weight.split(list(rows.values())), strict=True):
+            linear = torch.nn.Linear(*reversed(weight.shape), bias=False)
+            linear.weight = torch.nn.Parameter(weight.clone())
+            setattr(mixer, f"{name}_proj", linear)
+        mixer.in_proj = _Sliced(mixer, [f"{name}_proj" for name in rows], apart)
+
+
+def export(base, folder, recipe, group_size=None, prepare=lambda model: None):
+    """Write the export, and beside it the logits of ModelOpt's own model with only its weights quantized.
+
+    `recipe` is a name, or what `mixture` takes.
+    """
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16, experts_implementation="eager").eval()
-    settings, calibration = copy.deepcopy((RECIPES | PARTIAL_RECIPES)[recipe]), calibration_for(base)[:2]
+    prepare(model)
+    settings = copy.deepcopy(mixture(recipe) if isinstance(recipe, dict) else (RECIPES | PARTIAL_RECIPES)[recipe])
+    calibration = calibration_for(base)[:2]
     for entry in settings["quant_cfg"] if group_size else ():
         if sizes := (entry.get("cfg") or {}).get("block_sizes"):
             sizes[-1] = group_size
@@ -95,6 +144,17 @@ def export(base, folder, recipe, group_size=None):
             mtq.disable_quantizer(weight_only, unrounded)
         save_answers(folder, weight_only)
         export_hf_checkpoint(quantized, export_dir=folder)
+    return folder
+
+
+def export_in_slices(base, folder, recipe, apart=False):
+    """Quantize each Mamba in_proj as the five linear layers that vLLM reads from 0.36."""
+    export(base, folder, recipe, prepare=lambda model: _slice_in_proj(model, apart))
+    with editing_tensors(folder) as tensors:  # ModelOpt carries over what the model no longer has.
+        for name in [name for name in tensors if ".in_proj." in name]:
+            del tensors[name]
+    for file in ("config.json", "hf_quant_config.json"):
+        (folder / file).write_text(re.sub(r'"[\w.]+in_proj",', "", (folder / file).read_text()))
     return folder
 
 

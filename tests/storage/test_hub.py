@@ -21,6 +21,10 @@ PASSWORD = "not-for-the-log"
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 EXTRAS = {"original/model.safetensors": b"not for vLLM", "pytorch_model.bin": b"a pickle"}
 FILES = {"a" * 40: files_of(EXAMPLE) | EXTRAS, "b" * 40: files_of(NEMOTRON)}
+REFUSALS = {
+    "unpaid": (402, "The organization is over its storage quota."),
+    "disabled": (403, "Access to this resource is disabled."),
+}
 ROUTE = re.compile(r"(?:/api/models)?/acme/(\w+)(?:/(revision|resolve|tree)/([^/]+)(?:/(.+))?)?")
 
 
@@ -42,6 +46,8 @@ class Hub(BaseHTTPRequestHandler):
         commit = COMMITS.get(revision or "main", revision)
         if repository == "gated" and action == "resolve" and self.headers["Authorization"] != "Bearer hf_secret":
             return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if repository in REFUSALS:
+            return self.reply(REFUSALS[repository][0], headers={"X-Error-Message": REFUSALS[repository][1]})
         if repository not in ("model", "gated") or commit not in FILES:
             return self.reply(
                 404, headers={"X-Error-Code": "RevisionNotFound" if repository == "model" else "RepoNotFound"}
@@ -165,6 +171,8 @@ def test_a_revision_and_a_token(hub):
         ("acme/gated", {"HF_TOKEN": "hf_wrong"}, "gated"),
         ("acme/absent", {}, "no such repository"),
         ("acme/model@v3", {}, "no such revision"),
+        ("acme/unpaid", {}, "(HTTP 402): The organization is over its storage quota"),
+        ("acme/disabled", {}, "is disabled"),
         ("acme/model", {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"),
     ],
 )

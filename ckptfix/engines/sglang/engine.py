@@ -1,34 +1,43 @@
-"""SGLang, in one release, for the families in `profiles/`. Their multimodal wrappers are not judged."""
+"""SGLang, for the families in `profiles/`. Their multimodal wrappers are not judged."""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.engine import HOLD_MODULE, Engine, Profile
 from ckptfix.engines.memory import Budget, weight_bytes
+from ckptfix.engines.refusals import refusals
 from ckptfix.engines.requirements import HUMMING, MARLIN, NVFP4_GROUP, Requirements
 from ckptfix.engines.rules import Case, Rule
 from ckptfix.engines.settings import EngineSettings
-from ckptfix.engines.sglang import methods, runners, settings, sizes
+from ckptfix.engines.sglang import settings, sizes
 from ckptfix.engines.sglang.flags import (
     COMMAND_LINE,
+    CUTLASS,
     EP_SIZE,
+    FLASHINFER_MXFP4,
+    MARLIN_RUNNER,
     OVERRIDES,
-    RELEASE,
     RUNNER,
+    TRITON,
+    TRTLLM,
     attention_replicas,
     config_dtype,
+    on_runner,
 )
 from ckptfix.engines.sglang.memory import MEMORY_RULES, SglangBudget, held_bytes
 from ckptfix.engines.sglang.profiles import gpt_oss, nemotron_h
+from ckptfix.engines.splits import split_rules
 from ckptfix.models.model import Model
 from ckptfix.storage.documents import Document, section
 
 _PLUGINS = "SGLANG_PLUGINS"
 _OBEYS_CACHE_LABEL = ("modelopt", "compressed-tensors")
+_FOR_EVERY_FAMILY = (*settings.RULES, *refusals("sglang", RUNNER, on_runner), *split_rules("sglang"), *sizes.RULES)
 _PROFILES = {profile.family: profile for profile in (gpt_oss.PROFILE, nemotron_h.PROFILE)}
 
 
@@ -51,10 +60,12 @@ class Sglang(Engine):
     name = "sglang"
     command_line = COMMAND_LINE
     variables = (settings.ALLOWS_LONG_CONTEXT, sizes.FORCES_FP8_MARLIN)
-    releases = range(RELEASE, RELEASE + 1)
     profiles = _PROFILES
-    backends = runners.RUNNERS
+    backends = (TRITON, MARLIN_RUNNER, CUTLASS, TRTLLM, FLASHINFER_MXFP4, "humming")
     memory_rules = MEMORY_RULES
+
+    def parallel_mode(self, deployment: Deployment) -> str:
+        return super().parallel_mode(replace(deployment, dp=1, ep=_expert_parallel_size(deployment) > 1))
 
     def expert_ranks(self, deployment: Deployment) -> int:
         return max(1, deployment.tp // _expert_parallel_size(deployment))
@@ -72,7 +83,7 @@ class Sglang(Engine):
             model=model,
             deployment=deployment,
             loader=profile.loader,
-            release=RELEASE,
+            release=self.nearest_release(deployment),
             config=config,
             ranks=ranks,
             expert_parallel_size=_expert_parallel_size(deployment),
@@ -83,13 +94,10 @@ class Sglang(Engine):
         )
 
     def rules(self, profile: Profile) -> tuple[Rule, ...]:
-        return (*settings.RULES, *methods.RULES, *profile.loading_rules, *runners.RULES, *sizes.RULES)
+        return (*_FOR_EVERY_FAMILY, *profile.faults)
 
-    def choose_kernel(self, experts: Case, profile: Profile) -> str | None:
-        return runners.choose_runner(experts, experts.deployment.moe_backend or profile.default_kernel(experts))
-
-    def reads_input_scales(self, experts: Case) -> bool:
-        return runners.reads_input_scales(experts)
+    def unjudged_flags(self, case: Case) -> Iterator[str]:
+        return settings.unjudged_flags(case)
 
     def budget(self, settings: EngineSettings, cases: list[Case]) -> Budget:
         return SglangBudget(settings, weight_bytes(settings, cases, held_bytes))

@@ -13,77 +13,10 @@ from ckptfix.storage.documents import Document
 RUNNER, EP_SIZE, OVERRIDES = "--moe-runner-backend", "--ep-size", "--json-model-override-args"
 _SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
 
-RELEASE = 100
-"""The one that the rules were read from, 1.0."""
-MEASURED = (RELEASE,)
+MEASURED = (100,)
+TRITON, MARLIN_RUNNER, CUTLASS, TRTLLM = "triton", "marlin", "flashinfer_cutlass", "flashinfer_trtllm"
+FLASHINFER_MXFP4 = "flashinfer_mxfp4"
 AT_RUNNER = config_key(RUNNER)
-
-COMMAND_LINE = CommandLine(
-    programs=(("sglang", "serve"), ("python", "-m", "sglang.launch_server")),
-    model_flag="--model-path",
-    setting_flags={"tp": "--tp-size", "dp": "--dp-size", "ep": EP_SIZE, "moe_backend": RUNNER},
-    not_judged=(
-        *(OVERRIDES, "--model-impl", "--speculative-algorithm", "--enable-lora", "--lora-paths", "--enable-eplb"),
-        *("--attn-cp-size", "--moe-dp-size", "--enable-unified-memory", "--enable-paged-experts"),
-    ),
-    counts=(
-        *(EP_SIZE, "--pipeline-parallel-size", "--attn-dp-size", "--context-length", "--max-running-requests"),
-        *("--max-total-tokens", "--chunked-prefill-size", "--max-mamba-cache-size", "--port", "--node-rank"),
-    ),
-    read_count=lambda text: as_count(text, _SUFFIXES),
-    numbers=("--cpu-offload-gb", "--mamba-full-memory-ratio"),
-    shares=("--mem-fraction-static", "--swa-full-tokens-ratio"),
-    switches=(
-        *("--trust-remote-code", "--skip-tokenizer-init", "--disable-radix-cache", "--disable-hybrid-swa-memory"),
-        *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--enable-lora", "--enable-eplb"),
-        *("--enable-unified-memory", "--enable-paged-experts", "--grpc-mode"),
-    ),
-    texts=(
-        *("--dtype", "--kv-cache-dtype", "--quantization", "--mamba-ssm-dtype", "--moe-a2a-backend"),
-        *("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend", "--fp4-gemm-backend"),
-        *("--cuda-graph-backend-decode", "--cuda-graph-backend-prefill", "--revision", "--tokenizer-path"),
-        *("--chat-template", "--served-model-name", "--reasoning-parser", "--tool-call-parser", "--host"),
-        *("--ssl-certfile", "--api-key", "--load-format", "--warmups"),
-    ),
-    kernel_flags=("--attention-backend", "--fp4-gemm-backend", "--moe-a2a-backend"),
-    tokenizer_flag="--tokenizer-path",
-    overrides_flag=OVERRIDES,
-    default_port=30000,
-    unprobed_flags=("--ssl-certfile", "--grpc-mode"),
-    aliases={
-        "--model": "--model-path",
-        "--tensor-parallel-size": "--tp-size",
-        "--data-parallel-size": "--dp-size",
-        "--expert-parallel-size": EP_SIZE,
-        "--pp-size": "--pipeline-parallel-size",
-        "--attention-data-parallel-size": "--attn-dp-size",
-        "--attention-context-parallel-size": "--attn-cp-size",
-        "--moe-data-parallel-size": "--moe-dp-size",
-    },
-)
-
-
-def on_runner(runner: str | None) -> Workaround:
-    """Return the workaround that names the experts' runner, or leaves it to SGLang."""
-    return choosing_backend(RUNNER, runner)
-
-
-def attention_replicas(deployment: Deployment) -> int:
-    """Return how many copies of attention there are among the ranks."""
-    return max(1, flags.count(deployment.engine_flags, "--attn-dp-size") or 1)
-
-
-def attention_backends(deployment: Deployment) -> dict[str, str]:
-    """Return those that the command names, for either phase, by their flags."""
-    names = ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend")
-    return {name: backend for name in names if (backend := flags.choice(deployment.engine_flags, name))}
-
-
-def config_dtype(config: Document) -> str | None:
-    """Return the dtype that SGLang reads from a config."""
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    return str(dtype)[:20] if dtype else None
-
 
 _NO_GRAPHS = "--disable-decode-cuda-graph and --disable-prefill-cuda-graph"
 REMOVED = {"--disable-cuda-graph": _NO_GRAPHS, "--enable-dp-attention": "--attn-dp-size, also in place of --dp-size"}
@@ -118,6 +51,52 @@ _CHOICES = {
 _VALUES_OF_VLLM = {("--attention-backend", "triton_attn"): "triton"}
 _LOWER_CASE = (RUNNER, "--attention-backend", "--kv-cache-dtype")
 
+COMMAND_LINE = CommandLine(
+    engine="sglang",
+    programs=(("sglang", "serve"), ("python", "-m", "sglang.launch_server")),
+    model_flag="--model-path",
+    setting_flags={"tp": "--tp-size", "dp": "--dp-size", "ep": EP_SIZE, "moe_backend": RUNNER},
+    not_judged=(
+        *(OVERRIDES, "--model-impl", "--speculative-algorithm", "--enable-lora", "--lora-paths", "--enable-eplb"),
+        *("--attn-cp-size", "--moe-dp-size", "--enable-unified-memory", "--enable-paged-experts"),
+    ),
+    counts=(
+        *(EP_SIZE, "--pipeline-parallel-size", "--attn-dp-size", "--context-length", "--max-running-requests"),
+        *("--max-total-tokens", "--chunked-prefill-size", "--max-mamba-cache-size", "--port", "--node-rank"),
+    ),
+    read_count=lambda text: as_count(text, _SUFFIXES),
+    numbers=("--cpu-offload-gb", "--mamba-full-memory-ratio"),
+    shares=("--mem-fraction-static", "--swa-full-tokens-ratio"),
+    kernel_flags=("--attention-backend", "--fp4-gemm-backend", "--moe-a2a-backend"),
+    tokenizer_flag="--tokenizer-path",
+    overrides_flag=OVERRIDES,
+    default_port=30000,
+    unprobed_flags=("--ssl-certfile", "--grpc-mode"),
+    explained=(*(*FROM_VLLM, *REMOVED, *_CHOICES, *_LOWER_CASE, "--reasoning-parser", "--tool-call-parser"),),
+)
+
+
+def on_runner(runner: str | None) -> Workaround:
+    """Return the workaround that names the experts' runner, or leaves it to SGLang."""
+    return choosing_backend(RUNNER, runner)
+
+
+def attention_replicas(deployment: Deployment) -> int:
+    """Return how many copies of attention there are among the ranks."""
+    return max(1, flags.count(deployment.engine_flags, "--attn-dp-size") or 1)
+
+
+def attention_backends(deployment: Deployment) -> dict[str, str]:
+    """Return those that the command names, for either phase, by their flags."""
+    names = ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend")
+    return {name: backend for name in names if (backend := flags.choice(deployment.engine_flags, name))}
+
+
+def config_dtype(config: Document) -> str | None:
+    """Return the dtype that SGLang reads from a config."""
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    return str(dtype)[:20] if dtype else None
+
 
 def _is_json_object(text: str) -> bool:
     try:
@@ -139,7 +118,7 @@ def _better_value(flag: EngineFlag) -> str | None:
 
 def refused_flags(deployment: Deployment) -> Iterator[str]:
     """Name each such flag, with what to use in its place."""
-    replacements = FROM_VLLM | (REMOVED if deployment.release >= RELEASE else {})
+    replacements = FROM_VLLM | (REMOVED if deployment.release >= 100 else {})
     for flag in deployment.engine_flags:
         typed = flag.words[0].partition("=")[0][:60] if flag.words else flag.name
         if flag.name in replacements:

@@ -9,8 +9,7 @@ from ckptfix.engines.gpus import GIB, MIB
 from ckptfix.engines.memory import Memory, Shortage, bytes_of_a_weight, expert_bytes
 from ckptfix.engines.rules import Case
 from ckptfix.engines.settings import EngineSettings
-from ckptfix.engines.sglang.flags import attention_backends
-from ckptfix.engines.sglang.runners import CUTLASS, FLASHINFER_MXFP4, MARLIN_RUNNER, TRITON, TRTLLM
+from ckptfix.engines.sglang.flags import CUTLASS, FLASHINFER_MXFP4, MARLIN_RUNNER, TRITON, TRTLLM, attention_backends
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.schemes import ceil_div, round_up
 from ckptfix.storage.documents import texts

@@ -1,10 +1,19 @@
 """Faults in the flags of `sglang serve`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ckptfix.engines.deployment import Workaround, dropping, setting
 from ckptfix.engines.rules import Case, Rule, config_key
-from ckptfix.engines.sglang.flags import attention_backends, attention_replicas, refused_flags
+from ckptfix.engines.sglang.flags import (
+    AT_RUNNER,
+    CUTLASS,
+    MARLIN_RUNNER,
+    TRITON,
+    attention_backends,
+    attention_replicas,
+    on_runner,
+    refused_flags,
+)
 from ckptfix.engines.sglang.memory import STATES_OF_A_REQUEST
 
 ALLOWS_LONG_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
@@ -53,6 +62,19 @@ def _has_too_few_states(case: Case) -> bool:
     return case.traits.role == "in_proj" and is_few and not case.settings.has("--disable-radix-cache")
 
 
+def _goes_through_deepep(case: Case) -> bool:
+    return case.experts and case.settings.choice("--moe-a2a-backend") == "deepep"
+
+
+def unjudged_flags(case: Case) -> Iterator[str]:
+    """Name the flags that bring in kernels, or a way of loading, for which there is no evidence."""
+    if _replaces_method(case):
+        yield "--quantization"
+    if case.settings.kv_cache_dtype not in (*_JUDGED_CACHES, *_CACHES_OF_VLLM):
+        yield "--kv-cache-dtype"
+    yield from filter(case.settings.choice, ("--moe-a2a-backend", "--fp4-gemm-backend", "--model-impl"))
+
+
 def on_triton_attention(case: Case) -> Workaround:
     """Return the workaround that puts Triton in the place of each attention backend that the command names."""
     return Workaround(dict.fromkeys(attention_backends(case.deployment), "triton"))
@@ -70,7 +92,6 @@ def parser_rule(name: str, parsers: Mapping[str, str]) -> Rule:
         "flag-conflict",
         lambda case: bool(corrections(case)),
         "That is vLLM's name for the parser, at which {engine} stops.",
-        run_on_cpu=True,
         where=lambda case: list(corrections(case)),
         workaround=lambda case: Workaround(corrections(case)),
         fix=f"SGLang calls it {' or '.join(dict.fromkeys(parsers.values()))}.",
@@ -83,24 +104,39 @@ RULES = (
         "flag-conflict",
         lambda c: c.is_whole_model and any(refused_flags(c.deployment)),
         "{engine} stops at these flags, which are misspelled, are vLLM's, or were removed.",
-        run_on_cpu=True,
         where=lambda c: list(refused_flags(c.deployment)),
         fix="Give SGLang's own flags in their place.",
     ),
     Rule(
-        "sglang-no-bfloat16",
+        "sglang-architectures-absent",
         "engine-cannot-load",
-        lambda c: c.is_whole_model and c.deployment.sm < 80,
-        "GPUs older than sm_80 have no bfloat16, which these models are served in.",
-        where=config_key("--gpu"),
-        fix="Serve on an A100 or later.",
+        lambda c: c.is_whole_model and not c.settings.config.get("architectures"),
+        "{engine} finds the model's class by the config's architectures, and there are none.",
+        where=config_key("architectures"),
+        config_repair=lambda c: {"architectures": [c.family.model_class]},
+    ),
+    Rule(
+        "sglang-cutlass-partial-ep",
+        "flag-conflict",
+        lambda c: c.kernel == CUTLASS and c.settings.expert_parallel_size not in (1, c.deployment.tp),
+        "FlashInfer CUTLASS needs an --ep-size of 1, or of the whole --tp-size.",
+        where=AT_RUNNER,
+        workaround=lambda c: on_runner(MARLIN_RUNNER if c.format == "nvfp4" else TRITON),
+        fix="Another runner takes that size.",
+    ),
+    Rule(
+        "sglang-no-deepep",
+        "flag-conflict",
+        lambda c: _goes_through_deepep(c) and (c.family.stacks_experts or c.kernel in (MARLIN_RUNNER, CUTLASS)),
+        "Neither gpt-oss, nor Marlin, nor FlashInfer CUTLASS takes tokens from DeepEP.",
+        where=config_key("--moe-a2a-backend"),
+        workaround=dropping("--moe-a2a-backend", default="none"),
     ),
     Rule(
         "sglang-dtype-refused",
         "flag-conflict",
         lambda c: c.quantized and c.dialect != "mxfp4" and c.settings.asked_dtype == "float32",
         "{engine} does not serve this quantized layout in float32, and stops at start-up.",
-        run_on_cpu=True,
         where=config_key("--dtype"),
         workaround=setting("--dtype", "bfloat16"),
     ),
@@ -109,47 +145,25 @@ RULES = (
         "flag-conflict",
         lambda c: c.is_whole_model and _contradicts_method(c),
         "--quantization does not name this checkpoint's method, so {engine} stops at start-up.",
-        run_on_cpu=True,
         where=_AT_QUANTIZATION,
         workaround=_without_quantization,
         fix="It needs no such flag.",
-    ),
-    Rule(
-        "sglang-quantization-not-judged",
-        "engine-fault",
-        lambda c: c.is_whole_model and _replaces_method(c),
-        "--quantization makes {engine} quantize or read the weights in a way that ckptfix has not judged.",
-        where=_AT_QUANTIZATION,
-        severity="warning",
-        fix="Leave it out, or check the server with ckptfix probe.",
     ),
     Rule(
         "sglang-cache-name-refused",
         "flag-conflict",
         lambda c: c.is_whole_model and c.settings.kv_cache_dtype in _CACHES_OF_VLLM,
         "That --kv-cache-dtype is vLLM's spelling, at which {engine} stops.",
-        run_on_cpu=True,
         where=_AT_CACHE,
         workaround=lambda c: setting("--kv-cache-dtype", _CACHES_OF_VLLM[c.settings.kv_cache_dtype or ""]),
         fix="SGLang has auto, bfloat16, fp8_e4m3 and fp8_e5m2.",
     ),
     Rule(
-        "sglang-cache-not-judged",
-        "engine-fault",
-        lambda c: c.is_attention and c.settings.kv_cache_dtype not in (*_JUDGED_CACHES, *_CACHES_OF_VLLM),
-        "ckptfix has not judged this --kv-cache-dtype.",
-        where=_AT_CACHE,
-        severity="warning",
-        fix="Check the server with ckptfix probe.",
-    ),
-    Rule(
         "sglang-longer-than-model",
         "flag-conflict",
         _exceeds_model_length,
-        "--context-length is over the model's max_position_embeddings, {c.settings.longest_context:,}, so {engine} "
-        "stops at start-up.",
-        summary="SGLang refuses a --context-length over the model's max_position_embeddings.",
-        run_on_cpu=True,
+        "{engine} stops at start-up where --context-length is over the model's max_position_embeddings.",
+        here="That is {c.settings.longest_context:,}.",
         where=config_key("--context-length"),
         workaround=lambda c: setting("--context-length", c.settings.longest_context),
         fix=f"{ALLOWS_LONG_CONTEXT}=1 lifts the limit, for a model that was trained for more.",
@@ -159,7 +173,6 @@ RULES = (
         "flag-conflict",
         lambda c: c.is_whole_model and c.deployment.dp > 1 and attention_replicas(c.deployment) > 1,
         "{engine} takes --dp-size or --attn-dp-size, and not both.",
-        run_on_cpu=True,
         where=config_key("--dp-size", "--attn-dp-size"),
         fix="Leave one out.",
     ),
@@ -168,7 +181,6 @@ RULES = (
         "flag-conflict",
         lambda c: c.is_attention and c.generation < 90 and "trtllm_mha" in attention_backends(c.deployment).values(),
         "{engine} has trtllm_mha only from sm_90.",
-        run_on_cpu=True,
         where=lambda c: list(attention_backends(c.deployment)),
         workaround=on_triton_attention,
         fix="With none named, SGLang chooses one that suits the GPU.",

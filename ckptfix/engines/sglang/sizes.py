@@ -3,33 +3,12 @@
 from math import lcm
 
 from ckptfix.engines.requirements import MARLIN
-from ckptfix.engines.rules import PADDABLE, Case, Rule, config_key, size_key
-from ckptfix.engines.sglang.flags import EP_SIZE, MEASURED, attention_replicas
-from ckptfix.engines.sglang.runners import MARLIN_RUNNER, TRTLLM
+from ckptfix.engines.rules import Case, Rule, config_key, size_key
+from ckptfix.engines.sglang.flags import EP_SIZE, MARLIN_RUNNER, MEASURED, TRTLLM, attention_replicas
 from ckptfix.remedies import by_converting
 
 FORCES_FP8_MARLIN = "SGLANG_FORCE_FP8_MARLIN"
-_OTHER_TP = "Choose another --tp. With CKPTFIX_SGLANG set, ckptfix inspect lists those that work."
 _PAD = by_converting("Run ckptfix convert with the same --tp, which pads:", to=None)
-
-
-def _uneven_heads(case: Case) -> list[str]:
-    """Ranks can share a key and value head."""
-    if case.traits.role == "in_proj":
-        return ["mamba_num_heads"] if case.number("mamba_num_heads") % case.ranks else []
-    if not case.is_attention:
-        return []
-    heads = case.number("num_attention_heads")
-    keys = case.number("num_key_value_heads", heads)
-    uneven = ["num_attention_heads"] if heads % case.ranks else []
-    return [*uneven, "num_key_value_heads"] if keys % case.ranks and case.ranks % keys else uneven
-
-
-def _uneven_mamba_groups(case: Case) -> bool:
-    if case.traits.role != "in_proj":
-        return False
-    groups = case.number("n_groups", 8)
-    return groups % case.ranks != 0 and not (groups == 1 and case.dialect == "dense")
 
 
 def _uneven_parts_of_tp(case: Case) -> list[str]:
@@ -74,7 +53,6 @@ RULES = (
             and c.settings.stages > len({part.name.rpartition(".")[0] for part in c.model.architecture.sublayers})
         ),
         "There are more pipeline stages than layers.",
-        run_on_cpu=True,
         where=config_key("--pp-size"),
         fix="Choose fewer.",
     ),
@@ -87,49 +65,19 @@ RULES = (
         fix="Choose sizes that do.",
     ),
     Rule(
-        "sglang-heads-uneven",
-        "parallel-impossible",
-        lambda c: bool(_uneven_heads(c)),
-        "The heads do not divide among {c.ranks} ranks.",
-        summary="The heads of attention or of Mamba do not divide among the ranks.",
-        run_on_cpu=True,
-        where=_uneven_heads,
-        fix=_OTHER_TP,
-    ),
-    Rule(
-        "sglang-mamba-groups-uneven",
-        "parallel-impossible",
-        _uneven_mamba_groups,
-        "The Mamba groups do not divide among {c.ranks} ranks.",
-        summary="The Mamba groups do not divide among the ranks. Only a dense model's ranks can share a single one.",
-        run_on_cpu=True,
-        where=config_key("n_groups"),
-        fix=_OTHER_TP,
-    ),
-    Rule(
         "sglang-experts-uneven",
         "parallel-impossible",
         lambda c: c.experts and c.number(c.family.expert_count_key) % c.settings.expert_parallel_size != 0,
-        "The experts do not divide among {c.settings.expert_parallel_size} ranks.",
-        summary="The experts do not divide among the ranks of EP.",
-        run_on_cpu=True,
+        "The experts do not divide among the ranks of EP.",
+        here="There are {c.settings.expert_parallel_size}.",
         where=lambda c: [c.family.expert_count_key],
-        fix=_OTHER_TP,
-    ),
-    Rule(
-        "sglang-intermediate-uneven",
-        "kernel-size",
-        lambda c: c.traits.kind in PADDABLE and not c.share_is_multiple_of(1),
-        "An intermediate size of {c.split_size} does not divide among {c.ranks} ranks.",
-        summary="An intermediate size does not divide among the ranks.",
-        where=size_key,
     ),
     Rule(
         "sglang-group-cut",
         "kernel-size",
         _cuts_group,
-        "Splitting {c.split_size} inputs among {c.ranks} rank(s) leaves part of a group of {c.group} on each.",
-        summary="Splitting a matrix's inputs among the ranks leaves part of a group on each.",
+        "Splitting a matrix's inputs among the ranks leaves part of a group on each.",
+        here="There are {c.split_size} inputs, on {c.ranks} rank(s), in groups of {c.group}.",
         where=size_key,
         fix=_PAD,
         avoided_in_bf16=True,
@@ -146,9 +94,8 @@ RULES = (
         "sglang-marlin-expert-share",
         "kernel-size",
         lambda c: _marlin_width(c) == MARLIN.wide_tile and not c.share_is_multiple_of(MARLIN.tile),
-        "In compressed-tensors, Marlin needs each rank's intermediate size to be a multiple of 64; it is "
-        "{c.local_shape[0]}.",
-        summary="In compressed-tensors, Marlin needs each rank's intermediate size to be a multiple of 64.",
+        "In compressed-tensors, Marlin needs each rank's intermediate size to be a multiple of 64.",
+        here="It is {c.local_shape[0]}.",
         measured=MEASURED,
         where=size_key,
         fix=by_converting("ModelOpt's layout has no such limit:", to=None),
@@ -157,10 +104,9 @@ RULES = (
         "sglang-marlin-fp8-tiles",
         "kernel-size",
         lambda c: runs_fp8_on_marlin(c) and not MARLIN.takes(*c.local_shape),
-        "{c.traits.role} is {c.local_shape[0]} x {c.local_shape[1]} on each rank, and FP8 on Marlin needs multiples "
-        "of 64, one of them of 128.",
-        summary=f"Before sm_89, and under {FORCES_FP8_MARLIN}, FP8 linear layers run on Marlin, which needs multiples "
-        "of 64 on both sides, and of 128 on one.",
+        f"Before sm_89, and under {FORCES_FP8_MARLIN}, FP8 linear layers run on Marlin, which needs multiples of 64 on "
+        "both sides, and of 128 on one.",
+        here="{c.traits.role} is {c.local_shape[0]} x {c.local_shape[1]} on each rank.",
         measured=MEASURED,
         avoided_in_bf16=True,
     ),

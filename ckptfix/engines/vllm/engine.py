@@ -1,4 +1,4 @@
-"""vLLM, for the releases in `releases.py` and the families in `profiles/`."""
+"""vLLM, for the families in `profiles/`."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -8,26 +8,32 @@ from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.engine import HOLD_MODULE, Engine, Profile
 from ckptfix.engines.memory import Budget, weight_bytes
+from ckptfix.engines.refusals import refusals
 from ckptfix.engines.requirements import HUMMING, MARLIN, NVFP4_GROUP, Requirements
 from ckptfix.engines.rules import Case, Rule
 from ckptfix.engines.settings import EngineSettings
-from ckptfix.engines.vllm import formats, kernels, linear_kernels, loading, settings, sizes
-from ckptfix.engines.vllm.flags import CHOSEN_BY_VLLM, COMMAND_LINE
+from ckptfix.engines.splits import split_rules
+from ckptfix.engines.vllm import faults, linear_kernels, plugin, settings, sizes
+from ckptfix.engines.vllm.flags import CHOSEN_BY_VLLM, COMMAND_LINE, on_backend
 from ckptfix.engines.vllm.footprint import held_bytes
 from ckptfix.engines.vllm.memory import MEMORY_RULES, VllmBudget
 from ckptfix.engines.vllm.profiles import gpt_oss, nemotron_h
-from ckptfix.engines.vllm.releases import (
-    EVERY_RELEASE,
-    FIRST_TO_PAD_SHARES,
-    FIRST_TO_UNTIE_A_STORED_HEAD,
-    FIRST_WITH_ACTORDER_BY_CHANNEL,
-    FIRST_WITH_QUANTIZED_LM_HEAD,
-)
 from ckptfix.formats.schemes import Mxfp4
 from ckptfix.models.model import Model
 
 _RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"
-_FIRST_TO_HEED_CACHE_FLAG = 25
+_FIRST_TO_UNTIE_A_STORED_HEAD = 29
+# Only `convert` knows of these older releases, so that it writes its best output there too.
+_FIRST_WITH_QUANTIZED_LM_HEAD = 23
+_FIRST_TO_PAD_SHARES = 24
+_FOR_EVERY_FAMILY = (
+    *plugin.RULES,
+    *refusals("vllm", COMMAND_LINE.setting_flags["moe_backend"], on_backend),
+    *settings.RULES,
+    *split_rules("vllm"),
+    *sizes.RULES,
+    *faults.RULES,
+)
 _PROFILES = {profile.family: profile for profile in (gpt_oss.PROFILE, nemotron_h.PROFILE)}
 
 
@@ -36,10 +42,12 @@ class Vllm(Engine):
 
     name = "vllm"
     command_line = COMMAND_LINE
-    variables = (linear_kernels.DISABLED_KERNELS, settings.PLUGINS, settings.ALLOWS_LONG_CONTEXT)
-    releases = EVERY_RELEASE
+    variables = (linear_kernels.DISABLED_KERNELS, plugin.PLUGINS, settings.ALLOWS_LONG_CONTEXT)
     profiles = _PROFILES
-    backends = kernels.BACKENDS
+    backends = (
+        *("marlin", "humming", "triton", "cutlass", "emulation"),
+        *("flashinfer_trtllm", "flashinfer_cutlass", "flashinfer_cutedsl"),
+    )
     memory_rules = MEMORY_RULES
 
     def settings(self, model: Model, deployment: Deployment, profile: Profile) -> EngineSettings:
@@ -65,26 +73,10 @@ class Vllm(Engine):
         )
 
     def rules(self, profile: Profile) -> tuple[Rule, ...]:
-        return (
-            *loading.PLUGIN,
-            *profile.loading_rules,
-            *settings.RULES,
-            *formats.RULES,
-            *loading.MODELOPT,
-            *loading.GPTQ_AND_COMPRESSED_TENSORS,
-            *loading.ANY_LAYOUT,
-            *sizes.RULES,
-            *kernels.KERNEL_CHOICE,
-            *profile.kernel_rules,
-            *kernels.KERNEL_FAULTS,
-            *linear_kernels.RULES,
-        )
+        return (*_FOR_EVERY_FAMILY, *profile.faults)
 
-    def choose_kernel(self, experts: Case, profile: Profile) -> str | None:
-        return kernels.choose_kernel(experts)
-
-    def reads_input_scales(self, experts: Case) -> bool:
-        return kernels.quantizes_activations(experts)
+    def unjudged_flags(self, case: Case) -> Iterator[str]:
+        return settings.unjudged_flags(case)
 
     def budget(self, settings: EngineSettings, cases: list[Case]) -> Budget:
         return VllmBudget(settings, weight_bytes(settings, cases, held_bytes))
@@ -92,12 +84,12 @@ class Vllm(Engine):
     def harmless_codes(self, settings: EngineSettings, profile: Profile) -> Iterator[str]:
         if settings.asked_dtype:
             yield "dtype-float16"
-        if settings.release >= _FIRST_TO_HEED_CACHE_FLAG:
+        if settings.deployment.release >= self.releases[0]:  # Older ones obey the checkpoint's label over the flag.
             yield from super().harmless_codes(settings, profile)
 
     def requirements(self, profile: Profile, deployment: Deployment) -> Requirements:
         loader = profile.loader
-        release = self.nearest_release(deployment)
+        release = deployment.release
         integer_shares = {group: lcm(MARLIN.tile, group) for group in MARLIN.groups}
         if not loader.needs_marlin_for_integers:
             integer_shares |= {group: HUMMING.tile for group in HUMMING.groups if group not in MARLIN.groups}
@@ -106,13 +98,13 @@ class Vllm(Engine):
             marlin=MARLIN,
             humming=HUMMING,
             intermediate_ranks=deployment.gpus if loader.divides_intermediate_under_ep else 1,
-            loads_quantized_lm_head=loader.takes_quantized_lm_head and release >= FIRST_WITH_QUANTIZED_LM_HEAD,
+            loads_quantized_lm_head=loader.takes_quantized_lm_head and release >= _FIRST_WITH_QUANTIZED_LM_HEAD,
             loads_modelopt_experts=loader.takes_modelopt_experts,
             splits_zero_points=loader.splits_zero_points,
             nvfp4_group=NVFP4_GROUP,
             nvfp4_width=MARLIN.tile if loader.takes_modelopt_experts else NVFP4_GROUP,
             mxfp4_width=Mxfp4.group_size,
-            modelopt_share=NVFP4_GROUP if release >= FIRST_TO_PAD_SHARES else MARLIN.tile,
+            modelopt_share=NVFP4_GROUP if release >= _FIRST_TO_PAD_SHARES else MARLIN.tile,
             integer_width=MARLIN.wide_tile if is_on_marlin else HUMMING.tile,
             integer_shares=integer_shares,
             integer_row=HUMMING.tile,
@@ -135,9 +127,7 @@ class Vllm(Engine):
 
     def fatal_codes(self, deployment: Deployment) -> Iterator[str]:
         yield from super().fatal_codes(deployment)
-        if deployment.release < FIRST_WITH_ACTORDER_BY_CHANNEL:
-            yield "actorder-without-groups"
-        if deployment.release < FIRST_TO_UNTIE_A_STORED_HEAD:
+        if deployment.release < _FIRST_TO_UNTIE_A_STORED_HEAD:
             yield "head-not-tied"
 
     def holding(self, deployment: Deployment) -> tuple[list[str], dict[str, str]]:

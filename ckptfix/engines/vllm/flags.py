@@ -11,6 +11,7 @@ CHOSEN_BY_VLLM = -1
 AT_BACKEND = config_key("--moe-backend")
 
 COMMAND_LINE = CommandLine(
+    engine="vllm",
     programs=(("vllm", "serve"),),
     model_flag="--model",
     setting_flags={
@@ -23,7 +24,7 @@ COMMAND_LINE = CommandLine(
         *("--hf-overrides", "--hf-config-path", "--quantization-config", "--speculative-config", "--enable-lora"),
         *("--enable-eplb", "--decode-context-parallel-size", "--prefill-context-parallel-size", "--model-impl"),
         *("--config-format", "--runner", "--convert", "--generation-config", "--override-generation-config"),
-        *("--tokenizer-mode", "--lora-modules", "--model-weights"),
+        *("--tokenizer-mode", "--lora-modules", "--model-weights", "--disable-sliding-window"),
     ),
     counts=(
         *("--pipeline-parallel-size", "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"),
@@ -32,28 +33,6 @@ COMMAND_LINE = CommandLine(
     read_count=lambda text: CHOSEN_BY_VLLM if text.lower() == "auto" else as_count(text, _SUFFIXES),
     numbers=("--cpu-offload-gb",),
     shares=("--gpu-memory-utilization",),
-    switches=(
-        *("--enable-expert-parallel", "--enforce-eager", "--trust-remote-code", "--skip-tokenizer-init", "--headless"),
-        *("--enable-prefix-caching", "--enable-mamba-cache-stochastic-rounding", "--enable-auto-tool-choice"),
-        *("--enable-lora", "--enable-eplb", "--enable-extensible-kv-cache", "--grpc"),
-    ),
-    texts=(
-        *("--dtype", "--kv-cache-dtype", "--quantization", "--mamba-ssm-cache-dtype", "--linear-backend"),
-        *("--attention-backend", "--all2all-backend", "--kernel-config", "--attention-config", "--logprobs-mode"),
-        *("--revision", "--tokenizer", "--chat-template", "--served-model-name", "--reasoning-parser"),
-        *("--tool-call-parser", "--host", "--uds", "--ssl-certfile", "--api-key", "--load-format"),
-    ),
-    aliases={
-        "-tp": "--tensor-parallel-size",
-        "-dp": "--data-parallel-size",
-        "-pp": "--pipeline-parallel-size",
-        "-ep": "--enable-expert-parallel",
-        "-dcp": "--decode-context-parallel-size",
-        "-pcp": "--prefill-context-parallel-size",
-        "-q": "--quantization",
-        "-sc": "--speculative-config",
-        "-ac": "--attention-config",
-    },
     kernel_flags=("--attention-backend", "--linear-backend", "--all2all-backend"),
     tokenizer_flag="--tokenizer",
     overrides_flag="--hf-overrides",

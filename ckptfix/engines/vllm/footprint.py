@@ -68,7 +68,8 @@ class CacheLayout:
         architecture = settings.model.architecture
         attentions = settings.sublayers("attention")
         mixers = settings.sublayers("mamba")
-        window = architecture.settings["sliding_window"] if settings.loader.slides_every_other_layer else 0
+        slides = settings.loader.slides_every_other_layer and not settings.has("--disable-hybrid-kv-cache-manager")
+        window = architecture.settings["sliding_window"] if slides else 0
         sliding = ceil_div(len(attentions), 2) if window else 0
         full, sliding, mamba = (ceil_div(n, settings.stages) for n in (len(attentions) - sliding, sliding, len(mixers)))
         counts = [count for count in (full, sliding, mamba) if count] or [1]

@@ -1,20 +1,16 @@
 """Faults in the flags of `vllm serve`, and in the settings that it takes from the config."""
 
-from ckptfix.engines.deployment import Deployment, Workaround, dropping, setting
-from ckptfix.engines.gpus import AMD
-from ckptfix.engines.rules import AT_METHOD, Case, Rule, config_key
-from ckptfix.engines.settings import Loader
-from ckptfix.engines.vllm.releases import TRTLLM_WIDTH
-from ckptfix.models.model import PLUGIN_DIALECTS, Model
-from ckptfix.remedies import by_converting
+from collections.abc import Iterator
 
-PLUGINS, ALLOWS_LONG_CONTEXT = "VLLM_PLUGINS", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
-_PLUGIN_NAME = "ckptfix"
+from ckptfix.engines.deployment import Deployment, dropping, setting
+from ckptfix.engines.rules import Case, Rule, config_key
+from ckptfix.engines.settings import Loader
+from ckptfix.models.model import PLUGIN_DIALECTS, Model
+
+ALLOWS_LONG_CONTEXT = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 _LOADS_KV_SCALES = ("modelopt", "compressed-tensors", "fp8", *PLUGIN_DIALECTS)
 _FIRST_SM_WITH_FP8 = 89
-_PROBE = "Check the server with ckptfix probe."
 _IN_BFLOAT16 = setting("--dtype", "bfloat16")
-_WITHOUT_EXCHANGE = dropping("--all2all-backend", default="allgather_reducescatter")
 _AT_DTYPE, _AT_CACHE = config_key("--dtype"), config_key("--kv-cache-dtype")
 _OTHER_NAMES = {
     "gptq": ("gptq_marlin", "auto_gptq", "marlin"),
@@ -23,8 +19,7 @@ _OTHER_NAMES = {
 }
 _QUANTIZES_ON_LOAD = ("fp8", "mxfp", "int8_", "nvfp4_", "online", "bitsandbytes", "experts_int8", "torchao", "humming")
 _FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
-_PADDING_EXCHANGES = ("deepep_high_throughput", "deepep_v2")
-_GROUPING_EXCHANGES = ("deepep_low_latency", "nixl_ep")
+_LINEAR = (None, "marlin", "humming")
 
 
 def takes_fp8_cache(loader: Loader, deployment: Deployment) -> bool:
@@ -84,33 +79,23 @@ def _exceeds_model_length(case: Case) -> bool:
     return settings.context_length > settings.longest_context > 0
 
 
-def _plugin_exchanges_by(case: Case, backends: tuple[str, ...]) -> bool:
-    is_concerned = case.by_plugin and case.experts and case.deployment.exchanges_tokens
-    return is_concerned and case.settings.choice("--all2all-backend") in backends
-
-
-def _allowed_plugins(case: Case) -> list[str]:
-    return [name for name in case.deployment.engine_env.get(PLUGINS, _PLUGIN_NAME).split(",") if name]
+def unjudged_flags(case: Case) -> Iterator[str]:
+    """Name the flags that bring in kernels, or a way of loading, for which there is no evidence."""
+    settings = case.settings
+    if _replaces_method(case):
+        yield "--quantization"
+    if not settings.has_plain_cache and settings.kv_cache_dtype not in _FP8_CACHES:
+        yield "--kv-cache-dtype"
+    if settings.sublayers("mamba") and settings.has_quantized_state:
+        yield "--mamba-ssm-cache-dtype"
+    if case.dialect not in ("dense", "mxfp4", *PLUGIN_DIALECTS) and settings.choice("--linear-backend") not in _LINEAR:
+        yield "--linear-backend"
+    if settings.choice("--model-impl") not in (None, "vllm"):
+        yield "--model-impl"
+    yield from filter(settings.has, ("--quantization-config", "--hf-config-path", "--model-weights"))
 
 
 RULES = (
-    Rule(
-        "vllm-needs-cuda",
-        "engine-cannot-load",
-        lambda c: c.deployment.card.gpu == AMD and (c.by_plugin or (c.quantized and c.dialect == "humming")),
-        "The {c.dialect} layout runs on Marlin or Humming, and those are for NVIDIA's GPUs.",
-        where=AT_METHOD,
-        summary="The plugin's layouts and the humming method need an NVIDIA GPU.",
-    ),
-    Rule(
-        "vllm-plugin-not-allowed",
-        "plugin-missing",
-        lambda c: c.by_plugin and _PLUGIN_NAME not in _allowed_plugins(c),
-        f"{PLUGINS} lists the plugins that vLLM may load, and ckptfix is not among them.",
-        where=config_key(PLUGINS),
-        workaround=lambda c: Workaround(env={PLUGINS: ",".join([*_allowed_plugins(c), _PLUGIN_NAME])}),
-        fix=f"ckptfix must be in {PLUGINS}, unless that is unset.",
-    ),
     Rule(
         "vllm-dtype-refused",
         "flag-conflict",
@@ -121,11 +106,11 @@ RULES = (
                 or (c.settings.asked_dtype == "float16" and (c.by_plugin or c.dialect == "mxfp4"))
             )
         ),
-        "vLLM does not serve the {c.dialect} layout in {c.settings.asked_dtype}, and stops at start-up.",
+        "MXFP4 and the plugin's layouts take only bfloat16, and no quantized layout takes float32.",
+        here="In {c.settings.asked_dtype}, vLLM stops at start-up.",
         measured=(25, 34, 35),
         where=_AT_DTYPE,
         workaround=_IN_BFLOAT16,
-        summary="MXFP4 and the plugin's layouts take only bfloat16, and no quantized layout takes float32.",
     ),
     Rule(
         "vllm-quantization-mismatch",
@@ -135,15 +120,6 @@ RULES = (
         measured=(25, 34, 35),
         where=config_key("--quantization"),
         workaround=dropping("--quantization", default="None"),
-    ),
-    Rule(
-        "vllm-quantization-not-judged",
-        "engine-fault",
-        lambda c: c.is_whole_model and _replaces_method(c),
-        "--quantization makes vLLM quantize or read the weights in a way that ckptfix has not judged.",
-        where=config_key("--quantization"),
-        severity="warning",
-        fix="Leave it out, or check the server with ckptfix probe.",
     ),
     Rule(
         "vllm-fp8-cache-on-ampere",
@@ -173,14 +149,6 @@ RULES = (
         fix="A cache in fp8 or bfloat16 is taken.",
     ),
     Rule(
-        "vllm-cache-not-judged",
-        "kv-cache-unsupported",
-        lambda c: c.is_attention and not c.settings.has_plain_cache and c.settings.kv_cache_dtype not in _FP8_CACHES,
-        "ckptfix has not judged this --kv-cache-dtype.",
-        where=_AT_CACHE,
-        fix=_PROBE,
-    ),
-    Rule(
         "vllm-attention-lacks-sinks",
         "flag-conflict",
         lambda c: (
@@ -197,30 +165,10 @@ RULES = (
         "vllm-longer-than-model",
         "flag-conflict",
         _exceeds_model_length,
-        "--max-model-len is over the model's max_position_embeddings, {c.settings.longest_context:,}, so vLLM stops at "
-        "start-up.",
+        "vLLM stops at start-up where --max-model-len is over the model's max_position_embeddings.",
+        here="That is {c.settings.longest_context:,}.",
         where=config_key("--max-model-len"),
         workaround=lambda c: setting("--max-model-len", c.settings.longest_context),
         fix=f"{ALLOWS_LONG_CONTEXT}=1 lifts the limit, for a model that was trained for more.",
-        summary="vLLM refuses a --max-model-len over the model's max_position_embeddings.",
-    ),
-    Rule(
-        "vllm-exchange-pads-width",
-        "flag-conflict",
-        lambda c: _plugin_exchanges_by(c, _PADDING_EXCHANGES) and c.traits.columns % TRTLLM_WIDTH != 0,
-        "This --all2all-backend pads the experts' width of {c.traits.columns}, which the plugin does not allow.",
-        where=config_key("--all2all-backend"),
-        workaround=_WITHOUT_EXCHANGE,
-        fix=by_converting("To keep that backend, pad the hidden size:", pad_hidden=TRTLLM_WIDTH),
-        summary="DeepEP pads the experts' width at run time, and the plugin loads only the stored one.",
-    ),
-    Rule(
-        "vllm-exchange-groups-tokens",
-        "flag-conflict",
-        lambda c: _plugin_exchanges_by(c, _GROUPING_EXCHANGES),
-        "This --all2all-backend groups tokens by expert, and the plugin's kernel does not take them so.",
-        where=config_key("--all2all-backend"),
-        workaround=_WITHOUT_EXCHANGE,
-        summary="The plugin refuses the token exchanges that group tokens by expert.",
     ),
 )

@@ -47,8 +47,11 @@ SETTINGS: Schema = {
 _FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
-def _matcher(entries: list[str]) -> Callable[[Slot], bool]:
+def _matcher(entries: list[str], tensors: Container[str]) -> Callable[[Slot], bool]:
     plain = set(entries)
+    # A stack of experts is listed by its own name, which stands for their whole block.
+    stacks = (entry for entry in entries if f"{entry}.weight_scale" in tensors)
+    plain |= {entry.rpartition(".")[0] for entry in stacks if entry.rpartition(".")[0].endswith(".experts")}
     patterns = expressions_in(entries) or []
 
     def matches(slot: Slot) -> bool:
@@ -126,9 +129,11 @@ def declarations(checkpoint: Checkpoint) -> list[Declaration]:
     groups.sort(key=lambda group: "Linear" in texts(group.get("targets")))
     targets = [texts(group.get("targets")) for group in groups]
     if any(expressions_in(entries) is None for entries in (ignored, *targets)):
-        return [Declaration(CONFIG, lambda slot: None, kv_cache=kv_cache)]
-    is_ignored = _matcher(ignored)
-    labels = list(zip(map(_matcher, targets), map(_label_of, groups), strict=True))
+        detail = "A pattern in the config is wrong, or too slow to match, so the labels were not checked."
+        unchecked = finding("check-not-run", (CONFIG, "config_groups", "ignore"), detail, fix="Simplify the pattern.")
+        return [Declaration(CONFIG, lambda slot: None, kv_cache=kv_cache, faults=(unchecked,))]
+    is_ignored = _matcher(ignored, checkpoint.tensors)
+    labels = [(_matcher(own, checkpoint.tensors), _label_of(group)) for own, group in zip(targets, groups, strict=True)]
 
     def label(slot: Slot) -> Label | None:
         return next((label for matches, label in labels if matches(slot) and not is_ignored(slot)), DENSE)

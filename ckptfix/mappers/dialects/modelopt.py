@@ -18,6 +18,7 @@ from ckptfix.mappers.dialects import dense
 from ckptfix.mappers.fused import Experts, Projection, fused_experts, prefixed, read_fused, stacked
 from ckptfix.mappers.labels import DENSE, Declaration, Label, Schema, any_value, kv_cache_format
 from ckptfix.mappers.reader import Dialect, Reader, unsupported
+from ckptfix.mappers.slices import is_sliced, read_sliced
 from ckptfix.mappers.writing import assemble, quantized_modules
 from ckptfix.models.architecture import ExpertGroup, Slot
 from ckptfix.models.model import Matrix, Model
@@ -36,6 +37,7 @@ _ALGORITHMS = {
     "W4A16_MXFP4": Label("mxfp4"),
     "W4A8_MXFP4_FP8": Label("mxfp4", input_scale=True, input_format="fp8"),
     "FP8": Label("fp8", input_scale=True, fp8=Fp8()),
+    "W8A16_FP8": Label("fp8", input_scale=False, fp8=Fp8()),
     "FP8_PER_CHANNEL_PER_TOKEN": Label("fp8", input_scale=False, input_format="fp8", fp8=FP8_BY_CHANNEL),
     "FP8_PB_WO": Label("fp8", input_scale=False, fp8=FP8_BY_BLOCK),
     "MXFP8": Label("mxfp8", input_scale=False, input_format="mxfp8"),
@@ -256,6 +258,8 @@ def _read_fp4(reader: Reader, slot: Slot) -> Matrix:
 
 def read_matrix(reader: Reader, slot: Slot) -> Matrix:
     """Read one linear layer, in whichever format its tensors show."""
+    if is_sliced(reader, slot):
+        return read_sliced(reader, slot, read_matrix)
     codes = reader.peek(f"{slot.name}.weight")
     if codes.dtype == "F8_E4M3":
         matrix = linears.read_fp8(reader, slot, "weight_scale", _fp8_scale_shape)

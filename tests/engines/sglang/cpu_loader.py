@@ -115,7 +115,7 @@ def _load(model, folder):
     return sorted(tensors.keys() - tracker.used)
 
 
-def _load_rank(flags, rank):
+def load_whole(flags, rank):
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.runtime_context import get_schedule
     from sglang.srt.server_args import prepare_server_args
@@ -163,11 +163,11 @@ def every_flag():
 def load_rank(flags, rank=0):
     """Do what `sglang serve FLAGS` does, up to the end of loading. Call `pretend` first."""
     try:
-        return _load_rank(flags, rank)
+        return load_whole(flags, rank)
     except (Exception, SystemExit) as error:
         return Loaded(error=f"{type(error).__name__}: {error}"[:300])
 
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]))
-    print(json.dumps(asdict(_load_rank(sys.argv[3:], int(sys.argv[2]))), indent=1))
+    print(json.dumps(asdict(load_whole(sys.argv[3:], int(sys.argv[2]))), indent=1))

@@ -1,42 +1,24 @@
 """gpt-oss in SGLang, whose loader knows bf16 and OpenAI's MXFP4, and drops every other key in silence."""
 
 from ckptfix.codes.entry import CONVERT
-from ckptfix.engines.deployment import dropping, setting
+from ckptfix.engines.deployment import setting
 from ckptfix.engines.engine import Profile
-from ckptfix.engines.rules import AT_METHOD, Case, Rule, config_key, stored
+from ckptfix.engines.rules import Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
-from ckptfix.engines.sglang.flags import EP_SIZE, MEASURED, attention_backends, config_dtype, on_runner
-from ckptfix.engines.sglang.runners import CUTLASS, FLASHINFER_MXFP4, MARLIN_RUNNER, TRITON, TRTLLM
+from ckptfix.engines.sglang.flags import (
+    CUTLASS,
+    TRITON,
+    TRTLLM,
+    attention_backends,
+    config_dtype,
+    on_runner,
+)
 from ckptfix.engines.sglang.settings import on_triton_attention, parser_rule
 from ckptfix.models.families.gpt_oss import FAMILY, SWIGLU_ALPHA, has_usual_attention_factor
 from ckptfix.models.model import Model
-from ckptfix.remedies import by_converting
 from ckptfix.storage.documents import Document
 
-_MXFP4_RUNNERS = {90: MARLIN_RUNNER, 100: FLASHINFER_MXFP4, 120: FLASHINFER_MXFP4}
 _ATTENTION_WITH_SINKS = ("triton", "trtllm_mha", "fa3", "fa4", "aiter")
-_TRITON_GROUPS = (32, 128)
-
-
-def _default_runner(case: Case) -> str | None:
-    if case.dialect == "mxfp4" and case.generation in _MXFP4_RUNNERS:
-        return _MXFP4_RUNNERS[case.generation]
-    return TRITON if case.settings.expert_parallel_size == 1 and not case.settings.choice("--quantization") else None
-
-
-def _stops_loading(case: Case) -> bool:
-    """For the experts that it has no names for, SGLang either stops or starts without them."""
-    if case.dialect == "compressed-tensors" and case.integer and case.kernel == TRITON:
-        return case.format != "int4" or case.asymmetric or case.group not in _TRITON_GROUPS
-    if case.dialect == "gptq":
-        return case.kernel == TRITON
-    return case.dialect != "compressed-tensors"
-
-
-def _has_foreign_experts(case: Case) -> bool:
-    if not case.experts:
-        return False
-    return case.traits.stored_apart or case.quantized != (case.dialect == "mxfp4")
 
 
 def _unread_settings(case: Case) -> Document:
@@ -53,47 +35,7 @@ def _harmless_codes(model: Model) -> tuple[str, ...]:
     return ("embeddings-tied",) if model.matrices["lm_head"].codes.origin.startswith("lm_head.") else ()
 
 
-_LOADING = (
-    Rule(
-        "sglang-experts-refused",
-        "engine-cannot-load",
-        lambda c: _has_foreign_experts(c) and c.quantized and _stops_loading(c),
-        "{engine} loads gpt-oss's experts only in bf16 or as OpenAI's MXFP4, and stops at these.",
-        run_on_cpu=True,
-        where=AT_METHOD,
-    ),
-    Rule(
-        "sglang-experts-skipped",
-        "keys-skipped",
-        lambda c: _has_foreign_experts(c) and not (c.quantized and _stops_loading(c)),
-        "{engine} drops these keys in silence, and starts with empty experts. With int4 ones, it answered NaN.",
-        measured=MEASURED,
-    ),
-    Rule(
-        "sglang-linears-always-dense",
-        "keys-skipped",
-        lambda c: c.quantized and c.traits.kind in ("attention", "lm_head"),
-        "{engine} builds gpt-oss's attention and lm_head dense, whatever the config says.",
-        run_on_cpu=True,
-        avoided_in_bf16=True,
-    ),
-    Rule(
-        "sglang-dense-experts-under-ep",
-        "engine-cannot-load",
-        lambda c: c.experts and c.dialect == "dense" and c.settings.expert_parallel_size > 1,
-        "{engine} cannot deal gpt-oss's dense experts out among ranks.",
-        run_on_cpu=True,
-        where=config_key(EP_SIZE),
-        fix=by_converting("Serve without EP, or requantize them:", to="mxfp4"),
-    ),
-    Rule(
-        "sglang-no-deepep",
-        "flag-conflict",
-        lambda c: c.experts and c.settings.choice("--moe-a2a-backend") == "deepep",
-        "{engine} cannot send gpt-oss's tokens through DeepEP, and stops at the first one.",
-        where=config_key("--moe-a2a-backend"),
-        workaround=dropping("--moe-a2a-backend", default="none"),
-    ),
+_FAULTS = (
     Rule(
         "sglang-flashinfer-drops-biases",
         "kernel-drops-bias",
@@ -102,9 +44,6 @@ _LOADING = (
         where=stored("bias"),
         workaround=on_runner(TRITON),
     ),
-)
-
-_SETTINGS = (
     parser_rule("sglang-openai-parsers-refused", {"openai": "gpt-oss", "openai_gptoss": "gpt-oss"}),
     Rule(
         "sglang-settings-renamed",
@@ -146,7 +85,6 @@ _SETTINGS = (
             and any(name not in _ATTENTION_WITH_SINKS for name in attention_backends(c.deployment).values())
         ),
         "gpt-oss's attention has sinks, so {engine} stops at any backend but triton, trtllm_mha, fa3 and fa4.",
-        run_on_cpu=True,
         where=lambda c: list(attention_backends(c.deployment)),
         workaround=on_triton_attention,
         fix="With none named, SGLang chooses one that suits the GPU.",
@@ -164,10 +102,9 @@ _SETTINGS = (
 PROFILE = Profile(
     family=FAMILY.name,
     targets=("mxfp4", "bf16"),
-    loader=Loader(),
+    loader=Loader(repeats_kv_heads=True),
     reasoning_parser="gpt-oss",
     tool_parser="gpt-oss",
-    default_kernel=_default_runner,
-    loading_rules=(*_LOADING, *_SETTINGS),
+    faults=_FAULTS,
     harmless_codes=_harmless_codes,
 )

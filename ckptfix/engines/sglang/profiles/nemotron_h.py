@@ -1,35 +1,21 @@
 """Nemotron-H in SGLang, whose general paths load it, though not all of them take experts that have no gate."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from ckptfix.codes.entry import CONVERT
 from ckptfix.engines.engine import Profile
-from ckptfix.engines.modules import module_classes
 from ckptfix.engines.rules import Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
-from ckptfix.engines.sglang.flags import MEASURED
-from ckptfix.engines.sglang.methods import MIXED, has_nvfp4, misses_dense_experts, misses_in_compressed_tensors
-from ckptfix.engines.sglang.runners import CUTLASS, MARLIN_RUNNER, TRTLLM
+from ckptfix.engines.sglang.flags import AT_RUNNER, MARLIN_RUNNER, MEASURED, on_runner
 from ckptfix.engines.sglang.settings import parser_rule
 from ckptfix.engines.sglang.sizes import runs_fp8_on_marlin
 from ckptfix.models.families.nemotron_h import FAMILY, MAMBA_SIZE_KEYS
 from ckptfix.models.model import Model
-from ckptfix.storage.documents import Document
+from ckptfix.storage.documents import Document, texts
 
 _DEFAULT_GROUPS = 8
 _ANOTHER_ENGINE = "Serve it with an engine that reads them."
-
-
-def _default_runner(case: Case) -> str | None:
-    if case.dialect not in ("dense", "modelopt"):
-        return None
-    experts = [modules.traits for modules in module_classes(case.model) if modules.traits.kind == "experts"]
-    is_weight_only = any(traits.format.name == "nvfp4" and not traits.has_input_scale for traits in experts)
-    if (case.algorithm == MIXED and is_weight_only) or (case.generation < 100 and has_nvfp4(case)):
-        return MARLIN_RUNNER
-    if case.generation == 100 and not case.settings.choice("--moe-a2a-backend"):
-        return TRTLLM
-    return CUTLASS if case.generation >= 89 else None
 
 
 def _unread_groups(case: Case) -> Document:
@@ -59,18 +45,18 @@ def _needs_gate(case: Case) -> bool:
     return case.experts and (case.format.startswith("int") or is_w4a4)
 
 
-def _is_unread_in_mixture(case: Case) -> bool:
-    """The kernels for blocks look for weight_scale_inv, and the other formats are taken for dense weights."""
-    if case.algorithm != MIXED or not case.quantized or case.format == "nvfp4" or case.fp8_scaling == "tensor":
+def _misses_dense_experts(case: Case) -> bool:
+    """Under one ModelOpt format, only an entry that covers the whole block of experts excludes them."""
+    config = case.model.quantization_config
+    if not (case.experts and config) or case.quantized or case.algorithm in ("", "MIXED_PRECISION"):
         return False
-    return not case.module_class.keys("scales")[0].endswith("_inv")
-
-
-def _is_judged(case: Case) -> bool:
-    if case.dialect == "compressed-tensors":
-        return case.integer or case.format == "nvfp4" or case.fp8_scaling in ("tensor", "channel")
-    is_plain = case.format == "nvfp4" or case.fp8_scaling == "tensor"
-    return case.dialect not in ("gptq", "awq", "fp8") and (is_plain or case.algorithm not in (MIXED, "MXFP8"))
+    entries = [
+        name.replace("backbone.", "model.") for name in texts(config.get("ignore", config.get("exclude_modules")))
+    ]
+    blocks = (module.replace("backbone.", "model.") for module in case.module_class.modules)
+    return not all(
+        any(fnmatchcase(part, entry) for entry in entries for part in (block, *block.split("."))) for block in blocks
+    )
 
 
 def _harmless_codes(model: Model) -> Iterator[str]:
@@ -93,7 +79,6 @@ _SETTINGS = (
         lambda c: bool(_unread_groups(c)),
         "{engine} builds Mamba from mamba_n_groups, which is 8 unless given, and its cache from n_groups. The config "
         "needs both.",
-        run_on_cpu=True,
         where=lambda c: list(_unread_groups(c)),
         config_repair=_unread_groups,
         fix=CONVERT,
@@ -140,30 +125,19 @@ _FORMATS = (
         "Before sm_89, FP8 experts go to Triton, which has no E4M3 there.",
     ),
     Rule(
-        "sglang-mixture-scales-skipped",
-        "keys-skipped",
-        _is_unread_in_mixture,
-        "In a MIXED_PRECISION checkpoint, {engine} finds the scales only of NVFP4 and of FP8 by tensor.",
-        where=stored("scales"),
-        avoided_in_bf16=True,
+        "sglang-dense-experts-not-excluded",
+        "engine-cannot-load",
+        _misses_dense_experts,
+        "These experts are dense, and {engine} takes them to be so only if the config excludes their whole block.",
     ),
     Rule(
-        "sglang-input-factors-unread",
-        "engine-cannot-load",
-        lambda c: (
-            c.traits.has_input_factors
-            and (c.experts or c.traits.role in ("qkv_proj", "in_proj") or c.algorithm != "NVFP4_AWQ")
-        ),
-        "{engine} cannot load a pre_quant_scale into experts, or into a matrix that is made of several.",
-        run_on_cpu=True,
-        where=stored("input_factors"),
-    ),
-    Rule(
-        "sglang-modules-not-matched",
-        "engine-cannot-load",
-        lambda c: misses_in_compressed_tensors(c) or misses_dense_experts(c),
-        "The config's lists do not name these modules as {engine} does: under model., with the experts as one block.",
-        run_on_cpu=True,
+        "sglang-inputs-rounded-uncalibrated",
+        "engine-fault",
+        lambda c: c.format == "nvfp4" and c.kernel not in (MARLIN_RUNNER, None) and not c.traits.has_input_scale,
+        "On Blackwell, the inputs of weight-only NVFP4 experts are rounded to FP4 with a scale of 1.",
+        where=AT_RUNNER,
+        severity="warning",
+        workaround=on_runner(MARLIN_RUNNER),
     ),
     Rule(
         "sglang-fp8-linears-unproven",
@@ -181,24 +155,14 @@ _FORMATS = (
         severity="warning",
         fix="Check the server with ckptfix probe. If it stops there, set USE_TRITON_W8A8_FP8_KERNEL=1.",
     ),
-    Rule(
-        "sglang-format-not-judged",
-        "engine-fault",
-        lambda c: c.quantized and not (_is_judged(c) or _needs_gate(c) or _is_unread_in_mixture(c)),
-        "{engine} has a path for {c.format} in the {c.dialect} layout, which ckptfix has not judged.",
-        summary="SGLang has a path for this format and layout, which ckptfix has not judged.",
-        severity="warning",
-        fix="Check the server with ckptfix probe.",
-    ),
 )
 
 PROFILE = Profile(
     family=FAMILY.name,
     targets=("modelopt", "bf16"),
-    loader=Loader(takes_quantized_lm_head=True, takes_modelopt_experts=True),
+    loader=Loader(takes_quantized_lm_head=True, takes_modelopt_experts=True, repeats_kv_heads=True),
     reasoning_parser="nemotron_3",
     tool_parser="qwen3_coder",
-    default_kernel=_default_runner,
-    loading_rules=(*_SETTINGS, *_FORMATS),
+    faults=(*_SETTINGS, *_FORMATS),
     harmless_codes=_harmless_codes,
 )

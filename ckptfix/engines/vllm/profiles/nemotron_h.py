@@ -1,23 +1,20 @@
 """Nemotron-H in vLLM, which loads it through its general paths."""
 
+from fnmatch import fnmatchcase
 from importlib import metadata
 
 from ckptfix.engines.deployment import setting
 from ckptfix.engines.engine import Profile
-from ckptfix.engines.rules import Case, Rule, config_key, stored
+from ckptfix.engines.rules import EVERY_RELEASE, Case, Rule, before, config_key, stored
 from ckptfix.engines.settings import Loader
 from ckptfix.engines.vllm.flags import AT_BACKEND, on_backend
-from ckptfix.engines.vllm.kernels import is_padded_by_trtllm
-from ckptfix.engines.vllm.releases import EVERY_RELEASE, before
 from ckptfix.models.architecture import Architecture
 from ckptfix.models.families.nemotron_h import FAMILY, MAMBA_SIZE_KEYS
 from ckptfix.remedies import by_converting
-from ckptfix.storage.documents import Document, texts
+from ckptfix.storage.arrays import scalar
+from ckptfix.storage.documents import Document, section, texts
 
 _REPORTED = (26, 27)
-_OTHERS = set(EVERY_RELEASE) - set(_REPORTED)
-
-
 _NEWEST_WRAPPER = "NemotronH_Omni_Reasoning_V3"
 _WRAPPERS = (
     *("NemotronH_Nano_VL_V2", "NemotronH_Nano_Omni_Reasoning_V3", "NemotronH_Super_Omni_Reasoning_V3"),
@@ -26,7 +23,6 @@ _WRAPPERS = (
 _OLDER_LAYER_NAMES = {"linear_attention": "mamba", "full_attention": "attention"}
 _FIRST_TRANSFORMERS_WITH_NEWER_NAMES = (5, 13)
 _ALLOW_OLDER_TRANSFORMERS = before(32)
-_FIRST_VERSION, _FIRST_VERSION_WITH_EXPERTS = (0, 9, 1), (0, 11, 1)
 
 
 def _needs_remote_code(architecture: Architecture) -> bool:
@@ -75,22 +71,46 @@ def _has_half_precision_state(case: Case) -> bool:
 
 
 def _nvfp4_padded_by_trtllm(case: Case) -> bool:
-    return case.format == "nvfp4" and is_padded_by_trtllm(case)
+    return case.format == "nvfp4" and case.is_padded_by_trtllm
+
+
+def _borrows_shared_label(case: Case) -> bool:
+    """Experts that `quantized_layers` omits take the label of any other module of their layer."""
+    if not (case.experts and case.algorithm == "MIXED_PRECISION") or case.quantized:
+        return False
+    config = case.model.quantization_config
+    excluded = texts(config.get("ignore", config.get("exclude_modules")))
+    listed = section(config, "quantized_layers")
+    return any(
+        any(name.startswith(expert_group.removesuffix("experts")) for name in listed)
+        and not any(entry in expert_group or fnmatchcase(expert_group, entry) for entry in excluded)
+        for expert_group in case.module_class.modules
+    )
+
+
+def _slices_differ_in_scale(case: Case) -> bool:
+    if not (case.traits.is_sliced and case.model.has_data):
+        return False
+    for (matrix,) in case.module_class.modules.values():
+        slices = [part for part in (matrix.slices or {}).values() if part.format.name == "nvfp4"]
+        scales = {(part.activations, scalar(part.global_scale)) for part in slices if part.global_scale}
+        if len(scales) > len({part.activations for part in slices}):
+            return True
+    return False
 
 
 _LOADING = (
     Rule(
-        "vllm-too-old-for-nemotron",
+        "vllm-dense-experts-not-excluded",
         "engine-cannot-load",
-        lambda c: (
-            c.is_whole_model
-            and c.deployment.version
-            < (_FIRST_VERSION_WITH_EXPERTS if c.model.architecture.expert_groups else _FIRST_VERSION)
-        ),
-        "vLLM has Nemotron-H from 0.9.1, and its experts from 0.11.1.",
-        (20,),
-        where=config_key("--vllm"),
-        fix="Upgrade vLLM.",
+        _borrows_shared_label,
+        "These experts are dense but not excluded, so vLLM gives them the format of their layer's shared experts.",
+    ),
+    Rule(
+        "vllm-slice-scales-differ",
+        "engine-cannot-load",
+        _slices_differ_in_scale,
+        "vLLM runs the NVFP4 slices of in_proj as one matrix, and stops where their global scales differ.",
     ),
     Rule(
         "vllm-layer-names-refused",
@@ -186,28 +206,35 @@ _KERNELS = (
         "vllm-trtllm-wrong-text",
         "engine-fault",
         _nvfp4_padded_by_trtllm,
-        "On FlashInfer TRTLLM, which pads the experts' width of {c.traits.columns} at run time, Nemotron is reported "
-        "to give fluent but wrong text (vLLM issue 52308).",
+        "On FlashInfer TRTLLM, which pads the experts' width at run time, Nemotron is reported to give fluent but "
+        "wrong text (vLLM issue 52308).",
         _REPORTED,
+        here="The width is {c.traits.columns}.",
         reported=_REPORTED,
         where=AT_BACKEND,
         fix="The report found FlashInfer CUTLASS right on the same GPU.",
         workaround=on_backend("flashinfer_cutlass"),
-        summary="On FlashInfer TRTLLM, which pads the experts' width at run time, Nemotron is reported to give "
-        "fluent but wrong text (vLLM issue 52308).",
     ),
     Rule(
         "vllm-trtllm-may-write-wrong-text",
         "engine-fault",
-        _nvfp4_padded_by_trtllm,
+        lambda c: _nvfp4_padded_by_trtllm(c) and c.deployment.release not in _REPORTED,
         "On FlashInfer TRTLLM, Nemotron is reported to give fluent but wrong text on vLLM 0.26 and 0.27 (vLLM issue "
         "52308). {engine} pads the experts' width in the same way, and no fix is known.",
-        _OTHERS,
-        reported=_OTHERS,
+        reported=EVERY_RELEASE,
         where=AT_BACKEND,
         severity="warning",
         fix="The report found FlashInfer CUTLASS right on the same GPU.",
         workaround=on_backend("flashinfer_cutlass"),
+    ),
+    Rule(
+        "vllm-cutlass-swaps-halves",
+        "engine-fault",
+        lambda c: c.format == "mxfp4" and c.kernel == "flashinfer_cutlass",
+        "For MXFP4, FlashInfer CUTLASS swaps the halves of up_proj as if they were gate and up. These experts have no "
+        "gate, so it serves wrong numbers with no error.",
+        where=AT_BACKEND,
+        workaround=on_backend("marlin"),
     ),
 )
 
@@ -215,20 +242,13 @@ PROFILE = Profile(
     family=FAMILY.name,
     loader=Loader(
         takes_quantized_lm_head=True,
-        takes_quantized_embedding=True,
         takes_modelopt_experts=True,
         splits_zero_points=True,
-        skips_unknown_kv_scales=True,
         repeats_kv_heads=True,
-        divides_intermediate_under_ep=False,
-        has_attention_sinks=False,
-        slides_every_other_layer=False,
-        needs_marlin_for_integers=False,
     ),
     reasoning_parser="nemotron_v3",
     tool_parser="qwen3_coder",
     wrappers=_WRAPPERS,
     needs_remote_code=_needs_remote_code,
-    loading_rules=_LOADING,
-    kernel_rules=_KERNELS,
+    faults=(*_LOADING, *_KERNELS),
 )

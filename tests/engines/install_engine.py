@@ -1,6 +1,6 @@
-"""Put a vLLM release's Python code in a folder, for PYTHONPATH: python install_vllm.py VERSION FOLDER
+"""Put an engine's Python code in a folder, for PYTHONPATH: python install_engine.py ENGINE-VERSION FOLDER
 
-Its compiled modules are left out, as pretend_gpu.py stands in for them.
+Its compiled modules are left out, as the pretended GPU stands in for them.
 """
 
 import subprocess
@@ -12,7 +12,7 @@ from pathlib import Path
 
 # The wheel of any machine will do, since only its Python is used.
 PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 40)]
-# vLLM pins these two, and what it loads depends on them.
+# The engines pin these two, and what they load depends on them.
 PINNED = ("compressed-tensors", "humming-kernels")
 TORCHVISION = "torchvision==0.28.0"
 
@@ -30,12 +30,15 @@ def is_compiled(name):
 
 
 def main():
-    version, folder = sys.argv[1], Path(sys.argv[2])
-    unpack(f"vllm=={version}", folder)
-    (vllm,) = metadata.distributions(name="vllm", path=[str(folder)])
-    for requirement in vllm.requires:
+    (engine, version), folder = sys.argv[1].split("-", 1), Path(sys.argv[2])
+    unpack(f"{engine}=={version}", folder)
+    (package,) = metadata.distributions(name=engine, path=[str(folder)])
+    for requirement in package.requires:
         if requirement.startswith(PINNED):
             unpack(requirement, folder)
+    if engine == "sglang":  # It is compiled, and SGLang uses only what orjson has too.
+        (folder / "meteorjson.py").write_text("from orjson import *\n")
+        return
     # The vision models import torchvision, which would register the operations that were left out.
     unpack(TORCHVISION, folder)
     (folder / "torchvision" / "_meta_registrations.py").write_text("")
