@@ -58,8 +58,8 @@ def _patterns(names):
 
 
 def _skipped(keys):
-    """In a sample, g_idx says only that the columns are in order."""
-    return _patterns(key for key in keys if not key.endswith(".g_idx"))
+    """In a sample that loads, these two say only that the columns are in order, and the codes symmetric."""
+    return _patterns(key for key in keys if not key.endswith((".g_idx", ".qzeros")))
 
 
 def _humming_kernel(model):

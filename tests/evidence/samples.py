@@ -68,6 +68,8 @@ MODELOPT = {
         **{f"mixed-{name}": recipe for name, recipe in _BESIDE_NVFP4.items()},
         **{f"dense-{name}": {_ATTENTION: name} for name in ("nvfp4", "w4a16", "fp8")},
         "dense-mixed": {_ATTENTION: "fp8", "*shared_experts": "nvfp4"},
+        "mixed-kv": "mixed-kv",
+        **{f"head-{name}": {"*_proj": "nvfp4", "*lm_head": name} for name in ("nvfp4", "w4a16", "fp8")},
         "mxfp4": {"*experts": "mxfp4"},
     },
     "gptoss": {
@@ -85,7 +87,7 @@ LLM_COMPRESSOR = {
     "linears": [*_PRESETS, "FP8,kv", *(f"{name},head" for name in ("W4A16", "NVFP4", "FP8_DYNAMIC"))],
     "blocks": ["FP8_BLOCK"],
     "twice": ["NVFP4"],
-    "experts": [*_PRESETS, "FP8_BLOCK", "W4A16,linears"],
+    "experts": [*_PRESETS, "FP8_BLOCK", "W4A16,linears", "W4A16,head"],
     "narrow": ["W4A16", "W4A16,g32"],
     "gptoss": ["W4A16", "W4A16,g32", "W4A16_ASYM", "W4A16_ASYM,g32", "W8A16", "NVFP4", "NVFP4A16", "MXFP4A16"],
 }
