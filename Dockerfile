@@ -2,7 +2,7 @@
 #
 #   docker build -t vllm-with-ckptfix .
 #   docker run --gpus all --ipc host -p 8000:8000 -v /models:/models vllm-with-ckptfix /models/export -- -tp 2
-ARG VLLM_VERSION=0.34.0
+ARG VLLM_VERSION=0.36.0
 FROM vllm/vllm-openai:v${VLLM_VERSION}
 
 COPY pyproject.toml README.md LICENSE /tmp/ckptfix/

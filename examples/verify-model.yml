@@ -16,7 +16,7 @@ jobs:
   verify:
     runs-on: ubuntu-latest
     env:
-      CKPTFIX_VLLM: "0.35.0"
+      CKPTFIX_VLLM: "0.36.0"
       CKPTFIX_GPU: h100,b200
     steps:
       - uses: actions/checkout@v4

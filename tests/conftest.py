@@ -99,6 +99,13 @@ def _no_deployment_from_outside(monkeypatch):
         monkeypatch.delenv(f"CKPTFIX_{name}", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def _no_engine_to_import(request, monkeypatch):
+    """Beside an engine's code, each command with flags would take ten seconds more. A few tests put it back."""
+    if request.node.get_closest_marker("vllm") or request.node.get_closest_marker("sglang"):
+        monkeypatch.setattr("ckptfix.engines.command_line.ask_parser", lambda *request: None)
+
+
 @pytest.fixture(scope="session")
 def synthetic(tmp_path_factory):
     """Make a small checkpoint whose hidden and intermediate sizes differ. Do not write to it."""

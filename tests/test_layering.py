@@ -9,8 +9,8 @@ import pytest
 
 import ckptfix
 from ckptfix.cli.app import app
+from ckptfix.engines.deployment import known_releases
 from ckptfix.engines.registry import ENGINES
-from ckptfix.engines.vllm.releases import EVERY_RELEASE
 from ckptfix.models import known_families
 from tests.support import ROOT
 
@@ -38,8 +38,8 @@ LAYERS = [
     {"__init__", "__main__", "precompile"},
 ]
 HOMES = {
-    "vllm": ("plugin/", "trials/child/"),
-    "sglang": ("trials/child/",),
+    "vllm": ("plugin/", "trials/child/", "engines/parser_child.py"),
+    "sglang": ("trials/child/", "engines/parser_child.py"),
     "typer": ("cli/",),
     "rich": ("cli/",),
     "numba": ("formats/kernels/",),
@@ -127,7 +127,7 @@ def test_a_family_is_named_only_in_models_the_profiles_and_the_plugin(family):
 
 
 def test_release_numbers_appear_only_in_engines_and_the_plugin():
-    minor = "|".join(map(str, EVERY_RELEASE))
+    minor = "|".join(map(str, range(20, known_releases("vllm")[-1] + 1)))
     pattern = rf"\b(vllm|release|from|before|since)\W+0\.({minor})\b(?! up)|\b0\.({minor})\.\d|\(0, ({minor})\)"
     pattern += r"|\.release\b(?!\()"
     assert mentions(pattern, "(?!engines/)")

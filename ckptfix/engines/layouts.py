@@ -62,6 +62,8 @@ def _listing(case: Case) -> str:
         name for group in section(config, "config_groups").values() for name in texts(section(group).get("targets"))
     ]
     ignored = texts(config.get("ignore"))
+    if expressions_in([*targets, *ignored]) is None:
+        return "under a pattern that was not matched"
 
     def is_in(entries: list[str], module: str) -> bool:
         stored = case.model.architecture.stored_name(module)

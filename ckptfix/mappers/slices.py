@@ -51,10 +51,11 @@ def read_sliced(reader: Reader, slot: Slot, read_matrix: Callable[[Reader, Slot]
     coarsest = max(quantized, key=lambda part: part.format.codes_per_word)
     formats = tuple(dict.fromkeys(part.format.name for part in quantized))
     joined = replace(joined, earlier_formats=formats, decoded_from=coarsest.format)
-
-    # The slices share their inputs, so the least scale is the one that clips them first.
-    alike = [part.input_scale for part in quantized if part.input_scale and part.activations == coarsest.activations]
-    if not alike:
+    if not (rounding := [part for part in quantized if part.input_scale]):
         return joined
-    least = Computed("F32", (), lambda *scales: np.asarray(np.min(scales)), *alike)
-    return replace(joined, input_scale=least, input_format=coarsest.activations)
+
+    # The slices share their inputs, so the scale that stands for all is the one that clips them first.
+    ratios = np.array([part.largest_input_code / rounding[0].largest_input_code for part in rounding], np.float32)
+    scales = filter(None, (part.input_scale for part in rounding))
+    least = Computed("F32", (), lambda *values: np.asarray(np.min(ratios * values)), *scales)
+    return replace(joined, input_scale=least, input_format=rounding[0].activations)

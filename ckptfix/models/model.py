@@ -89,10 +89,14 @@ class Matrix:
         """The format that the inputs are rounded to: by `input_scale`, or else by a scale found at run time."""
         return self.input_format or (self.format.name if self.input_scale else None)
 
+    @property
+    def largest_input_code(self) -> float:
+        return _LARGEST_INPUT_CODES.get(self.activations or "", E4M3_MAX)
+
     def largest_input(self) -> float:
         """The largest activation that the input scale leaves room for."""
         assert self.input_scale is not None
-        return scalar(self.input_scale) * _LARGEST_INPUT_CODES.get(self.activations or "", E4M3_MAX)
+        return scalar(self.input_scale) * self.largest_input_code
 
     def map_rows(self, function: Callable[[Array], Array]) -> Matrix:
         """Apply one rearrangement to everything that has a row for each output: codes, scales, zeros and bias."""

@@ -10,7 +10,8 @@ release. The severity is the usual one; a finding may have another where the dep
 """
 _RULES = """## Engine rules
 
-A finding about the engine names its rule in `rule`. `explain` and `--ignore` take that id, which also keeps its name.
+A finding about the engine names its rule in `rule`. `explain` and `--ignore` take that id. The rules whose evidence is
+the engine's own code repeat [the table of evidence](evidence.md); the others are the known faults.
 """
 _MENDED = {"none": "", "automatic": "yes", "lossy": "with `--allow-lossy`"}
 

@@ -38,7 +38,7 @@ def by_files(checkpoint, instead, flags="", **options):
     return pair(checkpoint, flags, unless={"checkpoint": instead}, **options)
 
 
-def _splits(two_ranks):
+def _common(two_ranks):
     return {
         "attention-heads": by_files("dense-3-heads", "dense", two_ranks),
         "kv-heads": by_files("nemotron-3-kv-heads", "nemotron-dense", two_ranks),
@@ -46,6 +46,7 @@ def _splits(two_ranks):
         "mamba-groups": by_files("nemotron-3-groups", "nemotron-dense", two_ranks),
         "intermediate-uneven": by_files("dense-odd", "dense", two_ranks),
         "fused-formats-differ": by_files("nemotron-two-groups-sizes", "nemotron-gptq"),
+        "nvfp4-group-size": by_files("nemotron-g32", "nemotron"),
         "no-bfloat16": pair("dense", gpu="t4", unless={"gpu": "a10"}),
         "layout-refused": by_files("onecomp", "dense"),
         "kv-scales-skipped": by_files("mxfp4-kv", "mxfp4"),
@@ -54,7 +55,7 @@ def _splits(two_ranks):
 
 
 _EXCHANGE = "-dp 2 -ep --all2all-backend"
-VLLM = _splits("-tp 2") | {
+VLLM = _common("-tp 2") | {
     "plugin-absent": pair(
         "plugin", no_plugin=True, env={"VLLM_PLUGINS": "planted_faults"}, unless={"no_plugin": False}
     ),
@@ -110,13 +111,13 @@ VLLM = _splits("-tp 2") | {
     "trtllm-wrong-text": pair("nemotron", vllm="0.27.0", gpu="b200", unless={"gpu": "h100"}),
     "trtllm-may-write-wrong-text": pair("nemotron", gpu="b200", unless={"gpu": "h100"}),
     "cutlass-swaps-halves": by_flags("nemotron-mxfp4", "", "--moe-backend marlin"),
-    "batch-memory": pair("120b", gpu_memory="68GB", unless={"gpu_memory": "140GB"}),
+    "batch-memory": pair("120b", gpu_memory="66GB", unless={"gpu_memory": "140GB"}),
     "context-memory": by_flags("20b", "--kv-cache-memory-bytes 1G", "--kv-cache-memory-bytes 10G"),
-    "mamba-state-memory": by_flags("nano", "--max-num-seqs 8192", "--max-num-seqs 64"),
+    "mamba-state-memory": pair("nano", "--max-model-len 1024", gpu_memory="24GB", unless={"gpu_memory": "40GB"}),
 }
 _TRITON = "--moe-runner-backend triton"
 _CUTLASS = "--moe-runner-backend flashinfer_cutlass"
-SGLANG = _splits("--tp 2") | {
+SGLANG = _common("--tp 2") | {
     "flag-refused": by_flags("dense", "--max-model-len 512", "--context-length 512"),
     "architectures-absent": by_files("no-architectures", "dense"),
     "cutlass-partial-ep": by_flags("nemotron-dense", f"--tp 4 --ep 2 {_CUTLASS}", f"--tp 4 --ep 4 {_CUTLASS}"),
@@ -128,8 +129,8 @@ SGLANG = _splits("--tp 2") | {
     "replicas-with-attention-dp": by_flags("mxfp4", "--tp 2 --attn-dp-size 2 --dp 2", "--tp 2 --dp 2"),
     "attention-needs-hopper": pair("nemotron", "--attention-backend trtllm_mha", gpu="a100", unless={"gpu": "h100"}),
     "too-few-mamba-states": by_flags("nemotron", "--max-mamba-cache-size 2", "--max-mamba-cache-size 64"),
-    "keys-skipped": by_files("int4-g32", "mxfp4"),
-    "parameters-unfilled": by_files("int4-g32", "mxfp4"),
+    "keys-skipped": by_files("nemotron-slices", "nemotron"),
+    "parameters-unfilled": by_files("nemotron-slices", "nemotron"),
     "backend-unfit": by_flags("nemotron", _TRITON),
     "stages-without-layers": by_flags("nemotron", "--pp-size 4", "--pp-size 2"),
     "parts-of-tp": by_flags("mxfp4", "--tp 2 --ep 4", "--tp 4 --ep 2"),
@@ -139,6 +140,7 @@ SGLANG = _splits("--tp 2") | {
     "marlin-expert-share": by_flags("nemotron-ct", "--tp 2"),
     "marlin-fp8-tiles": pair("nemotron-fp8", gpu="a100", unless={"gpu": "h100"}),
     "integer-linear-unfit": by_files("nemotron-int4-g16", "nemotron-int4"),
+    "runner-unfit": pair("mxfp4", "--moe-runner-backend marlin", gpu="a100", unless={"gpu": "h100"}),
     "flashinfer-drops-biases": by_flags("dense", _CUTLASS),
     "openai-parsers-refused": by_flags("mxfp4", "--tool-call-parser openai", "--tool-call-parser gpt-oss"),
     "settings-renamed": by_files("swiglu", "dense"),
@@ -158,6 +160,6 @@ SGLANG = _splits("--tp 2") | {
     "inputs-rounded-uncalibrated": pair("nemotron-weight-only", gpu="b200", unless={"gpu": "h100"}),
     "fp8-linears-unproven": by_files("nemotron-fp8", "nemotron"),
     "static-memory": pair("120b", gpu_memory="72GB", unless={"gpu_memory": "140GB"}),
-    "context-memory": by_flags("20b", "--max-total-tokens 4096"),
+    "context-memory": pair("20b", gpu_memory="24GB", unless={"gpu_memory": "80GB"}),
 }
 CASES = {f"{engine}-{name}": case for engine, own in (("vllm", VLLM), ("sglang", SGLANG)) for name, case in own.items()}

@@ -95,6 +95,11 @@ def _as_fp8(matrix):
     return Matrix(Fp8(), codes, **scales)
 
 
+def weight_only_fp8(matrix):
+    """For Mamba's in_proj. Any other matrix is made dense."""
+    return replace(_as_fp8(matrix), input_scale=None) if ".in_proj." in matrix.codes.origin else _dequantized(matrix)
+
+
 def _with_kv_scales(tensors, config):
     tensors |= {f"model.layers.0.self_attn.{x}_proj.{x}_scale": torch.tensor(0.05) for x in "kv"}
     if config["quantization_config"]["quant_method"] != "mxfp4":
@@ -119,6 +124,11 @@ def _one_expert_in_halves(tensors, config):
         f"{module}.{part}": tensors[f"{module}.{part}"].repeat_interleave(2, 0) for part in ("scales", "qzeros")
     }
     tensors[f"{module}.g_idx"] = torch.arange(len(tensors[f"{module}.g_idx"]), dtype=torch.int32) // 32
+
+
+def _in_groups_of_32(tensors, config):
+    tensors |= {name: scales[:, ::2] for name, scales in tensors.items() if name.endswith(".weight_scale")}
+    config["quantization_config"]["group_size"] = 32
 
 
 def _by_channel(tensors, config):
@@ -253,6 +263,7 @@ RECIPES = {
     "nemotron-int4-g16": rewritten("nemotron-gptq-192", compressed_tensors, in_groups_of(16)),
     "nemotron-int4-asymmetric": rewritten("nemotron-asymmetric"),
     "nemotron-by-channel": edited("nemotron-int4", _by_channel),
+    "nemotron-g32": edited("nemotron", _in_groups_of_32),
     "nemotron-ct": rewritten("nemotron"),
     "nemotron-ct-narrow": rewritten("nemotron-320"),
     "nemotron-320": source("nemotron", "nvfp4", hidden_size=320),

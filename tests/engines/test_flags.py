@@ -6,6 +6,8 @@ import shlex
 import pytest
 
 import ckptfix
+from ckptfix.engines.flags import value_of
+from ckptfix.engines.registry import ENGINES
 from tests.support import (
     EXAMPLE,
     NEMOTRON,
@@ -24,6 +26,55 @@ SPELLINGS = [
     "-tp=2 --data_parallel_size 2 --enable_expert_parallel --kernel-config.moe_backend marlin --max-model-l 2048",
     """--tensor-p 4 -tp 2 -dp 2 -ep --kernel-config '{"moe_backend": "marlin"}' --max-model-len 2048""",
 ]
+SPELLINGS += [
+    "-tp 2 -dp 2 --no-disable-expert-parallel --kernel-config.moe_backend=marlin --max-model-len 2_048",
+]
+# Each with what it says of these settings.
+READINGS = {
+    "-qfp8 --dtype=half": {"--quantization": "fp8", "--dtype": "half"},
+    "--gpu-memory-utilization 9e-1": {"--gpu-memory-utilization": "0.9"},
+    "--device-memory-utilization .5 --max-num-seqs 1_000": {
+        "--gpu-memory-utilization": "0.5",
+        "--max-num-seqs": "1000",
+    },
+    "-ep --disable-expert-parallel": {"--enable-expert-parallel": "false"},
+    "--disable-prefix-caching --enforce-eager": {"--enable-prefix-caching": "false", "--enforce-eager": "true"},
+    "--enable-hybrid-kv-cache-manager": {"--disable-hybrid-kv-cache-manager": "false"},
+    "--config=absent.yaml": {"--tensor-parallel-size": None},
+    "--attention-config.backend TRITON_ATTN": {"--attention-backend": "TRITON_ATTN"},
+    """--kernel-config '{"moe_backend": "triton"}' --moe-backend marlin""": {"--moe-backend": "marlin"},
+    """--kernel-config.linear_backend marlin --kernel-config '{"moe_backend": "triton"}'""": {"--moe-backend": None},
+    "--speculative-config.method mtp": {"--speculative-config": '{"method": "mtp"}'},
+    "vllm serve --enforce-eager some/model --port 1": {"--model": "some/model", "--port": "1"},
+    "vllm serve -tp 2 some/model": {"--model": "some/model", "--tensor-parallel-size": "2"},
+}
+
+
+def reading(words, wanted, release=None):
+    given = ENGINES["vllm"].command_line.read(shlex.split(words), release)
+    return {name: value_of(given, name) for name in wanted}
+
+
+@pytest.mark.parametrize(("words", "wanted"), READINGS.items())
+def test_with_no_engine_the_flags_are_read_as_vllm_reads_them(words, wanted):
+    assert reading(words, wanted) == wanted
+
+
+def test_a_model_after_the_flags_is_left_out_of_the_command():
+    report = ckptfix.verify(NEMOTRON, quick=True, engine_flags="vllm serve --enforce-eager old/path --port 9000")
+    assert report.serve[2:] == [str(NEMOTRON), "--enforce-eager", "--port", "9000"]
+
+
+def test_the_newer_flags_for_memory_move_the_estimate(published):
+    def memory(name, flags):
+        return verify(published(name), flags).memory
+
+    half = memory("20b-mxfp4", "--device-memory-utilization 0.5")
+    assert half == memory("20b-mxfp4", "--gpu-memory-utilization 0.5") != memory("20b-mxfp4", "--port 1")
+    whole = memory("20b-mxfp4", "--disable-hybrid-kv-cache-manager --max-model-len 131072").request_bytes
+    assert whole == 24 * 131072 * 2 * 8 * 64 * 2  # Every layer keeps every token's keys and values.
+    states = [memory("nano-nvfp4", f"--max-model-len 1 --mamba-ssm-cache-dtype {name}") for name in ("int8", "float32")]
+    assert 3 < states[1].request_bytes / states[0].request_bytes < 4
 
 
 def verify(checkpoint, flags="", **options):
@@ -76,6 +127,8 @@ def test_the_engines_config_file_is_read_and_flags_overrule_it(checkpoints, tmp_
         ("--max-model-len long", {}, "must be a number"),
         ("--gpu-memory-utilization 90", {}, "such as 0.9"),
         ("--dtype", {}, "needs a value"),
+        ("--dtype bf16", {}, "must be auto, bfloat16"),
+        ("--port 1 stray", {}, "one argument too many"),
         ("stray --port 1", {}, "one argument too many"),
         ("--config absent.yaml", {}, "cannot be read"),
     ],
@@ -233,23 +286,23 @@ def test_sm110_gets_none_of_the_b200s_kernels():
     assert verify(NEMOTRON, gpu="thor").kernel not in ("flashinfer_trtllm", "flashinfer_cutlass")
 
 
-@pytest.mark.parametrize(
-    ("name", "vllm", "fails"),
-    [("mxfp4", "0.10.0", True), ("mxfp4", "0.15.1", False), ("nemotron", "0.11.0", True), ("nemotron", "0.15.1", True)],
-)
-def test_an_old_vllm_is_told_to_upgrade_and_fails_where_it_is_known_to(name, vllm, fails, checkpoints):
-    report = verify(checkpoints[name], vllm=vllm)
-    (unknown,) = (item for item in report.findings if item.code == "vllm-unknown")
-    assert report.ok != fails and unknown.fix.startswith("Upgrade vLLM")
+@pytest.mark.parametrize("name", ["mxfp4", "nemotron"])
+def test_every_release_before_the_table_gets_one_answer(name, checkpoints):
+    for vllm in ("0.10.0", "0.15.1", "0.24.0"):
+        report = verify(checkpoints[name], vllm=vllm)
+        (unknown,) = (item for item in report.findings if item.rule)
+        assert (report.ok, report.fleet[0].ok, report.fleet[0].basis) == (True, None, None)
+        assert unknown.code == "vllm-unknown" and unknown.fix.startswith("Upgrade vLLM to 0.25 or later")
 
 
-@pytest.mark.parametrize(
-    ("vllm", "judged_as"), [("0.1.dev8723+g1a2b3c", "0.35"), ("nightly", "0.35"), ("0.32.1rc1.dev77", "0.32")]
-)
-def test_a_nightly_or_a_source_build_is_approximate(vllm, judged_as, checkpoints):
+@pytest.mark.parametrize("vllm", ["0.1.dev8723+g1a2b3c", "nightly", "0.32.1rc1.dev77"])
+def test_a_nightly_or_a_source_build_is_not_judged(vllm, checkpoints):
     report = verify(checkpoints["plugin"], vllm=vllm)
-    (unknown,) = (item for item in report.findings if item.code == "vllm-unknown")
-    assert report.ok and f"as {judged_as}" in unknown.message and "approximate" in unknown.message
+    assert (report.ok, report.fleet[0].ok, codes(report, "warning")) == (
+        True,
+        None,
+        {"vllm-unknown", "side-file-missing"},
+    )
 
 
 def test_a_linear_layer_that_humming_cannot_take_gets_another_kernel(synthetic, out):

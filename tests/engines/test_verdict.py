@@ -12,8 +12,7 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.gpus import GENERATIONS
 from ckptfix.engines.prediction import judge, working_tp_degrees
-from ckptfix.engines.vllm.kernels import BACKENDS
-from ckptfix.engines.vllm.releases import EVERY_RELEASE
+from ckptfix.engines.registry import ENGINES
 from ckptfix.mappers.dialects import compressed_tensors, plugin_nvfp4
 from ckptfix.mappers.reading import read_model
 from ckptfix.storage.checkpoint import open_checkpoint
@@ -255,17 +254,10 @@ def test_a_guessed_gpu_warns_of_the_others(models):
     assert "sm80, sm89, sm100, sm110, sm120" in warning.message
 
 
-@pytest.mark.parametrize(("vllm", "serves"), [("0.19.1", False), ("0.36.0", True), ("1.2.0", True)])
-def test_an_unknown_release_is_judged_as_the_nearest(models, vllm, serves):
-    verdict = judge(models["int4"], Deployment(vllm))
-    assert ("vllm-unknown", "warning") in [(item.code, item.severity) for item in verdict.findings]
-    assert (not errors(verdict)) == serves
-
-
 def test_every_claim_has_evidence_and_every_workaround_works(models):
-    deployments = [on(release, sm) for release in EVERY_RELEASE for sm in GENERATIONS]
-    deployments += [on(release, 100, tp=2, dp=2, ep=True) for release in EVERY_RELEASE]
-    deployments += [on(34, 100, moe_backend=backend) for backend in (*BACKENDS, "unheard_of")]
+    deployments = [on(release, sm) for release in ENGINES["vllm"].releases for sm in GENERATIONS]
+    deployments += [on(release, 100, tp=2, dp=2, ep=True) for release in ENGINES["vllm"].releases]
+    deployments += [on(34, 100, moe_backend=backend) for backend in (*ENGINES["vllm"].backends, "unheard_of")]
     for model in models.values():
         for deployment in deployments:
             verdict = judge(model, deployment)

@@ -1,15 +1,18 @@
-"""The verdict's tables against the installed vLLM's own kernel choice and loader, for each GPU and backend."""
+"""The verdict against vLLM's own kernel choice and loader, on other checkpoints and sizes than the table's samples."""
 
-import re
 from importlib import metadata
 
 import pytest
 
 import ckptfix
+from ckptfix.engines.deployment import Deployment, known_releases
 from ckptfix.engines.gpus import GENERATIONS
-from ckptfix.engines.vllm.kernels import BACKENDS
-from tests.engines.rank_slices import outcome
+from ckptfix.engines.registry import ENGINES
 from tests.engines.sources import make_source
+from tests.evidence import survey
+from tests.evidence.asking import Vllm
+from tests.evidence.rows import read_cells
+from tests.support import EXAMPLE, GPTQ, REFERENCE, corpus
 
 pytestmark = pytest.mark.vllm
 
@@ -28,40 +31,16 @@ CHECKPOINTS = [
 ]
 DEPLOYMENTS = [
     *({"sm": sm} for sm in GENERATIONS),
-    *({"sm": sm, "moe_backend": backend} for sm in (80, 100) for backend in BACKENDS),
+    *({"sm": sm, "moe_backend": backend} for sm in (80, 100) for backend in ENGINES["vllm"].backends),
     {"sm": 100, "dp": 2, "ep": True},
     {"sm": 80, "tp": 2, "ep": True},
     {"sm": 80, "tp": 3},
 ]
-# In this order, since the name of one kernel's class can hold another's.
-CLASS_NAMES = {
-    "Marlin": "marlin",
-    "Humming": "humming",
-    "Emulation": "emulation",
-    "TrtLlm": "flashinfer_trtllm",
-    "CuteDSL": "flashinfer_cutedsl",
-    "FlashInfer": "flashinfer_cutlass",
-    "Cutlass": "cutlass",
-    "Triton": "triton",
-    "WNA16": "triton",
-}
-TOO_OLD = {"too-old-for-integer-experts", "too-old-for-humming"}
 LOADING_CODES = {"engine-cannot-load", "keys-skipped", "parameters-unfilled", "parallel-impossible"}
-# What vLLM stops with, and the rules of which one must say so.
-RULES_BY_ERROR = {
-    r"MoE backend .* does not support the deployment|moe_backend=.* is not supported": {"backend-unfit"},
-    r"KeyError: ScalarType": {"backend-unfit"},
-    r"Total number of attention heads": {"attention-heads"},
-    r"Weight input_size_per_partition": {"linear-group-cut"},
-    r"KeyError: 'layers.\d+.mlp.experts.w\d+_bias'": {"modelopt-experts-skipped"},
-    r"KeyError: 'layers.\d+.mlp.experts.\d+.w\d+_bias'": {"separate-experts-skipped", *TOO_OLD},
-    r"IndexError: too many indices": TOO_OLD,
-}
 
 
-def rules_for(failure):
-    """An error that the table lacks fails the test, so that no other error can stand in for it."""
-    return {f"vllm-{rule}" for error, rules in RULES_BY_ERROR.items() if re.search(error, failure) for rule in rules}
+def ask(checkpoint, sm, moe_backend="auto", **sizes):
+    return Vllm(sm).ask(checkpoint, moe_backend, **sizes)
 
 
 @pytest.mark.parametrize(("family", "scheme", "target"), CHECKPOINTS)
@@ -71,12 +50,21 @@ def test_vllm_loads_and_chooses_as_the_verdict_says(family, scheme, target, in_v
         assert ckptfix.convert(checkpoint, tmp_path / "output", to=target, vllm="0.34.0", gpu="h100").ok
         checkpoint = tmp_path / "output"
     for deployment in DEPLOYMENTS:
-        failure, kernel_class = in_vllm(outcome, checkpoint, **deployment)
+        answer = in_vllm(ask, checkpoint, **deployment)
         options = {key: value for key, value in deployment.items() if key != "sm"}
         report = ckptfix.verify(checkpoint, quick=True, vllm=metadata.version("vllm"), gpu=deployment["sm"], **options)
-        errors = [item for item in report.findings if item.severity == "error"]
-        if failure:
-            assert rules_for(failure) & {item.rule for item in errors}, (deployment, failure, errors)
+        errors = {item.code for item in report.findings if item.severity == "error"}
+        assert report.fleet[0].basis, (deployment, report.findings)
+        if survey.loads(answer):
+            assert (errors & LOADING_CODES, report.kernel) == (set(), answer["kernel"]), deployment
         else:
-            assert not [item for item in errors if item.code in LOADING_CODES], deployment
-            assert report.kernel == next(name for part, name in CLASS_NAMES.items() if part in kernel_class), deployment
+            assert errors & {*LOADING_CODES, "kernel-size"}, (deployment, answer)
+
+
+def test_asking_again_gives_the_table(in_vllm):
+    """A part of what `make evidence` does: two layouts that load, and two that fail in different ways."""
+    samples = [REFERENCE, corpus("gptoss-square-mxfp4-openai"), EXAMPLE, GPTQ]
+    cells = survey.by_layout(in_vllm(survey.answers_on_gpu, "vllm", samples, 100), 100)
+    table = read_cells("vllm", known_releases("vllm"))[Deployment(metadata.version("vllm")).release]
+    assert sum(not survey.loads(outcome) for outcome in cells.values()) == 2 * len(survey.MODES)
+    assert cells == {key: table.get(key) for key in cells}

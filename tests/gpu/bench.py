@@ -243,7 +243,7 @@ class Bench:
             return Start(source, source, "exact", flags, {})
         output, report = self._convert(source, case.to, **{"no_plugin": not case.plugin, **case.convert})
         assert report.serve[:2] == ["vllm", "serve"]
-        serve_env = report.serve_env if case.heeds_serve_env else {}
+        serve_env = report.serve_env
         return Start(source, output, report.fidelity, [*report.serve[3:], *flags], serve_env)
 
     def verdict(self, case, start):

@@ -39,7 +39,6 @@ class Case:
     flags: tuple[str, ...] = ()
     """For the engine, after those of the `serve` command that `convert` printed."""
     environment: dict = field(default_factory=dict)
-    heeds_serve_env: bool = True
     mode: str = "eager"
     """`eager`; `graphs` (compiled, with CUDA graphs); `server` (through `vllm serve`); `timed` (`graphs`, timed)."""
     oldest_vllm: str = "0.25"

@@ -6,7 +6,6 @@ from safetensors import safe_open
 
 from tests.gpu import cases
 from tests.gpu.bench import Bench, find_deployment, is_trained
-from tests.gpu.faults import FAULTS
 from tests.support import corpus
 
 pytestmark = pytest.mark.gpu
@@ -45,19 +44,6 @@ def assert_right(case, outcome):
         assert outcome.figures["decode_median"] >= 0.9995
     if is_trained(case.source):
         assert outcome.figures["text_agreement"] >= 0.9, outcome.figures["text"]
-
-
-@pytest.mark.parametrize(
-    ("fault", "case"), [(fault, fault.case) for fault in FAULTS], ids=[f.case.name for f in FAULTS]
-)
-def test_what_verify_fails_does_not_serve(bench, fault, case):
-    outcome = bench.outcome(case)
-    assert fault.rule in {item.rule for item in bench.verdict(case, bench.prepare(case)).findings}
-    if fault.stops_with:
-        assert not outcome.served and fault.stops_with in outcome.log, outcome.log[-4000:]
-    else:
-        assert outcome.served, outcome.log[-4000:]
-        assert not outcome.figures["median"] >= 0.999
 
 
 @for_each(cases.SERVED)

@@ -76,7 +76,7 @@ CASES = [
     Case("nemotron-modelopt042", "nemotron-modelopt042-nvfp4"),
     # Rounding the inputs to FP8 moves a random model this far in transformers too.
     Case("nemotron-mixed-triton", MIXED, env={"USE_TRITON_W8A8_FP8_KERNEL": "1"}, median=0.997),
-    Case("gptoss-int4", "gptoss-square-onecomp140-g64", rule="sglang-experts-skipped"),
+    Case("gptoss-int4", "gptoss-square-onecomp140-g64", rule="sglang-layout-refused"),
     Case("nemotron-mixed", MIXED, rule="sglang-fp8-linears-unproven", stops_with="size of scales_a is not matched"),
     Case(
         "nemotron-mixed-marlin",

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckptfix.engines import flags
+from ckptfix.engines.common_faults import common_rules
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.engine import HOLD_MODULE, Engine, Profile
 from ckptfix.engines.memory import Budget, weight_bytes
@@ -31,13 +32,12 @@ from ckptfix.engines.sglang.flags import (
 )
 from ckptfix.engines.sglang.memory import MEMORY_RULES, SglangBudget, held_bytes
 from ckptfix.engines.sglang.profiles import gpt_oss, nemotron_h
-from ckptfix.engines.splits import split_rules
 from ckptfix.models.model import Model
 from ckptfix.storage.documents import Document, section
 
 _PLUGINS = "SGLANG_PLUGINS"
 _OBEYS_CACHE_LABEL = ("modelopt", "compressed-tensors")
-_FOR_EVERY_FAMILY = (*settings.RULES, *refusals("sglang", RUNNER, on_runner), *split_rules("sglang"), *sizes.RULES)
+_FOR_EVERY_FAMILY = (*settings.RULES, *refusals("sglang", RUNNER, on_runner), *common_rules("sglang"), *sizes.RULES)
 _PROFILES = {profile.family: profile for profile in (gpt_oss.PROFILE, nemotron_h.PROFILE)}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from math import lcm
 
 from ckptfix.engines import flags
+from ckptfix.engines.common_faults import common_rules
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.engine import HOLD_MODULE, Engine, Profile
 from ckptfix.engines.memory import Budget, weight_bytes
@@ -12,7 +13,6 @@ from ckptfix.engines.refusals import refusals
 from ckptfix.engines.requirements import HUMMING, MARLIN, NVFP4_GROUP, Requirements
 from ckptfix.engines.rules import Case, Rule
 from ckptfix.engines.settings import EngineSettings
-from ckptfix.engines.splits import split_rules
 from ckptfix.engines.vllm import faults, linear_kernels, plugin, settings, sizes
 from ckptfix.engines.vllm.flags import CHOSEN_BY_VLLM, COMMAND_LINE, on_backend
 from ckptfix.engines.vllm.footprint import held_bytes
@@ -30,7 +30,7 @@ _FOR_EVERY_FAMILY = (
     *plugin.RULES,
     *refusals("vllm", COMMAND_LINE.setting_flags["moe_backend"], on_backend),
     *settings.RULES,
-    *split_rules("vllm"),
+    *common_rules("vllm"),
     *sizes.RULES,
     *faults.RULES,
 )

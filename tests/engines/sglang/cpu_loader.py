@@ -6,7 +6,6 @@ No kernel runs, so it stops before the weights are repacked. SGLang reads the GP
 can pretend only one kind, and should do nothing else.
 """
 
-import argparse
 import importlib.abc
 import importlib.machinery
 import json
@@ -126,8 +125,9 @@ def load_whole(flags, rank):
     config = ModelConfig.from_server_args(arguments)
     model, twin, folder = _built(config), _built(config), Path(config.model_path)
     # A parameter that the loader writes ends the same, whatever it held before.
-    for (_, first), (_, second) in zip(model.named_parameters(), twin.named_parameters(), strict=True):
-        second.data.copy_((~bits(first.data)).view(first.dtype))
+    for (name, first), (_, second) in zip(model.named_parameters(), twin.named_parameters(), strict=True):
+        if not name.endswith("input_scale"):  # There, the first value tells SGLang "not yet loaded".
+            second.data.copy_((~bits(first.data)).view(first.dtype))
     unused_keys, _ = _load(model, folder), _load(twin, folder)
     loaded, other = snapshot(model), snapshot(twin)
     runners = [module.runner_backend for module in model.modules() if hasattr(module, "moe_tp_size")]
@@ -149,15 +149,6 @@ def parsed(flags):
         name: getattr(arguments, name)
         for name in ("tp_size", "dp_size", "ep_size", "moe_runner_backend", "context_length")
     }
-
-
-def every_flag():
-    """Map each spelling of each of SGLang's flags to the setting that it fills."""
-    from sglang.srt.server_args import ServerArgs
-
-    parser = argparse.ArgumentParser()
-    ServerArgs.add_cli_args(parser)
-    return {spelling: action.dest for action in parser._actions for spelling in action.option_strings}
 
 
 def load_rank(flags, rank=0):

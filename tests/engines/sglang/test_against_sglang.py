@@ -5,11 +5,12 @@ import multiprocessing
 import shlex
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
 import ckptfix
+from ckptfix.engines import evidence, parser_child
 from ckptfix.engines.sglang.flags import COMMAND_LINE, FROM_VLLM
 from tests.engines.sglang import cpu_loader
 from tests.engines.sglang.sources import SPELLINGS, VERSION, rules, with_config
@@ -73,7 +74,7 @@ def assert_agrees(on_gpu, checkpoint, sm, flags=""):
     unused = [key for key in loaded.unused_keys if not ("--ep" in flags and ".experts." in key)]
     fault = loaded.error or unused or [name for name in loaded.unfilled if not name.endswith(NEVER_STORED)]
     has_sound_files = all(item.rule for item in report.findings if item.severity == "error")
-    if "sglang-quantization-not-judged" in rules(report, "warning"):
+    if report.fleet[0].ok is None:
         return report
     if fault:
         assert codes(report), fault
@@ -144,9 +145,20 @@ def test_sglang_reads_the_flags_alike(on_gpu, flags):
     assert on_gpu(90, cpu_loader.parsed, ["--model-path", "any", *shlex.split(flags)]) == ours
 
 
-def test_each_flag_that_we_read_is_sglangs_and_no_other_is_taken_for_it(on_gpu):
-    settings = on_gpu(90, cpu_loader.every_flag)
-    assert {name for name in COMMAND_LINE.spellings if not name.startswith("--no-")} - settings.keys() == set()
-    assert [name for name in FROM_VLLM if any(spelling.startswith(name) for spelling in settings)] == []
-    mistaken = {name for name in settings if settings.get(COMMAND_LINE.long_name(name)) != settings[name]}
-    assert mistaken == set()
+def test_the_recorded_spellings_are_the_parsers_and_none_is_one_of_vllms(on_gpu):
+    flags = on_gpu(90, parser_child.answer, "sglang", [])["flags"]
+    assert sorted(flags, key=lambda flag: flag["names"]) == evidence.read("sglang-flags")
+    assert [name for name in FROM_VLLM if any(own.startswith(name) for own in COMMAND_LINE.spellings.known)] == []
+
+
+def test_its_own_parser_reads_the_flags_and_leaves_known_faults_to_the_rules(on_gpu, monkeypatch):
+    def ask(engine, release, words, filed):
+        return on_gpu(90, parser_child.answer, engine, list(words))
+
+    monkeypatch.setattr("ckptfix.engines.command_line.ask_parser", ask)
+    verify = partial(ckptfix.verify, corpus(MXFP4), quick=True, sglang=VERSION)
+    assert verify(engine_flags=SPELLINGS[0]).deployment.tp == 2
+    assert rules(verify(engine_flags="--kv-cache-dtype fp8")) == {"sglang-cache-name-refused"}
+    assert rules(verify(engine_flags="--max-model-len 512")) == {"sglang-flag-refused"}
+    with pytest.raises(ckptfix.CkptfixError, match="unrecognized arguments: --no-such-flag"):
+        verify(engine_flags="--no-such-flag")

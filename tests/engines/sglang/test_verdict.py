@@ -9,7 +9,6 @@ from tests.engines.sglang import memory_cases
 from tests.engines.sglang.sources import VERSION, rules, with_config
 from tests.support import DATA, EXAMPLE, GPTQ, NEMOTRON, REFERENCE, codes, config_of, editing_tensors
 
-REFUSED, SKIPPED, DENSE_ONLY = "sglang-experts-refused", "sglang-experts-skipped", "sglang-linears-always-dense"
 MEASURED_MEMORY = json.loads((DATA / "memory-sglang.json").read_text())
 
 
@@ -45,12 +44,12 @@ def test_the_layouts_that_serve_and_their_runner_on_each_gpu(synthetic, out, fam
     ("source", "target", "flags", "wanted"),
     [
         (EXAMPLE, None, "", REFUSED),
-        (GPTQ, None, "", "sglang-unknown-method"),
+        (GPTQ, None, "", "sglang-layout-refused"),
         (GPTQ, "int4", "", REFUSED),
         (GPTQ, "int4", "--moe-runner-backend marlin", SKIPPED),
         (GPTQ, "int4", "--moe-runner-backend marlin", DENSE_ONLY),
         (GPTQ, "humming", "", REFUSED),
-        (EXAMPLE, "nvfp4", "", "sglang-unknown-method"),
+        (EXAMPLE, "nvfp4", "", "sglang-layout-refused"),
         (NEMOTRON, "int8", "", "sglang-experts-need-gate"),
     ],
     ids=lambda value: getattr(value, "name", None),
@@ -141,8 +140,8 @@ def test_a_flag_that_fails_is_corrected_in_the_printed_command(synthetic, scheme
         ("""--context-length 1M --json-model-override-args '{"other": 1}'""", "sglang-longer-than-model"),
         ("--tp 2 --attn-dp-size 2 --dp 2", "sglang-replicas-with-attention-dp"),
         ("--pp-size 4", "sglang-stages-without-layers"),
-        ("--tp 2 --ep 2", "sglang-dense-experts-under-ep"),
-        ("--tp 8", "sglang-heads-uneven"),
+        ("--tp 2 --ep 2", "sglang-layout-refused"),
+        ("--tp 8", "sglang-attention-heads"),
         ("--tp 2 --attn-dp-size 4", "sglang-parts-of-tp"),
     ],
 )
@@ -152,7 +151,7 @@ def test_other_faults_of_the_command(flags, rule):
 
 @pytest.mark.parametrize(
     ("flags", "rule"),
-    [("--max-mamba-cache-size 4", "too-few-mamba-states"), ("--moe-a2a-backend deepep", "runner-lacks-deepep")],
+    [("--max-mamba-cache-size 4", "too-few-mamba-states"), ("--moe-a2a-backend deepep", "no-deepep")],
 )
 def test_faults_of_nemotrons_command(nemotron, flags, rule):
     assert rules(verify(nemotron("nvfp4"), flags, "h100")) == {f"sglang-{rule}"}

@@ -6,7 +6,10 @@ from ckptfix.engines.engine import Profile
 from ckptfix.engines.rules import Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
 from ckptfix.engines.sglang.flags import (
+    AT_RUNNER,
     CUTLASS,
+    FLASHINFER_MXFP4,
+    MARLIN_RUNNER,
     TRITON,
     TRTLLM,
     attention_backends,
@@ -36,6 +39,18 @@ def _harmless_codes(model: Model) -> tuple[str, ...]:
 
 
 _FAULTS = (
+    Rule(
+        "sglang-runner-unfit",
+        "engine-cannot-load",
+        lambda c: (
+            c.kernel in (MARLIN_RUNNER, FLASHINFER_MXFP4)
+            and c.dialect == "mxfp4"
+            and c.generation not in (90, 100, 120)
+        ),
+        "{engine} runs MXFP4 on Marlin and FlashInfer only on Hopper and Blackwell, and stops once it has loaded.",
+        where=AT_RUNNER,
+        workaround=on_runner(None),
+    ),
     Rule(
         "sglang-flashinfer-drops-biases",
         "kernel-drops-bias",

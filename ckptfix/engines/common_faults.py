@@ -1,8 +1,9 @@
-"""What every engine needs in order to split a model among ranks, and to join its matrices."""
+"""What every engine needs in order to split a model among ranks, to join its matrices and to run its kernels."""
 
 from collections.abc import Callable
 
-from ckptfix.engines.rules import PADDABLE, Case, Rule, config_key, size_key
+from ckptfix.engines.requirements import NVFP4_GROUP
+from ckptfix.engines.rules import PADDABLE, Case, Rule, config_key, size_key, stored
 
 _RANKS = "There are {c.ranks} ranks."
 
@@ -25,7 +26,7 @@ def _mamba_groups_do_not_split(case: Case) -> bool:
     return groups > 1 and groups % case.ranks != 0
 
 
-def split_rules(engine: str) -> tuple[Rule, ...]:
+def common_rules(engine: str) -> tuple[Rule, ...]:
     """Return one engine's rules."""
     counts = (
         ("attention-heads", "attention heads", "num_attention_heads", _undivided("qkv_proj", "num_attention_heads")),
@@ -59,6 +60,13 @@ def split_rules(engine: str) -> tuple[Rule, ...]:
             "engine-cannot-load",
             lambda c: not c.traits.uniform or (c.experts and c.traits.partly_dense),
             "Matrices that {engine} joins into one differ in their format, their group size or their symmetry.",
+        ),
+        Rule(
+            f"{engine}-nvfp4-group-size",
+            "engine-cannot-load",
+            lambda c: c.format == "nvfp4" and c.group != NVFP4_GROUP and c.outcome.loads,
+            "Every NVFP4 kernel assumes groups of 16, and the scales are for another size.",
+            where=stored("scales"),
         ),
         Rule(
             f"{engine}-no-bfloat16",
