@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ckptfix.engines import flags
 from ckptfix.engines.command_line import CommandLine
-from ckptfix.engines.deployment import Deployment, known_releases
+from ckptfix.engines.deployment import Deployment, known_releases, spell_release
 from ckptfix.engines.evidence import ON_ONE_GPU
 from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.memory import Budget, Shortage
@@ -88,6 +88,10 @@ class Engine(ABC):
     def releases(self) -> tuple[int, ...]:
         """Those that the table of evidence has."""
         return known_releases(self.name)
+
+    def versions_after(self, deployment: Deployment) -> list[str]:
+        """Return the first version of each later release that the table has."""
+        return [f"{spell_release(release)}.0" for release in self.releases if release > deployment.release]
 
     def parallel_mode(self, deployment: Deployment) -> str:
         """Name the way in which the model is split, as the table of evidence does."""

@@ -9,7 +9,7 @@ from typing import ClassVar
 from ckptfix.codes import CODES
 from ckptfix.codes.entry import Severity
 from ckptfix.engines.deployment import Deployment, Workaround, spell_release
-from ckptfix.engines.evidence import Outcome
+from ckptfix.engines.evidence import LoadOutcome
 from ckptfix.engines.gpus import generation_of
 from ckptfix.engines.modules import ModuleClass, ModuleTraits
 from ckptfix.engines.requirements import TRTLLM_WIDTH
@@ -42,7 +42,7 @@ class Case:
 
     settings: EngineSettings
     module_class: ModuleClass
-    outcomes: Mapping[str, Outcome | None] = field(default_factory=dict)
+    outcomes: Mapping[str, LoadOutcome | None] = field(default_factory=dict)
     """For each of the modules' layouts, their own first: what the engine did with it, if it was ever asked."""
     kernel: str | None = None
     """The MoE kernel, for routed experts that have one."""
@@ -52,10 +52,10 @@ class Case:
     """Where this release does not load the modules: the first later one that does."""
 
     @cached_property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> LoadOutcome:
         """That of the first layout that the engine does not load, or else that of the first."""
         known = [outcome for outcome in self.outcomes.values() if outcome]
-        return next((outcome for outcome in known if not outcome.loads), known[0] if known else Outcome())
+        return next((outcome for outcome in known if not outcome.loads), known[0] if known else LoadOutcome())
 
     @property
     def refused_layout(self) -> str:

@@ -10,7 +10,7 @@ from ckptfix.storage.documents import Document
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
-class Spelling(NamedTuple):
+class FlagSpelling(NamedTuple):
     """One way to write a flag."""
 
     name: str
@@ -25,20 +25,20 @@ class Spellings:
     """Every spelling that one release of an engine takes."""
 
     def __init__(self, flags: Iterable[Document], preferred: Container[str]) -> None:
-        self.known: dict[str, Spelling] = {}
+        self.known: dict[str, FlagSpelling] = {}
         for flag in flags:
             names, off = flag["names"], flag.get("off", ())
             name = min(names, key=lambda name: (name not in preferred, name in off, not name.startswith("--")))
             choices = tuple(flag.get("choices", ()))
-            self.known |= {spelled: Spelling(name, flag["takes"], spelled in off, choices) for spelled in names}
+            self.known |= {spelled: FlagSpelling(name, flag["takes"], spelled in off, choices) for spelled in names}
 
-    def of(self, spelled: str) -> Spelling:
+    def of(self, spelled: str) -> FlagSpelling:
         """Underscores stand for hyphens, and a flag may be cut short where no other starts alike."""
         name = spelled.replace("_", "-")
         if name in self.known:
             return self.known[name]
         completions = {spelling for known, spelling in self.known.items() if known.startswith(name)}
-        return completions.pop() if len(completions) == 1 and name.startswith("--") else Spelling(name)
+        return completions.pop() if len(completions) == 1 and name.startswith("--") else FlagSpelling(name)
 
     def _next_flag(self, word: str, following: Sequence[str]) -> EngineFlag:
         """`following` is what stands before the next flag. A dotted flag keeps its key in its name."""

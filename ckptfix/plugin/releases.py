@@ -7,14 +7,12 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
-from packaging.version import Version
-
 from ckptfix.engines.evidence import VERSIONS
 
 from .refusal import CannotServe
 
 OLDEST = (0, 25)
-NEWEST = Version(VERSIONS["vllm"][-1]).release[:2]
+NEWEST = tuple(int(part) for part in VERSIONS["vllm"][-1].split(".")[:2])
 KNOWN = f"vLLM {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}"
 WORKAROUND = "Upgrade ckptfix, use one of those releases, or convert again with `ckptfix convert --no-plugin`."
 

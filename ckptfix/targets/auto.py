@@ -4,7 +4,6 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptfix.engines.deployment import spell_release
 from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import Finding, Refusal, errors, finding
 from ckptfix.remedies import Command, Keywords, Remedy, as_flags, by_converting, flag_name
@@ -99,9 +98,7 @@ def upgrade_that_helps(base: Conversion, passed_over: Sequence[PassedOver]) -> R
     if not base.deployment.has_engine:
         return None
     candidates = [item.candidate for item in passed_over if item.candidate]
-    later = [release for release in base.engine.releases if release > base.deployment.release]
-    for release in later:
-        version = f"{spell_release(release)}.0"
+    for version in base.engine.versions_after(base.deployment):
         deployment = base.deployment.on_engine(base.engine.name, version)
         for candidate in candidates:
             if not errors(Fleet.judge(candidate.stored, deployment).corrected().verdict.findings):

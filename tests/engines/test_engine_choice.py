@@ -4,6 +4,7 @@ import pytest
 
 import ckptfix
 from ckptfix.engines import fleet, resolution
+from ckptfix.engines.deployment import known_releases, spell_release
 from ckptfix.findings import UsageError
 from tests.engines.sglang.sources import SPELLINGS
 from tests.support import EXAMPLE, NEMOTRON, REFERENCE, codes
@@ -27,7 +28,7 @@ def engine_of(checkpoint=REFERENCE, **options):
 @pytest.mark.parametrize(
     ("installed", "variables", "options", "wanted"),
     [
-        ({}, {}, {}, {"vllm": "0.35.0"}),
+        ({}, {}, {}, {"vllm": f"{spell_release(known_releases('vllm')[-1])}.0"}),
         ({"sglang": "1.0.0"}, {}, {}, {"sglang": "1.0.0"}),
         ({"sglang": "1.0.0", "vllm": "0.34.0"}, {}, {}, {"vllm": "0.34.0"}),
         ({"vllm": "0.34.0"}, {"CKPTFIX_SGLANG": "1.0"}, {}, {"sglang": "1.0.0"}),

@@ -25,9 +25,7 @@ SPELLINGS = [
     "-tp 2 -dp 2 -ep --moe_backend=marlin --max_model_len=2K",
     "-tp=2 --data_parallel_size 2 --enable_expert_parallel --kernel-config.moe_backend marlin --max-model-l 2048",
     """--tensor-p 4 -tp 2 -dp 2 -ep --kernel-config '{"moe_backend": "marlin"}' --max-model-len 2048""",
-]
-SPELLINGS += [
-    "-tp 2 -dp 2 --no-disable-expert-parallel --kernel-config.moe_backend=marlin --max-model-len 2_048",
+    "-tp 2 -dp 2 --disable-expert-parallel -ep --kernel-config.moe_backend=marlin --max-model-len 2_048",
 ]
 # Each with what it says of these settings.
 READINGS = {
@@ -290,7 +288,7 @@ def test_sm110_gets_none_of_the_b200s_kernels():
 def test_every_release_before_the_table_gets_one_answer(name, checkpoints):
     for vllm in ("0.10.0", "0.15.1", "0.24.0"):
         report = verify(checkpoints[name], vllm=vllm)
-        (unknown,) = (item for item in report.findings if item.rule)
+        (unknown,) = (item for item in report.findings if item.code.endswith("-unknown"))
         assert (report.ok, report.fleet[0].ok, report.fleet[0].basis) == (True, None, None)
         assert unknown.code == "vllm-unknown" and unknown.fix.startswith("Upgrade vLLM to 0.25 or later")
 

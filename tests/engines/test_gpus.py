@@ -81,7 +81,7 @@ def test_a_gpu_whose_kernels_are_unknown_is_not_judged(gpu):
 
 def test_the_last_line_says_that_an_amd_card_was_not_judged():
     printed = run_cli("verify", NEMOTRON, "--quick", "--gpu", "mi300x").stdout
-    assert "NOT JUDGED for this GPU" in printed and "OK" not in printed
+    assert "NOT JUDGED on mi300x: run ckptfix trial" in printed and "OK" not in printed
 
 
 def test_an_amd_card_gets_no_layout_that_needs_cuda(out):
@@ -89,6 +89,7 @@ def test_an_amd_card_gets_no_layout_that_needs_cuda(out):
     assert report.target == "bf16" and {"gpu-unknown", "output-much-larger"} <= codes(report, "warning")
 
 
-def test_a_later_capability_is_approximate():
-    (item,) = (item for item in verify(gpu="sm130").findings if item.code == "gpu-unknown")
-    assert "sm120" in item.message and "approximate" in item.message
+def test_a_later_capability_is_not_judged():
+    report = verify(gpu="sm130")
+    assert "gpu-unknown" in {item.code for item in report.findings}
+    assert (report.ok, report.fleet[0].ok, report.fleet[0].basis) == (True, None, None)

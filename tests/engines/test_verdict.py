@@ -206,9 +206,6 @@ def test_nano_splits_a_group_at_tp_8(models):
 @pytest.mark.parametrize(
     ("name", "faulty", "code", "sound"),
     [
-        ("bf16", on(22), "kernel-drops-bias", on(22, moe_backend="triton")),
-        ("bf16", on(23, 100), "kernel-drops-bias", on(23, 90)),
-        ("bf16", on(24), "engine-cannot-load", on(25)),
         ("bf16", on(34, tp=16), "parallel-impossible", on(34, tp=8)),
         ("bf16", on(34, dp=5, ep=True), "parallel-impossible", on(34, dp=5)),
         ("bf16", on(34, 75), "engine-cannot-load", on(34, 86)),

@@ -78,7 +78,7 @@ MODELOPT = {
         "dense-mixed": {"*.[qkv]_proj": "fp8", "*.o_proj": "nvfp4"},
         "dense-head": {_ATTENTION: "fp8", "*lm_head": "fp8"},
     },
-    "gptoss384": {name: name for name in ("mxfp8", "w4a8", "fp8-block")},
+    "gptoss384": {name: name for name in ("mxfp8", "w4a8", "fp8-block", "fp8-channel")},
 }
 _INTEGERS = ["W4A16,g16", "W4A16,g32", "W4A16", "W4A16,channel", "W4A16_ASYM,g32", "W4A16_ASYM"]
 _INTEGERS += ["W8A16,g16", "W8A16,g32", "W8A16", "W8A16,channel"]

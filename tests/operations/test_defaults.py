@@ -162,7 +162,8 @@ def test_flags_that_load_other_weights_are_refused_or_named(model, engine, out):
         ckptfix.verify(model, quick=True, engine_flags="--load-format dummy", **engine)
     )
     assert not ckptfix.convert(model, out, engine_flags="--load-format dummy", **engine)
-    report = ckptfix.verify(model, quick=True, engine_flags="--load-format gguf --tokenizer org/other", **engine)
+    tokenizer = "--tokenizer-path" if engine else "--tokenizer"
+    report = ckptfix.verify(model, quick=True, engine_flags=f"--load-format gguf {tokenizer} org/other", **engine)
     assert "--load-format" in str(report.not_checked) and "the tokenizer that" in str(report.not_checked)
 
 

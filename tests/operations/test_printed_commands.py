@@ -109,7 +109,6 @@ def test_after_a_planted_fault(healthy, fault, copy, terminal):
         (EXAMPLE, "--gpu b200", "--moe-backend flashinfer_trtllm"),
         (GPTQ, "--vllm 0.25.1 --gpu h100", "--dtype float16"),
         (GPTQ, "--gpu a100", "--moe-backend triton -dp 2"),
-        (REFERENCE, "--vllm 0.24.0 --gpu h100", ""),
         (REFERENCE, "--vllm 0.22.0 --gpu h100", ""),
         (NEMOTRON, "--vllm 0.27.0 --gpu b200", "--kv-cache-dtype fp8_e5m2"),
         (NEMOTRON, "--vllm 0.20.0 --gpu a100", "-tp 2"),

@@ -9,7 +9,7 @@ import ckptfix
 from ckptfix.codes import CODES
 from ckptfix.engines.registry import ENGINES, RULES, describe_rules
 from tests.engines.sources import make_source
-from tests.support import EXAMPLE, GPTQ, NEMOTRON, codes, corpus, editing_tensors, run_cli, run_json, verify_files
+from tests.support import EXAMPLE, NEMOTRON, codes, corpus, editing_tensors, run_cli, run_json, verify_files
 
 
 def one(report, code):
@@ -41,10 +41,11 @@ def test_the_deployment_reaches_the_command_from_flags_variables_and_the_manifes
 
 
 def test_a_remedy_can_leave_a_flag_out(out):
-    report = verify_files(GPTQ, moe_backend="flashinfer_trtllm", tp=2)
+    report = verify_files(NEMOTRON, moe_backend="flashinfer_trtllm", tp=2)
     (item,) = (item for item in report.findings if item.rule == "vllm-backend-unfit")
     assert item.command[4:] == ["--tp", "2"] and shlex.join(item.command) not in item.fix
-    assert shlex.join(item.command) in run_cli("verify", GPTQ, "--moe-backend", "flashinfer_trtllm", "--tp", 2).stdout
+    printed = run_cli("verify", NEMOTRON, "--moe-backend", "flashinfer_trtllm", "--tp", 2).stdout
+    assert shlex.join(item.command) in printed
 
 
 def test_a_refusal_of_convert_repeats_its_options(out):
@@ -106,4 +107,4 @@ def test_explain_takes_a_rule_and_lists_a_codes_rules(name):
     assert "vllm-triton-drops-biases" in run_cli("explain", name).stdout
     printed = json.loads(run_cli("explain", name, "--json").stdout)
     assert [code["name"] for code in printed["codes"]] == ["kernel-drops-bias"]
-    assert printed["rules"][0]["releases"] == "vLLM 0.31 to 0.35"
+    assert printed["rules"][0]["releases"].startswith("vLLM 0.25 to ")

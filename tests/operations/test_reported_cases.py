@@ -1,6 +1,7 @@
 """Each deployment of a public report ends in a correct command, or in the upgrade that it needs, in one run."""
 
 import pytest
+from packaging.version import Version
 
 import ckptfix
 from tests import stand_ins
@@ -16,7 +17,9 @@ def served(tmp_path):
         report = stand_ins.planned(source, tmp_path / "out", engine_flags=flags, **deployment)
         output = stand_ins.converted(source, tmp_path / "out", engine_flags=flags, **deployment)
         verdict = ckptfix.verify(output, quick=True, engine_flags=report.serve, **deployment)
-        assert not report.serve_env and codes(verdict) | codes(verdict, "warning") == {"side-file-missing"}
+        is_too_old = Version(deployment.get("vllm", "0.25")) < Version("0.25")
+        warnings = {"side-file-missing", "vllm-unknown"} if is_too_old else {"side-file-missing"}
+        assert not report.serve_env and codes(verdict) | codes(verdict, "warning") == warnings
         return report, ckptfix.verify(source, quick=True, engine_flags=flags, **deployment)
 
     return run

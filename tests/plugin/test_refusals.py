@@ -7,7 +7,7 @@ import pytest
 from ckptfix.plugin.description import layer_name, read_description
 from ckptfix.plugin.inventory import Inventory
 from ckptfix.plugin.refusal import CannotServe
-from ckptfix.plugin.releases import check_release, explaining_mismatch
+from ckptfix.plugin.releases import NEWEST, check_release, explaining_mismatch
 
 NVFP4 = {"format": "nvfp4", "group_size": 16, "input_scale": False}
 LAYER = "model.layers.0"
@@ -117,8 +117,8 @@ def test_modules_are_found_under_vllms_names(stored, in_vllm):
 
 def test_releases():
     assert check_release("0.25.1") is check_release("0.35.0rc1+cu130") is None
-    for unknown in ("0.36.0", "1.0.0", "0.1.dev1+g1234", "dev"):
-        assert f"0.25 to 0.35, and this is {unknown}" in check_release(unknown)
+    for unknown in (f"0.{NEWEST[1] + 1}.0", "1.0.0", "0.1.dev1+g1234", "dev"):
+        assert f"0.25 to 0.{NEWEST[1]}, and this is {unknown}" in check_release(unknown)
     with pytest.raises(CannotServe, match=r"this is 0\.24\.0.*--no-plugin"):
         check_release("0.24.0")
 

@@ -1,6 +1,6 @@
 """vLLM imports the plugin in every process and for every model, so registering must be cheap and must not fail."""
 
-import re
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -39,5 +39,6 @@ def test_a_vllm_that_moved_the_interface_still_starts():
 
 
 def test_ci_runs_the_oldest_and_the_newest_release_that_it_supports():
-    tested = re.search(r"^VLLM \?= (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
+    printing = ["make", "-s", "--eval", "tested: ; @echo $(VLLM)", "tested"]
+    tested = subprocess.check_output(printing, cwd=ROOT, env={"PATH": os.environ["PATH"]}, text=True).split()
     assert [tuple(map(int, version.split(".")[:2])) for version in tested] == [releases.OLDEST, releases.NEWEST]

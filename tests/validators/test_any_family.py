@@ -148,13 +148,13 @@ def test_rows_past_the_vocabulary_are_cut(healthy, copy, out):
     assert_converts_back(folder, healthy, out)
 
 
-def test_actorder_by_channel_is_an_error_only_where_it_stops_the_engine(copy, out):
+def test_actorder_by_channel_is_a_warning_that_convert_mends(copy, out):
     folder = copy(fixture("llama-llmcompressor015-w8a8"))
     with editing_json(folder / "config.json") as config:
         config["quantization_config"]["config_groups"]["group_0"]["weights"]["actorder"] = "static"
-    assert codes(ckptfix.verify(folder, quick=True, vllm="0.22.1")) == {"actorder-without-groups"}
-    assert ckptfix.verify(folder, quick=True, vllm="0.23.0").ok
-    assert ckptfix.convert(folder, out, vllm="0.22.1").changed and "actorder" not in (out / "config.json").read_text()
+    report = ckptfix.verify(folder, quick=True)
+    assert report.ok and "actorder-without-groups" in codes(report, "warning")
+    assert ckptfix.convert(folder, out).changed and "actorder" not in (out / "config.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,7 @@ def test_stop_tokens_are_taken_from_the_reference(copy, out):
 
 def test_experts_that_calibration_never_reached(tmp_path):
     source = corpus(ONECOMP)
-    assert any("dense" in item.message for item in verify_files(source).findings if item.code == "engine-cannot-load")
+    assert "vllm-fused-formats-differ" in {item.rule for item in verify_files(source).findings}
     exact, lossy = (ckptfix.convert(source, tmp_path / str(flag), allow_lossy=flag) for flag in (False, True))
     assert (exact.target, exact.fidelity, lossy.target, lossy.fidelity) == ("int4", "rounding", "int4", "lossy")
     assert lossy.output_bytes < exact.output_bytes < ckptfix.convert(source, tmp_path / "bf16", to="bf16").output_bytes

@@ -35,7 +35,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LoadOutcome:
     """What the engine did with one layout."""
 
     kernel: str | None = None
@@ -68,13 +68,15 @@ class Table:
                 return dict(row)
         return None
 
-    def outcome(self, layout: str, cell: Cell) -> Outcome | None:
+    def outcome(self, layout: str, cell: Cell) -> LoadOutcome | None:
         """Return None where the engine was never given this layout. A backend has a row only where it works."""
         if (row := self._row(self.engine, layout, cell)) is not None:
-            return Outcome(row.get("kernel"), row.get("stops", ""), (*row.get("skips", ()),), (*row.get("leaves", ()),))
+            return LoadOutcome(
+                row.get("kernel"), row.get("stops", ""), (*row.get("skips", ()),), (*row.get("leaves", ()),)
+            )
         if cell.backend == AUTO or (by_default := self.outcome(layout, cell._replace(backend=AUTO))) is None:
             return None
-        return Outcome(lacks_backend=True) if by_default.loads else by_default
+        return LoadOutcome(lacks_backend=True) if by_default.loads else by_default
 
     def was_tried(self, layout: str, cell: Cell) -> bool:
         """Whether a run on such a GPU bore the outcome out. For experts, it had the same kernel."""

@@ -128,7 +128,7 @@ RULES = (
         "sglang-no-deepep",
         "flag-conflict",
         lambda c: _goes_through_deepep(c) and (c.family.stacks_experts or c.kernel in (MARLIN_RUNNER, CUTLASS)),
-        "Neither gpt-oss, nor Marlin, nor FlashInfer CUTLASS takes tokens from DeepEP.",
+        "Neither stacked experts, nor Marlin, nor FlashInfer CUTLASS takes tokens from DeepEP.",
         where=config_key("--moe-a2a-backend"),
         workaround=dropping("--moe-a2a-backend", default="none"),
     ),

@@ -9,6 +9,7 @@ from tests.engines.sglang import memory_cases
 from tests.engines.sglang.sources import VERSION, rules, with_config
 from tests.support import DATA, EXAMPLE, GPTQ, NEMOTRON, REFERENCE, codes, config_of, editing_tensors
 
+REFUSED = "sglang-layout-refused"
 MEASURED_MEMORY = json.loads((DATA / "memory-sglang.json").read_text())
 
 
@@ -44,12 +45,11 @@ def test_the_layouts_that_serve_and_their_runner_on_each_gpu(synthetic, out, fam
     ("source", "target", "flags", "wanted"),
     [
         (EXAMPLE, None, "", REFUSED),
-        (GPTQ, None, "", "sglang-layout-refused"),
+        (GPTQ, None, "", REFUSED),
         (GPTQ, "int4", "", REFUSED),
-        (GPTQ, "int4", "--moe-runner-backend marlin", SKIPPED),
-        (GPTQ, "int4", "--moe-runner-backend marlin", DENSE_ONLY),
+        (GPTQ, "int4", "--moe-runner-backend marlin", REFUSED),
         (GPTQ, "humming", "", REFUSED),
-        (EXAMPLE, "nvfp4", "", "sglang-layout-refused"),
+        (EXAMPLE, "nvfp4", "", REFUSED),
         (NEMOTRON, "int8", "", "sglang-experts-need-gate"),
     ],
     ids=lambda value: getattr(value, "name", None),
