@@ -27,10 +27,10 @@ def verdicts(report):
 
 
 def test_each_gpu_says_what_its_verdict_rests_on(made):
-    fleet = verify(made("plugin"), gpu="h100,a100,sm130")
+    fleet = verify(made("plugin"), vllm="0.35.0", gpu="h100,a100,sm130")
     assert (fleet.ok, verdicts(fleet)) == (True, [(True, "measured"), (True, "source"), (None, None)])
     assert verdicts(verify(made("plugin"), tp=2, ep=True)) == [(True, "source")]
-    assert verdicts(verify(made("export"), gpu="h100,a100")) == [(False, "measured"), (False, "source")]
+    assert verdicts(verify(made("export"), vllm="0.35.0", gpu="h100,a100")) == [(False, "measured"), (False, "source")]
     assert verdicts(verify(made("nemotron"), vllm="0.27.0", gpu="b200")) == [(False, "reported")]
 
 
