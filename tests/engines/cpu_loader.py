@@ -9,7 +9,7 @@ From Python, `load_rank` returns the same as a `LoadedRank`. It needs vLLM impor
 import argparse
 import json
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -40,6 +40,16 @@ class LoadedRank:
     """The class that vLLM chose to run each block of experts."""
 
 
+@contextmanager
+def _default_dtype(dtype):
+    """vLLM's own leaves the dtype set where loading raises, in older releases."""
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @lru_cache(maxsize=8)
 def _config(checkpoint, sm, tp, dp, ep, **engine_arguments):
     from vllm import ModelRegistry
@@ -63,7 +73,6 @@ def build_model(checkpoint, *, tp=1, dp=1, ep=False, rank=0, sm=90, moe_backend=
     pretend_gpu.install()
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.utils.torch_utils import set_default_torch_dtype
 
     pretend_gpu.become(sm=sm, tp=tp, dp=dp, rank=rank)
     if dp > 1 and ep:  # The way in which ranks exchange tokens depends on it.
@@ -72,7 +81,7 @@ def build_model(checkpoint, *, tp=1, dp=1, ep=False, rank=0, sm=90, moe_backend=
     config.kernel_config.moe_backend = moe_backend
     config.compilation_config.static_forward_context.clear()
     config.compilation_config.static_all_moe_layers.clear()
-    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+    with set_current_vllm_config(config), _default_dtype(config.model_config.dtype):
         return initialize_model(config), config
 
 
@@ -116,11 +125,10 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def _load(model: torch.nn.Module, config: Any, checkpoint: Path, past_errors: bool) -> list[str]:
     from vllm.config import set_current_vllm_config
-    from vllm.utils.torch_utils import set_default_torch_dtype
 
     tensors = {name: tensor.clone() for name, tensor in read_tensors(checkpoint)}
     tracker = KeyTracker(tensors, model)
-    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype), torch.no_grad(), tracker:
+    with set_current_vllm_config(config), _default_dtype(config.model_config.dtype), torch.no_grad(), tracker:
         for batch in ([item] for item in tensors.items()) if past_errors else [tensors.items()]:
             with suppress(*[Exception] * past_errors):
                 model.load_weights(iter(batch))

@@ -70,7 +70,8 @@ def _holds(held: torch.Tensor, share: torch.Tensor) -> bool:
 def unfilled(loaded: LoadedRank, method: dict) -> Iterator[str]:
     for name, mask in loaded.unfilled.items():
         # vLLM zeroes MXFP4's padding, and the biases that GPTQ's experts always have.
-        is_zeroed = ("mxfp4" in str(method) and not mask.all()) or ("gptq" in str(method) and name.endswith("_bias"))
+        is_padding = method.get("quant_method") == "mxfp4" or ("mxfp4" in str(method) and not mask.all())
+        is_zeroed = is_padding or ("gptq" in str(method) and name.endswith("_bias"))
         label = section(method.get("quantization", method), "quantized_layers").get(name.rpartition(".")[0], method)
         unread = name.endswith(("input_scale", "input_global_scale")) and WEIGHT_ONLY.search(str(label))
         if not ((is_zeroed and not loaded.parameters[name][mask].any()) or unread or OPTIONAL.search(name)):

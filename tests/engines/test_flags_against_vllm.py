@@ -57,7 +57,7 @@ def test_the_deployment_is_what_vllm_makes_of_the_flags(flags, in_vllm, parser_a
     report = ckptfix.verify(NEMOTRON, quick=True, engine_flags=flags)
     ours = report.deployment
     wanted = (ours.tp, ours.dp, ours.ep, ours.moe_backend, report.memory.context_length)
-    assert in_vllm(as_vllm_reads, shlex.split(flags)) == wanted
+    assert in_vllm(as_vllm_reads, ["--model", str(NEMOTRON), *shlex.split(flags)]) == wanted
 
 
 @pytest.mark.parametrize(("words", "wanted"), READINGS.items())

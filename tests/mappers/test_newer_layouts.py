@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from compressed_tensors.utils.consolidate import consolidate_module_names
 
 import ckptfix
 from ckptfix.mappers.dialects import compressed_tensors
@@ -149,7 +148,7 @@ def test_experts_that_are_named_one_by_one_load_from_0_36(as_patterns, synthetic
 def test_patterns_for_the_largest_models_are_matched_and_explosive_ones_are_not():
     names = [f"backbone.layers.{layer}.mixer.experts.{n}.up_proj" for layer in range(108) for n in range(512)]
     for chosen in (names, names[1:6000]):  # A rectangle of indices, and a list of whole names.
-        (pattern,) = expressions_in(consolidate_module_names(chosen))
+        (pattern,) = expressions_in(repacking.as_one_pattern(chosen))
         assert pattern.match(chosen[-1]) and not pattern.match(f"{chosen[-1]}s")
     for explosive in ("(a+)+$", "(a|a)" * 20, "a?" * 20):
         assert expressions_in([f"re:{explosive}"]) is None
