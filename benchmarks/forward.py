@@ -104,9 +104,9 @@ def measure(checkpoint: str, reference: str, device: str) -> dict[str, Any]:
     import torch
 
     from ckptfix.context import Progress, Team
-    from ckptfix.forward import choose_device
+    from ckptfix.forward import Setting, choose_device
     from ckptfix.forward.comparison import compare
-    from ckptfix.forward.outcome import Setting, run_alone
+    from ckptfix.forward.outcome import run_alone
     from ckptfix.forward.prompts import choose_prompts
     from ckptfix.forward.runner import Runner, computing
     from ckptfix.live.computing import compute_expected

@@ -19,10 +19,10 @@ from ckptfix.context import Progress, Team
 from ckptfix.formats.floats import is_column_major
 from ckptfix.formats.layouts import swizzle
 from ckptfix.formats.schemes import Integer, Nvfp4
+from ckptfix.forward import Kernels, Setting
 from ckptfix.forward.allowance import allowed_kl
-from ckptfix.forward.arithmetic import Kernels
 from ckptfix.forward.comparison import compare
-from ckptfix.forward.outcome import Setting, run_alone
+from ckptfix.forward.outcome import run_alone
 from ckptfix.forward.prompts import choose_prompts
 from ckptfix.forward.ranges import summarized
 from ckptfix.forward.runner import computing

@@ -9,12 +9,13 @@ from typing import Any
 
 from ckptfix.findings import Finding, Refusal, finding
 from ckptfix.reports import Comparison, Fidelity, Step
+from ckptfix.reports.behaviour import Recalibration, Restoration
 from ckptfix.storage.checkpoint import MANIFEST, read_document
 from ckptfix.storage.documents import Document, encode_document, section
 from ckptfix.storage.sources import Source, belongs
 
 FORMAT_VERSION = 1
-_LEFT_OUT_IF_NONE = ("reference_stamp", "settings", "comparison")
+_LEFT_OUT_IF_NONE = ("reference_stamp", "settings", "comparison", "recalibration", "restoration")
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class StoredResult:
     worked_around: dict[str, list[str]]
     """For each GPU, the rules that the printed command avoids."""
     comparison: StoredComparison | None = None
+    recalibration: Recalibration | None = None
+    restoration: Restoration | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

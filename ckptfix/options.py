@@ -42,7 +42,7 @@ TARGET_NAMES = (
 LONGEST_WAIT = 7 * 86400
 RECORDED = (
     *("to", "gate_up", "source_gate_up", "pad_hidden", "pad_intermediate", "weight_only", "allow_lossy"),
-    *("max_shard_size", "reference", "undo", "min_cosine", "ignore", "link"),
+    *("max_shard_size", "reference", "undo", "min_cosine", "ignore", "link", "recalibrate", "restore"),
 )
 """The options that decide what a conversion writes. The manifest stores them."""
 _LARGEST_PAD = 1 << 16
@@ -164,7 +164,25 @@ class CheckOptions(DeploymentOptions):
 
 
 @dataclass(kw_only=True)
-class ConversionOptions(CheckOptions):
+class TokenOptions(ReadOptions):
+    """What the commands that run tokens share."""
+
+    device: Annotated[
+        str | None, Help("For the forward pass: cpu or cuda[:N]. Default: a GPU if any.", "DEVICE", ("cpu", "cuda"))
+    ] = None
+    prompts: Annotated[
+        PathLike | None, Help("One prompt a line, or a JSON list of texts, chats or lists of token ids.", "FILE")
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device is not None and not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", str(self.device), re.ASCII):
+            detail = f"--device is {str(self.device)[:40]!r}; it must be auto, cpu, cuda or cuda:N."
+            raise usage_error("--device", detail)
+
+
+@dataclass(kw_only=True)
+class ConversionOptions(TokenOptions, CheckOptions):
     """What `convert` and `serve` share."""
 
     to: Annotated[str, Help(f"One of {', '.join(TARGET_NAMES)}. Default: auto.", "TARGET", TARGET_NAMES)] = "auto"
@@ -172,6 +190,8 @@ class ConversionOptions(CheckOptions):
     pad_hidden: Annotated[int | None, Help("Round the hidden size up to a multiple of N.", "N")] = None
     pad_intermediate: Annotated[int | None, Help("Round the intermediate size up to a multiple of N.", "N")] = None
     weight_only: Annotated[bool, Help("Drop the input scales: NVFP4's, or if there is no NVFP4, FP8's.")] = False
+    recalibrate: Annotated[bool, Help("Compute the input and KV scales afresh, on built-in text or --prompts.")] = False
+    restore: Annotated[Sequence[str], Help("Take these modules from REF, in bf16; repeatable.", "PATTERN")] = ()
     allow_lossy: Annotated[bool, Help("Allow repairs that guess or lose precision.")] = False
     undo: Annotated[
         Sequence[str], Help(f"Undo a layout fault that verify named: {', '.join(KINDS)}.", "FAULT[:SCOPE]", KINDS)
@@ -191,6 +211,10 @@ class ConversionOptions(CheckOptions):
             detail = f"--max-shard-size is {str(self.max_shard_size)[:40]!r}; write it like 5GB or 500MiB."
             raise usage_error("--max-shard-size", detail)
         self.undo = tuple(str(LayoutFault.parse(text)) for text in _as_tuple(self.undo))
+        self.restore = tuple(map(str, _as_tuple(self.restore)))
+        if self.reference is None:
+            self.refuse(["restore"], "takes weights from the bf16 model", "Name that model with --reference.")
+        self.recalibrate = bool(self.recalibrate)
         self.weight_only = bool(self.weight_only)
         self.allow_lossy = bool(self.allow_lossy)
         self.link = bool(self.link)
@@ -207,29 +231,9 @@ class ConversionOptions(CheckOptions):
             "undo": list(self.undo) or None,
             "ignore": list(self.ignore) or None,
             "link": self.link or None,
+            "recalibrate": self.recalibrate or None,
+            "restore": list(self.restore) or None,
         }
-
-
-@dataclass(kw_only=True)
-class TokenOptions(ReadOptions):
-    """What the commands that run tokens share."""
-
-    device: Annotated[
-        str | None, Help("For the forward pass: cpu or cuda[:N]. Default: a GPU if any.", "DEVICE", ("cpu", "cuda"))
-    ] = None
-    prompts: Annotated[
-        PathLike | None, Help("One prompt a line, or a JSON list of texts, chats or lists of token ids.", "FILE")
-    ] = None
-    report: Page = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not re.fullmatch(
-            r"auto|cpu|cuda(:(0|[1-9]\d?))?", "auto" if self.device is None else str(self.device), re.ASCII
-        ):
-            raise usage_error(
-                "--device", f"--device is {str(self.device)[:40]!r}; it must be auto, cpu, cuda or cuda:N."
-            )
 
 
 @dataclass(kw_only=True)
@@ -241,6 +245,7 @@ class VerdictOptions(TokenOptions, CheckOptions):
         float | None, Help("The largest mean KL to REF, in nats. Default: what suits its formats.", "X")
     ] = None
     strict: Annotated[bool, Help("Fail on warnings too.")] = False
+    report: Page = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -292,6 +297,10 @@ class ConvertOptions(ConversionOptions):
         refuse_url(self.dst, "DST")
         if self.forward and self.dry_run:
             raise usage_error("--forward", "--forward runs the output, and --dry-run writes none.", _LEAVE_ONE_OUT)
+        if not (self.forward or self.recalibrate or self.restore):
+            self.refuse(
+                ["device", "prompts"], "needs --recalibrate, --restore or --forward", "Add one, or leave it out."
+            )
 
 
 @dataclass
@@ -326,7 +335,7 @@ class ServeOptions(VerdictOptions, ConversionOptions):
         _require_trial_timeout(self.trial_timeout)
         if self.probe is False:
             self.refuse(["expected", "ready_file"], "needs the probe, which --no-probe leaves out")
-        if self.probe is False and self.forward is False:
+        if self.probe is False and self.forward is False and not (self.recalibrate or self.restore):
             self.refuse(["device", "prompts"], "needs the probe, which --no-probe leaves out")
 
 
@@ -370,6 +379,7 @@ class ProbeOptions(TokenOptions):
     kv_cache_dtype: Annotated[str | None, Help("The engine's --kv-cache-dtype, if any.", "TYPE", ("auto", "fp8"))] = (
         None
     )
+    report: Page = None
     workers: Workers = None
     api_key: str | None = field(default=None, repr=False)
     """It has no flag, as other users of the machine can see those."""

@@ -16,6 +16,8 @@ Examples:
   ckptfix convert ./export ./served --gpu b200 --tp 4 --reference ./bf16
   ckptfix convert ./export ./served --gpu a100,h100,b200 -- -tp 2
   ckptfix convert ./export ./served --no-plugin
+  ckptfix convert ./export ./served --recalibrate
+  ckptfix convert ./export ./served --reference ./bf16 --restore 'model.layers.0.*'
   ckptfix convert org/model ./served --dry-run"""
 
 
@@ -61,6 +63,10 @@ def _show(screen: Screen, report: ConvertReport) -> None:
     screen.paragraph(describe_deployment(report.deployment), "Deployment  ")
     if report.ok:
         screen.paragraph(_describe_target(report), "Target      ")
+    if report.recalibration:
+        screen.paragraph(report.recalibration.describe(), "Calibrated  ")
+    if report.restoration:
+        screen.paragraph(report.restoration.describe(), "Restored    ")
     show_memory(screen, report)
     if report.ok and not report.current:
         _show_plan(screen, report)

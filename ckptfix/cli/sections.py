@@ -1,5 +1,7 @@
 """The parts that several commands print: the comparison, the forward pass, the probe, the memory and the command."""
 
+import json
+
 from ckptfix.cli.output import Screen
 from ckptfix.engines.registry import engine_for
 from ckptfix.reports import Comparison, DeploymentReport, LayerComparison, TrialReport
@@ -8,7 +10,9 @@ from ckptfix.reports.behaviour import (
     RANKING_HEADINGS,
     ForwardSummary,
     ServerAgreement,
+    best_value,
     describe_tokens,
+    exclusions,
     forward_notes,
     forward_row,
     ranking_row,
@@ -17,7 +21,6 @@ from ckptfix.reports.trial import KERNEL_HEADINGS, MODULE_HEADINGS, kernel_row, 
 from ckptfix.reports.words import counted, describe_cut, describe_launch, describe_memory, figure_cells
 
 _LAYERS_SHOWN = 6
-_MODULES_SHOWN = 5
 _LEAD = "Memory      "
 _NO_TOKENIZER = "It has no tokenizer, so the server starts only once you add {flag}, with the original model, to:"
 
@@ -60,10 +63,13 @@ def show_forward(screen: Screen, forward: ForwardSummary | None) -> None:
         screen.line()
     for name, text in forward_notes(forward).items():
         screen.paragraph(text, f"  {name:13}")
-    if costly := [module for module in forward.ranking[:_MODULES_SHOWN] if module.error]:
+    if best := best_value(forward):
         screen.line()
-        screen.line(("Modules that add most error", "bold"), ": the first to keep in higher precision")
-        screen.table(RANKING_HEADINGS, map(ranking_row, costly), names=2)
+        screen.line(("Best to keep in bf16", "bold"), ", by the KL recovered for each byte")
+        screen.table(RANKING_HEADINGS, map(ranking_row, best))
+        screen.paragraph("Give a pattern to ckptfix convert --restore, or quantize again with these:", "  ")
+        for quantizer, patterns in exclusions(best).items():
+            screen.line("  ", (f"{quantizer}: ", "dim"), json.dumps(patterns))
 
 
 def show_memory(screen: Screen, report: DeploymentReport) -> None:

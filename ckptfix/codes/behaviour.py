@@ -1,7 +1,7 @@
 """Codes from the forward pass and the probe of a live server."""
 
-from ckptfix.codes.entry import Code
-from ckptfix.remedies import by_converting, by_trying
+from ckptfix.codes.entry import CALIBRATE_INPUTS, CALIBRATE_KV, Code
+from ckptfix.remedies import by_trying
 
 _WRONG = "It serves wrong numbers with no error."
 RUN_A_TRIAL = by_trying(
@@ -9,7 +9,6 @@ RUN_A_TRIAL = by_trying(
     search=True,
 )
 _BETTER_PROMPTS = "Compute the expected values with --prompts, on text that the model predicts well."
-_CALIBRATE = by_converting("Calibrate the model again, or drop the input scales:", weight_only=True)
 
 BEHAVIOUR: tuple[Code, ...] = (
     Code(
@@ -52,14 +51,14 @@ BEHAVIOUR: tuple[Code, ...] = (
         "error",
         "The mean KL divergence from the reference is over --max-kl, or else far over what the formats explain.",
         "",
-        "Keep the modules that add most error in higher precision, or raise --max-kl.",
+        "Give the first patterns of the ranking to ckptfix convert --restore, or raise --max-kl.",
     ),
     Code(
         "kv-scale-unfit",
         "error",
         "The real keys or values do not fit their scale in the FP8 KV cache.",
         "The cache clips them or rounds them away, and the model serves wrong numbers with no error.",
-        "Calibrate the KV cache again, or serve with --kv-cache-dtype bfloat16.",
+        CALIBRATE_KV.after("With --kv-cache-dtype bfloat16 it does no harm."),
     ),
     Code(
         "forward-failed",
@@ -80,14 +79,14 @@ BEHAVIOUR: tuple[Code, ...] = (
         "warning",
         "A projection's inputs exceed the range that its input scale allows.",
         "A kernel that quantizes activations clips them.",
-        _CALIBRATE,
+        CALIBRATE_INPUTS,
     ),
     Code(
         "activations-vanish",
         "warning",
         "A projection's input scale is far too large for its inputs.",
         "A kernel that quantizes activations rounds many of them to zero.",
-        _CALIBRATE,
+        CALIBRATE_INPUTS,
     ),
     Code(
         "server-differs",

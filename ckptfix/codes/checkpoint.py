@@ -1,11 +1,11 @@
 """Codes for faults in the tensors and the config."""
 
 from ckptfix.codes.entry import (
+    CALIBRATE_INPUTS,
+    CALIBRATE_KV,
     CONVERT,
     CONVERT_LOSSY,
     CONVERT_ORIGINAL,
-    DROP_KV_SCALES,
-    DROP_OR_GUESS_INPUT_SCALES,
     EXPORT_AGAIN,
     Code,
 )
@@ -165,7 +165,7 @@ VALUES: tuple[Code, ...] = (
         "error",
         "Some experts have no input scale, as when calibration never reached them.",
         "A kernel that quantizes activations reads uninitialized memory.",
-        DROP_OR_GUESS_INPUT_SCALES,
+        CALIBRATE_INPUTS,
         "lossy",
     ),
     Code(
@@ -181,14 +181,14 @@ VALUES: tuple[Code, ...] = (
         "warning",
         "The down projection's input scale is a copy of the gate and up projection's, not calibrated.",
         "A kernel that quantizes activations clips them.",
-        by_converting("Run:", weight_only=True),
+        CALIBRATE_INPUTS,
     ),
     Code(
         "kv-scale-too-small",
         "error",
         "A KV scale leaves no room for keys or values of the size that the weights give.",
         "The FP8 cache clips them, and the model serves wrong numbers with no error.",
-        DROP_KV_SCALES,
+        CALIBRATE_KV,
         "lossy",
     ),
     Code(
@@ -196,7 +196,9 @@ VALUES: tuple[Code, ...] = (
         "error",
         "The KV scales are uninitialized memory: the producer never calibrated them.",
         "The weights are not affected, but an FP8 KV cache with these scales loses every key and value.",
-        by_converting("To serve the same weights with a bf16 cache, run:"),
+        by_converting(
+            "Without --recalibrate, convert leaves them out, for a bf16 cache. To keep FP8:", recalibrate=True
+        ),
         "automatic",
     ),
     Code(
@@ -327,7 +329,7 @@ CONFIG: tuple[Code, ...] = (
         "error",
         "Some layers have scales for the FP8 KV cache, and others have lost theirs.",
         "Those layers would be cached with a scale of 1, or with another tensor's.",
-        by_converting("Export the model again, or drop the KV scales:", allow_lossy=True),
+        CALIBRATE_KV,
         "lossy",
     ),
     Code(

@@ -33,8 +33,6 @@ CONVERT = by_converting("Run:", to=None)
 CONVERT_ORIGINAL = Command("convert", {"force": True}, needs_original=True)
 CONVERT_LOSSY = by_converting("Export the model again, or accept a guess:", allow_lossy=True)
 EXPORT_AGAIN = "Download or export the checkpoint again."
-DROP_KV_SCALES = by_converting("Calibrate the KV cache again, or drop its scales:", allow_lossy=True)
-DROP_OR_GUESS_INPUT_SCALES = by_converting(
-    "Run ckptfix convert with --weight-only, or with --allow-lossy to take the layer's largest.", weight_only=True
-)
+CALIBRATE_INPUTS = by_converting("Drop the input scales with --weight-only, or calibrate them again:", recalibrate=True)
+CALIBRATE_KV = by_converting("Calibrate the KV scales again:", recalibrate=True)
 REPAIRS = {"none": "", "automatic": "Repairs it.", "lossy": "Repairs it with --allow-lossy, where a repair exists."}

@@ -12,6 +12,13 @@ REFERENCE: tuple[Code, ...] = (
         "Check that the reference is the model that was quantized; else export again.",
     ),
     Code(
+        "weights-of-another-step",
+        "error",
+        "Weights differ from the reference by a low-rank update, besides their rounding, as after more training.",
+        "It serves another training step than the reference's, or lacks an adapter that was merged into that.",
+        "Export the reference's step, or name the right reference. If it is meant to differ, give --min-cosine.",
+    ),
+    Code(
         "nibbles-swapped",
         "error",
         "The weights match the reference once the two nibbles of each byte are swapped.",

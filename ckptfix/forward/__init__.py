@@ -3,9 +3,33 @@
 Only this file and those that make prompts can be imported without torch and transformers.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import import_module
+from typing import NamedTuple
 
+from ckptfix.context import Progress, Team
 from ckptfix.findings import EnvironmentFailure, finding, missing_package, usage_error
+from ckptfix.models.architecture import Slot
+
+
+class Kernels(NamedTuple):
+    """What one deployment rounds, with the checkpoint's own scales."""
+
+    quantizes_inputs: Callable[[Slot, str], bool]
+    """Whether the kernel of this projection, whose weights have this format, rounds its inputs to it too."""
+    fp8_cache: bool
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and how a pass runs."""
+
+    device: str
+    team: Team
+    progress: Progress
+    kernels: Kernels | None = None
+    """None leaves the activations and the KV cache in float32."""
 
 
 def choose_device(name: str | None) -> str:

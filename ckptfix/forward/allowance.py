@@ -10,8 +10,9 @@ import torch
 
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.schemes import NOISE
-from ckptfix.forward.arithmetic import EXACT, Kernels, Variant, input_rounding
-from ckptfix.forward.outcome import BATCH_TOKENS, Outcome, Setting
+from ckptfix.forward import Kernels, Setting
+from ckptfix.forward.arithmetic import EXACT, Variant, input_rounding
+from ckptfix.forward.outcome import BATCH_TOKENS, Outcome, divergences
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.runner import Runner
 from ckptfix.models.model import Model
@@ -40,19 +41,17 @@ def allowed_kl(model: Model, reference: Model, prompts: Prompts, setting: Settin
     noisy = Variant(noise=_noise_levels(model, reference, kernels), fp8_cache=bool(kernels and kernels.fp8_cache))
     runner = Runner(reference, setting.device, setting.team, (EXACT, noisy))
     setting.progress.start("Measuring what the formats allow", runner.total_bytes())
-    divergences = []
-    for logits in runner.run(batch, setting.progress):
-        wanted, found = logits.log_softmax(-1)
-        divergences.append((wanted.exp() * (wanted - found)).sum(-1).cpu())
-    return float(torch.cat(divergences)[torch.tensor(batch.counted())].mean())
+    kl = [divergences(*logits).cpu() for logits in runner.run(batch, setting.progress)]
+    return float(torch.cat(kl)[torch.tensor(batch.counted())].mean())
 
 
-def check_kl(outcome: Outcome, model: Model, reference: Model, setting: Setting, max_kl: float | None) -> list[Finding]:
-    """Hold the mean KL to `max_kl`, or else to what the formats allow."""
+def check_kl(
+    outcome: Outcome, model: Model, reference: Model, setting: Setting, max_kl: float | None, costliest: list[str]
+) -> list[Finding]:
+    """Hold the mean KL to `max_kl`, or else to what the formats allow. A finding names the `costliest` modules."""
     if outcome.logits is None:
         return []
     kl = outcome.logits.kl
-    costliest = [module.name for module in outcome.ranking[:3]]
     found = f"The mean KL from the reference is {kl:.3g} nats (standard error {outcome.logits.kl_standard_error:.2g})"
     if max_kl is not None:
         return [finding("kl-exceeded", costliest, f"{found}, over --max-kl {max_kl:g}.")] if kl > max_kl else []

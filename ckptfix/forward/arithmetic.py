@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 
 from ckptfix.formats.floats import E4M3_MAX, FP4_MAX, is_usable_scale
 from ckptfix.formats.schemes import Fp8
+from ckptfix.forward import Kernels
 from ckptfix.forward.weights import tensor
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Matrix
@@ -17,14 +18,6 @@ from ckptfix.storage.arrays import Array, scalar
 
 _FP4_GROUP = 16
 _TINY = 1e-30
-
-
-class Kernels(NamedTuple):
-    """What one deployment rounds, with the checkpoint's own scales."""
-
-    quantizes_inputs: Callable[[Slot, str], bool]
-    """Whether the kernel of this projection, whose weights have this format, rounds its inputs to it too."""
-    fp8_cache: bool
 
 
 class Variant(NamedTuple):
@@ -160,7 +153,12 @@ class Arithmetic:
         self, rows: torch.Tensor, owners: torch.Tensor, chosen: list[bool], scheme: str, largest: float | None = None
     ) -> torch.Tensor:
         """The rows, those of the chosen variants rounded to `scheme`."""
-        return torch.where(_by_row(chosen, owners), quantized(rows, scheme, largest), rows) if any(chosen) else rows
+        if not any(chosen):
+            return rows
+        rounded = quantized(rows.detach(), scheme, largest)
+        if rows.requires_grad:  # A gradient passes straight through.
+            rounded = rounded + (rows - rows.detach())
+        return torch.where(_by_row(chosen, owners), rounded, rows)
 
     def _measure(
         self, slot: Slot, scheme: str, scale: str, allowed: float, values: torch.Tensor, is_cache: bool = False

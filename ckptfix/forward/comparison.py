@@ -15,12 +15,22 @@ import torch
 
 from ckptfix.findings import finding
 from ckptfix.formats.schemes import NOISE
+from ckptfix.forward import Setting
 from ckptfix.forward.arithmetic import EXACT, Variant
-from ckptfix.forward.outcome import BATCH_TOKENS, Losses, NotFinite, Outcome, Setting, TokenFigures, require_finite
+from ckptfix.forward.outcome import (
+    BATCH_TOKENS,
+    Losses,
+    NotFinite,
+    Outcome,
+    TokenFigures,
+    divergences,
+    require_finite,
+    standard_error,
+)
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.runner import LayerPart, Runner
 from ckptfix.models.model import Matrix, Model
-from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement, ModuleError
+from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement
 from ckptfix.transforms.padding import restored
 from ckptfix.validators.reference import compare as compare_weights
 
@@ -46,20 +56,16 @@ _SETTINGS_LIMIT = 0.002
 _ROUTING_LIMIT = 0.75
 _SETTINGS_ROUTING_LIMIT = 0.98
 _DRIFT_COSINE = 0.8
-# Neighbouring tokens err together, so the standard error is that of the means of runs this long.
-_RUN = 16
 _TINY = 1e-30
 # What a part adds is the difference of two hidden states, which float32 resolves well down to this share of them.
 _FLOAT32_RESOLVES = 1e-3
 _HEAD = "lm_head"
 _REFERENCE = "The reference's"
 
-# The checkpoint's copies of the tokens. Where the deployment rounds nothing, the last two are one.
+# The checkpoint's two copies of the tokens.
 _OWN = 0
 """On its own hidden states, with the deployment's roundings."""
-_SERVED = 1
-"""On the reference's hidden states, with the deployment's roundings."""
-_WEIGHTS_ONLY = -1
+_WEIGHTS_ONLY = 1
 """On the reference's hidden states, with none."""
 
 
@@ -119,19 +125,12 @@ def _root_mean_square(values: torch.Tensor) -> float:
     return float(values.double().square().mean().sqrt())
 
 
-def _standard_error(values: torch.Tensor) -> float:
-    means = torch.stack([run.mean() for run in values.tensor_split(max(2, len(values) // _RUN))])
-    return float(means.std() / math.sqrt(len(means)))
-
-
 class _SideBySide:
     def __init__(self, model: Model, reference: Model, prompts: Prompts, setting: Setting) -> None:
         device = setting.device
         team = self.team = setting.team
-        served = Variant(kernels=setting.kernels)
         original = restored(model)
-        variants = (served, served, EXACT) if setting.kernels else (EXACT, EXACT)
-        self.ours = Runner(model, device, team, variants, measures_ranges=True)
+        self.ours = Runner(model, device, team, (Variant(kernels=setting.kernels), EXACT), measures_ranges=True)
         self.theirs = Runner(reference, device, team)
         is_plain = original is model and model.architecture.settings == reference.architecture.settings
         self.control = None if is_plain else Runner(original, device, team, built_as=reference.architecture)
@@ -156,8 +155,7 @@ class _SideBySide:
 
     def _step(self, own: torch.Tensor, given: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Run the next part on each side, and return both sides' hidden states after it."""
-        copies = [self._widened(given)] * (len(self.ours.arithmetic.variants) - 1)
-        ours = self.ours.step(torch.cat([own, *copies]))
+        ours = self.ours.step(torch.cat([own, self._widened(given)]))
         theirs = self.theirs.step(given)
         control = self.control.step(given) if self.control else None
         if ours is None or theirs is None:
@@ -171,7 +169,6 @@ class _SideBySide:
         self._record(
             name,
             added=_errors(ours.hidden[_WEIGHTS_ONLY] - self._widened(before), after - before, negligible),
-            harm=_errors(ours.hidden[_SERVED], after),
             settings=_settings_errors(ours, control, before) if control else None,
             routing=_shared_experts(ours, theirs),
             drift=_errors(ours.hidden[_OWN], after),
@@ -182,7 +179,6 @@ class _SideBySide:
     def _head(self, theirs: torch.Tensor, ours: torch.Tensor, control: torch.Tensor | None = None) -> None:
         theirs = require_finite(_HEAD, theirs, _REFERENCE)[0]
         ours = require_finite(_HEAD, ours)
-        wanted = theirs.log_softmax(-1)
         centred = _centred(theirs)
         ours_centred = _centred(ours)
         self.outcome.losses.add(ours[_OWN])
@@ -190,10 +186,9 @@ class _SideBySide:
         self._record(
             _HEAD,
             added=_errors(ours_centred[_WEIGHTS_ONLY], centred),
-            harm=_errors(ours_centred[_SERVED], centred),
             settings=None if control is None else _errors(ours[_WEIGHTS_ONLY], control[0]),
             drift=_errors(ours_centred[_OWN], centred),
-            kl=(wanted.exp() * (wanted - ours[_OWN].log_softmax(-1))).sum(-1).clamp_min(0),
+            kl=divergences(theirs, ours[_OWN]).clamp_min(0),
             cosine=torch.cosine_similarity(ours_centred[_OWN], centred, dim=-1).clamp(-1, 1),
             same=ours[_OWN].argmax(-1) == theirs.argmax(-1),
         )
@@ -255,13 +250,6 @@ class _SideBySide:
             limit = max(_noise_limit("head", {_HEAD: self.ours.head}, {_HEAD: self.theirs.head}), 0.05)
             self._judge_sublayer(_HEAD, "head", limit)
 
-    def _ranking(self, layers: list[LayerBehaviour]) -> list[ModuleError]:
-        """Independent errors add in their squares, so that is what each part's share is of."""
-        errors = {layer: _root_mean_square(self.figures[layer.name]["harm"].values) for layer in layers}
-        total = sum(error**2 for error in errors.values()) or 1.0
-        ranked = sorted(errors.items(), key=lambda item: -item[1])
-        return [ModuleError(layer.name, layer.kind, error, error**2 / total) for layer, error in ranked]
-
     def _logit_agreement(self) -> LogitAgreement:
         counted = torch.tensor(self.prompts.counted())
         kl, cosine, same = (self.figures[_HEAD][name].values[counted].double() for name in ("kl", "cosine", "same"))
@@ -269,7 +257,7 @@ class _SideBySide:
             kl=float(kl.mean()),
             cosine=float(cosine.median()),
             top1_agreement=float(same.mean()),
-            kl_standard_error=_standard_error(kl),
+            kl_standard_error=standard_error(kl),
             kl_p99=float(kl.quantile(0.99)),
             kl_max=float(kl.max()),
         )
@@ -288,7 +276,6 @@ class _SideBySide:
             return outcome
         self._judge_sublayers()
         outcome.ranges = self.ours.ranges()
-        outcome.ranking = self._ranking(outcome.layers)
         outcome.logits = self._logit_agreement()
         cosine = outcome.logits.cosine
         if cosine < _DRIFT_COSINE and outcome.first_wrong is None:

@@ -7,7 +7,7 @@ import torch
 
 from ckptfix.context import Team
 from ckptfix.forward.arithmetic import Arithmetic
-from ckptfix.forward.weights import multiply, side_by_side, tensor
+from ckptfix.forward.weights import differentiating, multiply, side_by_side, tensor
 from ckptfix.models.architecture import ExpertGroup
 from ckptfix.models.model import Matrix, Model, can_fuse, fuse
 
@@ -23,6 +23,10 @@ class Routed(NamedTuple):
     """[tokens, top k]"""
     owners: torch.Tensor
     """[tokens]. Each one's variant."""
+
+    def experts(self) -> list[int]:
+        """Return those that some token goes to."""
+        return [expert for expert in torch.unique(self.chosen).tolist() if expert >= 0]
 
 
 class StreamedExperts:
@@ -57,6 +61,8 @@ class StreamedExperts:
             slot = self.model.architecture.matrices[self.group.matrix(expert, role)]
             return arithmetic.entering(slot, self._matrix(expert, role), inputs, owners)
 
+        if expert >= self.group.count:  # Some routers have more choices, which pass a token on as it is.
+            return rows
         first = [self._matrix(expert, role) for role in self.group.input_roles]
         if self.model.architecture.family.stacks_experts and can_fuse(*first):
             first = [fuse(first[0], first[1])]  # Mostly the very matrix that is stored, and far quicker to read.
@@ -75,15 +81,30 @@ class StreamedExperts:
         def run(expert: int) -> tuple[torch.Tensor, torch.Tensor, Arithmetic]:
             tokens, places = (routed.chosen == expert).nonzero(as_tuple=True)
             own = self.arithmetic.fork()
-            output = routed.hidden[tokens]
-            if expert < self.group.count:  # Some routers have more choices, which pass a token on as it is.
-                output = self._run(expert, output, routed.owners[tokens], own)
+            output = self._run(expert, routed.hidden[tokens], routed.owners[tokens], own)
             return tokens, output * routed.shares[tokens, places, None], own
 
-        experts = [expert for expert in torch.unique(routed.chosen).tolist() if expert >= 0]
         # Sums are taken here and in order, so that they do not depend on which thread is first.
-        with closing(side_by_side(self.team, run, experts)) as outputs:
+        with closing(side_by_side(self.team, run, routed.experts())) as outputs:
             for tokens, output, arithmetic in outputs:
                 result.index_add_(0, tokens, output)
                 self.arithmetic.join(arithmetic)
         return result
+
+    def gradients(self, routed: Routed, of_output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """From the gradient of the experts' output, return those of the hidden states and of the shares."""
+        of_hidden = torch.zeros_like(routed.hidden)
+        of_shares = torch.zeros_like(routed.shares)
+
+        def run(expert: int) -> tuple[torch.Tensor, ...]:
+            tokens, places = (routed.chosen == expert).nonzero(as_tuple=True)
+            given = routed.hidden[tokens].requires_grad_(), routed.shares[tokens, places].requires_grad_()
+            with differentiating():
+                output = self._run(expert, given[0], routed.owners[tokens], self.arithmetic) * given[1][:, None]
+                return tokens, places, *torch.autograd.grad(output, given, of_output[tokens])
+
+        with closing(side_by_side(self.team, run, routed.experts())) as results:
+            for tokens, places, hidden, shares in results:
+                of_hidden.index_add_(0, tokens, hidden)
+                of_shares[tokens, places] = shares
+        return of_hidden, of_shares

@@ -98,7 +98,7 @@ class FilledModel:
             self._prepare(module, name)
 
         layers = layers_of(self.module)
-        add_stops(self.module, layers)
+        self._take_over_layers(layers)
         lazy = set()
         for layer_name, layer in children_of(layers, self.module.get_submodule(layers)):
             for _, child in children_of(layer_name, layer):
@@ -113,6 +113,23 @@ class FilledModel:
     def name_of(self, module_name: str) -> str:
         """Return the model's name for one of transformers' modules."""
         return self._names[self.module.get_submodule(module_name)]
+
+    def _take_over_layers(self, layers: str) -> None:
+        add_stops(self.module, layers)
+
+    def logits_of(self, decoder: Any, output: Any, hidden: torch.Tensor) -> torch.Tensor:
+        """Return the logits for these last states. `output` is what `decoder`, the module around the layers, once gave.
+
+        The model is called with its layers left out, since it may scale or cap its logits.
+        """
+        output.last_hidden_state = hidden
+        decoder.forward = lambda *arguments, **named: output
+        try:
+            ids = torch.zeros(hidden.shape[:2], dtype=torch.long, device=self.device)
+            logits: torch.Tensor = self.module(input_ids=ids, use_cache=False).logits
+        finally:
+            del decoder.forward
+        return logits
 
     def _compute_buffers(self) -> None:
         """Those that follow from the config, such as a rope's frequencies, are set as transformers sets them."""
@@ -136,7 +153,7 @@ class FilledModel:
         attend_in_blocks(module)
         if name in self._groups and isinstance(getattr(module, "down_proj", None), torch.Tensor):
             experts = StreamedExperts(self.model, self._groups[name], module, self.arithmetic, self.team)
-            module.forward = partial(self._wait_for, experts)
+            module.forward = partial(self._route, experts)
             self._streamed.add(module)
         if name in architecture.attentions and self.model.kv_cache == "fp8":
             module.register_forward_pre_hook(_Fp8Cache(self.model, name, self.arithmetic).hand_over, with_kwargs=True)
@@ -229,16 +246,19 @@ class FilledModel:
         result = self._as_stored(module, arguments, result)
         return self.arithmetic.attended(slot, result) if slot.role in _ATTENDED_ROLES else result
 
-    def _wait_for(self, experts: StreamedExperts, hidden: torch.Tensor, *arguments: Any, **named: Any) -> Any:
+    def _route(self, experts: StreamedExperts, hidden: torch.Tensor, *arguments: Any, **named: Any) -> Any:
         """Experts that get no routing, as Llama 4's, each get every token, as zeros if it is not theirs."""
         if routing := [*arguments, *named.values()]:
             chosen, shares = routing[:2]
-            return wait(AtExperts(experts, Routed(hidden, chosen, shares, self.arithmetic.even_owners(hidden))))
+            return self._run_experts(experts, Routed(hidden, chosen, shares, self.arithmetic.even_owners(hidden)))
         count = experts.group.count
         places = torch.arange(count, device=hidden.device).repeat_interleave(len(hidden) // count)[:, None]
         chosen = torch.where(hidden.any(-1, keepdim=True), places, -1)
         owners = self.arithmetic.even_owners(hidden[: len(hidden) // count]).repeat(count)
-        return wait(AtExperts(experts, Routed(hidden, chosen, torch.ones_like(hidden[:, :1]), owners)))
+        return self._run_experts(experts, Routed(hidden, chosen, torch.ones_like(hidden[:, :1]), owners))
+
+    def _run_experts(self, experts: StreamedExperts, routed: Routed) -> Any:
+        return wait(AtExperts(experts, routed))
 
     def _router_logits(self, *arguments: Any, **named: Any) -> torch.Tensor:
         """Engines choose experts from logits in bf16, which is where most of their near ties fall the other way."""

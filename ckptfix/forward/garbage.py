@@ -7,7 +7,8 @@ built-in texts, and on what holds for any model: no layout fault makes a sound o
 from dataclasses import dataclass, replace
 
 from ckptfix.findings import Finding, finding
-from ckptfix.forward.outcome import Losses, Outcome, Setting, run_alone
+from ckptfix.forward import Setting
+from ckptfix.forward.outcome import Losses, Outcome, run_alone
 from ckptfix.forward.prompts import Prompts
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
@@ -47,8 +48,8 @@ class Judge:
     def _on_trial_text(self, losses: Losses) -> Losses:
         """The weights' own losses on the built-in texts; with no tokenizer, on the first of the user's tokens."""
         prompts = self.built_in if self.built_in.is_text else next(losses.prompts.batches(_TRIAL_TOKENS))
-        if prompts.ids == losses.prompts.ids and self.setting.kernels is None:
-            return losses
+        if prompts.ids == losses.prompts.ids[: len(prompts.ids)] and self.setting.kernels is None:
+            return losses.of_first(prompts)
         return self._run(self.reading.model, prompts, "Running a short text")
 
     def _run(self, model: Model, prompts: Prompts, activity: str) -> Losses:

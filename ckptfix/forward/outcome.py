@@ -5,21 +5,35 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ckptfix.context import Progress, Team
+from ckptfix.context import Progress
 from ckptfix.findings import Finding, finding
-from ckptfix.forward.arithmetic import Kernels, Range, Variant
+from ckptfix.forward import Setting
+from ckptfix.forward.arithmetic import Range, Variant
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.runner import Runner
 from ckptfix.models.model import Model
-from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement, ModuleError
+from ckptfix.reports.behaviour import LayerBehaviour, LogitAgreement
 
 _LARGEST_LOSS = 700.0
+_RUN = 16
 BATCH_TOKENS = 4096
 """Each batch decodes every weight again. With this many tokens, that is a small part of the time."""
 
 
 def _exp_of_mean(losses: torch.Tensor) -> float:
     return math.exp(min(float(losses.double().nanmean()), _LARGEST_LOSS))
+
+
+def divergences(wanted: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
+    """Return KL(wanted, found) at each position, in nats, from logits."""
+    expected = wanted.log_softmax(-1)
+    return (expected.exp() * (expected - found.log_softmax(-1))).sum(-1)
+
+
+def standard_error(values: torch.Tensor) -> float:
+    """Return that of the mean over tokens. Neighbours err together, so it is taken from the means of runs."""
+    means = torch.stack([run.mean() for run in values.tensor_split(max(2, len(values) // _RUN))])
+    return float(means.std() / math.sqrt(len(means)))
 
 
 class TokenFigures:
@@ -62,20 +76,15 @@ class Losses:
         is_known = self.prompts.is_text and self._losses.count == len(self._targets)
         return _exp_of_mean(self._losses.values) if is_known else None
 
+    def of_first(self, prompts: Prompts) -> "Losses":
+        """Return the losses of these prompts, with which ours begin."""
+        first = Losses(prompts)
+        first._losses.add(self._losses.values[: sum(prompts.lengths)])
+        return first
+
     def lowest_perplexity(self) -> float:
         """Return the perplexity of the prompt that the model predicts best."""
         return min(map(_exp_of_mean, torch.split(self._losses.values, self.prompts.lengths)))
-
-
-@dataclass(frozen=True)
-class Setting:
-    """Where and how a pass runs."""
-
-    device: str
-    team: Team
-    progress: Progress
-    kernels: Kernels | None = None
-    """None leaves the activations and the KV cache in float32."""
 
 
 @dataclass
@@ -85,7 +94,6 @@ class Outcome:
     losses: Losses
     reference_losses: Losses | None = None
     layers: list[LayerBehaviour] = field(default_factory=list)
-    ranking: list[ModuleError] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     first_wrong: str | None = None
     logits: LogitAgreement | None = None

@@ -3,14 +3,14 @@
 import json
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
 from ckptfix.findings import Refusal, UsageError, usage_error
-from ckptfix.forward.texts import EXCHANGES
+from ckptfix.forward.texts import EXCHANGES, Exchange
 from ckptfix.models.architecture import Architecture
 from ckptfix.storage.checkpoint import read_document
 from ckptfix.storage.documents import Document, section, whole_number
@@ -173,6 +173,13 @@ class Prompts:
         )
         return self.holding([(ids, start) for ids, start in pieces if start < len(ids)])
 
+    def holding_out(self, one_in: int) -> tuple["Prompts", "Prompts"]:
+        """Return most of the prompts, and apart from them every so many."""
+        prompts = list(self._with_starts())
+        held = prompts[::one_in]
+        del prompts[::one_in]
+        return self.holding(prompts), self.holding(held)
+
     def holding(self, prompts: list[_Prompt]) -> "Prompts":
         """Other prompts of the same kind."""
         return replace(self, ids=tuple(ids for ids, _ in prompts), starts=tuple(start for _, start in prompts))
@@ -242,9 +249,9 @@ def _from_file(entries: list[Any], encoder: Encoder | None, vocabulary: int, mos
     return Prompts((), "file", is_chat=any(map(_is_chat, entries))).holding(prompts)
 
 
-def _as_chats(encoder: Encoder) -> list[_Prompt]:
+def _as_chats(encoder: Encoder, texts: Sequence[Exchange]) -> list[_Prompt]:
     prompts = []
-    for question, answer, length in EXCHANGES:
+    for question, answer, length in texts:
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         ids, start, end = encoder.chat(messages)
         if start > MOST_IN_A_PROMPT - length:
@@ -253,16 +260,17 @@ def _as_chats(encoder: Encoder) -> list[_Prompt]:
     return prompts
 
 
-def _built_in(encoder: Encoder, vocabulary: int) -> Prompts | None:
+def _built_in(encoder: Encoder, vocabulary: int, texts: Sequence[Exchange]) -> Prompts | None:
     """In the chat format where there is one, since a model trained on chats may predict raw text badly."""
-    raw = tuple(tuple(encoder.text(exchange.answer)[: exchange.length]) for exchange in EXCHANGES)
+    raw = tuple(tuple(encoder.text(exchange.answer)[: exchange.length]) for exchange in texts)
     # A toy tokenizer turns most words into one unknown token, which would reach few experts.
-    if not all(len(set(ids)) > max(1, len(ids) // 8) and max(ids) < vocabulary for ids in raw):
+    plain = [encoder.text(exchange.answer)[: exchange.length] for exchange in EXCHANGES]
+    if not all(len(set(ids)) > max(1, len(ids) // 8) for ids in plain) or max(chain(*raw)) >= vocabulary:
         return None
     if encoder.template is None:
         return Prompts(raw, "built-in")
     try:
-        chats = Prompts((), "built-in", is_chat=True).holding(_as_chats(encoder))
+        chats = Prompts((), "built-in", is_chat=True).holding(_as_chats(encoder, texts))
         if max(chats.flat) >= vocabulary:
             raise TemplateError("the chat template uses tokens that the model does not have")
     except TemplateError as error:
@@ -279,26 +287,34 @@ def longest_prompt(architecture: Architecture) -> int:
 
 
 def prompts_for(
-    architecture: Architecture, entries: list[Any] | None, sources: list[Source], most_tokens: int = MOST_TOKENS
+    architecture: Architecture,
+    entries: list[Any] | None,
+    sources: list[Source],
+    most_tokens: int = MOST_TOKENS,
+    texts: Sequence[Exchange] = EXCHANGES,
 ) -> Prompts:
     """Choose the prompts for a model, within its vocabulary and its positions."""
-    prompts = choose_prompts(entries, sources, architecture.vocabulary, most_tokens)
+    prompts = choose_prompts(entries, sources, architecture.vocabulary, most_tokens, texts)
     return prompts.within(architecture.learned_positions)
 
 
 def choose_prompts(
-    entries: list[Any] | None, sources: list[Source], vocabulary: int, most_tokens: int = MOST_TOKENS
+    entries: list[Any] | None,
+    sources: list[Source],
+    vocabulary: int,
+    most_tokens: int = MOST_TOKENS,
+    texts: Sequence[Exchange] = EXCHANGES,
 ) -> Prompts:
     """Take the user's prompts; else the built-in texts, if a tokenizer in `sources` suits them; else seeded ids."""
     encoder = find_encoder(sources)
     if entries is not None:
         return _from_file(entries, encoder, vocabulary, most_tokens)
-    if encoder and (prompts := _built_in(encoder, vocabulary)):
+    if encoder and (prompts := _built_in(encoder, vocabulary, texts)):
         return prompts
     # Of Python's generators, only `random` is promised to give the same numbers in every release.
     draw = random.Random(0).random
     lowest = min(_LOWEST_ORDINARY_TOKEN, vocabulary - 1)
-    lengths = [exchange.length for exchange in EXCHANGES]
+    lengths = [exchange.length for exchange in texts]
     ids = tuple(tuple(lowest + int(draw() * (vocabulary - lowest)) for _ in range(length)) for length in lengths)
     return Prompts(ids, "seeded")
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from ckptfix.codes import Severity
 from ckptfix.findings import Finding, finding
 from ckptfix.forward.arithmetic import Range
-from ckptfix.remedies import by_converting
+from ckptfix.models.model import Model
 from ckptfix.reports.behaviour import InputRange
+from ckptfix.validators.side_scales import fix_for_input_scale
 
 # Sound NVFP4 rounding costs a tenth of the inputs. On other text than the calibration's, squared ReLUs clip by 18%.
 _NOTABLE_ERROR = 0.25
@@ -14,8 +15,6 @@ _GROSS_ERROR = 0.45
 # Sound FP8 costs keys and values 3%, and attention magnifies what the keys lose.
 _NOTABLE_CACHE_ERROR = 0.1
 _GROSS_CACHE_ERROR = 0.25
-# Beside NVFP4, --weight-only leaves FP8's input scales as they are.
-_DEQUANTIZE = by_converting("Calibrate the model again, or serve its weights unquantized:", to="bf16")
 
 
 def summarized(item: Range) -> InputRange:
@@ -38,9 +37,7 @@ def _vanishes(item: Range) -> bool:
     return item.error > _GROSS_ERROR and not is_clipped(item)
 
 
-def check_input_ranges(
-    ranges: Iterable[Range], is_fatal: Callable[[Range], bool], has_nvfp4: bool
-) -> Iterator[Finding]:
+def check_input_ranges(ranges: Iterable[Range], is_fatal: Callable[[Range], bool], model: Model) -> Iterator[Finding]:
     """Report input scales that do not fit. `is_fatal` says whether a gross error would reach the served model."""
     worst_first = sorted(ranges, key=lambda item: -item.error)
     for code, applies in (("activations-clipped", is_clipped), ("activations-vanish", _vanishes)):
@@ -52,7 +49,7 @@ def check_input_ranges(
             )
             is_error = any(item.error > _GROSS_ERROR and is_fatal(item) for item in found)
             names = [name for item in found for name in item.scales]
-            fix = _DEQUANTIZE if has_nvfp4 and any(item.format == "fp8" for item in found) else None
+            fix = fix_for_input_scale(model, found[0].slot.name)
             yield finding(code, names, detail, severity="error" if is_error else None, fix=fix)
 
 

@@ -21,7 +21,7 @@ from ckptfix.models.blueprint import NoModules
 from ckptfix.models.model import Matrix, Model
 from ckptfix.models.modules import describe_error, quietly
 
-_LOGITS_AT_ONCE = 1 << 25
+LOGITS_AT_ONCE = 1 << 25
 """Of each variant. The head is decoded again for each such block."""
 _LOGITS_IN_CACHE = 1 << 20
 
@@ -207,22 +207,14 @@ class Runner:
         return self.arithmetic.stored(torch.cat([end.output[0] for end in ends], 1))
 
     def logits(self, hidden: torch.Tensor | None = None) -> Iterator[torch.Tensor]:
-        """Yield [variants, tokens, vocabulary] for the last states, or for these, so few at a time as stay in cache.
-
-        The model is called again for each block, with its layers left out, since it may scale or cap its logits.
-        """
+        """Yield [variants, tokens, vocabulary] for the last states, or for these, so few at a time as stay in cache."""
         decoder, output = next(item.stop for item in self._passes if isinstance(item.stop, AtEnd))
         if hidden is None:
             hidden = self.last_states()
         vocabulary = self.head.shape[0]
-        for block in torch.split(hidden, max(1, _LOGITS_AT_ONCE // vocabulary), 1):
-            output.last_hidden_state = block
-            decoder.forward = lambda *arguments, **named: output
-            try:
-                with in_transformers():
-                    logits = self._call([0] * block.shape[1])
-            finally:
-                del decoder.forward
+        for block in torch.split(hidden, max(1, LOGITS_AT_ONCE // vocabulary), 1):
+            with in_transformers():
+                logits = self._filled.logits_of(decoder, output, block)
             yield from torch.split(logits, max(1, _LOGITS_IN_CACHE // vocabulary), 1)
             del logits  # Before the next are made.
 

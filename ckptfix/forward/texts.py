@@ -1,5 +1,7 @@
-"""The built-in texts, each a question with its answer. Any model that writes English or Python predicts them well."""
+"""The built-in texts, each a question with its answer. The longer ones are public-domain, and in passages.json."""
 
+import json
+from importlib import resources
 from typing import NamedTuple
 
 
@@ -49,9 +51,24 @@ _PROSE = (
 )
 _ARITHMETIC = "Le train parcourt 240 km en 3 heures. Sa vitesse est donc 240 / 3 = 80, soit 80 km/h."
 
-# The first reaches past a sliding window or a Mamba chunk of 128 tokens.
+# Any model that writes English or Python predicts these well. The first passes a window or a chunk of 128 tokens.
 EXCHANGES = (
     Exchange("Write a Python class that reads the lines of a file.", _CODE, 160),
     Exchange("What is a function in Python?", _PROSE, 64),
     Exchange("Un train parcourt 240 km en 3 heures. Quelle est sa vitesse ?", _ARITHMETIC, 32),
 )
+
+
+def _passages(use: str, length: int) -> tuple[Exchange, ...]:
+    passages = json.loads(resources.files(__package__).joinpath("passages.json").read_bytes())
+    return tuple(Exchange(passage["question"], passage["answer"], length) for passage in passages[use])
+
+
+def for_evaluation() -> tuple[Exchange, ...]:
+    """Return the texts on which a model's quality is measured. EXCHANGES come first."""
+    return EXCHANGES + _passages("evaluation", 224)
+
+
+def for_calibration() -> tuple[Exchange, ...]:
+    """Return the texts on which scales are calibrated. None of them is used for evaluation."""
+    return _passages("calibration", 256)

@@ -1,7 +1,8 @@
 """Bring a model's lazy weights to the device, as float32, and multiply by them."""
 
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat
 # Decoding in torch takes several times the memory of its result, so threads read side by side but decode in turn.
 _DECODING = threading.Lock()
 _BAND_WEIGHTS = 1 << 20
+_WEIGHTS_AT_ONCE = 1 << 23
 
 
 def _sent(values: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -77,6 +79,23 @@ def multiply(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
     for outputs, inputs, band in packed.bands(_BAND_WEIGHTS):
         result[:, outputs].addmm_(rows[:, inputs], _decoded(band, rows.device).T)
     return result
+
+
+def multiply_back(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    """Return rows x the matrix, which takes a gradient from its outputs to its inputs."""
+    result = rows.new_zeros(len(rows), matrix.shape[1])
+    step = max(1, _WEIGHTS_AT_ONCE // matrix.shape[1])
+    for start in range(0, matrix.shape[0], step):
+        cut = slice(start, start + step)
+        result.addmm_(rows[:, cut], fetch(matrix.rows(cut), rows.device))
+    return result
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Record gradients, and compute them on this thread. torch's one thread for a GPU would wait for itself."""
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 def side_by_side(

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 
 from ckptfix.codes.behaviour import RUN_A_TRIAL
+from ckptfix.codes.entry import CALIBRATE_INPUTS
 from ckptfix.engines.deployment import Deployment
 from ckptfix.findings import Finding, errors, finding
 from ckptfix.live.expected import Expected, Top, distances, likeliest, quantile
-from ckptfix.remedies import Remedy, by_converting
+from ckptfix.remedies import Remedy
 from ckptfix.reports.behaviour import ServerAgreement
 
 # How many times the imitated noise a correct server may show. docs/behaviour.md has the measurements.
@@ -137,7 +138,7 @@ def _clipping(expected: Expected, setup: Setup) -> tuple[str, Remedy | None]:
     may_round_to_fp4 = "nvfp4" in deployment.input_formats or not setup.gpu_is_known
     if traits.worst_input_scale and (may_round_to_fp4 or traits.fp8_inputs or deployment.moe_backend == "emulation"):
         cause = f" Likely cause: {traits.worst_input_scale} is too small, so a kernel that quantizes activations clips."
-        return cause, by_converting("Drop the input scales:", weight_only=True)
+        return cause, CALIBRATE_INPUTS
     return "", None
 
 

@@ -172,3 +172,4 @@ class Dialect:
     """The tensors of a quantized matrix, or None for a format that ckptfix reads in this dialect but does not write."""
     relabel: Callable[[Model, Container[str]], dict[str, Document]] | None = None
     """The quantization configs that are true to the model, by file, given the codes of the faults in the old ones."""
+    write_kv_scale: Callable[[str, Array], dict[str, Array]] = lambda name, scale: {name: scale}

@@ -2,7 +2,7 @@
 
 from ckptfix.mappers.dialects import dense
 from ckptfix.mappers.reading import Reading
-from ckptfix.mappers.side_scales import is_kv_scale
+from ckptfix.mappers.side_scales import is_kv_scale, on_attention
 from ckptfix.mappers.stacks import CannotRewrite
 from ckptfix.models.model import Model
 from ckptfix.storage.arrays import Array
@@ -55,4 +55,9 @@ def rewritten_tensors(source: Reading, model: Model, has_own_order: bool) -> dic
             raise CannotRewrite(f"ckptfix does not write {matrix.format.name} in the {source.dialect.name} layout")
     if source.model.kv_scales and not model.kv_scales:
         return {name: part for name, part in tensors.items() if not is_kv_scale(name.replace("_zero_point", "_scale"))}
+    for name, scale in model.kv_scales.items():
+        if scale is not source.model.kv_scales.get(name):
+            tensors.pop(on_attention(name), None)
+            tensors.pop(name, None)
+            tensors |= source.dialect.write_kv_scale(name, scale)
     return tensors

@@ -255,6 +255,11 @@ class Model:
     def weight_count(self) -> int:
         return sum(prod(matrix.shape) for matrix in self.matrices.values())
 
+    @property
+    def stored_bytes(self) -> int:
+        """Those of the matrices' codes, by which progress is counted."""
+        return sum(matrix.codes.nbytes for matrix in self.matrices.values())
+
     def slots(self, *kinds: str) -> list[Slot]:
         """The places of the matrices of these kinds, or of all."""
         slots = self.architecture.matrices

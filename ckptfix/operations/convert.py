@@ -10,6 +10,7 @@ from pathlib import Path
 from ckptfix.context import Context, working
 from ckptfix.engines.resolution import resolve_deployment
 from ckptfix.findings import EnvironmentFailure, Finding, Refusal, finding, usage_error
+from ckptfix.forward.prompts import read_prompts
 from ckptfix.manifest import FileRecord, Manifest
 from ckptfix.operations.destination import UsersFiles, check_separate, earlier_conversion, seal_for
 from ckptfix.operations.loading import invocation_of, locate_inputs, unjudged_models, with_weights
@@ -49,6 +50,7 @@ def run_convert(options: ConvertOptions) -> ConvertReport:
             dst=os.path.expanduser(options.dst),  # noqa: PTH111 - Path.expanduser raises on an unknown user.
             options=options,
             deployment=deployment,
+            prompts=read_prompts(options.prompts),
             force=options.force,
             forward=options.forward,
         )

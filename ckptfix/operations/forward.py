@@ -7,20 +7,20 @@ from ckptfix.codes import Severity
 from ckptfix.context import Context
 from ckptfix.engines.prediction import Verdict
 from ckptfix.findings import EnvironmentFailure, Finding, Refusal, errors, finding
-from ckptfix.formats.schemes import Nvfp4
-from ckptfix.forward import choose_device
+from ckptfix.forward import Kernels, Setting, choose_device
 from ckptfix.forward.prompts import Prompts, prompts_for
+from ckptfix.forward.texts import for_evaluation
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
 from ckptfix.operations.loading import load
 from ckptfix.options import ConversionOptions
 from ckptfix.reports import ConvertReport, ServeReport, VerifyReport
-from ckptfix.reports.behaviour import ForwardSummary
+from ckptfix.reports.behaviour import ForwardSummary, RankedGroup
 from ckptfix.storage.sources import Source
 from ckptfix.transforms.padding import restored
 from ckptfix.transforms.repairs import without_kv_cache
-from ckptfix.validators.reference import check_architecture
+from ckptfix.validators.reference import as_donor, check_architecture
 from ckptfix.validators.side_scales import is_uninitialized
 
 WithForward = TypeVar("WithForward", ConvertReport, ServeReport, VerifyReport)
@@ -37,6 +37,8 @@ class ForwardRequest:
     max_kl: float | None = None
     is_asked: bool = False
     """Whether the user asked for it. It is then an error if it cannot run, and otherwise a warning."""
+    is_brief: bool = False
+    """Whether the short texts will do where there is no reference. They show garbage, but measure no quality."""
 
     def takes_reference(self, min_cosine: float | None) -> bool:
         """A model that needs --min-cosine was trained further, and its layers are not meant to match."""
@@ -84,6 +86,11 @@ class Served:
         }
         return tuple(name for name, is_quantized in found.items() if is_quantized)
 
+    def kernels(self) -> Kernels | None:
+        """Return None where only the weights are rounded."""
+        quantized = self.quantized()
+        return Kernels(self.quantizes_inputs, "kv_cache" in quantized) if quantized else None
+
 
 def _not_checked(model: Model, prompts: Prompts, has_reference: bool) -> list[str]:
     texts = []
@@ -105,6 +112,12 @@ def _not_checked(model: Model, prompts: Prompts, has_reference: bool) -> list[st
     return texts
 
 
+def _ranking(model: Model, reference: Model, prompts: Prompts, setting: Setting) -> list[RankedGroup]:
+    from ckptfix.forward.ranking import rank
+
+    return rank(model, reference, as_donor(model, reference, setting.team, setting.progress), prompts, setting)
+
+
 def _run(
     reading: Reading,
     reference: Model | None,
@@ -115,34 +128,40 @@ def _run(
 ) -> ForwardCheck:
     device = choose_device(options.device)
     from ckptfix.forward import allowance, garbage
-    from ckptfix.forward.arithmetic import Kernels, Range
+    from ckptfix.forward.arithmetic import Range
     from ckptfix.forward.comparison import compare
-    from ckptfix.forward.outcome import Setting, run_alone
+    from ckptfix.forward.outcome import run_alone
     from ckptfix.forward.ranges import check_cache_ranges, check_input_ranges, most_clipped_first
     from ckptfix.forward.runner import computing
 
     model = served.model
-    quantized = served.quantized()
-    prompts = prompts_for(model.architecture, options.prompts, sources)
-    kernels = Kernels(served.quantizes_inputs, "kv_cache" in quantized) if quantized else None
-    setting = Setting(device, context.team, context.progress, kernels)
+    short = prompts_for(model.architecture, None, sources)
+    prompts = short
+    if options.prompts is not None or (short.is_text and (reference or not options.is_brief)):
+        prompts = prompts_for(model.architecture, options.prompts, sources, texts=for_evaluation())
+    setting = Setting(device, context.team, context.progress, served.kernels())
+    not_checked = _not_checked(model, prompts, reference is not None)
+    ranking: list[RankedGroup] = []
     with computing(context.team):
         if reference is None:
             outcome = run_alone(model, prompts, setting)
-            built_in = prompts if options.prompts is None else prompts_for(model.architecture, None, sources)
-            outcome.findings += garbage.Judge(reading, built_in, setting).alone(outcome.losses)
+            outcome.findings += garbage.Judge(reading, short, setting).alone(outcome.losses)
         else:
             outcome = compare(model, reference, prompts, setting)
             outcome.findings += garbage.against_reference(outcome)
-            outcome.findings += allowance.check_kl(outcome, model, reference, setting, options.max_kl)
+            try:
+                ranking = _ranking(restored(model), reference, prompts, setting) if outcome.logits else []
+            except Refusal as refusal:
+                not_checked.append(f"which modules to keep in bf16: {refusal.findings[0].message}")
+            costliest = [group.name for group in sorted(ranking, key=lambda group: -group.kl_recovered)[:3]]
+            outcome.findings += allowance.check_kl(outcome, model, reference, setting, options.max_kl, costliest)
     inputs, cached = ([item for item in outcome.ranges if item.is_cache == is_cache] for is_cache in (False, True))
 
     def is_fatal(item: Range) -> bool:
         """Random tokens reach states that no calibration saw, so on them clipped inputs are only a warning."""
         return prompts.is_text and served.quantizes_inputs(item.slot, item.format)
 
-    has_nvfp4 = any(isinstance(matrix.format, Nvfp4) for matrix in model.matrices.values())
-    findings = [*outcome.findings, *check_input_ranges(inputs, is_fatal, has_nvfp4), *check_cache_ranges(cached)]
+    findings = [*outcome.findings, *check_input_ranges(inputs, is_fatal, model), *check_cache_ranges(cached)]
     summary = ForwardSummary(
         device=device,
         prompts=prompts.origin,
@@ -153,12 +172,12 @@ def _run(
         input_ranges=most_clipped_first(inputs),
         kv_ranges=most_clipped_first(cached),
         chat_format=prompts.is_chat,
-        quantized=quantized,
+        quantized=served.quantized(),
         perplexity=outcome.losses.perplexity(),
         reference_perplexity=outcome.reference_losses.perplexity() if outcome.reference_losses else None,
-        ranking=tuple(outcome.ranking),
+        ranking=tuple(ranking),
     )
-    return ForwardCheck(summary, findings, _not_checked(model, prompts, reference is not None))
+    return ForwardCheck(summary, findings, not_checked)
 
 
 def not_run(options: ForwardRequest, reason: str, unasked: Severity = "info") -> ForwardCheck:

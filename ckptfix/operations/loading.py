@@ -31,8 +31,6 @@ _SERVE_OPTIONS = (
     "trial_timeout",
     "probe",
     "max_kl",
-    "device",
-    "prompts",
 )
 
 
@@ -105,7 +103,7 @@ def invocation_of(
 ) -> Invocation:
     """Return what a remedy repeats of this run."""
     shared = options.given("source_gate_up", "ignore")
-    converting = options.given(*(name for name in RECORDED if name not in shared))
+    converting = options.given(*(name for name in RECORDED if name not in shared), "prompts", "device")
     if reference:
         converting["reference"] = as_argument(reference.name)
     return Invocation(

@@ -72,9 +72,8 @@ def run_tokens(request: ConvertRequest, report: ConvertReport, folder: Path, con
     weights = with_weights(request.reference)
     reference = load_reference(weights) if weights else None
     original = original_reading(request.source, request.options)
-    result = check_forward(
-        reading, reference, [output], ForwardRequest(is_asked=request.forward), verdict, context, original
-    )
+    forward = ForwardRequest(request.options.device, request.prompts, is_asked=request.forward, is_brief=True)
+    result = check_forward(reading, reference, [output], forward, verdict, context, original)
 
     # The reciprocal of a scale may fit its neighbours by chance.
     inverted = [name for item in report.findings if item.code == "scale-inverted" for name in item.where]

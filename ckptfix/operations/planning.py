@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ckptfix.context import Context
 from ckptfix.engines.deployment import Deployment
@@ -12,10 +13,13 @@ from ckptfix.mappers.reading import Reading, read_model
 from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.operations.destination import edited_card
 from ckptfix.operations.fixes import FixPlanner
+from ckptfix.operations.launching import flagged_tokenizer
 from ckptfix.operations.loading import load, load_reference, with_weights
 from ckptfix.operations.output_files import plan_files
+from ckptfix.operations.quality import Tokens, calibrate, measure_restoration, with_scales
 from ckptfix.operations.request import ConvertRequest
 from ckptfix.options import ConversionOptions
+from ckptfix.reports.behaviour import Recalibration, Restoration
 from ckptfix.storage.arrays import Stored
 from ckptfix.storage.checkpoint import CONFIG
 from ckptfix.storage.model_files import model_files
@@ -23,6 +27,8 @@ from ckptfix.storage.plan import PlannedFile
 from ckptfix.storage.sources import Folder, Source
 from ckptfix.targets.auto import choose, offer_smaller_targets
 from ckptfix.targets.candidate import Candidate
+from ckptfix.targets.conversion import Conversion
+from ckptfix.targets.recalibration import RECALIBRATE, has_fresh_scales
 from ckptfix.targets.repair import start_conversion
 from ckptfix.transforms.padding import restored
 from ckptfix.validators import side_files
@@ -50,6 +56,8 @@ class ConversionPlan:
     not_checked: list[str]
     is_readable: bool
     """Whether every byte of the files can be had: not in a dry run that takes some of them from the Hub."""
+    recalibration: Recalibration | None = None
+    restoration: Restoration | None = None
 
 
 def _with_order_from_reference(reading: Reading, reference: Model | None, options: ConversionOptions) -> Reading:
@@ -121,7 +129,8 @@ def _has_other_labels(source: Reading, output: Reading) -> bool:
 def _has_changed(reading: Reading, checks: FileChecks, candidate: Candidate, deployment: Deployment) -> bool:
     if errors(checks.findings) or errors(Fleet.judge(reading.model, deployment).verdict.findings):
         return True
-    if candidate.conversion.options.undo or _has_other_labels(reading, candidate.reading):
+    options = candidate.conversion.options
+    if options.undo or options.recalibrate or options.restore or _has_other_labels(reading, candidate.reading):
         return True
     warned = {item.code for item in checks.structure if item.where[:1] == (CONFIG,)}
     if any(step.name in ("dtype", "labels", "settings", *warned) for step in candidate.conversion.steps):
@@ -145,6 +154,21 @@ def _output_findings(candidate: Candidate, context: Context, scan: bool) -> Iter
     )
     if dialect in PLUGIN_DIALECTS:
         yield finding("plugin-needed", "quant_method")
+
+
+def _calibrated(repaired: Conversion, candidate: Candidate, tokens: Tokens) -> tuple[Candidate, Recalibration | None]:
+    """Run the tokens, now that an output is known to be possible, and plan it again with the scales that they give."""
+    conversion = candidate.conversion
+    if not has_fresh_scales(conversion.model):
+        detail = f"The target is {conversion.target}, which holds none of the scales, so none was calibrated."
+        conversion.notes.append(finding("cannot-calibrate", "--recalibrate", detail, severity="warning"))
+        conversion.steps = [step for step in conversion.steps if step.name != RECALIBRATE]
+        return candidate, None
+    ranges, result = tokens.context.team.on_rank_zero(partial(calibrate, repaired.model, tokens))
+    if result.prompts == "seeded":
+        repaired.notes.append(finding("calibrated-without-text", "--recalibrate"))
+    repaired.model = with_scales(repaired.model, ranges)
+    return choose(repaired), result
 
 
 def plan_conversion(
@@ -182,6 +206,15 @@ def plan_conversion(
     except Refusal as refusal:
         planner = FixPlanner(reading, checks, reference, options, deployment, context)
         raise Refusal(*planner.with_working_commands(refusal.findings)) from None
+    places = (flagged_tokenizer(deployment), source, donor)
+    tokens = Tokens(request.prompts, [place for place in places if place], options.device, context)
+    recalibration = None
+    if options.recalibrate and scan:
+        candidate, recalibration = _calibrated(repaired, candidate, tokens)
+    restoration = None
+    if options.restore and scan and reference and reference.has_data and not reading.model.architecture.why_no_modules:
+        measure = partial(measure_restoration, restored(reading.model), candidate, reference, tokens)
+        restoration = context.team.on_rank_zero(measure)
     offer_smaller_targets(repaired, candidate)
     guesses += candidate.conversion.guessed_repairs
 
@@ -192,6 +225,10 @@ def plan_conversion(
         not_checked.append("scales and values: only headers were read")
     elif not scan:
         not_checked.append("block scales and values: a dry run does not scan them, as verify and the run do")
+    if options.recalibrate and not scan:
+        not_checked.append("the new scales: a dry run calibrates nothing")
+    if options.restore and not restoration:
+        not_checked.append("the KL before and after --restore: no tokens ran")
     return ConversionPlan(
         candidate=candidate,
         files=files,
@@ -201,6 +238,8 @@ def plan_conversion(
         findings=[*guesses, *_output_findings(candidate, context, scan), *side_files.check_hollow_reference(donor)],
         changed=_has_changed(reading, checks, candidate, deployment),
         guessed_repairs=guesses,
+        recalibration=recalibration,
+        restoration=restoration,
         not_checked=not_checked,
         is_readable=is_local
         and all(part.shard.path for file in files for part in file.parts if isinstance(part, Stored)),

@@ -77,8 +77,8 @@ def _compute(source: Source, options: ProbeOptions, context: Context) -> tuple[E
     """Return the expected values, the perplexity, and what that says of the checkpoint itself."""
     entries = read_prompts(options.prompts)
     device = choose_device(options.device)
+    from ckptfix.forward import Setting
     from ckptfix.forward.garbage import Judge
-    from ckptfix.forward.outcome import Setting
     from ckptfix.forward.runner import computing
 
     folder = source.download()

@@ -36,6 +36,8 @@ def planned_report(request: ConvertRequest, plan: ConversionPlan, added_error: f
         steps=tuple(steps),
         files=tuple(OutputFile(file.name, file.size) for file in plan.files),
         output_bytes=sum(file.size for file in plan.files),
+        recalibration=plan.recalibration,
+        restoration=plan.restoration,
     )
 
 
@@ -51,6 +53,8 @@ def recorded_report(request: ConvertRequest, manifest: Manifest) -> ConvertRepor
         fidelity=result.fidelity,
         added_error=result.added_error,
         changed=result.changed,
+        recalibration=result.recalibration,
+        restoration=result.restoration,
         steps=manifest.steps,
         files=tuple(OutputFile(name, record.size) for name, record in manifest.files.items()),
         output_bytes=sum(record.size for record in manifest.files.values()),
@@ -75,6 +79,8 @@ def manifest_of(job: Job, plan: ConversionPlan, planned: ConvertReport, files: d
         worked_around={
             card.deployment.card.name: [item.rule or "" for item in card.verdict.corrections] for card in fleet.cards
         },
+        recalibration=_rounded(plan.recalibration),
+        restoration=_rounded(plan.restoration),
     )
     return Manifest(
         ckptfix_version=__version__,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -59,6 +60,7 @@ class ConvertRequest:
     """As reports show it."""
     options: ConversionOptions
     deployment: Deployment
+    prompts: list[Any] | None = None
     force: bool = False
     forward: bool = False
     tries_inversions: bool = True
@@ -80,6 +82,8 @@ class ConvertRequest:
             portable_name(self.source), self.source.stamp(inodes), reference.stamp(inodes) if reference else None
         )
         options = self.options.recorded(portable_name(reference) if reference else None)
+        if self.options.recalibrate:
+            options["prompts"] = self.prompts and xxhash.xxh3_64_hexdigest(encode_document({"prompts": self.prompts}))
         return Job(stamp, options, self.deployment.settings())
 
     def empty_report(self) -> ConvertReport:

@@ -20,6 +20,7 @@ from ckptfix.options import ServeOptions
 from ckptfix.reports import ConvertReport, DeploymentReport, ServeReport, VerifyReport
 from ckptfix.storage.sources import Folder, Source
 
+_CONVERTING = ("to", "gate_up", "pad_hidden", "pad_intermediate", "weight_only", "undo", "recalibrate", "restore")
 _NOT_THIS_ENTRY = ("destination-stale", "destination-occupied", "manifest-invalid")
 
 
@@ -58,7 +59,7 @@ def _as_it_is(request: ServeRequest, context: Context) -> VerifyReport | None:
             raise Refusal(finding("remote-code-needed", "auto_map"))
         report = concluded(report, options.ignore)
         gains_side_files = any(item.code == "side-file-missing" and convert_command(item) for item in report.findings)
-        asks_for_conversion = options.given("to", "gate_up", "pad_hidden", "pad_intermediate", "weight_only", "undo")
+        asks_for_conversion = options.given(*_CONVERTING)
         if not report.ok or gains_side_files or asks_for_conversion:
             return None
     return report
@@ -76,6 +77,7 @@ def _converted(request: ServeRequest, held: ExitStack, context: Context) -> Conv
             dst=str(folder),
             options=options,
             deployment=request.deployment,
+            prompts=request.prompts,
             tries_inversions=False,
         )
         with ExitStack() as trying:

@@ -166,7 +166,7 @@ def check_tokens(
         report = report.extended(not_checked=[NO_FORWARD])
     else:
         is_asked = bool(options.given("forward", "max_kl"))
-        forward = ForwardRequest(options.device, request.prompts, options.max_kl, is_asked)
+        forward = ForwardRequest(options.device, request.prompts, options.max_kl, is_asked, is_brief=True)
     probes = options.probe is not False
     if not probes:
         report = report.extended(not_checked=[f"{_NO_PROBE}: --no-probe leaves that out"])

@@ -11,7 +11,7 @@ from ckptfix.engines.memory import Memory
 from ckptfix.engines.registry import is_retired
 from ckptfix.findings import Finding, finding, fold
 from ckptfix.remedies import Invocation
-from ckptfix.reports.behaviour import ForwardSummary, ServerAgreement
+from ckptfix.reports.behaviour import ForwardSummary, Recalibration, Restoration, ServerAgreement
 from ckptfix.reports.trial import TrialKernel, TrialModule
 
 SCHEMA = 1
@@ -170,6 +170,8 @@ class ConvertReport(DeploymentReport):
     """The part of the output that this run linked to the source, in place of copying it."""
     comparison: Comparison | None = None
     forward: ForwardSummary | None = None
+    recalibration: Recalibration | None = None
+    restoration: Restoration | None = None
     verify: list[str] = field(default_factory=list)
     """The command that runs tokens through the output."""
 

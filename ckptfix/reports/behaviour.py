@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from ckptfix.units import format_bytes
+
+_BEST_FEW = 5
 UNDECIDED = "the server's numbers: the probe could not tell whether they are right"
 
 
@@ -41,15 +44,24 @@ class LogitAgreement:
 
 
 @dataclass(frozen=True)
-class ModuleError:
-    """What one branch of a layer costs, with its activations and KV cache rounded as the deployment rounds them."""
+class RankedGroup:
+    """What one group of modules costs, with its inputs rounded as the deployment rounds them."""
 
     name: str
     kind: str
     error: float
-    """The root mean square over tokens of the error that it adds, relative to the hidden state."""
+    """The relative error of its outputs."""
     share: float
-    """Its part of all the modules' squared errors."""
+    """Its part of the KL."""
+    pattern: str
+    """What `convert --restore` takes."""
+    kl_recovered: float
+    """By how many nats the mean KL would fall with the reference's weights here."""
+    bytes_added: int
+    modelopt: tuple[str, ...]
+    """The patterns that keep it out of ModelOpt's quantization."""
+    llm_compressor: str
+    """The same for llm-compressor's `ignore`."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +100,48 @@ class ForwardSummary:
     perplexity: float | None = None
     """None on seeded token ids."""
     reference_perplexity: float | None = None
-    ranking: tuple[ModuleError, ...] = ()
-    """The modules by the error that they add, the largest first."""
+    ranking: tuple[RankedGroup, ...] = ()
+    """The groups of modules by the KL that bf16 would recover for each byte added, the best first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recalibration:
+    """The KL is what rounding the inputs and the cache adds to the same weights, on tokens held out."""
+
+    prompts: str
+    tokens: int
+    test_tokens: int
+    kl_before: float | None
+    """None where the source had no usable scale."""
+    kl_after: float
+
+    def describe(self) -> str:
+        """Say in a sentence what was measured."""
+        before = "" if self.kl_before is None else f", and {self.kl_before:.3g} with the old"
+        return (
+            f"On {self.tokens:,} tokens ({self.prompts}). On {self.test_tokens:,} others, rounding with the new scales "
+            f"adds a KL of {self.kl_after:.3g}{before}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restoration:
+    """The mean KL from the reference, and the size of the weights, of the source and of the output."""
+
+    prompts: str
+    tokens: int
+    kl_before: float
+    kl_after: float
+    bytes_before: int
+    bytes_after: int
+
+    def describe(self) -> str:
+        """Say in a sentence what was measured."""
+        sizes = f"{format_bytes(self.bytes_before)} to {format_bytes(self.bytes_after)}"
+        return (
+            f"The KL goes from {self.kl_before:.3g} to {self.kl_after:.3g}, on {self.tokens:,} tokens "
+            f"({self.prompts}), and the weights from {sizes}"
+        )
 
 
 @dataclass(frozen=True)
@@ -139,12 +191,25 @@ def forward_row(layer: LayerBehaviour) -> list[str]:
     return [number, layer.kind, *("-" if figure is None else f"{figure:.1%}" for figure in figures)]
 
 
-RANKING_HEADINGS = ("module", "part", "error", "share")
+RANKING_HEADINGS = ("pattern", "KL recovered", "share", "bytes added")
 
 
-def ranking_row(module: ModuleError) -> list[str]:
-    """Return the cells for one module of the ranking."""
-    return [module.name, module.kind, f"{module.error:.1%}", f"{module.share:.0%}"]
+def ranking_row(group: RankedGroup) -> list[str]:
+    """Return the cells for one group of the ranking."""
+    return [group.pattern, f"{group.kl_recovered:.2g}", f"{group.share:.1%}", format_bytes(group.bytes_added)]
+
+
+def best_value(forward: ForwardSummary) -> list[RankedGroup]:
+    """Return the first few groups of the ranking that would recover anything."""
+    return [group for group in forward.ranking[:_BEST_FEW] if group.kl_recovered > 0]
+
+
+def exclusions(groups: list[RankedGroup]) -> dict[str, list[str]]:
+    """Return, for each quantizer, the patterns that keep these groups in bf16."""
+    return {
+        "ModelOpt, to disable": [pattern for group in groups for pattern in group.modelopt],
+        "llm-compressor, to ignore": [group.llm_compressor for group in groups],
+    }
 
 
 def describe_tokens(forward: ForwardSummary) -> str:

@@ -11,7 +11,7 @@ from ckptfix.models.model import Matrix, Model
 from ckptfix.storage.arrays import cast
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.storage.plan import headers_of
-from ckptfix.targets import TARGETS, shaping
+from ckptfix.targets import TARGETS, recalibration, restoration, shaping
 from ckptfix.targets.conversion import Conversion, Formats, Unsuitable
 from ckptfix.transforms.repairs import with_settings
 from ckptfix.validators.experts import partly_dense_groups
@@ -128,6 +128,10 @@ def plan(base: Conversion, target: str) -> Candidate:
 
 def _plan_as_it_is(conversion: Conversion) -> Candidate:
     checkpoint = _run_recipe(conversion)
+    if conversion.options.restore:
+        restoration.require_mix_kept(conversion)
+    if conversion.options.recalibrate:
+        recalibration.require_scales_kept(conversion)
     conversion.notes += checkpoint.findings
     reading = read_model(headers_of(checkpoint))
     if own_faults := conversion.blocking([*reading.findings, *check_labels(reading)]):

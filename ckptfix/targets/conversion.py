@@ -50,6 +50,8 @@ class Conversion:
     """The faults whose repair needs --allow-lossy."""
     guessed_repairs: list[Finding] = field(default_factory=list)
     """The notes of values that were guessed, now or by an earlier conversion. The output shows no trace of them."""
+    restored: list[str] = field(default_factory=list)
+    """The matrices that were taken from the reference."""
 
     @property
     def family(self) -> Family:

@@ -8,7 +8,7 @@ from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
 from ckptfix.options import ConversionOptions
 from ckptfix.storage.arrays import scalar
-from ckptfix.targets import shaping
+from ckptfix.targets import recalibration, restoration, shaping
 from ckptfix.targets.conversion import Conversion
 from ckptfix.transforms import repairs
 from ckptfix.transforms.layout_faults import KINDS, LayoutFault
@@ -110,4 +110,8 @@ def start_conversion(
         if differences := conversion.blocking([mismatch] if mismatch else check_settings(conversion.model, reference)):
             raise Refusal(*differences)
     _repair_source(conversion, checks, reference)
+    if options.restore:
+        restoration.restore(conversion, reference)
+    if options.recalibrate:
+        recalibration.plan_scales(conversion)
     return conversion

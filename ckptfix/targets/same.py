@@ -50,7 +50,9 @@ def _labelled(conversion: Conversion, tensors: dict[str, Array], labels: dict[st
 
 def _has_true_labels(checkpoint: Checkpoint, model: Model) -> bool:
     reading = read_model(headers_of(checkpoint))
-    return reading.model.kv_cache == model.kv_cache and not errors(check_labels(reading))
+    read = reading.model
+    reads_every_scale = all(read.matrices[name].input_scale for name, own in model.matrices.items() if own.input_scale)
+    return reads_every_scale and read.kv_cache == model.kv_cache and not errors(check_labels(reading))
 
 
 def _recipe(conversion: Conversion) -> Checkpoint:

@@ -9,7 +9,8 @@ import torch
 from ckptfix.context import Team
 from ckptfix.formats.floats import E4M3_MAX
 from ckptfix.formats.schemes import Fp8
-from ckptfix.forward.arithmetic import EXACT, Kernels, Variant, input_rounding, quantized
+from ckptfix.forward import Kernels
+from ckptfix.forward.arithmetic import EXACT, Variant, input_rounding, quantized
 from ckptfix.forward.isolated import IsolatedRunner, Module, Routing
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import WEIGHT_ONLY_DIALECTS, Matrix, Model

@@ -35,24 +35,33 @@ def share_out_of_order(ours: Matrix, theirs: Matrix) -> float:
     return float(np.mean(in_their_order[:, 1:] < in_their_order[:, :-1])) if width else 0.0
 
 
+def by_role(model: Model, reference: Model) -> list[list[str]]:
+    """Return the matrices that either side has quantized, those of one role together."""
+    roles: dict[tuple[str, str], list[str]] = {}
+    for slot in model.slots():
+        other = reference.matrices.get(slot.name)
+        if other and (model.matrices[slot.name].was_quantized or other.was_quantized):
+            roles.setdefault((slot.kind, slot.role), []).append(slot.name)
+    return list(roles.values())
+
+
+def evenly(names: list[str], most: int) -> list[str]:
+    """Return a sample from the first name to the last."""
+    return [names[place] for place in np.unique(np.linspace(0, len(names) - 1, most).astype(int))]
+
+
 def compensated_matrices(model: Model, reference: Model, team: Team) -> set[str]:
     """Return the quantized matrices of each role in which a sample shows compensation.
 
     It takes two matrices to show it, so that a damaged one among plainly rounded ones is not excused.
     """
-    by_role: dict[tuple[str, str], list[str]] = {}
-    for slot in model.slots():
-        other = reference.matrices.get(slot.name)
-        if other and (model.matrices[slot.name].was_quantized or other.was_quantized):
-            by_role.setdefault((slot.kind, slot.role), []).append(slot.name)
 
     def is_compensated(names: list[str]) -> bool:
-        places = np.unique(np.linspace(0, len(names) - 1, _SAMPLED_MATRICES).astype(int))
-        sample = [names[place] for place in places]
+        sample = evenly(names, _SAMPLED_MATRICES)
         shares = [share_out_of_order(model.matrices[name], reference.matrices[name]) for name in sample]
         return sum(share > MOST_OUT_OF_ORDER for share in shares) >= min(2, len(shares))
 
-    roles = list(by_role.values())
+    roles = by_role(model, reference)
     verdicts = team.map(is_compensated, roles)
     return {name for names in compress(roles, verdicts) for name in names}
 

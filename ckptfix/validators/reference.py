@@ -13,7 +13,7 @@ from ckptfix.formats.floats import is_usable_scale
 from ckptfix.models.architecture import Slot
 from ckptfix.models.model import Model
 from ckptfix.reports import Comparison, LayerComparison, MatrixComparison
-from ckptfix.storage.arrays import Shape, scalar
+from ckptfix.storage.arrays import Shape, floats, scalar
 from ckptfix.storage.checkpoint import CONFIG
 from ckptfix.validators.compensation import compensated_matrices
 from ckptfix.validators.diagnosis import diagnose
@@ -26,10 +26,12 @@ from ckptfix.validators.smoothing import (
     undo_input_factors,
     undo_norm_smoothing,
     undo_projection_smoothing,
+    with_factors,
     with_rounded_offsets,
     with_whole_norms,
     without_input_factors,
 )
+from ckptfix.validators.structure import check_training_step
 
 _MOST_DIFFERING = 0.25
 """Where a larger share of the names is on one side only, it is another model and not one that has lost tensors."""
@@ -186,6 +188,20 @@ def measure_against(
     return differences, replace(projections, readers=norms.readers | projections.readers)
 
 
+def as_donor(model: Model, reference: Model, team: Team, progress: Progress) -> Model:
+    """Return the reference with matrices that can take the place of the model's, whose smoothing they must share."""
+    reference = with_tied_head(model, reference)
+    if not (model.has_data and reference.has_data):
+        return reference
+    ours, theirs = with_whole_norms(model), with_whole_norms(with_rounded_offsets(model, reference))
+    factors = {name: matrix.input_factors for name, matrix in model.matrices.items() if matrix.input_factors}
+    if not (factors or undo_norm_smoothing(ours, theirs).readers):  # No producer smooths only the projections.
+        return reference
+    smoothed = measure_against(ours, theirs, team, progress)[1].reference
+    whole = {name: with_factors(smoothed.matrices[name], columns=floats(own)) for name, own in factors.items()}
+    return smoothed.with_matrices(whole)
+
+
 def compare(
     model: Model, reference: Model, team: Team, progress: Progress, min_cosine: float | None = None
 ) -> ReferenceCheck:
@@ -204,6 +220,9 @@ def compare(
     findings += causes.values()
     findings += [finding("weights-undecided", item.stored_name) for item in differences if item.is_undecided]
     findings += _smoothing_findings(model, smoothing)
+    if min_cosine is None:  # That is for a model which was trained further on purpose.
+        suspects = {item.slot.name for item in differences if item.is_compensated and item.passes}
+        findings += check_training_step(without_input_factors(model), smoothing.reference, suspects, team)
     findings += [*check_scales(model, reference, differences), *check_router_biases(model, reference)]
     alone = [name for name in model.matrices if name not in reference.matrices]
     not_checked = [f"{len(alone)} matrices that the reference lacks, such as {alone[0]}"] if alone else []

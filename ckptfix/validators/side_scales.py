@@ -6,25 +6,44 @@ from math import inf
 import numpy as np
 
 from ckptfix.codes import Severity
-from ckptfix.codes.entry import DROP_KV_SCALES, DROP_OR_GUESS_INPUT_SCALES
+from ckptfix.codes.entry import CALIBRATE_INPUTS, CALIBRATE_KV
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.floats import E4M3_MAX, is_usable_scale
 from ckptfix.formats.schemes import Nvfp4
 from ckptfix.mappers.side_scales import on_attention
 from ckptfix.models.model import Model
 from ckptfix.models.patterns import is_rare
-from ckptfix.remedies import by_converting
+from ckptfix.remedies import Remedy, by_converting
 from ckptfix.storage.arrays import Array, floats, scalar
 from ckptfix.validators.values import check_scalar
 
 _LARGEST_INPUT = 1e4
-_RANGE_FIX = by_converting("Calibrate the model again, or drop the input scales:", weight_only=True)
+_DROP_INPUT_SCALES = by_converting("Calibrate the model again, or drop the input scales:", weight_only=True)
+_DROP_KV_SCALES = by_converting("Calibrate the KV cache again, or drop its scales:", allow_lossy=True)
 # The largest key or value that a scale leaves room for, over their typical size. docs/limits.md has the measurements.
 LEAST_ROOM = 0.3
 _LARGEST_KEY = 2e3
 # No calibration, however wrong, leaves room for values outside this range.
 _CONCEIVABLE = (1e-8, 1e8)
 _SAMPLED_ROWS = 64
+
+
+def can_calibrate(model: Model, name: str) -> bool:
+    """Whether the forward pass reaches this matrix's inputs, and would round them as its kernel does."""
+    slot = model.architecture.matrices[name]
+    is_run = not (model.architecture.why_no_modules or slot.is_mtp or slot.kind in ("tower", "embedding"))
+    matrix = model.matrices[name]
+    return is_run and not matrix.decoded_from and matrix.activations in (None, "nvfp4", "fp8")
+
+
+def fix_for_input_scale(model: Model, name: str) -> Remedy:
+    """Return the remedy for a matrix's bad input scale."""
+    return CALIBRATE_INPUTS if can_calibrate(model, name) else _DROP_INPUT_SCALES
+
+
+def _fix_for_kv_scales(model: Model) -> Remedy:
+    are_known = model.kv_scales.keys() <= set(model.architecture.kv_scale_names())
+    return CALIBRATE_KV if are_known and not model.architecture.why_no_modules else _DROP_KV_SCALES
 
 
 def _input_scale_name(model: Model, name: str, present: Array) -> str:
@@ -41,12 +60,13 @@ def check_input_scales(model: Model) -> Iterator[tuple[str, Finding]]:
         present = [matrix.input_scale for matrix in model.select(names) if matrix.input_scale]
         for name in names:
             if present and model.matrices[name].input_scale is None:
-                yield name, finding("input-scale-missing", _input_scale_name(model, name, present[0]))
+                where = _input_scale_name(model, name, present[0])
+                yield name, finding("input-scale-missing", where, fix=fix_for_input_scale(model, name))
     if not model.has_data:
         return
     for name, matrix in model.matrices.items():
         if matrix.input_scale:
-            for item in check_scalar(matrix.input_scale, "An input scale", DROP_OR_GUESS_INPUT_SCALES):
+            for item in check_scalar(matrix.input_scale, "An input scale", fix_for_input_scale(model, name)):
                 yield name, item
 
 
@@ -58,12 +78,13 @@ def _is_measured(input_scale: float) -> bool:
 def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Finding]:
     """Report input scales that are far too large, or copied from another projection."""
     # Scales that leave room for activations far larger than any model has are mostly reciprocals.
-    for matrix in model.matrices.values():
+    for name, matrix in model.matrices.items():
         if matrix.input_scale and _LARGEST_INPUT < matrix.largest_input() < inf:
             is_read = quantizes_activations or matrix.activations != "nvfp4"
             detail = "An input scale allows for values far larger than a model has; it may be inverted."
             severity: Severity = "error" if is_read and matrix.largest_input() > 10 * _LARGEST_INPUT else "warning"
-            yield finding("scale-implausible", matrix.input_scale.origin, detail, severity=severity, fix=_RANGE_FIX)
+            fix = fix_for_input_scale(model, name)
+            yield finding("scale-implausible", matrix.input_scale.origin, detail, severity=severity, fix=fix)
     # The two projections see different activations, so equal input scales in every expert mean a copy.
     for expert_group in model.architecture.expert_groups:
         ups = [matrix.input_scale for matrix in model.select(expert_group.matrices(expert_group.roles[-2]))]
@@ -71,7 +92,8 @@ def check_calibration(model: Model, quantizes_activations: bool) -> Iterator[Fin
         pairs = zip(ups, downs, strict=True)
         if all(up and down and scalar(up) == scalar(down) and _is_measured(scalar(up)) for up, down in pairs):
             where = [down.origin for down in downs if down]
-            yield finding("input-scale-copied", where, severity="error" if quantizes_activations else "warning")
+            fix = fix_for_input_scale(model, expert_group.matrix(0, expert_group.roles[-1]))
+            yield finding("input-scale-copied", where, severity="error" if quantizes_activations else None, fix=fix)
 
 
 def unshared_global_scales(model: Model) -> Iterator[tuple[list[str], Finding]]:
@@ -138,11 +160,11 @@ def _check_room(model: Model, name: str) -> Iterator[Finding]:
     typical = typical_output(model, projection) if _is_cached_as_it_is(model, projection) else 0
     # Weights that are absurd themselves are reported elsewhere, and say nothing of the scale.
     if room < LEAST_ROOM * typical and typical < _LARGEST_KEY:
-        yield finding("kv-scale-too-small", scale.origin)
+        yield finding("kv-scale-too-small", scale.origin, fix=_fix_for_kv_scales(model))
     elif room > _LARGEST_KEY:
         detail = "A KV scale allows for values far larger than a model has; it may be inverted."
         severity: Severity = "error" if room > 10 * _LARGEST_KEY else "warning"
-        yield finding("scale-implausible", scale.origin, detail, severity=severity, fix=DROP_KV_SCALES)
+        yield finding("scale-implausible", scale.origin, detail, severity=severity, fix=_fix_for_kv_scales(model))
 
 
 def _absent_names(model: Model) -> list[str]:
@@ -158,13 +180,16 @@ def check_kv_cache(model: Model) -> Iterator[Finding]:
         detail = f"The config declares a KV cache in {model.kv_cache}, and ckptfix judges only FP8 and bf16 caches."
         yield finding("kv-cache-unsupported", "kv_cache_quant_algo", detail)
     elif is_uninitialized(model):
-        yield finding("kv-scales-uncalibrated", [scale.origin for scale in model.kv_scales.values()])
+        fix = (
+            None if _fix_for_kv_scales(model) is CALIBRATE_KV else by_converting("To serve it with a bf16 cache, run:")
+        )
+        yield finding("kv-scales-uncalibrated", [scale.origin for scale in model.kv_scales.values()], fix=fix)
     elif model.kv_scales:
         if absent := _absent_names(model):
-            yield finding("kv-scales-missing", ("kv_cache_quant_algo", *absent))
+            yield finding("kv-scales-missing", ("kv_cache_quant_algo", *absent), fix=_fix_for_kv_scales(model))
         if not model.has_data:
             return
         for name, scale in model.kv_scales.items():
-            yield from check_scalar(scale, "A KV scale", DROP_KV_SCALES)
+            yield from check_scalar(scale, "A KV scale", _fix_for_kv_scales(model))
             if is_usable_scale(scalar(scale)):
                 yield from _check_room(model, name)

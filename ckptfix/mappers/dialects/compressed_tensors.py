@@ -413,4 +413,6 @@ def _relabel(model: Model, faults: Container[str]) -> dict[str, Document]:
     return {CONFIG: write_config(model, as_stored=True)}
 
 
-DIALECT = Dialect(METHOD, read_matrix, _read_experts, declarations, _matrix_shape, _write_as_stored, _relabel)
+DIALECT = Dialect(
+    METHOD, read_matrix, _read_experts, declarations, _matrix_shape, _write_as_stored, _relabel, _write_kv_scale
+)
