@@ -145,6 +145,25 @@ def updated(reference: Model, names: list[str], rank: int, size: float = 0.03) -
     return reference.mapped(after, names)
 
 
+def gptq(width: int, decay: float, in_order_of_activations: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return 512 random rows, and their int4 by GPTQ's method, for inputs whose spectrum falls with this power."""
+    draw = torch.Generator().manual_seed(0)
+    weights = torch.randn(512, width, generator=draw)
+    directions = torch.linalg.qr(torch.randn(width, width, generator=draw))[0]
+    inputs = (
+        directions * torch.arange(1.0, width + 1) ** (-decay / 2) * torch.randn(width, 1, generator=draw).div(2).exp()
+    )
+    order = inputs.square().sum(1).argsort(descending=True) if in_order_of_activations else torch.arange(width)
+    hessian = inputs[order] @ inputs[order].T
+    spread = torch.linalg.cholesky(torch.inverse(hessian + 0.01 * hessian.diag().mean() * torch.eye(width)), upper=True)
+    sizes = (weights.view(512, -1, 64).abs().amax(-1) / 7.5).repeat_interleave(64, 1).T[order]
+    columns = weights.T[order]
+    for column, size in enumerate(sizes):
+        error = columns[column] - (columns[column] / size).round().clamp(-8, 7) * size
+        columns[column:].addr_(spread[column, column:] / spread[column, column], error, alpha=-1)
+    return weights, columns[order.argsort()].T
+
+
 def steps(checkpoint: Path, reference: Path, context: Context) -> None:
     model, original, _ = _opened(checkpoint, reference)
     donor = as_donor(model, original, context.team, Progress())

@@ -18,8 +18,9 @@ from ckptfix.engines.gpus import CARDS
 from ckptfix.engines.registry import RULES, is_retired
 from ckptfix.findings import usage_error
 from ckptfix.models.model import GATE_UP_ORDERS, GateUp
-from ckptfix.remedies import flag_name
+from ckptfix.remedies import as_flags, flag_name
 from ckptfix.reports import ServeReport
+from ckptfix.secrecy import shown_command
 from ckptfix.storage.locating import refuse_url
 from ckptfix.storage.sources import PathLike
 from ckptfix.transforms.layout_faults import KINDS, LayoutFault
@@ -100,6 +101,14 @@ class ReadOptions:
         """Return those of these options that the command has, and that are not at their defaults."""
         defaults = {option.name: option.default for option in fields(self)}
         return {name: getattr(self, name) for name in names if getattr(self, name, None) != defaults.get(name)}
+
+    def command(self, verb: str) -> list[str]:
+        """Return the command line that gives these options, less its secrets."""
+        paths = [getattr(self, option.name) for option in fields(self) if not option.kw_only]
+        flags = self.given(*(option.name for option in fields(self) if option.kw_only and option.repr))
+        engine_flags = flags.pop("engine_flags", ())
+        words = ["ckptfix", verb, *map(str, filter(None, paths)), *as_flags(flags)]
+        return shown_command([*words, "--", *engine_flags] if engine_flags else words)
 
     def refuse(self, names: Iterable[str], reason: str, fix: str | None = _LEAVE_ONE_OUT) -> None:
         """Raise UsageError if one of these options is given."""

@@ -155,7 +155,7 @@ def as_flags(options: Keywords) -> list[str]:
     words = []
     for name, value in options.items():
         if isinstance(value, bool):
-            words.append(flag_name(name if value else f"no_{name}"))
+            words.append(flag_name(name if value else f"no_{name}".removeprefix("no_no_")))
         elif isinstance(value, list | tuple):
             words += [word for item in value for word in (flag_name(name), str(item))]
         elif value is not None:

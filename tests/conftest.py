@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.checkpoints import make_checkpoint
 from ckptfix.formats import kernels
+from ckptfix.forward import texts
 from tests import stand_ins
 from tests.support import editing_json, fixture, writable_copy
 
@@ -94,6 +95,14 @@ def _no_long_prompt(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _short_texts(request, monkeypatch):
+    """The passages would be most of every forward pass's time."""
+    if not request.node.get_closest_marker("whole_texts"):
+        few = {"evaluation": (), "calibration": texts.for_calibration()[::6]}
+        monkeypatch.setattr(texts, "_passages", lambda use, length: few[use])
+
+
+@pytest.fixture(autouse=True)
 def _no_deployment_from_outside(monkeypatch):
     for name in ("VLLM", "SGLANG", "GPU", "GPU_MEMORY", "TP", "DP", "EP", "MOE_BACKEND", "NO_PLUGIN"):
         monkeypatch.delenv(f"CKPTFIX_{name}", raising=False)
@@ -127,7 +136,7 @@ def exported(tmp_path_factory):
 
     @cache
     def make(family, recipe="bf16", **sizes):
-        folder = tmp_path_factory.mktemp("exported") / f"{family}-{recipe}"
+        folder = tmp_path_factory.mktemp("exported") / f"{family}-{recipe if isinstance(recipe, str) else 'mixed'}"
         if recipe != "bf16":
             return modelopt.export(make(family, **sizes), folder, recipe)
         random_model(modelopt.CONFIGS[family](**sizes)).save_pretrained(folder)

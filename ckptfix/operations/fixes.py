@@ -53,7 +53,7 @@ class FixPlanner:
     _outcomes: dict[tuple[str, Deployment], Candidate | Refusal] = field(default_factory=dict)
 
     def _options_under(self, command: Command) -> ConversionOptions:
-        changed = command.applied_to({"undo": self.options.undo})
+        changed = command.applied_to({"undo": self.options.undo, "restore": self.options.restore})
         defaults = ConversionOptions()
         return replace(
             self.options, **{name: changed[name] or getattr(defaults, name) for name in RECORDED if name in changed}

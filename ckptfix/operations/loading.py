@@ -39,8 +39,8 @@ def load(source: Source, gate_up: GateUp | None = None, *, headers_only: bool = 
     checkpoint = open_checkpoint(source if headers_only else source.download(), headers_only=headers_only)
     reading = read_model(checkpoint, gate_up)
     if gate_up and reading.has_recorded_order and reading.model.architecture.family.is_gated:
-        written = read_model(checkpoint).gate_up
-        if written != gate_up:
+        reading = read_model(checkpoint)  # Any dense experts are interleaved, whatever the others' order.
+        if (written := reading.gate_up) != gate_up:
             detail = f"ckptfix wrote this checkpoint with gate and up {written}, and --source-gate-up says {gate_up}."
             raise Refusal(finding("order-contradicted", "--source-gate-up", detail))
     return reading

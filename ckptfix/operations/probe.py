@@ -192,5 +192,5 @@ def run_probe(options: ProbeOptions) -> ProbeReport:
             repeated |= options.given("gpu", "moe_backend", "source_gate_up")
             report = report.extended(notes_on(source)).for_invocation(Invocation(source=source.name, options=repeated))
         if options.report is not None:
-            write_page(report, Path(options.report))
+            write_page(report, Path(options.report), options.command("probe"))
     return report

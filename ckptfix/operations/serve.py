@@ -62,7 +62,7 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
     def publish(report: ServeReport) -> ServeReport:
         if options.report is not None:
             with environment_failures(options.report):
-                write_page(report, Path(options.report))
+                write_page(report, Path(options.report), options.command("serve"))
         return report
 
     def announce(report: ServeReport) -> None:

@@ -56,7 +56,7 @@ def run_trial(options: TrialOptions) -> TrialReport:
         report = replace(report, ok=bool(report.modules) and not errors(report.findings))
         report = report.for_invocation(invocation_of(source, None, converting, here))
         if options.report is not None:
-            write_page(report, Path(options.report))
+            write_page(report, Path(options.report), options.command("trial"))
         return report
 
 

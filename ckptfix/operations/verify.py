@@ -109,7 +109,7 @@ def run_verify(options: VerifyOptions) -> VerifyReport:
 
         report = report.for_invocation(invocation).extended(not_checked=unjudged_models(deployment, source.name))
         if options.report is not None:
-            context.team.on_rank_zero(partial(write_page, report, Path(options.report)))
+            context.team.on_rank_zero(partial(write_page, report, Path(options.report), options.command("verify")))
         return report
 
 

@@ -94,12 +94,11 @@ class Inventory:
             self._add(layer, "mlp.router.weight", "mlp.router.bias")
             self._add_attention(f"{layer}.self_attn", bias=True)
             module = f"{layer}.mlp.experts"
-            if module not in self.description.modules:
-                raise CannotServe(
-                    f"quantization_config.modules lacks {module}: gpt-oss's experts must all be quantized."
-                )
-            for key in (*self._expert_keys(module), "bias"):
-                self._add(module, f"w13_{key}", f"w2_{key}")
+            if module in self.description.modules:
+                for key in (*self._expert_keys(module), "bias"):
+                    self._add(module, f"w13_{key}", f"w2_{key}")
+            else:
+                self._add(module, "gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias")
 
     def _add_nemotron(self, config: Any) -> None:
         self._add("backbone", "embeddings.weight", "norm_f.weight")

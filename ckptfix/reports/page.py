@@ -1,8 +1,9 @@
 """A report as one self-contained HTML page. It has no script, and every name in it is escaped."""
 
-import html
+import json
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime, timezone
 from importlib import resources
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from ckptfix.remedies import shell_line
 from ckptfix.reports import (
     Comparison,
     LayerComparison,
-    MatrixComparison,
     ProbeReport,
     ServeReport,
     TrialReport,
@@ -20,14 +20,15 @@ from ckptfix.reports import (
 )
 from ckptfix.reports.behaviour import (
     FORWARD_HEADINGS,
-    RANKING_HEADINGS,
     ForwardSummary,
     ServerAgreement,
+    best_value,
     describe_tokens,
+    exclusions,
     forward_notes,
     forward_row,
-    ranking_row,
 )
+from ckptfix.reports.charts import escaped, heat_map, range_chart, ranking_chart
 from ckptfix.reports.trial import KERNEL_HEADINGS, MODULE_HEADINGS, kernel_row, module_row
 from ckptfix.reports.words import (
     counted,
@@ -38,63 +39,28 @@ from ckptfix.reports.words import (
     describe_trial,
     describe_verdict,
     figure_cells,
-    printable,
     tally,
 )
 
 PagedReport = VerifyReport | ServeReport | ProbeReport | TrialReport
-_SHADES = 8
 _NAMES_SHOWN = 4
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def _text(value: object) -> str:
-    return html.escape(printable(str(value)))
-
-
 def _names(names: Iterable[str]) -> str:
-    return "<ul>" + "".join(f"<li><code>{_text(name)}</code></li>" for name in names) + "</ul>"
+    return "<ul>" + "".join(f"<li><code>{escaped(name)}</code></li>" for name in names) + "</ul>"
 
 
 def _finding(item: Finding) -> Iterator[str]:
-    evidence = f" <small>{_text(describe_evidence(item))}</small>" if item.evidence else ""
-    yield f'<article class="{item.severity}"><h3><b>{item.severity}</b> {_text(item.code)}{evidence}</h3>'
-    yield f"<p>{_text(item.message)}</p>{_names(item.where[:_NAMES_SHOWN])}"
+    evidence = f" <small>{escaped(describe_evidence(item))}</small>" if item.evidence else ""
+    yield f'<article class="{item.severity}"><h3><b>{item.severity}</b> {escaped(item.code)}{evidence}</h3>'
+    yield f"<p>{escaped(item.message)}</p>{_names(item.where[:_NAMES_SHOWN])}"
     if rest := item.where[_NAMES_SHOWN:]:
         yield f"<details><summary>and {len(rest):,} more</summary>{_names(rest)}</details>"
-    yield f"<p><strong>Fix.</strong> {_text(item.fix)}</p>"
+    yield f"<p><strong>Fix.</strong> {escaped(item.fix)}</p>"
     if item.command and not item.how_to_fix.leads_into_command:
-        yield f"<p><code>{_text(shlex.join(item.command))}</code></p>"
+        yield f"<p><code>{escaped(shlex.join(item.command))}</code></p>"
     yield "</article>"
-
-
-def _cell(items: list[MatrixComparison]) -> str:
-    if not items:
-        return "<td></td>"
-    worst = max(items, key=lambda item: (not item.ok, item.relative_error / item.limit))
-    shade = min(int(_SHADES * worst.relative_error / worst.limit), _SHADES - 1)
-    cosine, _, error, _ = figure_cells(worst)
-    title = _text(f"{worst.name}: error {error}, limit {worst.limit:.3g}, cosine {cosine}")
-    return f'<td class="s{shade}" title="{title}"></td>' if worst.ok else f'<td class="failed" title="{title}">!</td>'
-
-
-def _heat_map(comparison: Comparison) -> Iterator[str]:
-    """Shaded from no error to the limit. A scale that fitted the errors found would make noise look like a hot spot."""
-    cells: dict[str, dict[int | None, list[MatrixComparison]]] = {}
-    for item in comparison.details:
-        cells.setdefault(item.layer or item.name, {}).setdefault(item.expert, []).append(item)
-    experts = 1 + max((item.expert for item in comparison.details if item.expert is not None), default=-1)
-    legend = "".join(f'<i class="s{shade}"></i>' for shade in range(_SHADES))
-    yield "<h2>Relative error by layer and expert</h2>"
-    yield f'<p class="legend">0 {legend} the limit for its format; <i class="failed">!</i> failed.'
-    yield " Each cell is its worst matrix; point at it for the figures.</p>"
-    yield '<div class="scroll"><table class="heat"><tr><th></th><th>other</th>'
-    numbers = (expert if experts <= 32 or expert % 8 == 0 else "" for expert in range(experts))
-    yield "".join(f"<th>{number}</th>" for number in numbers) + "</tr>"
-    for layer, row in cells.items():
-        shown = "".join(_cell(row.get(expert, [])) for expert in (None, *range(experts)))
-        yield f"<tr><th>{_text(layer)}</th>{shown}</tr>"
-    yield "</table></div>"
 
 
 def _table(headings: Iterable[str], rows: Iterable[tuple[Iterable[object], bool]]) -> Iterator[str]:
@@ -102,7 +68,7 @@ def _table(headings: Iterable[str], rows: Iterable[tuple[Iterable[object], bool]
     cells = "".join(f"<th>{text.capitalize()}</th>" for text in headings)
     yield f'<div class="scroll"><table class="figures"><tr>{cells}</tr>'
     for row, ok in rows:
-        cells = "".join(f"<td>{_text(cell)}</td>" for cell in row)
+        cells = "".join(f"<td>{escaped(cell)}</td>" for cell in row)
         yield f'<tr class="{"" if ok else "error"}">{cells}</tr>'
     yield "</table></div>"
 
@@ -111,21 +77,39 @@ def _layer_row(layer: LayerComparison) -> list[object]:
     return [layer.worst.name, *figure_cells(layer.worst), f"{layer.worst.limit:.3f}", layer.failed]
 
 
+def _folded(title: str, content: Iterable[str], is_open: bool) -> Iterator[str]:
+    yield f"<details{' open' * is_open}><summary><h2>{title}</h2></summary>{''.join(content)}</details>"
+
+
 def _layer_table(comparison: Comparison) -> Iterator[str]:
-    yield f"<h2>Worst of {counted(comparison.matrices, 'matrix', 'matrices')}, by layer</h2>"
     headings = ("matrix", "cosine", "norm ratio", "relative error", "worst rows", "limit", "failed")
-    yield from _table(headings, ((_layer_row(layer), layer.worst.ok) for layer in comparison.layers))
+    table = _table(headings, ((_layer_row(layer), layer.worst.ok) for layer in comparison.layers))
+    title = f"Worst of {counted(comparison.matrices, 'matrix', 'matrices')}, by layer"
+    yield from _folded(title, table, is_open=any(layer.failed for layer in comparison.layers))
+
+
+def _definitions(facts: Mapping[str, str | None]) -> str:
+    entries = (f"<dt>{escaped(name)}</dt><dd>{escaped(value)}</dd>" for name, value in facts.items() if value)
+    return f"<dl>{''.join(entries)}</dl>"
 
 
 def _forward(forward: ForwardSummary) -> Iterator[str]:
-    yield f"<h2>Forward pass over {_text(describe_tokens(forward))}</h2>"
-    yield from (f"<p>{name}: {_text(text)}</p>" for name, text in forward_notes(forward).items())
+    yield f"<h2>Forward pass over {escaped(describe_tokens(forward))}</h2>{_definitions(forward_notes(forward))}"
     if forward.ranking:
-        yield "<h2>Modules by the error that they add</h2><p>The first are those to keep in higher precision.</p>"
-        yield from _table(RANKING_HEADINGS, ((ranking_row(module), True) for module in forward.ranking))
+        yield "<h2>Best to keep in bf16</h2><p>The KL that each group would recover, the most for each byte first."
+        yield " <code>ckptfix convert --restore</code> takes these patterns.</p>"
+        yield from ranking_chart(forward.ranking)
+    if best := best_value(forward):
+        yield f"<p>To quantize again without the first {len(best)}:</p>"
+        yield _definitions({quantizer: json.dumps(patterns) for quantizer, patterns in exclusions(best).items()})
+    for title, ranges in (("Input ranges", forward.input_ranges), ("KV cache ranges", forward.kv_ranges)):
+        if ranges:
+            yield f"<h2>{title}</h2><p>The largest value over what its scale allows, which is the line."
+            yield " To its right values clip, and to its left they have room. The axis is logarithmic.</p>"
+            yield from range_chart(ranges)
     if forward.layers:
-        yield "<h2>Each part on the reference's hidden states</h2>"
-        yield from _table(FORWARD_HEADINGS, ((forward_row(layer), layer.ok) for layer in forward.layers))
+        table = _table(FORWARD_HEADINGS, ((forward_row(layer), layer.ok) for layer in forward.layers))
+        yield from _folded("Each part on the reference's hidden states", table, is_open=bool(forward.first_wrong))
 
 
 def _agreement(agreement: ServerAgreement) -> Iterator[str]:
@@ -136,7 +120,7 @@ def _agreement(agreement: ServerAgreement) -> Iterator[str]:
 
 def _trial(trial: TrialReport) -> Iterator[str]:
     if trial.modules:
-        yield f"<h2>The engine's modules against ours: {_text(describe_cut(trial))}</h2>"
+        yield f"<h2>The engine's modules against ours: {escaped(describe_cut(trial))}</h2>"
         yield from _table(MODULE_HEADINGS, ((module_row(module), module.ok) for module in trial.modules))
     if len(trial.kernels) > 1:
         yield "<h2>Search</h2>"
@@ -188,34 +172,43 @@ def _figures(report: PagedReport) -> Iterator[str]:
         return
     if report.forward:
         yield from _forward(report.forward)
-    if report.comparison and report.comparison.details:
-        yield from _heat_map(report.comparison)
     if report.comparison:
         yield from _layer_table(report.comparison)
 
 
-def _body(report: PagedReport) -> Iterator[str]:
-    yield f'<header class="{"ok" if report.ok else "error"}"><h1>{_text(_heading(report))}</h1><dl>'
-    facts = _facts(report)
-    yield from (f"<dt>{_text(name)}</dt><dd>{_text(value)}</dd>" for name, value in facts.items() if value)
-    yield "</dl></header><h2>Findings</h2>"
+def _first_screen(report: PagedReport, command: list[str]) -> Iterator[str]:
+    date = datetime.now(timezone.utc)
+    yield f'<header class="{"ok" if report.ok else "error"}"><h1>{escaped(_heading(report))}</h1>'
+    yield f'<p><time datetime="{date:%Y-%m-%dT%H:%MZ}">{date:%Y-%m-%d %H:%M} UTC</time>'
+    yield f" <code>{escaped(shlex.join(command))}</code></p></header><main>"
+    if isinstance(report, VerifyReport | ServeReport) and report.comparison and report.comparison.details:
+        yield from heat_map(report.comparison)
+    codes = dict.fromkeys(item.code for item in report.findings if item.severity != "info")
+    forward = report.forward if isinstance(report, VerifyReport | ServeReport) else None
+    kl = f"{forward.logits.kl:.3g} nats from the reference" if forward and forward.logits else None
+    yield _definitions({"Found": ", ".join(codes), "KL": kl, **_facts(report)}) + "</main>"
+
+
+def _body(report: PagedReport, command: list[str]) -> Iterator[str]:
+    yield from _first_screen(report, command)
+    yield "<h2>Findings</h2>"
     if not report.findings:
         yield "<p>None.</p>"
     for item in report.findings:
         yield from _finding(item)
     yield from _figures(report)
     if report.not_checked:
-        yield "<h2>Not checked</h2><ul>" + "".join(f"<li>{_text(text)}</li>" for text in report.not_checked) + "</ul>"
+        yield "<h2>Not checked</h2><ul>" + "".join(f"<li>{escaped(text)}</li>" for text in report.not_checked) + "</ul>"
     yield f"<footer>ckptfix {__version__}</footer>"
 
 
-def write_page(report: PagedReport, path: Path) -> None:
-    """Write the report as one HTML page."""
+def write_page(report: PagedReport, path: Path, command: list[str]) -> None:
+    """Write the report of this command as one HTML page."""
     style = resources.files(__package__).joinpath("page.css").read_text()
     head = (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>ckptfix: {_text(report.checkpoint or '')}</title><style>{style}</style><body>"
+        f"<title>ckptfix: {escaped(report.checkpoint or '')}</title><style>{style}</style><body>"
     )
-    path.write_text("\n".join([head, *_body(report), "</body></html>\n"]), encoding="utf-8")
+    path.write_text("\n".join([head, *_body(report, command), "</body></html>\n"]), encoding="utf-8")

@@ -3,7 +3,7 @@
 from ckptfix.targets import bf16, cutlass, fp8, humming, int4, int8, marlin, modelopt, mxfp4, nvfp4, same
 from ckptfix.targets.conversion import Target
 
-RECIPE_REVISION = 5
+RECIPE_REVISION = 6
 """Raise this when the same source and options could give other bytes, so that older outputs are checked again."""
 TARGETS: dict[str, Target] = {
     module.TARGET.name: module.TARGET

@@ -115,8 +115,7 @@ def prepare_for_plugin(conversion: Conversion, accepts: str = "NVFP4") -> None:
     cast_mxfp4(conversion)
     model = conversion.model
     group = conversion.requirements.nvfp4_group
-    # The plugin leaves a layer of dense experts to the engine, which it cannot do where experts are stacked.
-    experts = [matrix for matrix in model.served_experts() if conversion.family.stacks_experts or not matrix.is_dense]
+    experts = [matrix for matrix in model.served_experts() if not matrix.is_dense]  # The rest are left to the engine.
     if not experts or not all(isinstance(matrix.format, Nvfp4) for matrix in experts):
         raise Unsuitable(f"it holds {accepts} experts, and these are {describe_experts(conversion)}")
     for expert_group in model.architecture.expert_groups:  # The plugin has no FP8 experts, which an MTP layer may be.

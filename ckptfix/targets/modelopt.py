@@ -3,14 +3,16 @@
 from ckptfix.findings import finding
 from ckptfix.formats.schemes import Dense, Fp8, Mxfp8, Nvfp4
 from ckptfix.mappers.dialects import modelopt
-from ckptfix.models.model import Model
+from ckptfix.models.model import PLUGIN_DIALECTS, Model
 from ckptfix.storage.checkpoint import Checkpoint
 from ckptfix.targets import fp4, shaping
 from ckptfix.targets.conversion import Conversion, Formats, Target, Unsuitable, describe_experts
 
 
 def _suits(formats: Formats, model: Model) -> bool:
-    if model.architecture.family.stacks_experts or not formats or not formats <= {Nvfp4, Fp8, Mxfp8}:
+    if model.architecture.family.stacks_experts:  # Engines load this layout only around dense ones.
+        return formats == {Dense} and model.dialect in ("modelopt", *PLUGIN_DIALECTS) and model.has_format(Nvfp4, Fp8)
+    if not formats or not formats <= {Nvfp4, Fp8, Mxfp8}:
         return False
     return Nvfp4 in formats or model.dialect == "modelopt"
 
@@ -38,12 +40,13 @@ def recipe(conversion: Conversion) -> Checkpoint:
     _require_its_formats(conversion)
     needs = conversion.requirements
     experts = conversion.model.served_experts()
-    if not needs.loads_modelopt_experts and not conversion.deployment.engine_was_given:
+    are_dense = all(matrix.is_dense for matrix in experts)
+    if not (are_dense or needs.loads_modelopt_experts) and not conversion.deployment.engine_was_given:
         conversion.deployment = conversion.deployment.without_engine()
         conversion.notes.append(finding("not-for-vllm", "quant_method"))
     has_nvfp4 = any(isinstance(matrix.format, Nvfp4) for matrix in experts)
     hidden = shaping.padded_hidden(conversion, needs.nvfp4_width if has_nvfp4 else needs.nvfp4_group)
-    share = 1 if all(matrix.is_dense for matrix in experts) else _share(conversion, needs.modelopt_share, "experts")
+    share = 1 if are_dense else _share(conversion, needs.modelopt_share, "experts")
     linear_share = _share(conversion, needs.nvfp4_group, "shared experts", "mlp")
     sizes = shaping.choose_sizes(conversion, hidden, expert_share=share, linear_share=linear_share)
     fp4.keep_formats(conversion, sizes, for_plugin=False)

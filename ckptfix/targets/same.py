@@ -70,7 +70,8 @@ def _recipe(conversion: Conversion) -> Checkpoint:
     except CannotRewrite as reason:
         raise Unsuitable(str(reason)) from None
     faults = {step.name for step in conversion.steps}
-    if faults & _LABEL_FAULTS or not _has_true_labels(checkpoint, model):
+    gains_fp8_cache = model.kv_cache and not source.model.kv_cache
+    if faults & _LABEL_FAULTS or gains_fp8_cache or not _has_true_labels(checkpoint, model):
         if any(matrix.slices for matrix in model.matrices.values()):
             raise Unsuitable("ckptfix writes no labels for an in_proj in slices")
         labels = source.dialect.relabel(model, faults) if quantized_matrices(model) else {}

@@ -77,6 +77,7 @@ MODELOPT = {
         **{f"dense-{name}": {_ATTENTION: name} for name in ("nvfp4", "w4a16", "fp8")},
         "dense-mixed": {"*.[qkv]_proj": "fp8", "*.o_proj": "nvfp4"},
         "dense-head": {_ATTENTION: "fp8", "*lm_head": "fp8"},
+        "dense-layer": {"*.1.mlp.experts": "nvfp4"},
     },
     "gptoss384": {name: name for name in ("mxfp8", "w4a8", "fp8-block", "fp8-channel")},
 }

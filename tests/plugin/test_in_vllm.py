@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import ckptfix
 from tests.plugin.emulated_engine import inputs_for
 from tests.plugin.model_of_marlin import relative_error
-from tests.support import ROOT, corpus
+from tests.support import REFERENCE, ROOT, corpus
 
 pytestmark = pytest.mark.vllm
 
@@ -70,6 +70,7 @@ def dense_linear(dense, module, config, ranks):
     [
         (GPT_OSS, "nvfp4", {"gate_up": "up-first"}),
         (GPT_OSS, "cutlass", {"ep": True}),
+        (GPT_OSS, "nvfp4", {"restore": "model.layers.0.mlp.experts", "reference": REFERENCE}),
         (f"{GPT_OSS}-fp8kv", "nvfp4", {}),
         ("gptoss-square-modelopt049-mixed", "marlin", {}),
         ("gptoss-square-onecomp140-g64", "marlin", {}),

@@ -98,6 +98,16 @@ def mixture(recipes):
     return {"quant_cfg": entries, "algorithm": "max"}
 
 
+def without(recipe, patterns):
+    return _joined(recipe, *({"quantizer_name": pattern, "enable": False} for pattern in patterns))
+
+
+def _settings_of(recipe):
+    if isinstance(recipe, str):
+        return (RECIPES | PARTIAL_RECIPES)[recipe]
+    return recipe if "quant_cfg" in recipe else mixture(dict(recipe))
+
+
 class _Sliced(torch.nn.Module):
     """Stands for an in_proj whose slices are linear layers of its mixer."""
 
@@ -127,11 +137,11 @@ def _slice_in_proj(model, apart):
 def export(base, folder, recipe, group_size=None, prepare=lambda model: None):
     """Write the export, and beside it the logits of ModelOpt's own model with only its weights quantized.
 
-    `recipe` is a name, or what `mixture` takes.
+    `recipe` is a name, one of ModelOpt's own, or what `mixture` takes.
     """
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16, experts_implementation="eager").eval()
     prepare(model)
-    settings = copy.deepcopy(mixture(recipe) if isinstance(recipe, dict) else (RECIPES | PARTIAL_RECIPES)[recipe])
+    settings = copy.deepcopy(_settings_of(recipe))
     calibration = calibration_for(base)[:2]
     for entry in settings["quant_cfg"] if group_size else ():
         if sizes := (entry.get("cfg") or {}).get("block_sizes"):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ckptfix.formats.schemes import Integer
-from ckptfix.mappers.dialects import compressed_tensors, modelopt
+from ckptfix.mappers.dialects import compressed_tensors, dense, modelopt
 from ckptfix.mappers.fused import Experts, Projection, read_fused, stacked
 from ckptfix.mappers.labels import Declaration, Label, kv_cache_format
 from ckptfix.mappers.reader import Dialect, Reader, unsupported
@@ -70,9 +70,12 @@ def dialect(
 
     def read_experts(reader: Reader, expert_group: ExpertGroup) -> dict[str, Matrix] | None:
         config = reader.quantization_config
+        is_listed = expert_group.name in section(config, "modules")  # Unlisted experts are dense.
         if reader.architecture.family.stacks_experts:
+            if not is_listed and f"{expert_group.name}.down_proj" in reader:
+                return dense.read_experts(reader, expert_group)
             return read_fused(reader, expert_group, read_projection, stored_order(config))
-        if read_expert is None or expert_group.name not in section(config, "modules"):  # Unlisted experts are dense.
+        if read_expert is None or not is_listed:
             return None
         return {name: read_expert(reader, reader.architecture.matrices[name]) for name in expert_group.matrices()}
 
