@@ -26,8 +26,8 @@ def _mamba_groups_do_not_split(case: Case) -> bool:
     return groups > 1 and groups % case.ranks != 0
 
 
-def common_rules(engine: str) -> tuple[Rule, ...]:
-    """Return one engine's rules."""
+def common_rules(engine: str, takes_any_group: Callable[[Case], bool] = lambda case: False) -> tuple[Rule, ...]:
+    """Return one engine's rules. `takes_any_group` says that a module's kernel reads NVFP4's group size."""
     counts = (
         ("attention-heads", "attention heads", "num_attention_heads", _undivided("qkv_proj", "num_attention_heads")),
         ("kv-heads", "key and value heads", "num_key_value_heads", _kv_heads_do_not_split),
@@ -64,8 +64,8 @@ def common_rules(engine: str) -> tuple[Rule, ...]:
         Rule(
             f"{engine}-nvfp4-group-size",
             "engine-cannot-load",
-            lambda c: c.format == "nvfp4" and c.group != NVFP4_GROUP and c.outcome.loads,
-            "Every NVFP4 kernel assumes groups of 16, and the scales are for another size.",
+            lambda c: c.format == "nvfp4" and c.group != NVFP4_GROUP and c.outcome.loads and not takes_any_group(c),
+            "The NVFP4 kernel assumes groups of 16, and the scales are for another size.",
             where=stored("scales"),
         ),
         Rule(

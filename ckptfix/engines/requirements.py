@@ -31,7 +31,7 @@ HUMMING = KernelSizes(groups=(128, 64, 32, 16), tile=32, wide_tile=32)
 TRTLLM_WIDTH = 256
 """FlashInfer TRTLLM pads the experts' width to a multiple of this at run time."""
 NVFP4_GROUP = 16
-"""The only group size that any NVFP4 kernel takes."""
+"""The only group size that every NVFP4 kernel takes."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from typing import ClassVar
 from ckptfix.codes import CODES
 from ckptfix.codes.entry import Severity
 from ckptfix.engines.deployment import Deployment, Workaround, spell_release
-from ckptfix.engines.evidence import LoadOutcome
+from ckptfix.engines.evidence import LoadOutcome, read
 from ckptfix.engines.gpus import generation_of
 from ckptfix.engines.modules import ModuleClass, ModuleTraits
 from ckptfix.engines.requirements import TRTLLM_WIDTH
@@ -240,8 +240,6 @@ class Rule:
     _: KW_ONLY
     here: str = ""
     """What a finding adds about the case, which is `{c}`."""
-    measured: Container[int] = ()
-    """The releases on which this was seen on a GPU."""
     reported: Container[int] = ()
     """The releases for which a report in the engine's tracker is the evidence. For the rest it is their source."""
     where: Callable[[Case], Sequence[str]] = lambda case: case.module_class.keys("codes")
@@ -254,6 +252,11 @@ class Rule:
     """Whether `convert` should dequantize the linear layers that meet it."""
 
     found_by: ClassVar[str] = "read in the source"
+
+    @property
+    def measured(self) -> list[int]:
+        """The releases on which this was seen on a GPU."""
+        return list(read("faults").get(self.name, ()))
 
     @property
     def is_error(self) -> bool:

@@ -127,7 +127,9 @@ class ModuleComparison:
 
     @cached_property
     def arithmetic(self) -> str:
-        if self._nearest[0] != "bf16" or not self.noise:
+        # An FP8 cache is known to be there, though the kernel's other roundings may hide it.
+        is_cached = any("cache" in name for name, _ in self.sound_roundings)
+        if self._nearest[0] != "bf16" or not (self.noise or is_cached):
             return self._nearest[0]
         if self.sound_roundings:
             return self.sound_roundings[0][0]

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 LOG = "engine.log"
 KERNEL_KINDS = ("moe", "linear", "attention", "mamba")
-_ERROR = re.compile(r"^[\w.]*(Error|Exception)(: .*)?$|error: (argument|unrecognized).*")
+_ERROR = re.compile(r"^[\w.]*(Error|Exception|CannotServe)(: .*)?$|error: (argument|unrecognized).*")
 # An engine's outer processes say only that an inner one failed.
 _PASSED_ON = re.compile(
     r"Engine ?(core|Core|Dead)|WorkerProc initialization|EOFError|CancelledError|[Ss]cheduler (died|is dead)"
@@ -81,6 +81,8 @@ def _first_error(log: Path) -> tuple[str | None, list[str]]:
         is_wrapped = any("direct cause of the following" in later for later in lines[place + 1 : place + 3])
         if (error := _ERROR.search(line)) and not (_PASSED_ON.search(line) or is_wrapped):
             following = lines[place + 1 : place + 2] if "validation error" in line else []
+            if line == "AssertionError":
+                following = [f"at: {own}" for own in lines[max(place - 2, 0) : place] if own.startswith("assert")]
             return " ".join([error[0], *following])[:600], lines[:place]
     return None, lines
 

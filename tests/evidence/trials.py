@@ -1,10 +1,11 @@
 """Turn trials on a GPU into rows of the table."""
 
 import json
+from collections import defaultdict
 from dataclasses import replace
 
 from ckptfix.engines.deployment import known_releases
-from ckptfix.engines.evidence import AUTO
+from ckptfix.engines.evidence import AUTO, FOLDER
 from ckptfix.engines.prediction import Prediction
 from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.operations.loading import load
@@ -35,7 +36,7 @@ def cells_shown(checkpoint, deployment, trial):
 
 
 def add_trials(results):
-    """Add the cells that the GPU suite left in this folder. Return how many were new."""
+    """Add the cells and the known faults that the GPU suite left in this folder. Return how many were new."""
     runs = [json.loads(file.read_text()) for file in results.glob("*.cells.json")]
     added = 0
     for engine in ENGINES:
@@ -44,4 +45,15 @@ def add_trials(results):
             added += tuple(key) not in cells[release]
             cells[release][tuple(key)] = {}
         write_cells(f"{engine}-trials", cells, known_releases(engine))
-    return added
+    return added + _add_faults(results)
+
+
+def _add_faults(results):
+    file = FOLDER / "faults.json"
+    shown = {(rule, release) for rule, releases in json.loads(file.read_text()).items() for release in releases}
+    new = {tuple(json.loads(own.read_text())) for own in results.glob("*.fault.json")} - shown
+    releases = defaultdict(list)
+    for rule, release in sorted(shown | new):
+        releases[rule].append(release)
+    file.write_text("{\n" + ",\n".join(f' "{rule}": {own}' for rule, own in releases.items()) + "\n}\n")
+    return len(new)

@@ -1,6 +1,6 @@
 """The verdict against the trial: for every target, every known fault that this GPU can show, and every sample.
 
-Each case leaves NAME.cells.json in CKPTFIX_GPU_RESULTS, which `make evidence-from-trials` adds to the table.
+Each case leaves what it showed in CKPTFIX_GPU_RESULTS, which `make evidence-from-trials` adds to the table.
 """
 
 import json
@@ -93,10 +93,15 @@ def converted(source, target, folder):
 
 
 @pytest.fixture(scope="module")
-def outcomes(request, tmp_path_factory):
+def results(tmp_path_factory):
+    folder = Path(os.environ.get("CKPTFIX_GPU_RESULTS", tmp_path_factory.mktemp("results"))).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def outcomes(request, results, tmp_path_factory):
     """The cases that were selected, side by side."""
-    results = Path(os.environ.get("CKPTFIX_GPU_RESULTS", tmp_path_factory.mktemp("results"))).resolve()
-    results.mkdir(parents=True, exist_ok=True)
     folder = tmp_path_factory.mktemp("evidence")
     made = maker(folder)
     FORKS.set_forkserver_preload([keeping.__name__, "transformers.models.gpt_oss.modeling_gpt_oss"])
@@ -134,10 +139,11 @@ def test_every_target_serves_as_printed(source, target, outcome):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_known_fault_fails_the_trial(fault, outcome):
+def test_a_known_fault_fails_the_trial(fault, outcome, results):
     verdict, trial = outcome
     assert f"vllm-{fault}" in {item.rule for item in verdict.findings} and not verdict.ok
     assert {item["code"] for item in errors_in(trial)} & {"engine-refused", "engine-crashed", "kernel-wrong"}, trial
+    (results / f"{fault}.fault.json").write_text(json.dumps([f"vllm-{fault}", verdict.deployment.release]))
 
 
 @pytest.mark.parametrize("sample", sorted(path.name for path in SAMPLES.glob("*")))

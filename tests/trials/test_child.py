@@ -123,3 +123,15 @@ def test_the_engine_is_found_in_the_python_of_its_program(tmp_path, monkeypatch)
         "0.35.0",
         {"VLLM_USE_DEEP_GEMM": "1"},
     )
+
+
+@pytest.mark.parametrize(
+    ("log", "error"),
+    [
+        ("    assert a % b == 0\n    ^^^^^\nAssertionError\n", "AssertionError at: assert a % b == 0"),
+        ("ckptfix.plugin.refusal.CannotServe: No tiles.\nEOFError\n", "ckptfix.plugin.refusal.CannotServe: No tiles."),
+    ],
+)
+def test_a_bare_assertion_and_the_plugins_refusal_say_why(log, error, tmp_path):
+    (tmp_path / "log").write_text(log)
+    assert engines_error(tmp_path / "log") == error

@@ -216,3 +216,21 @@ def test_experts_that_a_low_bias_holds_back_are_all_reached(engines, small, copy
         tensors["model.layers.1.mlp.gate.e_score_correction_bias"].copy_(torch.linspace(-0.2, 0.2, 16))
     report = ckptfix.trial(source)
     assert report.ok and not any(module.unreached_experts for module in report.modules)
+
+
+def test_an_fp8_cache_is_allowed_for_where_the_kernels_own_rounding_hides_it(engines):
+    """As Triton's does in gpt-oss's first layer: 1.6% from ours, with the cache imitated or not."""
+    direction = torch.randn(192, generator=torch.Generator().manual_seed(0))
+
+    def off(output, given):
+        return output + (0.016 * output.norm(dim=-1, keepdim=True) * direction / direction.norm()).bfloat16()
+
+    engines.break_with(lambda engine: after(engine.layers[0].self_attn.o_proj, off))
+    assert codes(ckptfix.trial(TRAINED_REFERENCE, layers=1)) == {"kernel-wrong"}
+    assert ckptfix.trial(TRAINED_REFERENCE, layers=1, engine_flags="--kv-cache-dtype fp8").ok
+
+
+def test_nemotrons_attention_biases_are_missed(engines, synthetic):
+    """The stand-in leaves them out, as vLLM does."""
+    report = ckptfix.trial(synthetic("nemotron", "bf16", attention_bias=True))
+    assert [module.kind for module in report.modules if not module.ok] == ["attention"]

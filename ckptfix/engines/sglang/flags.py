@@ -13,7 +13,6 @@ from ckptfix.storage.documents import Document
 RUNNER, EP_SIZE, OVERRIDES = "--moe-runner-backend", "--ep-size", "--json-model-override-args"
 _SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
 
-MEASURED = (100,)
 TRITON, MARLIN_RUNNER, CUTLASS, TRTLLM = "triton", "marlin", "flashinfer_cutlass", "flashinfer_trtllm"
 FLASHINFER_MXFP4 = "flashinfer_mxfp4"
 AT_RUNNER = config_key(RUNNER)

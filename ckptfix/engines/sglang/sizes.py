@@ -4,7 +4,7 @@ from math import lcm
 
 from ckptfix.engines.requirements import MARLIN
 from ckptfix.engines.rules import Case, Rule, config_key, size_key
-from ckptfix.engines.sglang.flags import EP_SIZE, MARLIN_RUNNER, MEASURED, TRTLLM, attention_replicas
+from ckptfix.engines.sglang.flags import EP_SIZE, MARLIN_RUNNER, TRTLLM, attention_replicas
 from ckptfix.remedies import by_converting
 
 FORCES_FP8_MARLIN = "SGLANG_FORCE_FP8_MARLIN"
@@ -96,7 +96,6 @@ RULES = (
         lambda c: _marlin_width(c) == MARLIN.wide_tile and not c.share_is_multiple_of(MARLIN.tile),
         "In compressed-tensors, Marlin needs each rank's intermediate size to be a multiple of 64.",
         here="It is {c.local_shape[0]}.",
-        measured=MEASURED,
         where=size_key,
         fix=by_converting("ModelOpt's layout has no such limit:", to=None),
     ),
@@ -107,7 +106,6 @@ RULES = (
         f"Before sm_89, and under {FORCES_FP8_MARLIN}, FP8 linear layers run on Marlin, which needs multiples of 64 on "
         "both sides, and of 128 on one.",
         here="{c.traits.role} is {c.local_shape[0]} x {c.local_shape[1]} on each rank.",
-        measured=MEASURED,
         avoided_in_bf16=True,
     ),
     Rule(

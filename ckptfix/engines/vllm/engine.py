@@ -30,7 +30,7 @@ _FOR_EVERY_FAMILY = (
     *plugin.RULES,
     *refusals("vllm", COMMAND_LINE.setting_flags["moe_backend"], on_backend),
     *settings.RULES,
-    *common_rules("vllm"),
+    *common_rules("vllm", lambda case: case.kernel == "humming" or linear_kernels.runs_on_humming(case)),
     *sizes.RULES,
     *faults.RULES,
 )

@@ -51,7 +51,6 @@ HUMMING_ROWS = Rule(
     lambda c: runs_on_humming(c) and c.local_shape[0] % _HUMMING_ROWS != 0,
     "Humming's linear kernel takes only a multiple of 8 rows on each rank.",
     here="{c.traits.role} has {c.local_shape[0]}.",
-    measured=(34, 35),
     workaround=_without_humming,
     fix=by_converting("ckptfix convert disables that kernel in its command, or else writes such layers as bf16."),
     avoided_in_bf16=True,

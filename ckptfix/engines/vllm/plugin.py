@@ -27,7 +27,6 @@ RULES = (
         "plugin-missing",
         lambda c: c.by_plugin and c.deployment.no_plugin,
         "The layout is one that the ckptfix plugin serves, and the deployment has no plugin.",
-        measured=(25, 34, 35),
         where=AT_METHOD,
     ),
     Rule(
@@ -78,7 +77,6 @@ RULES = (
         lambda c: c.by_plugin and c.experts and not MARLIN.takes(*c.local_shape),
         "The plugin's Marlin needs each rank's experts to be multiples of 64 on both sides, and of 128 on one.",
         here="They are {c.local_shape[0]} x {c.local_shape[1]}.",
-        measured=(25, 34, 35),
         where=size_key,
         fix=PAD_OR_EP,
     ),

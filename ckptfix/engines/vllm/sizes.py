@@ -3,7 +3,7 @@
 from math import lcm
 
 from ckptfix.engines.requirements import HUMMING, MARLIN
-from ckptfix.engines.rules import Case, Rule, size_key, stored
+from ckptfix.engines.rules import Case, Rule, before, size_key, stored
 from ckptfix.engines.vllm.linear_kernels import HUMMING_ROWS
 from ckptfix.formats.schemes import FP8_BY_BLOCK
 from ckptfix.remedies import by_converting
@@ -76,7 +76,6 @@ RULES = (
         lambda c: c.experts and _cuts_group(c),
         "Splitting the experts among the ranks leaves part of a group on each.",
         here="They are {c.traits.rows} x {c.traits.columns}, on {c.ranks} rank(s), in groups of {c.group}.",
-        measured=(35,),
         where=size_key,
         fix=PAD_OR_EP,
     ),
@@ -95,7 +94,6 @@ RULES = (
         _cuts_block,
         "vLLM splits a linear layer among the ranks, or into the matrices fused in it, within a block of FP8.",
         here="On each rank, {c.traits.role} is matrices of {c.local_outputs} rows, and a block has 128.",
-        measured=(34, 35),
         avoided_in_bf16=True,
     ),
     Rule(
@@ -115,6 +113,7 @@ RULES = (
         "kernel-size",
         _humming_cannot_unpack,
         "Humming unpacks these integers 32 at a time, and a rank's rows are not a multiple of 32 long.",
+        before(35),
         where=size_key,
         fix=PAD_OR_EP,
     ),

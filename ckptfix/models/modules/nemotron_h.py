@@ -80,6 +80,9 @@ def _mixer(architecture: Architecture, sublayer: Sublayer, config: Any) -> Any:
         return mamba
     if sublayer.kind == "attention":
         attention = nemotron_h.NemotronHAttention(config, 0)
+        for role, linear in attention.named_children():
+            if architecture.matrices[f"{sublayer.name}.{role}"].has_bias:  # NVIDIA's own code has them.
+                linear.bias = torch.nn.Parameter(torch.empty(linear.out_features))
         if window := sliding_window(config.sliding_window):
             attention.register_forward_pre_hook(partial(_mask_the_window, window), with_kwargs=True)
         return attention

@@ -7,7 +7,7 @@ from ckptfix.codes.entry import CONVERT
 from ckptfix.engines.engine import Profile
 from ckptfix.engines.rules import Case, Rule, config_key, stored
 from ckptfix.engines.settings import Loader
-from ckptfix.engines.sglang.flags import AT_RUNNER, MARLIN_RUNNER, MEASURED, on_runner
+from ckptfix.engines.sglang.flags import AT_RUNNER, MARLIN_RUNNER, on_runner
 from ckptfix.engines.sglang.settings import parser_rule
 from ckptfix.engines.sglang.sizes import runs_fp8_on_marlin
 from ckptfix.models.families.nemotron_h import FAMILY, MAMBA_SIZE_KEYS
@@ -116,7 +116,6 @@ _FORMATS = (
         "engine-cannot-load",
         _needs_gate,
         "{engine} runs integer experts, and on Blackwell compressed-tensors' W4A4, only if they have a gate.",
-        measured=MEASURED,
     ),
     Rule(
         "sglang-fp8-experts-on-ampere",
@@ -151,7 +150,6 @@ _FORMATS = (
         ),
         "With an older sglang-kernel and no FlashInfer, {engine} loads these FP8 layers and stops in fp8_scaled_mm. "
         "A full install has not been run.",
-        measured=MEASURED,
         severity="warning",
         fix="Check the server with ckptfix probe. If it stops there, set USE_TRITON_W8A8_FP8_KERNEL=1.",
     ),

@@ -127,7 +127,6 @@ _KERNELS = (
         "Integer experts that Marlin does not take run on Triton, which leaves out their biases.",
         here="Marlin needs groups of 32, 64 or 128, and a hidden size that is a multiple of 128; it is "
         "{c.traits.columns}.",
-        measured=(34, 35),
         where=stored("bias"),
         fix=by_converting("ckptfix convert pads the hidden size, so that Marlin runs them.", to=None, moe_backend=None),
         workaround=on_backend("humming"),
