@@ -50,7 +50,12 @@ def commands_on(path):
             yield from ((line, None) for line in re.findall(r"^ckptfix (.*)", block, re.MULTILINE))
 
 
-@pytest.mark.parametrize("path", [path for path in PAGES if any(commands_on(path))], ids=lambda path: path.name)
+def as_case(path):
+    shows_figures = "KL" in "".join(blocks(path, "console"))
+    return pytest.param(path, id=path.name, marks=[pytest.mark.whole_texts] * shows_figures)
+
+
+@pytest.mark.parametrize("path", [as_case(path) for path in PAGES if any(commands_on(path))])
 def test_the_commands_on_a_page_run_in_order_and_print_what_it_shows(path, workplace):
     for line, shown in commands_on(path):
         arguments = shlex.split(line, comments=True)

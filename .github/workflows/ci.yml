@@ -22,6 +22,7 @@ jobs:
           - { target: test-processes, python: "3.10" }
           # ModelOpt and the newest vLLM need Python 3.11.
           - { target: test-vllm, python: "3.11" }
+          - { target: test-sglang, python: "3.11" }
           - { target: test-hub, python: "3.11" }
     steps:
       - name: Make room for torch, which brings CUDA's libraries

@@ -7,6 +7,7 @@ import pytest
 import ckptfix
 from ckptfix.engines import evidence
 from ckptfix.engines.deployment import NEWEST_VERSIONS, known_releases
+from ckptfix.engines.evidence import AUTO, ON_ONE_GPU, Cell, Table
 from ckptfix.engines.registry import ENGINES
 from tests.engines.rule_checkpoints import edited, in_groups_of, maker, rewritten, weight_only_fp8
 from tests.evidence import page, rows, survey
@@ -142,3 +143,13 @@ def test_a_failure_is_blamed_on_the_layout_that_loads_nowhere_else(monkeypatch, 
 def test_the_page_and_the_image_follow_the_table():
     assert page.PAGE.read_text() == page.page(), "run: make docs"
     assert f"ARG VLLM_VERSION={NEWEST_VERSIONS['vllm']}\n" in (ROOT / "Dockerfile").read_text()
+
+
+def test_the_plugins_experts_run_on_marlin_and_a_dense_layer_beside_them_does_not():
+    for release in known_releases("vllm"):
+        cell = Cell(release, 90, ON_ONE_GPU, AUTO)
+        kernels = [
+            Table("vllm", "gpt_oss").outcome(f"ckptfix nvfp4: experts {scheme}", cell).kernel
+            for scheme in ("nvfp4 g16 with static nvfp4 inputs", "nvfp4 g16", "dense")
+        ]
+        assert kernels == ["marlin", "marlin", "triton"]

@@ -44,11 +44,15 @@ def modes_of(engine):
 
 @cache
 def layouts_in(sample):
-    """The family, and the sample's layouts, the likeliest to be at fault first."""
+    """The family, and the sample's layouts, the likeliest to be at fault first.
+
+    An answer has the kernel of the first layer's experts, so the format of any others is left to other samples.
+    """
     model = load(locate(sample), headers_only=True).model
     engine = ENGINES["vllm"]
     settings = engine.settings(model, Deployment(), engine.profile_of(model))
-    names = {name for modules in module_classes(model) for name in layouts_of(Case(settings, modules))}
+    found = [name for modules in module_classes(model) for name in layouts_of(Case(settings, modules))]
+    names = {name for name in found if name == found[0] or not _is_experts_format(name)}
     ranked = sorted(names, key=lambda name: ([part in name for part in _SUSPECTS].index(True), name))
     return model.architecture.family.name, ranked
 
