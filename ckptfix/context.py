@@ -92,6 +92,10 @@ class Team:
         """Run `work` on rank 0, and give its result to all."""
         return self.gather(lambda: [work()] if self.rank == 0 else [])[0][0]
 
+    def alone(self) -> "Team":
+        """Return this rank's threads, for work that the other ranks do not join."""
+        return Team(self.workers)
+
     def close(self) -> None:
         """Leave the job."""
 

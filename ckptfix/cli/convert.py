@@ -17,7 +17,7 @@ Examples:
   ckptfix convert ./export ./served --gpu a100,h100,b200 -- -tp 2
   ckptfix convert ./export ./served --no-plugin
   ckptfix convert ./export ./served --recalibrate
-  ckptfix convert ./export ./served --reference ./bf16 --restore 'model.layers.0.*'
+  ckptfix convert ./export ./out --reference ./bf16 --restore '*.layers.0'
   ckptfix convert org/model ./served --dry-run"""
 
 

@@ -69,7 +69,8 @@ def show_forward(screen: Screen, forward: ForwardSummary | None) -> None:
         screen.table(RANKING_HEADINGS, map(ranking_row, best))
         screen.paragraph("Give a pattern to ckptfix convert --restore, or quantize again with these:", "  ")
         for quantizer, patterns in exclusions(best).items():
-            screen.line("  ", (f"{quantizer}: ", "dim"), json.dumps(patterns))
+            screen.line((f"  {quantizer}:", "dim"))
+            screen.paragraph(json.dumps(patterns), "    ")
 
 
 def show_memory(screen: Screen, report: DeploymentReport) -> None:

@@ -18,7 +18,7 @@ from ckptfix.forward.outcome import divergences
 from ckptfix.forward.prompts import Prompts
 from ckptfix.forward.runner import LOGITS_AT_ONCE, in_transformers
 from ckptfix.forward.weights import differentiating
-from ckptfix.models.groups import Group, groups_of
+from ckptfix.models.groups import Group, restorable
 from ckptfix.models.model import Model
 from ckptfix.reports.behaviour import RankedGroup
 
@@ -28,7 +28,7 @@ _LONGEST_PROMPT = 512
 _KINDS = {"experts": "moe", "shared experts": "moe", "latent": "moe", "lm_head": "head"}
 
 
-class _Sums:
+class _ByModule:
     """For each module, over the tokens that count."""
 
     def __init__(self) -> None:
@@ -76,11 +76,9 @@ def _run_back(ours: WholeBatch, theirs: WholeBatch, ids: torch.Tensor, counts: t
 
 def rank(model: Model, reference: Model, donor: Model, prompts: Prompts, setting: Setting) -> list[RankedGroup]:
     """Return the groups that were quantized, the best value first. `donor` has the weights that would replace them."""
-    groups = [group for group in groups_of(model) if any(matrix.was_quantized for matrix in model.select(group.names))]
+    groups = restorable(model)
     donated = {name: donor.matrices[name] for group in groups for name in group.names if name in donor.matrices}
-    if not donated:
-        return []
-    sums = _Sums()
+    sums = _ByModule()
     prompts = prompts.within(_LONGEST_PROMPT)
     batches = list(_padded_batches(prompts))
     setting.progress.start("Ranking the modules", (2 * model.stored_bytes + reference.stored_bytes) * len(batches))

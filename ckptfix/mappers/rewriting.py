@@ -4,7 +4,7 @@ from ckptfix.mappers.dialects import dense
 from ckptfix.mappers.reading import Reading
 from ckptfix.mappers.side_scales import is_kv_scale, on_attention
 from ckptfix.mappers.stacks import CannotRewrite
-from ckptfix.models.model import Model
+from ckptfix.models.model import Matrix, Model
 from ckptfix.storage.arrays import Array
 
 
@@ -33,6 +33,10 @@ def _stored_places(source: Reading, has_own_order: bool) -> dict[int, str]:
     return places
 
 
+def _has_same_weights(new: Matrix, old: Matrix) -> bool:
+    return all(getattr(new, part) is getattr(old, part) for part in ("codes", "scales", "zeros", "global_scale"))
+
+
 def rewritten_tensors(source: Reading, model: Model, has_own_order: bool) -> dict[str, Array]:
     """Return the tensors of `model`, a repair of the source's. `has_own_order` is false after --source-gate-up."""
     tensors = dict(source.tensors)
@@ -51,6 +55,9 @@ def rewritten_tensors(source: Reading, model: Model, has_own_order: bool) -> dic
             tensors |= {f"{name}.{part}": array for part, array in parts[place].items()}
         elif written := write_matrix(name, matrix):
             tensors |= written
+            old = source.model.matrices[name]
+            if places[id(old)] == name and _has_same_weights(matrix, old):  # A reciprocal may not come back exactly.
+                tensors |= {f"{name}.{part}": array for part, array in parts[name].items() if part.startswith("weight")}
         else:
             raise CannotRewrite(f"ckptfix does not write {matrix.format.name} in the {source.dialect.name} layout")
     if source.model.kv_scales and not model.kv_scales:

@@ -83,6 +83,12 @@ def groups_of(model: Model) -> list[Group]:
     return groups
 
 
+def restorable(model: Model) -> list[Group]:
+    """Return the groups that were quantized. In a model that does not say which, any may have been."""
+    groups = groups_of(model)
+    return [group for group in groups if any(own.was_quantized for own in model.select(group.names))] or groups
+
+
 def matching(model: Model, pattern: str) -> set[str]:
     """Return the matrices that a pattern names, or that lie in a module that it names. Raises re.error.
 

@@ -81,6 +81,11 @@ class Matrix:
         return any(name not in _UNQUANTIZED for name in self.history)
 
     @property
+    def roundings(self) -> int:
+        """How many quantized formats the values have been through."""
+        return sum(name not in (*_UNQUANTIZED, SMOOTHED) for name in self.history)
+
+    @property
     def stored_format(self) -> Format:
         return self.decoded_from or self.format
 

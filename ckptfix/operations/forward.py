@@ -24,6 +24,7 @@ from ckptfix.validators.reference import as_donor, check_architecture
 from ckptfix.validators.side_scales import is_uninitialized
 
 WithForward = TypeVar("WithForward", ConvertReport, ServeReport, VerifyReport)
+_NOTHING_TO_RECOVER = 1e-6
 COULD_NOT_RUN = ("forward-failed", "extra-missing")
 NO_FORWARD = "whether the model makes sense, and its input scales fit real inputs: --no-forward runs no tokens"
 
@@ -114,8 +115,10 @@ def _not_checked(model: Model, prompts: Prompts, has_reference: bool) -> list[st
 
 def _ranking(model: Model, reference: Model, prompts: Prompts, setting: Setting) -> list[RankedGroup]:
     from ckptfix.forward.ranking import rank
+    from ckptfix.forward.runner import computing
 
-    return rank(model, reference, as_donor(model, reference, setting.team, setting.progress), prompts, setting)
+    with computing(setting.team):  # It takes more memory than the pass, which should not fail with it.
+        return rank(model, reference, as_donor(model, reference, setting.team, setting.progress), prompts, setting)
 
 
 def _run(
@@ -139,7 +142,7 @@ def _run(
     prompts = short
     if options.prompts is not None or (short.is_text and (reference or not options.is_brief)):
         prompts = prompts_for(model.architecture, options.prompts, sources, texts=for_evaluation())
-    setting = Setting(device, context.team, context.progress, served.kernels())
+    setting = Setting(device, context.team.alone(), context.progress, served.kernels())
     not_checked = _not_checked(model, prompts, reference is not None)
     ranking: list[RankedGroup] = []
     with computing(context.team):
@@ -150,9 +153,10 @@ def _run(
             outcome = compare(model, reference, prompts, setting)
             outcome.findings += garbage.against_reference(outcome)
             try:
-                ranking = _ranking(restored(model), reference, prompts, setting) if outcome.logits else []
-            except Refusal as refusal:
-                not_checked.append(f"which modules to keep in bf16: {refusal.findings[0].message}")
+                if outcome.logits and outcome.logits.kl > _NOTHING_TO_RECOVER:
+                    ranking = _ranking(restored(model), reference, prompts, setting)
+            except (Refusal, EnvironmentFailure) as error:
+                not_checked.append(f"which modules to keep in bf16: {error.findings[0].message}")
             costliest = [group.name for group in sorted(ranking, key=lambda group: -group.kl_recovered)[:3]]
             outcome.findings += allowance.check_kl(outcome, model, reference, setting, options.max_kl, costliest)
     inputs, cached = ([item for item in outcome.ranges if item.is_cache == is_cache] for is_cache in (False, True))

@@ -39,7 +39,7 @@ class Tokens:
     context: Context
 
     def setting(self) -> Setting:
-        return Setting(choose_device(self.device), self.context.team, self.context.progress)
+        return Setting(choose_device(self.device), self.context.team.alone(), self.context.progress)
 
 
 def _calibration_and_test(model: Model, tokens: Tokens) -> tuple[Prompts, Prompts]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ckptfix.context import Context, Team
+from ckptfix.context import Context
 from ckptfix.engines.deployment import ENGINE_TITLES, engine_named_in
 from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import Refusal, failures
@@ -129,7 +129,7 @@ def examine(request: ConvertRequest, old: Manifest, context: Context) -> Examine
     if reason := _first_difference(old.options, options):
         return Examined(old, reason=reason)
 
-    alone = Context(Team(team.workers), context.progress)
+    alone = Context(team.alone(), context.progress)
     condition = team.on_rank_zero(partial(condition_of, request.destination, old, alone))
     if condition.damage:
         return Examined(old, reason=condition.damage)

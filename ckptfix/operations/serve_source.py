@@ -67,7 +67,8 @@ def _as_it_is(request: ServeRequest, context: Context) -> VerifyReport | None:
 
 def _converted(request: ServeRequest, held: ExitStack, context: Context) -> ConvertReport:
     """Find a conversion that is current, or make one under a new name. None is ever replaced, nor linked."""
-    options = replace(request.options, link=False)
+    # This process outlives the conversion, and would keep what torch takes of the engine's GPU.
+    options = replace(request.options, link=False, device=request.options.device or "cpu")
     folders = request.cache.conversions(request.source, request.reference, options, request.deployment)
     while True:
         folder = next(folders)

@@ -72,7 +72,7 @@ def heat_map(comparison: Comparison) -> Iterator[str]:
     yield ' <i class="failed">!</i> failed. Point at a cell for its figures.</p></figure>'
 
 
-class _Bar(NamedTuple):
+class _ChartRow(NamedTuple):
     name: str
     start: float
     end: float
@@ -81,14 +81,14 @@ class _Bar(NamedTuple):
     tone: str = "info"
 
 
-def _bar(bar: _Bar, marks: str) -> str:
+def _bar(bar: _ChartRow, marks: str) -> str:
     left, right = sorted(100 * min(max(share, 0), 1) for share in (bar.start, bar.end))
     shape = f'<rect x="{left:.1f}%" width="{max(right - left, 0.3):.1f}%" height="100%"/>'
     drawing = f'<svg class="{bar.tone}" role="img" aria-label="{escaped(bar.figures)}">{shape}{marks}</svg>'
     return f"<code>{escaped(bar.name)}</code>{drawing}<span>{escaped(bar.figures)}</span>"
 
 
-def _bars(bars: Sequence[_Bar], marks: str = "") -> Iterator[str]:
+def _bars(bars: Sequence[_ChartRow], marks: str = "") -> Iterator[str]:
     yield f'<div class="bars">{"".join(_bar(bar, marks) for bar in bars[:_BARS_SHOWN])}</div>'
     if rest := bars[_BARS_SHOWN:]:
         yield f"<details><summary>and {len(rest):,} more</summary>"
@@ -101,7 +101,7 @@ def ranking_chart(groups: Sequence[RankedGroup]) -> Iterator[str]:
     bars = []
     for group in groups:
         figures = f"{group.kl_recovered:.2g} nats for {format_bytes(group.bytes_added)}"
-        bars.append(_Bar(group.pattern, 0, group.kl_recovered / most if most > 0 else 0, figures))
+        bars.append(_ChartRow(group.pattern, 0, group.kl_recovered / most if most > 0 else 0, figures))
     yield from _bars(bars)
 
 
@@ -112,5 +112,5 @@ def range_chart(ranges: Sequence[InputRange]) -> Iterator[str]:
         used = item.largest / item.allowed
         octaves = math.log2(used) if used > 0 else -_OCTAVES
         figures = f"{used:.2g} times" + (f", clips {item.clipping_error:.1%}" if used > 1 else "")
-        bars.append(_Bar(item.name, 0.5, (1 + octaves / _OCTAVES) / 2, figures, "warning" if used > 1 else "info"))
+        bars.append(_ChartRow(item.name, 0.5, (1 + octaves / _OCTAVES) / 2, figures, "warning" if used > 1 else "info"))
     yield from _bars(bars, marks='<line x1="50%" x2="50%" y2="100%"/>')

@@ -14,7 +14,6 @@ from ckptfix.storage.plan import headers_of
 from ckptfix.targets import TARGETS, recalibration, restoration, shaping
 from ckptfix.targets.conversion import Conversion, Formats, Unsuitable
 from ckptfix.transforms.repairs import with_settings
-from ckptfix.validators.experts import partly_dense_groups
 from ckptfix.validators.labels import check_labels
 from ckptfix.validators.side_scales import check_calibration
 
@@ -145,10 +144,10 @@ def _plan_as_it_is(conversion: Conversion) -> Candidate:
 
 
 def _source_formats(model: Model) -> Formats:
-    # The layouts for stacked experts give every layer one format, so a wholly dense layer counts there.
-    counts_dense = model.architecture.family.stacks_experts and not partly_dense_groups(model)
-    experts = {type(matrix.format) for matrix in model.served_experts() if counts_dense or not matrix.is_dense}
-    return experts or {type(matrix.format) for matrix in model.matrices.values() if not matrix.is_dense}
+    experts = {type(matrix.format) for matrix in model.served_experts() if not matrix.is_dense}
+    if experts or model.architecture.family.stacks_experts:
+        return experts or {Dense}
+    return {type(matrix.format) for matrix in model.matrices.values() if not matrix.is_dense}
 
 
 def preferences(base: Conversion) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """--to nvfp4: ModelOpt's NVFP4 under the keys that the plugin loads. For other families it is --to modelopt."""
 
-from ckptfix.formats.schemes import Dense, Nvfp4
+from ckptfix.formats.schemes import Nvfp4
 from ckptfix.mappers.dialects import plugin_nvfp4
 from ckptfix.models.model import GATE_UP_ORDERS, Model
 from ckptfix.storage.checkpoint import Checkpoint
@@ -9,7 +9,7 @@ from ckptfix.targets.conversion import Conversion, Formats, Target, is_stored_as
 
 
 def _suits(formats: Formats, model: Model) -> bool:
-    return model.architecture.family.stacks_experts and formats - {Dense} == {Nvfp4}
+    return model.architecture.family.stacks_experts and formats == {Nvfp4}
 
 
 def _recipe(conversion: Conversion) -> Checkpoint:

@@ -1,10 +1,11 @@
 """--restore: take modules from the reference, in bf16."""
 
 import re
+from collections.abc import Sequence
 
 from ckptfix.findings import Refusal, finding, usage_error
 from ckptfix.formats.schemes import Dense
-from ckptfix.models.groups import groups_of, matching
+from ckptfix.models.groups import Group, matching, restorable
 from ckptfix.models.model import Matrix, Model
 from ckptfix.remedies import by_converting
 from ckptfix.storage.arrays import cast
@@ -12,26 +13,26 @@ from ckptfix.targets.conversion import Conversion, Unsuitable
 from ckptfix.validators.reference import as_donor
 
 
-def _named_by(model: Model, pattern: str) -> set[str]:
+def _named_by(model: Model, pattern: str, groups: list[Group]) -> set[str]:
     fix = "Take a pattern from the ranking of: ckptfix verify CKPT --reference REF"
     try:
         names = matching(model, pattern)
     except re.error as error:
         raise usage_error("--restore", f"--restore {pattern[:100]} is no regular expression: {error}.", fix) from None
-    if not any(matrix.was_quantized for matrix in model.select(names)):
+    if all(names.isdisjoint(group.names) for group in groups):
         raise usage_error("--restore", f"--restore {pattern[:100]} matches no quantized module.", fix)
     return names
 
 
-def _chosen(model: Model, patterns: tuple[str, ...]) -> list[str]:
+def _chosen(model: Model, patterns: Sequence[str]) -> list[str]:
     """Return the quantized matrices that the patterns name. Raises Refusal where those are part of a group."""
-    named = set().union(*(_named_by(model, pattern) for pattern in patterns))
-    groups = [group for group in groups_of(model) if named.intersection(group.names)]
+    groups = restorable(model)
+    named = set().union(*(_named_by(model, pattern, groups) for pattern in patterns))
+    groups = [group for group in groups if named.intersection(group.names)]
     if split := [group.pattern for group in groups if not named.issuperset(group.names)]:
         fix = by_converting("Restore the whole of each:", restore=split)
         raise Refusal(finding("restore-splits-module", split, fix=fix))
-    quantized = (group.names for group in groups if any(matrix.was_quantized for matrix in model.select(group.names)))
-    return [name for names in quantized for name in names]
+    return [name for group in groups for name in group.names]
 
 
 def _in_place_of(ours: Matrix, theirs: Matrix) -> Matrix:
@@ -46,7 +47,7 @@ def restore(conversion: Conversion, reference: Model | None) -> None:
     if reference is None:
         raise usage_error("--restore", "--restore needs a --reference that has weights.", "Name the bf16 model.")
     model = conversion.model
-    names = _chosen(model, tuple(conversion.options.restore))
+    names = _chosen(model, conversion.options.restore)
     donor = as_donor(model, reference, conversion.context.team, conversion.context.progress)
     if absent := [name for name in names if name not in donor.matrices]:
         raise usage_error("--restore", f"The reference has no {absent[0]}.", "Narrow the pattern.")

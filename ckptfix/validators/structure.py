@@ -89,8 +89,13 @@ def typical_structure(model: Model, reference: Model, names: list[str]) -> Struc
 
 def check_training_step(model: Model, reference: Model, suspects: Container[str], team: Team) -> Iterator[Finding]:
     """Report the roles whose `suspects`, which are out of order and otherwise pass, differ as after an update."""
-    roles = [[name for name in names if name in suspects] for names in by_role(model, reference)]
-    roles = list(filter(None, roles))
+
+    def is_judged(name: str) -> bool:
+        """A second rounding, on either side, would fill in what GPTQ takes out."""
+        roundings = model.matrices[name].roundings + reference.matrices[name].roundings
+        return name in suspects and roundings == 1
+
+    roles = [own for names in by_role(model, reference) if (own := list(filter(is_judged, names)))]
     structures = team.map(lambda names: typical_structure(model, reference, names), roles)
     for names, structure in zip(roles, structures, strict=True):
         if structure and structure.is_an_update:

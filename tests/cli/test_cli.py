@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+from datetime import datetime
 from html.parser import HTMLParser
 
 import pytest
@@ -226,10 +228,21 @@ def assert_sound_page(text):
         if tag in ("script", "img", "link") or {"src", "href"} & attributes.keys()
     ]
     cells = [attributes for tag, attributes in page.elements if tag == "td" and "title" in attributes]
-    assert len(cells) == 2 * (1 + 4)
+    assert len(cells) == 2 * (4 + 4)
     assert [cell["title"].split(":")[0] for cell in cells if cell["class"] == "failed"] == [
         "model.layers.1.mlp.experts.2.down_proj"
     ]
+
+
+def test_the_html_report_opens_with_its_date_its_command_and_its_heat_map(tmp_path):
+    page = tmp_path / "report.html"
+    ckptfix.verify(EXAMPLE, reference=REFERENCE, no_plugin=False, report=page, engine_flags="--api-key sesame -tp 2")
+    opening = Page(page.read_text().partition("<h2>")[0])
+    command = f"ckptfix verify {EXAMPLE} --plugin --reference {REFERENCE} --report {page} -- --api-key '-***-' -tp 2"
+    assert command in opening.text and "FAILED" in opening.text and "sesame" not in page.read_text()
+    (date,) = (attributes["datetime"] for tag, attributes in opening.elements if tag == "time")
+    assert abs(datetime.strptime(date, "%Y-%m-%dT%H:%M%z").timestamp() - time.time()) < 3600
+    assert any(attributes.get("class") == "heat" for _, attributes in opening.elements)
 
 
 def test_the_html_report(hostile, tmp_path):

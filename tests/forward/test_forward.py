@@ -77,7 +77,7 @@ def test_padded_outputs_give_them_too(name, to, out):
     ],
 )
 def test_it_equals_transformers_whole_model_beyond_the_corpus(synthetic, family, settings, monkeypatch):
-    monkeypatch.setattr(runner, "_LOGITS_AT_ONCE", 256 * 50)
+    monkeypatch.setattr(runner, "LOGITS_AT_ONCE", 256 * 50)
     monkeypatch.setattr(filling, "_HEAD_WEIGHTS_AT_ONCE", 320 * 100)
     monkeypatch.setattr(runner, "_LOGITS_IN_CACHE", 256 * 7)
     monkeypatch.setattr(weights, "_BAND_WEIGHTS", 1)
@@ -345,7 +345,7 @@ def test_the_command_line_and_the_page_name_the_first_wrong_layer(copy, tmp_path
     done = support.run_cli("verify", folder, "--reference", REFERENCE, "--forward", "--vllm", "none", "--report", page)
     assert done.returncode == 1 and "transformers" not in done.stderr
     assert "First wrong  model.layers.0.mlp" in done.stdout and "top-1 agreement" in done.stdout
-    assert "First wrong: model.layers.0.mlp" in page.read_text()
+    assert "First wrong</dt><dd>model.layers.0.mlp" in page.read_text()
 
 
 def test_a_part_that_magnifies_sound_rounding_is_no_fault(copy, monkeypatch):

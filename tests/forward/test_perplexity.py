@@ -183,7 +183,7 @@ def test_the_deployments_roundings_are_counted():
 
 
 def test_the_ranking_leads_with_the_module_that_costs_most(copy):
-    folder, name = copy(TRAINED_REFERENCE), "model.layers.7.mlp"
+    folder, name = copy(TRAINED_REFERENCE), "model.layers.7.mlp.experts"
     generator = torch.Generator().manual_seed(0)
     with editing_tensors(folder) as tensors:
         for key, weights in tensors.items():
@@ -199,10 +199,12 @@ def test_max_kl_is_a_gate(tmp_path):
     kl = forward(TRAINED_EXAMPLE, TRAINED_REFERENCE).forward.logits.kl
     assert forward(TRAINED_EXAMPLE, TRAINED_REFERENCE, max_kl=1.1 * kl).ok
     report = forward(TRAINED_EXAMPLE, TRAINED_REFERENCE, max_kl=0.9 * kl, report=tmp_path / "report.html")
-    assert codes(report) == {"kl-exceeded"} and report.forward.ranking[0].name in named(report, "kl-exceeded")
+    assert codes(report) == {"kl-exceeded"}
+    assert max(report.forward.ranking, key=lambda group: group.share).name in named(report, "kl-exceeded")
     page = (tmp_path / "report.html").read_text()
-    assert all(text in page for text in (str(TRAINED_REFERENCE), "Perplexity", "standard error", "higher precision"))
-    assert page.count('<td class="s5"') == 12 * 9  # Even noise is an even shade, well short of the darkest.
+    assert all(text in page for text in (str(TRAINED_REFERENCE), "Perplexity", "standard error", "keep in bf16"))
+    assert {page.count(f'<td class="s{shade}"') for shade in range(8)} == {12 * (4 + 8) // 8}
+    assert page.count("<svg") == len(report.forward.ranking) + len(report.forward.input_ranges)
     for options in ({"max_kl": 0.1}, {"max_kl": 0.1, "forward": True}, {"max_kl": -1, "forward": True}):
         with pytest.raises(UsageError, match="--max-kl"):
             ckptfix.verify(TRAINED_EXAMPLE, **options)

@@ -122,8 +122,9 @@ def test_fp8_input_scales_that_clip_have_a_remedy_that_clears_them(copy, out, tm
     with editing_tensors(folder) as tensors:
         tensors |= {name: scale / 30 for name, scale in tensors.items() if name.endswith("input_scale")}
     report = ckptfix.verify(folder)
-    assert "activations-clipped" in codes(report) and report.remedy.command[-1] == "--weight-only"
-    assert ckptfix.convert(folder, out, weight_only=True).changed and ckptfix.verify(out)
+    assert "activations-clipped" in codes(report) and report.remedy.command[-1] == "--recalibrate"
+    assert ckptfix.convert(folder, out, recalibrate=True).changed and ckptfix.verify(out, strict=True)
+    assert ckptfix.convert(folder, out, weight_only=True, force=True).changed and ckptfix.verify(out)
 
 
 def test_a_kl_far_over_what_the_formats_allow_needs_no_max_kl(copy):

@@ -60,7 +60,7 @@ def test_a_refusal_of_convert_repeats_its_options(out):
 def test_a_current_output_gives_its_remedies_the_paths_of_this_run(out, tmp_path):
     source = corpus("gptoss-square-modelopt042-nvfp4")
     first = one(ckptfix.convert(source, out), "input-scale-copied")
-    assert first.command[2:] == [str(source), str(out), "--force", "--weight-only"]
+    assert first.command[2:] == [str(source), str(out), "--force", "--recalibrate"]
     assert str(tmp_path) not in (out / "ckptfix.json").read_text()
     moved = out.rename(tmp_path / "moved")
     again = ckptfix.convert(source, moved)

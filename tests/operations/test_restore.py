@@ -7,12 +7,18 @@ import pytest
 import torch
 
 import ckptfix
-from benchmarks.quality import rank_correlation, recovered_in_turn
+from benchmarks.quality import rank_correlation, recovered_in_turn, updated
+from ckptfix.context import Progress, Team
 from ckptfix.findings import UsageError
+from ckptfix.forward import Setting
+from ckptfix.forward.divergence import kl_by_token
 from ckptfix.forward.prompts import prompts_for
+from ckptfix.forward.ranking import rank
+from ckptfix.forward.runner import computing
 from ckptfix.forward.texts import for_evaluation
 from ckptfix.models.groups import groups_of, matching
 from ckptfix.storage.locating import locate
+from tests.models.small import MODELS
 from tests.support import (
     EXAMPLE,
     GPTQ,
@@ -28,6 +34,7 @@ from tests.support import (
     model_of,
     reference_of,
     run_cli,
+    sample,
 )
 
 KVCAST, AWQ = "nemotron-trained-modelopt049-nvfp4-kvcast", "nemotron-trained-llmcompressor015-awq"
@@ -54,10 +61,20 @@ def test_the_ranking_is_what_restoring_each_group_in_turn_gives():
     assert sampled[0].kl_recovered == pytest.approx(measured[0], rel=0.25)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2", "granite"])
+@pytest.mark.parametrize(
+    "model_type", sample(sorted({*MODELS} - {"gpt2"}), "llama", "gemma2", "granite", "qwen3_next", "llama4_text")
+)
 def test_where_errors_are_small_the_groups_add_up_to_the_kl(model_type, small):
-    forward = ckptfix.verify(small(model_type, "fp8"), reference=small(model_type), vllm="none").forward
-    assert sum(group.kl_recovered for group in forward.ranking) == pytest.approx(forward.logits.kl, rel=0.2)
+    reference = model_of(small(model_type))
+    names = [slot.name for slot in reference.slots() if slot.layer and slot.kind not in ("router", "tower")]
+    model = updated(reference, names, rank=64, size=0.01)
+    prompts, setting = prompts_for(model.architecture, None, []), Setting("cpu", Team(1), Progress())
+    with computing(setting.team):
+        (kl,), _ = kl_by_token(reference, [(model, None)], prompts, setting)
+        groups = rank(model, reference, reference, prompts, setting)
+    share = sum(group.kl_recovered for group in groups) / float(kl.mean())
+    # Some tokens go to other experts, which no gradient shows.
+    assert (0.05 if reference.architecture.expert_groups else 0.9) < share < 1.1
 
 
 def test_the_one_module_that_differs_has_all_of_the_kl(out, tmp_path):

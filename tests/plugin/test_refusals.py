@@ -60,7 +60,7 @@ def load(names, model=GPT_OSS, **changes):
         ({"modules": {}}, "modules is empty"),
         ({"modules": {EXPERTS: NVFP4 | {"group_size": 32}}}, "group_size is 32"),
         ({"modules": {EXPERTS: {"format": "fp8"}}}, "format is 'fp8'"),
-        ({"modules": {f"{LAYER}.self_attn.o_proj": NVFP4}}, f"lacks {EXPERTS}"),
+        ({"modules": {f"{LAYER}.self_attn.o_proj": NVFP4}}, f"holds {EXPERTS}.w13_weight"),
         ({"modules": {EXPERTS: NVFP4, f"{LAYER}.self_attn.q_proj": NVFP4}}, "must be quantized alike"),
         ({"modules": {EXPERTS: NVFP4, f"{LAYER}.mlp.router": NVFP4}}, f"cannot quantize here: {LAYER}.mlp.router"),
         ({"kv_cache": "fp8"}, f"lacks {LAYER}.self_attn.k_proj.k_scale"),
