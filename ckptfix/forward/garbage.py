@@ -22,7 +22,7 @@ SOUND_PERPLEXITY = 30.0
 HIGH_POWER, GARBAGE_POWER = 0.4, 0.55
 # A layout fault must lower the perplexity so many times: to that of a sound model, or else out of the range of garbage.
 RESTORATION_TO_SOUND, RESTORATION = 1.25, 3.0
-MOST_OVER_REFERENCE, NOTABLY_OVER_REFERENCE = 3.0, 1.5
+MOST_OVER_REFERENCE, NOTABLY_OVER_REFERENCE = 3.0, 2.0
 _TRIAL_TOKENS = 512
 _UNDONE = {
     "gate-up-swapped": "gate and up are exchanged",

@@ -252,6 +252,9 @@ def _from_file(entries: list[Any], encoder: Encoder | None, vocabulary: int, mos
 def _as_chats(encoder: Encoder, texts: Sequence[Exchange]) -> list[_Prompt]:
     prompts = []
     for question, answer, length in texts:
+        if question is None:
+            prompts.append((tuple(encoder.text(answer)[:length]), 1))
+            continue
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         ids, start, end = encoder.chat(messages)
         if start > MOST_IN_A_PROMPT - length:

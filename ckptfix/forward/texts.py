@@ -1,4 +1,4 @@
-"""The built-in texts, each a question with its answer. The longer ones are public-domain, and in passages.json."""
+"""The built-in texts. The longer ones are public-domain, and in passages.json."""
 
 import json
 from importlib import resources
@@ -8,8 +8,8 @@ from typing import NamedTuple
 class Exchange(NamedTuple):
     """A question and its answer, of which so many tokens are scored."""
 
-    question: str
-    """Used only in a chat format."""
+    question: str | None
+    """Used only in a chat format. With none, the answer is plain text."""
     answer: str
     length: int
     """The most tokens of the answer that are used."""
@@ -61,14 +61,17 @@ EXCHANGES = (
 
 def _passages(use: str, length: int) -> tuple[Exchange, ...]:
     passages = json.loads(resources.files(__package__).joinpath("passages.json").read_bytes())
-    return tuple(Exchange(passage["question"], passage["answer"], length) for passage in passages[use])
+    return tuple(Exchange(passage.get("question"), passage["text"], length) for passage in passages[use])
 
 
 def for_evaluation() -> tuple[Exchange, ...]:
-    """Return the texts on which a model's quality is measured. EXCHANGES come first."""
+    """Return the texts on which a model's quality is measured. EXCHANGES come first, and the rest are plain text.
+
+    A chat model is too sure of its own way of answering, so that noise would lower its perplexity on other answers.
+    """
     return EXCHANGES + _passages("evaluation", 224)
 
 
 def for_calibration() -> tuple[Exchange, ...]:
-    """Return the texts on which scales are calibrated. None of them is used for evaluation."""
+    """Return the texts on which scales are calibrated, half of them chats. None of them is used for evaluation."""
     return _passages("calibration", 256)

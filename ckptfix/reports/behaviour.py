@@ -214,7 +214,7 @@ def exclusions(groups: list[RankedGroup]) -> dict[str, list[str]]:
 
 def describe_tokens(forward: ForwardSummary) -> str:
     """Say which tokens the pass ran on."""
-    return f"{forward.tokens:,} tokens ({forward.prompts}{', in the chat format' if forward.chat_format else ''})"
+    return f"{forward.tokens:,} tokens ({forward.prompts}{', with the chat template' if forward.chat_format else ''})"
 
 
 def _describe_room(worst: InputRange) -> str:

@@ -21,7 +21,8 @@ _LEAST_DEVIATIONS = 6
 # GPTQ puts more weights out of order than a small update does, so with that many the structure must be far stronger.
 _FEW_OUT_OF_ORDER = 0.02
 _LEAST_CORRELATION, _LEAST_WITH_MANY = 0.06, 1.5
-_MOST_WEAKENING, _MOST_FOR_CORRELATION = 0.12, 0.25
+# The most weakening that an update shows: this much, held between these shares of the correlation.
+_WEAKENING, _LEAST_SHARE, _MOST_SHARE = 0.12, 0.04, 0.25
 _TINY = 1e-30
 
 
@@ -40,7 +41,8 @@ class Structure(NamedTuple):
     def is_an_update(self) -> bool:
         least = _LEAST_CORRELATION if self.out_of_order <= _FEW_OUT_OF_ORDER else _LEAST_WITH_MANY
         is_strong = self.correlation >= least and self.deviations >= _LEAST_DEVIATIONS
-        return is_strong and self.weakening < min(_MOST_WEAKENING, _MOST_FOR_CORRELATION * self.correlation)
+        most = min(max(_WEAKENING, _LEAST_SHARE * self.correlation), _MOST_SHARE * self.correlation)
+        return is_strong and self.weakening < most
 
 
 def _even_difference(ours: Matrix, theirs: Matrix) -> np.ndarray:
