@@ -207,7 +207,8 @@ def plan_conversion(
         planner = FixPlanner(reading, checks, reference, options, deployment, context)
         raise Refusal(*planner.with_working_commands(refusal.findings)) from None
     places = (flagged_tokenizer(deployment), source, donor)
-    tokens = Tokens(request.prompts, [place for place in places if place], options.device, context)
+    device = options.device or request.default_device
+    tokens = Tokens(request.prompts, [place for place in places if place], device, context)
     recalibration = None
     if options.recalibrate and scan:
         candidate, recalibration = _calibrated(repaired, candidate, tokens)

@@ -35,7 +35,7 @@ class Tokens:
     """Those of --prompts."""
     sources: list[Source]
     """The places that may have a tokenizer."""
-    device: str | None
+    device: str
     context: Context
 
     def setting(self) -> Setting:

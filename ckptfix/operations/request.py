@@ -65,6 +65,8 @@ class ConvertRequest:
     forward: bool = False
     tries_inversions: bool = True
     """Whether tokens must bear out an inverted scale, where no forward pass is asked for."""
+    default_device: str = "auto"
+    """Where --recalibrate and --restore run their tokens, unless --device says."""
 
     @cached_property
     def destination(self) -> Path:

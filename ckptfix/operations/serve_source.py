@@ -67,8 +67,7 @@ def _as_it_is(request: ServeRequest, context: Context) -> VerifyReport | None:
 
 def _converted(request: ServeRequest, held: ExitStack, context: Context) -> ConvertReport:
     """Find a conversion that is current, or make one under a new name. None is ever replaced, nor linked."""
-    # This process outlives the conversion, and would keep what torch takes of the engine's GPU.
-    options = replace(request.options, link=False, device=request.options.device or "cpu")
+    options = replace(request.options, link=False)
     folders = request.cache.conversions(request.source, request.reference, options, request.deployment)
     while True:
         folder = next(folders)
@@ -80,6 +79,7 @@ def _converted(request: ServeRequest, held: ExitStack, context: Context) -> Conv
             deployment=request.deployment,
             prompts=request.prompts,
             tries_inversions=False,
+            default_device="cpu",  # This process lives on, and would keep what torch takes of the engine's GPU.
         )
         with ExitStack() as trying:
             trying.enter_context(request.cache.holding(folder))
