@@ -63,8 +63,8 @@ class Help(NamedTuple):
 
 MoeBackend = Annotated[str | None, Help("The engine's MoE backend, if you name one.", "NAME")]
 Page = Annotated[PathLike | None, Help("Also write the report as one HTML page.", "FILE.html")]
-TrialTimeout = Annotated[float, Help("For the trial's engine to start, and for each request. Default: 900.", "SECONDS")]
-Workers = Annotated[int | None, Help("Threads. Default: the CPU quota, up to 16.", "N")]
+TrialTimeout = Annotated[float, Help("How long the trial waits for the engine. Default: 900.", "SECONDS")]
+Workers = Annotated[int | None, Help("How many threads to use. Default: the CPU quota, up to 16.", "N")]
 
 
 def _as_tuple(values: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -90,9 +90,14 @@ def _require_trial_timeout(seconds: float) -> None:
 class ReadOptions:
     """What every command that reads a checkpoint takes."""
 
-    source_gate_up: Annotated[GateUp | None, Help(f"Override the order read: {_ORDERS}.", "ORDER", GATE_UP_ORDERS)] = (
-        None
-    )
+    source_gate_up: Annotated[
+        GateUp | None,
+        Help(
+            f"How the checkpoint stores the gate and up rows, if that is detected wrongly: {_ORDERS}.",
+            "ORDER",
+            GATE_UP_ORDERS,
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         _require_choice("--source-gate-up", self.source_gate_up, GATE_UP_ORDERS)
@@ -121,24 +126,38 @@ class ReadOptions:
 class DeploymentOptions(ReadOptions):
     """What the commands that judge a deployment share."""
 
-    engine_flags: Annotated[Sequence[str], Help("Your own flags for the engine, after --.", "[-- ENGINE FLAGS]")] = ()
+    engine_flags: Annotated[
+        Sequence[str], Help("The flags of your vllm serve or sglang serve line.", "[-- ENGINE FLAGS]")
+    ] = ()
     vllm: Annotated[
         str | None,
-        Help("The vLLM release, or none to judge the files alone. Default: the installed or newest.", "VERSION"),
+        Help("The vLLM release; none checks only the files. Default: the installed one, else the newest.", "VERSION"),
     ] = None
     sglang: Annotated[
-        str | None, Help("The SGLang release, in place of --vllm. Default: the installed, if vLLM is not.", "VERSION")
+        str | None,
+        Help(
+            "The SGLang release, to serve with it and not vLLM. Default: the installed one, if vLLM is not.", "VERSION"
+        ),
     ] = None
     gpu: Annotated[
-        str | None, Help("Such as a100-40gb, h100, b200 or sm90. Default: the one present, or sm90.", "NAME,...", CARDS)
+        str | None,
+        Help(
+            "The GPU, or several, such as a100-40gb, h100 or b200. Default: this machine's, else Hopper (sm90).",
+            "NAME,...",
+            CARDS,
+        ),
     ] = None
-    gpu_memory: Annotated[str | int | None, Help("Such as 80GB. Default: that of the GPU.", "SIZE")] = None
+    gpu_memory: Annotated[str | int | None, Help("The GPU's size, such as 80GB, if its name does not say.", "SIZE")] = (
+        None
+    )
     tp: Annotated[int | None, Help("Tensor parallel size. Default: 1.", "N")] = None
     dp: Annotated[int | None, Help("Data parallel size. Default: 1.", "N")] = None
     ep: Annotated[bool | None, Help("Whether expert parallelism is on.")] = None
     moe_backend: MoeBackend = None
     no_plugin: Annotated[bool | None, Help("ckptfix will not be installed beside vLLM.")] = None
-    ignore: Annotated[Sequence[str], Help("Leave out this code or rule; repeatable.", "CODE", [*CODES, *RULES])] = ()
+    ignore: Annotated[
+        Sequence[str], Help("Do not report or fail on this finding code or rule; repeatable.", "CODE", [*CODES, *RULES])
+    ] = ()
     workers: Workers = None
 
     def __post_init__(self) -> None:
@@ -160,11 +179,11 @@ class CheckOptions(DeploymentOptions):
 
     reference: Annotated[
         PathLike | None,
-        Help("Compare every weight with REF. A conversion takes missing tokenizer files from it.", "REF"),
+        Help("The model before it was quantized, to compare with. It also supplies a missing tokenizer.", "REF"),
     ] = None
-    min_cosine: Annotated[float | None, Help("The least cosine for a matrix. Default: what suits its format.", "X")] = (
-        None
-    )
+    min_cosine: Annotated[
+        float | None, Help("Fail a matrix whose cosine with REF's is under X. Default: a limit for each format.", "X")
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -177,10 +196,12 @@ class TokenOptions(ReadOptions):
     """What the commands that run tokens share."""
 
     device: Annotated[
-        str | None, Help("For the forward pass: cpu or cuda[:N]. Default: a GPU if any.", "DEVICE", ("cpu", "cuda"))
+        str | None,
+        Help("Where ckptfix runs tokens: cpu or cuda[:N]. Default: a GPU if any.", "DEVICE", ("cpu", "cuda")),
     ] = None
     prompts: Annotated[
-        PathLike | None, Help("One prompt a line, or a JSON list of texts, chats or lists of token ids.", "FILE")
+        PathLike | None,
+        Help("Your own text to run: one prompt a line, or a JSON list of texts, chats or lists of token ids.", "FILE"),
     ] = None
 
     def __post_init__(self) -> None:
@@ -194,11 +215,20 @@ class TokenOptions(ReadOptions):
 class ConversionOptions(TokenOptions, CheckOptions):
     """What `convert` and `serve` share."""
 
-    to: Annotated[str, Help(f"One of {', '.join(TARGET_NAMES)}. Default: auto.", "TARGET", TARGET_NAMES)] = "auto"
-    gate_up: Annotated[GateUp | None, Help(f"The order written: {_ORDERS}.", "ORDER", GATE_UP_ORDERS)] = None
+    to: Annotated[
+        str,
+        Help(
+            f"The layout to write: {', '.join(TARGET_NAMES)}. Default: auto, the best that serves with nothing lost.",
+            "TARGET",
+            TARGET_NAMES,
+        ),
+    ] = "auto"
+    gate_up: Annotated[
+        GateUp | None, Help(f"The order of the gate and up rows to write: {_ORDERS}.", "ORDER", GATE_UP_ORDERS)
+    ] = None
     pad_hidden: Annotated[int | None, Help("Round the hidden size up to a multiple of N.", "N")] = None
     pad_intermediate: Annotated[int | None, Help("Round the intermediate size up to a multiple of N.", "N")] = None
-    weight_only: Annotated[bool, Help("Drop the input scales: NVFP4's, or if there is no NVFP4, FP8's.")] = False
+    weight_only: Annotated[bool, Help("Drop the input scales, so that activations stay in bf16.")] = False
     recalibrate: Annotated[bool, Help("Compute the input and KV scales afresh, on built-in text or --prompts.")] = False
     restore: Annotated[Sequence[str], Help("Take these modules from REF, in bf16; repeatable.", "PATTERN")] = ()
     allow_lossy: Annotated[bool, Help("Allow repairs that guess or lose precision.")] = False
@@ -249,9 +279,12 @@ class ConversionOptions(TokenOptions, CheckOptions):
 class VerdictOptions(TokenOptions, CheckOptions):
     """What `verify` and `serve` share."""
 
-    forward: Annotated[bool | None, Help("Run tokens through it and REF, layer by layer. Default: on.")] = None
+    forward: Annotated[
+        bool | None, Help("Run tokens through the weights, to see that the model makes sense. Default: on.")
+    ] = None
     max_kl: Annotated[
-        float | None, Help("The largest mean KL to REF, in nats. Default: what suits its formats.", "X")
+        float | None,
+        Help("Fail if the mean KL divergence from REF is over X nats. Default: a limit for its formats.", "X"),
     ] = None
     strict: Annotated[bool, Help("Fail on warnings too.")] = False
     report: Page = None
@@ -277,7 +310,7 @@ class VerifyOptions(VerdictOptions):
 
     ckpt: Annotated[PathLike, Help(_PLACE, "CKPT")]
     _: KW_ONLY
-    quick: Annotated[bool, Help("Read only headers and configs.")] = False
+    quick: Annotated[bool, Help("Read only headers and configs, and download no weights.")] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -298,7 +331,7 @@ class ConvertOptions(ConversionOptions):
     src: Annotated[PathLike, Help(_PLACE, "SRC")]
     dst: Annotated[PathLike, Help("The folder to write. It appears whole or not at all.", "DST")]
     _: KW_ONLY
-    force: Annotated[bool, Help("Replace a stale DST that ckptfix wrote.")] = False
+    force: Annotated[bool, Help("Replace an earlier conversion in DST.")] = False
     forward: Annotated[bool, Help("Run tokens through the output; keep it only if it passes.")] = False
 
     def __post_init__(self) -> None:
@@ -322,17 +355,20 @@ class ServeOptions(VerdictOptions, ConversionOptions):
         None
     )
     cache_size: Annotated[
-        str | int | None, Help("Over this, unused conversions are dropped. Default: 200GB.", "SIZE")
+        str | int | None, Help("Delete unused conversions when the cache is larger. Default: 200GB.", "SIZE")
     ] = None
-    trial: Annotated[bool | None, Help("Try the engine's kernels on the first layers beforehand. Default: on.")] = None
+    trial: Annotated[bool | None, Help("Test the engine's kernels on the first layers. Default: on.")] = None
     trial_timeout: TrialTimeout = 900
     probe: Annotated[bool | None, Help("Hold clients back until the server's numbers are right. Default: on.")] = None
-    expected: Annotated[PathLike | None, Help("Probe against what ckptfix probe --save wrote.", "FILE")] = None
-    wait: Annotated[float, Help("For the server, or for another replica's conversion. Default: 3600.", "SECONDS")] = (
-        3600
-    )
+    expected: Annotated[
+        PathLike | None, Help("Take the right answers from a file of ckptfix probe --save.", "FILE")
+    ] = None
+    wait: Annotated[
+        float, Help("How long to wait for the server, or for another replica's conversion. Default: 3600.", "SECONDS")
+    ] = 3600
     ready_file: Annotated[
-        PathLike | None, Help("Exists from when the probe has passed until the server ends.", "FILE")
+        PathLike | None,
+        Help("Create FILE once the server has passed, for a readiness check, and delete it at the end.", "FILE"),
     ] = None
     announce: Callable[[ServeReport], None] | None = field(default=None, repr=False)
     """It has no flag. It gets the report before the engine starts, and again once the probe has passed it."""
@@ -354,11 +390,13 @@ class TrialOptions(DeploymentOptions):
 
     ckpt: Annotated[PathLike, Help(_PLACE, "CKPT")]
     _: KW_ONLY
-    layers: Annotated[int | None, Help("Compare the first N. Default: the fewest with every kind of module.", "N")] = (
-        None
-    )
-    search: Annotated[bool, Help("Where a module is wrong, try each other backend, and then each target.")] = False
-    reproducer: Annotated[PathLike | None, Help("Write a fault up on random weights, in a new folder.", "DIR")] = None
+    layers: Annotated[
+        int | None, Help("Test the first N layers. Default: the fewest with every kind of module.", "N")
+    ] = None
+    search: Annotated[bool, Help("If a kernel is wrong, find a backend or a conversion that is right.")] = False
+    reproducer: Annotated[
+        PathLike | None, Help("Write a bug report for the engine, on random weights, into a new folder.", "DIR")
+    ] = None
     trial_timeout: TrialTimeout = 900
     report: Page = None
 
@@ -378,10 +416,12 @@ class ProbeOptions(TokenOptions):
     url: Annotated[str | None, Help("The server, such as http://localhost:8000.", "[URL]")] = None
     ckpt: Annotated[PathLike | None, Help("The checkpoint that it serves: a folder or a Hub id.", "[CKPT]")] = None
     _: KW_ONLY
-    save: Annotated[PathLike | None, Help("Write the expected values; needs no server.", "FILE")] = None
-    expected: Annotated[PathLike | None, Help("Use saved values; needs no weights and no torch.", "FILE")] = None
-    wait: Annotated[float, Help("Keep trying a server that is still starting.", "SECONDS")] = 0
-    timeout: Annotated[float, Help("For each request. Default: 120.", "SECONDS")] = 120
+    save: Annotated[PathLike | None, Help("Save the right answers for CKPT, with no server.", "FILE")] = None
+    expected: Annotated[
+        PathLike | None, Help("Take the right answers from --save's file, in place of CKPT.", "FILE")
+    ] = None
+    wait: Annotated[float, Help("How long to wait for a server that is still starting. Default: 0.", "SECONDS")] = 0
+    timeout: Annotated[float, Help("How long to wait for each reply. Default: 120.", "SECONDS")] = 120
     model: Annotated[str | None, Help("Which model, if the server has several.", "NAME")] = None
     gpu: Annotated[str | None, Help("The server's GPU. Default: the one present, for a local server.", "NAME")] = None
     moe_backend: MoeBackend = None

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import typer.main
@@ -16,6 +17,7 @@ import ckptfix
 from ckptfix.cli.app import app
 from ckptfix.reports.codes_page import page
 from tests.loopback import free_port
+from tests.manual import assert_runs_as_shown, blocks, commands_on, needs_a_server
 from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, run_forked, run_json
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,10 +30,6 @@ def parse(arguments):
     group.commands[arguments[0]].make_context(arguments[0], list(arguments[1:]))
 
 
-def blocks(path, language):
-    return re.findall(rf"```{language}\n(.*?)```", path.read_text(), re.DOTALL)
-
-
 @pytest.fixture
 def workplace(tmp_path):
     """The folders that the docs speak of."""
@@ -41,18 +39,11 @@ def workplace(tmp_path):
     return tmp_path
 
 
-def commands_on(path):
-    """Each command, with the output that is shown for it or None."""
-    for language, block in re.findall(r"```(sh|console)\n(.*?)```", path.read_text(), re.DOTALL):
-        if language == "console":
-            yield from re.findall(r"\$ ckptfix (.*)\n((?:(?!\$ ).*\n)*)", block)
-        else:
-            yield from ((line, None) for line in re.findall(r"^ckptfix (.*)", block, re.MULTILINE))
-
-
 def as_case(path):
-    shows_figures = "KL" in "".join(blocks(path, "console"))
-    return pytest.param(path, id=path.name, marks=[pytest.mark.whole_texts] * shows_figures)
+    """A page that shows figures needs the whole built-in text, and runs with the slower tests."""
+    shows_figures = re.search(r"KL|Perplexity", "".join(blocks(path, "console")))
+    marks = [pytest.mark.whole_texts, pytest.mark.processes] if shows_figures else []
+    return pytest.param(path, id=path.name, marks=marks)
 
 
 @pytest.mark.parametrize("path", [as_case(path) for path in PAGES if any(commands_on(path))])
@@ -61,15 +52,10 @@ def test_the_commands_on_a_page_run_in_order_and_print_what_it_shows(path, workp
         arguments = shlex.split(line, comments=True)
         if arguments[0] != "convert" and "./served" in arguments and not (workplace / "served").exists():
             ckptfix.convert(EXAMPLE, workplace / "served")
-        needs_engine = arguments[0] in ("serve", "trial") and "--dry-run" not in arguments
-        if needs_engine or re.search(r"http://| org/", line):  # test_serve, test_probe and test_hub have servers.
+        if needs_a_server(line):
             parse(arguments)
-            continue
-        done = run_forked(*arguments, cwd=workplace, env={"PATH": ""})
-        assert done.returncode == ("# exits 1" in line or "\nFAILED" in (shown or "")), (line, done.stdout, done.stderr)
-        if shown is not None:
-            excerpts = re.split(r"^\.\.\.\n", shown, flags=re.MULTILINE)
-            assert re.fullmatch(".*".join(map(re.escape, excerpts)), done.stdout, re.DOTALL), done.stdout
+        else:
+            assert_runs_as_shown(line, shown, partial(run_forked, cwd=workplace, env={"PATH": ""}))
 
 
 @pytest.mark.processes

@@ -8,20 +8,57 @@ import zipfile
 
 import pytest
 
+from tests.manual import assert_runs_as_shown, commands_on, needs_a_server
 from tests.support import EXAMPLE, ROOT, TRAINED_EXAMPLE, TRAINED_REFERENCE, run_cli
 
 
 @pytest.fixture(scope="module")
-def unpacked_wheel(tmp_path_factory):
+def source(tmp_path_factory):
+    """A repository with what a build needs."""
+    folder = tmp_path_factory.mktemp("source")
+    shutil.copytree(ROOT / "ckptfix", folder / "ckptfix", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m source"):
+        subprocess.run(["git", *command.split()], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    shutil.copytree(ROOT / "ckptfix", folder / "source" / "ckptfix", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, folder / "source")
-    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, folder / "source"]
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, source]
     subprocess.run(command, check=True, capture_output=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder / "site")
-    return folder / "site"
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def unpacked_wheel(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(wheel.parent / "site")
+    return wheel.parent / "site"
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_an_install_runs_the_readmes_commands_outside_the_checkout(kind, source, wheel, tmp_path):
+    site, work = tmp_path / "site", tmp_path / "work"
+    installing = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site]
+    subprocess.run([*installing, wheel if kind == "wheel" else f"git+{source.as_uri()}"], check=True)
+    work.mkdir()
+    (work / "examples").symlink_to(ROOT / "examples")
+    settings = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site), "COLUMNS": "80"}, "text": True}
+    place = subprocess.check_output([sys.executable, "-c", "import ckptfix; print(ckptfix.__file__)"], **settings)
+    assert place.startswith(str(site))
+
+    def run(*arguments):
+        return subprocess.run([site / "bin" / "ckptfix", *arguments], capture_output=True, **settings)
+
+    for line, shown in commands_on(ROOT / "README.md"):
+        if line.startswith("serve"):
+            assert_runs_as_shown(line.replace("serve", "serve --dry-run", 1), None, run)
+        elif not needs_a_server(line):
+            assert_runs_as_shown(line, shown, run)
 
 
 @pytest.mark.processes

@@ -14,6 +14,7 @@ import typer
 
 from ckptfix import __version__
 from ckptfix.cli import convert, explain, inspect, probe, serve, trial, verify
+from ckptfix.cli.help import GroupedCommand
 from ckptfix.cli.options import as_command
 from ckptfix.cli.output import emit_failure
 from ckptfix.cli.progress import progress_display
@@ -31,23 +32,26 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="""\b
 Examples:
+  ckptfix serve ./export -- --port 8000  # in place of vllm serve
   ckptfix verify ./export --gpu h100     # will it serve, and why not?
   ckptfix convert ./export ./served      # write one that does
   ckptfix trial ./served                 # are the engine's kernels right?
-  ckptfix serve ./export -- --port 8000  # or do it all, and run vllm serve
 
 \b
 Exit codes:
   0 fine   1 faulty checkpoint, or conversion refused   2 wrong usage
   3 disk, network or permissions failed   4 a bug in ckptfix""",
 )
-app.command("serve", epilog=serve.EXAMPLES)(as_command(ServeOptions, serve.command))
-app.command("convert", epilog=convert.EXAMPLES)(as_command(ConvertOptions, convert.command))
-app.command("verify", epilog=verify.EXAMPLES)(as_command(VerifyOptions, verify.command))
-app.command("trial", epilog=trial.EXAMPLES)(as_command(TrialOptions, trial.command))
-app.command("inspect", epilog=inspect.EXAMPLES)(as_command(InspectOptions, inspect.command))
-app.command("probe", epilog=probe.EXAMPLES)(as_command(ProbeOptions, probe.command))
-app.command("explain", epilog=explain.EXAMPLES)(explain.command)
+for _name, _module, _declared in (
+    ("serve", serve, ServeOptions),
+    ("convert", convert, ConvertOptions),
+    ("verify", verify, VerifyOptions),
+    ("trial", trial, TrialOptions),
+    ("probe", probe, ProbeOptions),
+    ("inspect", inspect, InspectOptions),
+):
+    app.command(_name, cls=GroupedCommand, epilog=_module.EXAMPLES)(as_command(_declared, _module.command))
+app.command("explain", cls=GroupedCommand, epilog=explain.EXAMPLES)(explain.command)
 
 # Typer takes this class from click or from its own copy of click, by version, and exports only a subclass.
 _UsageError: type[Exception] = next(kind for kind in typer.BadParameter.__mro__ if kind.__name__ == "UsageError")

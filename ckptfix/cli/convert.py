@@ -1,9 +1,18 @@
 """ckptfix convert"""
 
 from collections.abc import Sequence
+from functools import partial
 
-from ckptfix.cli.output import Screen, emit
-from ckptfix.cli.sections import show_comparison, show_forward, show_how_to_serve, show_memory
+from ckptfix.cli.options import Json, Verbose
+from ckptfix.cli.output import Screen, emit, show_report
+from ckptfix.cli.sections import (
+    show_figures,
+    show_first_fix,
+    show_gpus,
+    show_how_to_serve,
+    show_layers,
+    show_suggestions,
+)
 from ckptfix.operations.convert import run_convert
 from ckptfix.options import ConvertOptions
 from ckptfix.reports import ConvertReport, OutputFile
@@ -36,8 +45,7 @@ def _file_rows(files: Sequence[OutputFile]) -> list[tuple[str, str]]:
 
 
 def _show_plan(screen: Screen, report: ConvertReport) -> None:
-    screen.line()
-    screen.line(("Would change" if report.dry_run else "Changed", "bold"))
+    screen.heading("Would change" if report.dry_run else "Changed")
     for step in report.steps:
         screen.paragraph(step.description + ("" if step.fidelity == "exact" else f" ({step.fidelity})"), "  - ")
     if not report.steps:
@@ -58,38 +66,41 @@ def _outcome(report: ConvertReport) -> str:
     )
 
 
-def _show(screen: Screen, report: ConvertReport) -> None:
-    screen.paragraph(report.source, "Source      ")
-    screen.paragraph(describe_deployment(report.deployment), "Deployment  ")
-    if report.ok:
-        screen.paragraph(_describe_target(report), "Target      ")
-    if report.recalibration:
-        screen.paragraph(report.recalibration.describe(), "Calibrated  ")
-    if report.restoration:
-        screen.paragraph(report.restoration.describe(), "Restored    ")
-    show_memory(screen, report)
-    if report.ok and not report.current:
-        _show_plan(screen, report)
-    show_comparison(screen, report.comparison)
-    show_forward(screen, report.forward)
-    screen.findings(item for item in report.findings if item.code != "plugin-needed")
-    screen.not_checked(report)
+def _verdict(screen: Screen, report: ConvertReport) -> None:
     if not report.ok:
         screen.verdict(False, f"REFUSED: {tally(report)}. Nothing was written.")
-        return
-    if report.serve:
+        show_first_fix(screen, report)
+    elif report.serve:
         show_how_to_serve(screen, report, _outcome(report))
     else:
         screen.verdict(True, _outcome(report))
-    for item in report.findings:
-        if item.code == "plugin-needed":
-            screen.paragraph(f"{item.message} {item.fix}")
+
+
+def _details(screen: Screen, report: ConvertReport) -> None:
+    screen.fact("Source", report.source)
+    screen.fact("Deployment", describe_deployment(report.deployment))
+    if report.ok:
+        screen.fact("Target", _describe_target(report))
+    if any(item.code == "plugin-needed" for item in report.findings):
+        screen.fact("Plugin", "install ckptfix beside vLLM, or convert with --no-plugin")
+    if report.recalibration:
+        screen.fact("Calibrated", report.recalibration.describe())
+    if report.restoration:
+        screen.fact("Restored", report.restoration.describe())
+    show_gpus(screen, report)
+    show_figures(screen, report.comparison, report.forward)
+    show_suggestions(screen, report)
+    if report.ok and not report.current:
+        _show_plan(screen, report)
+    screen.findings(item for item in report.findings if item.code != "plugin-needed")
+    show_layers(screen, report.comparison, report.forward)
+    screen.not_checked(report)
     if report.verify and report.forward is None:
         screen.line()
-        screen.line("No tokens have run through it. To see that it makes sense, run:")
+        screen.line("To run tokens through the output, and see that it makes sense:")
         screen.command(report.verify)
 
 
-def command(options: ConvertOptions, as_json: bool) -> None:
-    """Write a checkpoint that serves correctly."""
-    emit(run_convert(options), as_json, _show)
+def command(options: ConvertOptions, as_json: Json, verbose: Verbose) -> None:
+    """Write a copy of a checkpoint that serves correctly. SRC is never changed."""
+    emit(run_convert(options), as_json, partial(show_report, verdict=_verdict, details=_details), verbose)

@@ -83,7 +83,7 @@ def command(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Explain a finding code or an engine rule, or list the codes."""
+    """Explain a code from a report, or list all the codes."""
     if code is None:
         codes = list(CODES.values())
         rules = list(RULES.values())

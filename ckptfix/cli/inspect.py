@@ -1,5 +1,6 @@
 """ckptfix inspect"""
 
+from ckptfix.cli.options import Json
 from ckptfix.cli.output import Screen, emit
 from ckptfix.operations.inspect import run_inspect
 from ckptfix.options import InspectOptions
@@ -39,10 +40,10 @@ def _facts(report: InspectReport) -> dict[str, str]:
 
 
 def _show(screen: Screen, report: InspectReport) -> None:
-    screen.paragraph(report.checkpoint, "Checkpoint  ")
+    screen.fact("Checkpoint", report.checkpoint)
     if report.family:
         for name, text in _facts(report).items():
-            screen.paragraph(text, f"{name:12}")
+            screen.fact(name, text)
         screen.line()
         rows = (
             (m.kind, m.format, f"{m.matrices:,}", format_count(m.parameters), format_bytes(m.bytes))
@@ -52,6 +53,6 @@ def _show(screen: Screen, report: InspectReport) -> None:
     screen.findings(report.findings)
 
 
-def command(options: InspectOptions, as_json: bool) -> None:
+def command(options: InspectOptions, as_json: Json) -> None:
     """Show a checkpoint's producer, formats and sizes."""
     emit(run_inspect(options), as_json, _show)

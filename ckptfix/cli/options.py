@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import MISSING, Field, fields
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
@@ -13,6 +13,7 @@ from ckptfix.remedies import flag_name
 
 _ALSO_AN_ENGINES = {"--tp", "--dp", "--ep", "--moe-backend", "--gpu-memory", "--device"}
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output, also on failure.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also print every layer's figures.")]
 
 
 def offering(words: Iterable[str]) -> Callable[[str], list[str]]:
@@ -60,11 +61,13 @@ def _parameter(option: Field[Any], declared: Any, shown: Help) -> Parameter:
     return Parameter(option.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def as_command(declared: Any, run: Callable[[Any, bool], None]) -> Callable[..., None]:
-    """Return a function for typer, which calls `run` with the options, and with whether --json was given."""
+def as_command(declared: Any, run: Callable[..., None]) -> Callable[..., None]:
+    """Return a function for typer, which calls `run` with the options, and with its own switches, such as --json."""
+    _, *switches = signature(run).parameters.values()
 
-    def command(as_json: bool, **values: Any) -> None:
-        run(declared(**{name: value for name, value in values.items() if value is not None}), as_json)
+    def command(**values: Any) -> None:
+        switched = {switch.name: values.pop(switch.name) for switch in switches}
+        run(declared(**{name: value for name, value in values.items() if value is not None}), **switched)
 
     types = get_type_hints(declared, include_extras=True)
     parameters = [
@@ -72,7 +75,7 @@ def as_command(declared: Any, run: Callable[[Any, bool], None]) -> Callable[...,
         for option in sorted(fields(declared), key=lambda option: bool(option.kw_only))
         if get_origin(types[option.name]) is Annotated
     ]
-    parameters.append(Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json))
+    parameters += [switch.replace(kind=Parameter.KEYWORD_ONLY, default=False) for switch in switches]
     command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     command.__doc__ = run.__doc__

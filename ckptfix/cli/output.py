@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan"}
 _WIDEST = 100
+_FACT_COLUMN = 12
 _NAMES_SHOWN = 4
+_SCREENFUL = 24
 _FIX = "  fix: "
 
 
@@ -36,7 +38,9 @@ def plain_console(stderr: bool = False) -> Console:
 class Screen:
     """Prints lines, paragraphs, tables and findings at the terminal's width."""
 
-    def __init__(self, stderr: bool = False) -> None:
+    def __init__(self, stderr: bool = False, verbose: bool = False) -> None:
+        self.verbose = verbose
+        self.lines_printed = 0
         self._console = plain_console(stderr)
         self.width = max(40, min(self._console.width, _WIDEST))
 
@@ -58,12 +62,21 @@ class Screen:
             (printable(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in pairs
         )
         self._console.print(Text.assemble(*shown), soft_wrap=True)
+        self.lines_printed += 1
 
     def paragraph(self, text: str, lead: str = "", style: str = "") -> None:
         """Wrapped under its lead, between words only."""
         lines = textwrap.wrap(printable(text), self.width - len(lead), break_long_words=False, break_on_hyphens=False)
         for number, line in enumerate(lines):
             self.line((" " * len(lead) if number else lead, "dim"), (line, style))
+
+    def fact(self, name: str, text: str | None) -> None:
+        """One entry of a report's summary, unless there is nothing to say."""
+        self.paragraph(text or "", f"{name}  ".ljust(_FACT_COLUMN))
+
+    def heading(self, title: str, rest: str = "") -> None:
+        self.line()
+        self.line((title, "bold"), rest)
 
     def table(
         self, headings: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1, styles: Sequence[str] = ()
@@ -107,17 +120,30 @@ class Screen:
 
     def not_checked(self, report: Report) -> None:
         if report.not_checked:
-            self.line()
-            self.line(("Not checked", "bold"))
+            self.heading("Not checked")
         for text in report.not_checked:
             self.paragraph(text, "  - ")
 
     def verdict(self, ok: bool, text: str) -> None:
-        self.line()
         self.paragraph(text, style="bold green" if ok else "bold red")
 
     def command(self, arguments: Sequence[str], env: Mapping[str, str] | None = None) -> None:
         self.line("  ", (shell_line(arguments, env), "bold"))
+
+
+def show_report(
+    screen: Screen,
+    report: AnyReport,
+    verdict: Callable[[Screen, AnyReport], None],
+    details: Callable[[Screen, AnyReport], None],
+) -> None:
+    """Lead with the verdict and the next command. A long failure ends with them too, as its top scrolls away."""
+    verdict(screen, report)
+    screen.line()
+    details(screen, report)
+    if not report.ok and screen.lines_printed > _SCREENFUL:
+        screen.line()
+        verdict(screen, report)
 
 
 def print_json(report: Report) -> None:
@@ -126,14 +152,14 @@ def print_json(report: Report) -> None:
     sys.stdout.flush()
 
 
-def emit(report: AnyReport, as_json: bool, show: Callable[[Screen, AnyReport], None]) -> None:
+def emit(report: AnyReport, as_json: bool, show: Callable[[Screen, AnyReport], None], verbose: bool = False) -> None:
     """Print the report and exit with its code. Under torchrun, rank 0 speaks for the job."""
     HOST.get().progress.finish()
     if not launched_rank():
         if as_json:
             print_json(report)
         else:
-            with Screen() as screen:
+            with Screen(verbose=verbose) as screen:
                 show(screen, report)
     raise typer.Exit(0 if report.ok else 1)
 

@@ -1,7 +1,18 @@
 """ckptfix verify"""
 
-from ckptfix.cli.output import Screen, emit
-from ckptfix.cli.sections import show_commands, show_comparison, show_forward, show_how_to_serve, show_memory
+from functools import partial
+
+from ckptfix.cli.options import Json, Verbose
+from ckptfix.cli.output import Screen, emit, show_report
+from ckptfix.cli.sections import (
+    show_commands,
+    show_figures,
+    show_first_fix,
+    show_gpus,
+    show_how_to_serve,
+    show_layers,
+    show_suggestions,
+)
 from ckptfix.operations.verify import run_verify
 from ckptfix.options import VerifyOptions
 from ckptfix.reports import VerifyReport
@@ -17,17 +28,19 @@ Examples:
   ckptfix verify ./export --vllm none"""
 
 
-def _show(screen: Screen, report: VerifyReport) -> None:
-    screen.paragraph(report.checkpoint, "Checkpoint  ")
-    screen.paragraph(report.reference or "", "Reference   ")
-    screen.paragraph(describe_deployment(report.deployment), "Deployment  ")
-    if len(report.fleet) < 2:
-        screen.paragraph(report.kernel or "", "MoE kernel  ")
-    show_memory(screen, report)
-    show_comparison(screen, report.comparison)
-    show_forward(screen, report.forward)
+def _details(screen: Screen, report: VerifyReport) -> None:
+    screen.fact("Checkpoint", report.checkpoint)
+    screen.fact("Reference", report.reference)
+    screen.fact("Deployment", describe_deployment(report.deployment))
+    show_gpus(screen, report)
+    show_figures(screen, report.comparison, report.forward)
+    show_suggestions(screen, report)
     screen.findings(report.findings)
+    show_layers(screen, report.comparison, report.forward)
     screen.not_checked(report)
+
+
+def _verdict(screen: Screen, report: VerifyReport) -> None:
     if report.ok and report.deployment.has_engine and report.serve:
         show_how_to_serve(screen, report, describe_verdict(report))
     elif report.remedy:
@@ -38,8 +51,9 @@ def _show(screen: Screen, report: VerifyReport) -> None:
             screen.command(report.remedy.command)
     else:
         screen.verdict(report.ok, describe_verdict(report))
+        show_first_fix(screen, report)
 
 
-def command(options: VerifyOptions, as_json: bool) -> None:
-    """Say whether a checkpoint will serve, and why not."""
-    emit(run_verify(options), as_json, _show)
+def command(options: VerifyOptions, as_json: Json, verbose: Verbose) -> None:
+    """Say whether a checkpoint will serve, and why not. It needs no GPU."""
+    emit(run_verify(options), as_json, partial(show_report, verdict=_verdict, details=_details), verbose)

@@ -148,10 +148,11 @@ VALUES: tuple[Code, ...] = (
     ),
     Code(
         "scale-flushed",
-        "warning",
+        "error",
         "Some block scales are too small for Marlin, which sets them to zero.",
-        "Those blocks of weights are lost.",
-        by_converting("To keep them, use --to humming where the family has that layout, or run:", to="bf16"),
+        "Those blocks of weights are lost, with no error.",
+        by_converting("Convert it for another kernel:", to=None),
+        "automatic",
     ),
     Code(
         "scale-range-exceeded",
@@ -345,7 +346,7 @@ CONFIG: tuple[Code, ...] = (
         "warning",
         "The config asks for float16, in which this family overflows.",
         "MXFP4 takes only bfloat16, and in other formats the activations are reported to overflow.",
-        by_converting("In vLLM, serving with --dtype bfloat16 will do. For any engine, relabel it:"),
+        by_converting("In vLLM, serve with --dtype bfloat16. For any engine, relabel it:"),
         "automatic",
     ),
     Code(

@@ -106,7 +106,7 @@ ENGINE: tuple[Code, ...] = (
         "warning",
         "The cache that the GPU has room for holds fewer tokens than the context length.",
         "The engine starts, and refuses longer requests.",
-        "Nothing to do, if shorter requests will do. Otherwise, serve it on larger GPUs or on more of them.",
+        "Nothing to do, if your requests are shorter. Otherwise, serve it on larger GPUs or on more of them.",
     ),
     Code(
         "setting-ignored",

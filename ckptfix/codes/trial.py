@@ -9,7 +9,7 @@ TRIAL: tuple[Code, ...] = (
     Code(
         "kernel-wrong",
         "error",
-        "The engine's module gives other outputs than ours for the same inputs and weights.",
+        "The engine's module gives other outputs than ckptfix's own for the same inputs and weights.",
         "It would serve wrong numbers with no error.",
         _SEARCH,
     ),

@@ -32,7 +32,7 @@ from ckptfix.targets.recalibration import RECALIBRATE, has_fresh_scales
 from ckptfix.targets.repair import start_conversion
 from ckptfix.transforms.padding import restored
 from ckptfix.validators import side_files
-from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
+from ckptfix.validators.checks import FileChecks, check_files, check_input_scales_for_kernels
 from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import check_architecture
 from ckptfix.validators.rereadings import order_that_fits
@@ -146,13 +146,11 @@ def _require_intact(findings: list[Finding], ignored: Container[str]) -> None:
         raise Refusal(*damage)
 
 
-def _output_findings(candidate: Candidate, context: Context, scan: bool) -> Iterator[Finding]:
-    dialect = candidate.stored.dialect
+def _output_findings(candidate: Candidate) -> Iterator[Finding]:
     yield from candidate.conversion.notes
-    yield from check_against_kernels(
-        replace(candidate.conversion.model, dialect=dialect), candidate.fleet, context, scan
-    )
-    if dialect in PLUGIN_DIALECTS:
+    yield from check_input_scales_for_kernels(candidate.conversion.model, candidate.fleet)
+    yield from candidate.lost_at_load
+    if candidate.stored.dialect in PLUGIN_DIALECTS:
         yield finding("plugin-needed", "quant_method")
 
 
@@ -236,7 +234,7 @@ def plan_conversion(
         left_out=sorted(source.sizes.keys() - own),
         baseline=repaired.model,
         reference=reference,
-        findings=[*guesses, *_output_findings(candidate, context, scan), *side_files.check_hollow_reference(donor)],
+        findings=[*guesses, *_output_findings(candidate), *side_files.check_hollow_reference(donor)],
         changed=_has_changed(reading, checks, candidate, deployment),
         guessed_repairs=guesses,
         recalibration=recalibration,

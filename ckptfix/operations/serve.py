@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import sysconfig
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,6 +36,8 @@ from ckptfix.serving import supervision
 from ckptfix.serving.endpoint import endpoint_of, require_no_stranger
 from ckptfix.serving.supervision import ReadyFile, holding_clients
 from ckptfix.storage.sources import Folder
+
+_HAS_SAFE_PATH = sys.version_info >= (3, 11)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +79,7 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
             if ready and not options.dry_run:
                 ready.prepare()
             request = _request(options, deployment, context)
+            safe_path = _safe_path(request)
             program = "" if options.dry_run else _find_program(deployment)
             invocation = invocation_of(request.source, request.reference, options, deployment)
 
@@ -102,7 +106,7 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
             endpoint = endpoint_of(started)
             if (probe or ready) and endpoint.port:
                 require_no_stranger(endpoint.host, endpoint.port)
-            start = _Start(command=command, env=launch.serve_env | _safe_path(request), deployment=started, probe=probe)
+            start = _Start(command=command, env=launch.serve_env | safe_path, deployment=started, probe=probe)
         announce(report)
         with environment_failures(program):
             if replace_process and not (probe or ready):
@@ -187,7 +191,12 @@ def _judged(report: ServeReport, strict: bool) -> ServeReport:
 def _safe_path(request: ServeRequest) -> dict[str, str]:
     """The engines start Python with -m, which imports from the working folder."""
     roots = [source.root.resolve() for source in (request.source, request.reference) if isinstance(source, Folder)]
-    return {"PYTHONSAFEPATH": "1"} if any(Path.cwd().is_relative_to(root) for root in roots) else {}
+    if not any(Path.cwd().is_relative_to(root) for root in roots):
+        return {}
+    if not _HAS_SAFE_PATH and any(Path.cwd().rglob("*.py*")):
+        detail = "The working folder is in the checkpoint, and before Python 3.11 the engine would import its code."
+        raise usage_error("SRC", detail, "Run the command from another folder.")
+    return {"PYTHONSAFEPATH": "1"}
 
 
 def _supervise(

@@ -21,6 +21,8 @@ from ckptfix.reports import ConvertReport, DeploymentReport, ServeReport, Verify
 from ckptfix.storage.sources import Folder, Source
 
 _CONVERTING = ("to", "gate_up", "pad_hidden", "pad_intermediate", "weight_only", "undo", "recalibrate", "restore")
+# With these the engine starts, and its answers may be wrong.
+_WORTH_CONVERTING = ("side-file-missing", "stop-token-missing", "head-not-tied", "kv-cache-unsupported", "act-order")
 _NOT_THIS_ENTRY = ("destination-stale", "destination-occupied", "manifest-invalid")
 
 
@@ -58,9 +60,10 @@ def _as_it_is(request: ServeRequest, context: Context) -> VerifyReport | None:
         if needs_code and not flags.has(request.deployment.engine_flags, "--trust-remote-code"):
             raise Refusal(finding("remote-code-needed", "auto_map"))
         report = concluded(report, options.ignore)
-        gains_side_files = any(item.code == "side-file-missing" and convert_command(item) for item in report.findings)
+        warned = [item for item in report.findings if item.severity == "warning" and convert_command(item)]
+        answers_better = any(item.code in _WORTH_CONVERTING for item in warned)
         asks_for_conversion = options.given(*_CONVERTING)
-        if not report.ok or gains_side_files or asks_for_conversion:
+        if not report.ok or answers_better or asks_for_conversion:
             return None
     return report
 

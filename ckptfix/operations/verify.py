@@ -34,7 +34,7 @@ from ckptfix.reports.page import write_page
 from ckptfix.storage.locating import notes_on
 from ckptfix.storage.sources import Source
 from ckptfix.transforms.padding import restored
-from ckptfix.validators.checks import FileChecks, check_against_kernels, check_files
+from ckptfix.validators.checks import FileChecks, check_files, check_input_scales_for_kernels, check_scales_for_marlin
 from ckptfix.validators.hashes import check_hashes
 from ckptfix.validators.reference import ReferenceCheck, compare, summarize
 from ckptfix.validators.rereadings import with_remedies
@@ -150,7 +150,8 @@ def _check_model(
     findings += _as_served(checks.findings, fleet, request.takes_corrections)
     findings += fleet.findings_to_report()
     findings += _check_given_order(reading, deployment)
-    findings += check_against_kernels(model, fleet, context)
+    findings += check_input_scales_for_kernels(model, fleet)
+    findings += check_scales_for_marlin(model, fleet, context.team)
     findings += check_side_files(reading.checkpoint.config, usable_files(source), source, request.reference)
     findings += check_served_tokenizer(reading, source, deployment, request.quick)
     findings += check_this_machine(fleet)

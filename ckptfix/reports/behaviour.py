@@ -234,10 +234,8 @@ def forward_notes(forward: ForwardSummary) -> dict[str, str]:
             notes["Perplexity"] += f"; the reference's is {forward.reference_perplexity:.4g}"
             notes["Perplexity"] += f" ({change:+.1%})" if change < 10 else ""
     if logits := forward.logits:
-        notes["KL"] = (
-            f"{logits.kl:.3g} nats, with a standard error of {logits.kl_standard_error:.2g}; "
-            f"99th percentile {logits.kl_p99:.3g}, largest {logits.kl_max:.3g}"
-        )
+        notes["KL"] = f"{logits.kl:.3g} nats, with a standard error of {logits.kl_standard_error:.2g}"
+        notes["KL's tail"] = f"99th percentile {logits.kl_p99:.3g}, largest {logits.kl_max:.3g}"
         notes["Logits"] = f"top-1 agreement {logits.top1_agreement:.1%}, cosine {logits.cosine:.5f}"
     words = {"activations": "activations", "kv_cache": "the KV cache"}
     notes["Counted"] = " and ".join(["the weights", *(words[name] for name in forward.quantized)])

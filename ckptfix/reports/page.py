@@ -120,7 +120,7 @@ def _agreement(agreement: ServerAgreement) -> Iterator[str]:
 
 def _trial(trial: TrialReport) -> Iterator[str]:
     if trial.modules:
-        yield f"<h2>The engine's modules against ours: {escaped(describe_cut(trial))}</h2>"
+        yield f"<h2>The engine's modules against ckptfix's own: {escaped(describe_cut(trial))}</h2>"
         yield from _table(MODULE_HEADINGS, ((module_row(module), module.ok) for module in trial.modules))
     if len(trial.kernels) > 1:
         yield "<h2>Search</h2>"

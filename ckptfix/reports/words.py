@@ -44,8 +44,9 @@ def describe_launch(launch: Launch) -> str:
     """Give one GPU's verdict, and what it rests on."""
     if launch.ok is None:
         return "not judged: run ckptfix trial"
-    verdict = "serves" if launch.ok else "FAILS"
-    return f"{verdict} ({_EVIDENCE[launch.basis]})" if launch.basis else verdict
+    if launch.basis is None:
+        return "serves" if launch.ok else "FAILS, as the checkpoint has errors"
+    return f"{'serves' if launch.ok else 'FAILS'} ({_EVIDENCE[launch.basis]})"
 
 
 def describe_deployment(deployment: Deployment) -> str:
@@ -77,11 +78,11 @@ def describe_memory(memory: Memory) -> str:
 def describe_fix(remedy: SuggestedFix) -> str:
     """Lead into the one command of a failed `verify`."""
     if remedy.target is None:
-        return "The checkpoint itself will do. Serve it with:"
+        return "The checkpoint needs no change. Serve it with this instead:"
     output = f"{remedy.target} ({format_bytes(remedy.output_bytes or 0)}, {remedy.fidelity})"
     if remedy.unmended:
-        return f"No command fixes {', '.join(remedy.unmended)}. To fix the rest, write it as {output}:"
-    return f"To fix it, write it as {output}:"
+        return f"No command fixes {', '.join(remedy.unmended)}. To fix the rest, convert it to {output}:"
+    return f"To fix it, convert it to {output}:"
 
 
 def tally(report: Report) -> str:
@@ -91,7 +92,7 @@ def tally(report: Report) -> str:
 
 
 def describe_verdict(report: VerifyReport) -> str:
-    """Return the last line of `verify`."""
+    """Return the verdict of `verify`."""
     found = tally(report)
     if any(item.severity == "error" for item in report.findings):
         return f"FAILED: {found}."
@@ -114,7 +115,7 @@ def describe_cut(report: TrialReport) -> str:
 
 
 def describe_trial(report: TrialReport) -> str:
-    """Return the last line of `trial`."""
+    """Return the verdict of `trial`."""
     found = tally(report)
     if report.ok and all(module.ok for module in report.modules):
         return (

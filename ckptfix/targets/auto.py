@@ -126,7 +126,7 @@ def check_growth(candidate: Candidate, base: Conversion, passed_over: Sequence[P
     fix = upgrade_that_helps(base, passed_over)
     if not reasons:
         reasons = ["No smaller target holds these weights exactly on this deployment."]
-        fix = Remedy("Nothing to do, if that size will do.")
+        fix = Remedy("Nothing to do, if that size is acceptable.")
     yield finding("output-much-larger", "--to", " ".join([sizes, *reasons]), fix=fix)
 
 
@@ -156,6 +156,8 @@ def _first_that_serves(base: Conversion) -> tuple[Candidate, list[PassedOver]]:
             return candidate, passed_over
         elif faults := [item for item in errors(candidate.verdict.findings) if not _is_overruled(base, item)]:
             passed_over.append(PassedOver(target, faults[0].message, candidate))
+        elif lost := base.blocking(candidate.lost_at_load):
+            passed_over.append(PassedOver(target, lost[0].message))
         elif candidate.verdict.lacks_layout:  # A later target may keep the weights as small, with evidence for it.
             not_judged = not_judged or (candidate, [*passed_over])
         else:

@@ -1,6 +1,7 @@
 """Plan one target, read the plan back as any checkpoint would be, and judge it as the engine would."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.prediction import Verdict
@@ -14,6 +15,7 @@ from ckptfix.storage.plan import headers_of
 from ckptfix.targets import TARGETS, recalibration, restoration, shaping
 from ckptfix.targets.conversion import Conversion, Formats, Unsuitable
 from ckptfix.transforms.repairs import with_settings
+from ckptfix.validators.checks import check_scales_for_marlin
 from ckptfix.validators.labels import check_labels
 from ckptfix.validators.side_scales import check_calibration
 
@@ -41,10 +43,18 @@ class Candidate:
     def verdict(self) -> Verdict:
         return self.fleet.verdict
 
+    @cached_property
+    def lost_at_load(self) -> list[Finding]:
+        """Of weights that the kernel would drop. It takes a scan of the scales, which a dry run does without."""
+        if self.conversion.options.dry_run:
+            return []
+        model = replace(self.conversion.model, dialect=self.stored.dialect)
+        return check_scales_for_marlin(model, self.fleet, self.conversion.context.team)
+
     @property
     def faults(self) -> list[Finding]:
         """All the errors that it would have on the deployment."""
-        return [*errors(self.verdict.findings), *self.scale_faults]
+        return [*errors(self.verdict.findings), *self.scale_faults, *errors(self.lost_at_load)]
 
     @property
     def requantizes(self) -> bool:

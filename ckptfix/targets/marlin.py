@@ -8,18 +8,18 @@ from ckptfix.targets import fp4, integers, shaping
 from ckptfix.targets.conversion import Conversion, Target, Unsuitable, describe_experts, require_plain_model
 from ckptfix.transforms import recoding
 from ckptfix.transforms.repairs import for_marlin
-from ckptfix.validators.checks import describe_flush
 
 _ACCEPTS = "NVFP4 or symmetric int4"
 
 
 def _prepare_nvfp4(conversion: Conversion) -> None:
     fp4.prepare_for_plugin(conversion, _ACCEPTS)
-    model, lost = for_marlin(conversion.model, conversion.context.team)
+    model, flushed = for_marlin(conversion.model, conversion.context.team)
     conversion.apply(model, "rescale", "Moved a power of two from the global scales into the block scales")
-    if lost:
-        fault = finding("scale-flushed", lost, describe_flush(lost))
-        conversion.record("scale-flushed", describe_flush(lost).rstrip("."), "lossy")
+    if flushed.blocks:
+        fix = "To keep them, leave out --to."
+        fault = finding("scale-flushed", flushed.blocks, f"{flushed.describe()}.", severity="warning", fix=fix)
+        conversion.record("scale-flushed", flushed.describe(), "lossy")
         conversion.notes.append(fault)
         conversion.guesses.append(fault)
 

@@ -1,7 +1,9 @@
 """Repairs of scales: of the faults that a validator has found, and for what Marlin and fused matrices need."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -112,49 +114,78 @@ def _rescaled(table: np.ndarray, factor: float, matrix: Matrix) -> Matrix:
     return replace(matrix, scales=elementwise(scales, "F8_E4M3", partial(look_up, table)), global_scale=divided)
 
 
-def _lost_blocks(matrix: Matrix, lost: np.ndarray) -> int:
-    """How many blocks that hold any weight have one of the `lost` scales."""
+@dataclass(frozen=True)
+class Flushed:
+    """The blocks of weights that Marlin sets to zero."""
+
+    blocks: dict[str, int]
+    """How many, by stored tensor."""
+    error: float
+    """The largest loss of any matrix, relative to the usual weights of its layer's experts."""
+
+    def describe(self) -> str:
+        return f"{sum(self.blocks.values()):,} block scales are too small for Marlin, which sets them to zero"
+
+
+def _lost_scales(matrix: Matrix, lost: np.ndarray) -> np.ndarray:
+    """The scale of each 16 weights that are not all zero and have one of the `lost` scales."""
     assert matrix.scales is not None
-    flushed = look_up(lost, matrix.scales.read())
+    scales = matrix.scales.read()
+    flushed = look_up(lost, scales)
     if not flushed.any():
-        return 0
+        return np.empty(0, np.float32)
     blocks = contiguous(matrix.codes.read()).reshape(*flushed.shape, -1)[flushed]
-    return int(np.count_nonzero((blocks & 0x77).any(axis=1))) * (matrix.format.group_size // 16)
+    holding_weights = scales[flushed][(blocks & 0x77).any(axis=1)]
+    return look_up(E4M3_VALUES, holding_weights).repeat(matrix.format.group_size // 16)
 
 
-def _marlin_factor(matrices: Sequence[Matrix]) -> tuple[float, list[int]]:
-    largest, smallest = 0, 0xFF
+def _usual_scale(sources: Iterable[Array]) -> float:
+    """The upper quartile, which neither outliers nor dead units move."""
+    counts = sum(np.bincount(source.read()[::7].ravel(), minlength=256) for source in sources)
+    at_most = np.cumsum(np.asarray(counts)[1:E4M3_NAN])
+    return float(E4M3_VALUES[1 + np.searchsorted(at_most, 0.75 * at_most[-1])])
+
+
+def _marlin_factor(matrices: Sequence[Matrix]) -> tuple[float, Flushed]:
     scales = [matrix.scales for matrix in matrices if matrix.scales]
-    for source in dict.fromkeys(source for array in scales for source in array.sources()):
+    sources = dict.fromkeys(source for array in scales for source in array.sources())
+    largest, smallest = 0, 0xFF
+    for source in sources:
         stored = source.read()
         # Taking one away wraps the zeros round, out of the minimum's way.
         largest = max(largest, int(stored.max()))
         smallest = min(smallest, int((stored - np.uint8(1)).min()) + 1)
     factor = marlin_rescale(float(E4M3_VALUES[largest]))
     lost = (E4M3_VALUES > 0) & (E4M3_VALUES * factor < MARLIN_SMALLEST_SCALE)
-    return factor, [_lost_blocks(matrix, lost) if lost[smallest] else 0 for matrix in matrices]
+    if not lost[smallest]:
+        return factor, Flushed({}, 0.0)
+    blocks: Counter[str] = Counter()
+    worst = 0.0
+    for matrix, array in zip(matrices, scales, strict=True):
+        gone = _lost_scales(matrix, lost)
+        blocks[array.origin] += len(gone)
+        worst = max(worst, math.sqrt(np.square(gone).sum() * 16 / math.prod(matrix.shape)))
+    return factor, Flushed(+blocks, worst / _usual_scale(sources))
 
 
-def for_marlin(model: Model, team: Team) -> tuple[Model, dict[str, int]]:
-    """Give NVFP4 experts the scales that Marlin really uses, and count the blocks lost from each stored tensor.
+def for_marlin(model: Model, team: Team) -> tuple[Model, Flushed]:
+    """Give NVFP4 experts the scales that Marlin really uses, and say what that loses.
 
     Marlin lifts the scales of a layer's projection by a power of two, then sets those still too small to zero.
     """
     if not model.has_data:
-        return model, {}
+        return model, Flushed({}, 0.0)
     sets = [group.matrices(*roles) for group in model.architecture.expert_groups for roles in group.projections]
     sets = [names for names in sets if all(isinstance(matrix.format, Nvfp4) for matrix in model.select(names))]
     outcomes = team.map(lambda names: _marlin_factor(model.select(names)), sets)
     changes: dict[str, Matrix] = {}
-    lost: dict[str, int] = {}
-    for names, (factor, counts) in zip(sets, outcomes, strict=True):
-        for name, count in zip(names, counts, strict=True):
-            if count and (scales := model.matrices[name].scales):
-                lost[scales.origin] = lost.get(scales.origin, 0) + count
+    blocks: Counter[str] = Counter()
+    for names, (factor, flushed) in zip(sets, outcomes, strict=True):
+        blocks.update(flushed.blocks)
         if factor != 1:
             table = from_float32(E4M3_VALUES * np.float32(factor), "F8_E4M3")
             changes |= {name: _rescaled(table, factor, model.matrices[name]) for name in names}
-    return model.with_matrices(changes), lost
+    return model.with_matrices(changes), Flushed(blocks, max((own.error for _, own in outcomes), default=0.0))
 
 
 def with_shared_global_scale(matrices: Sequence[Matrix]) -> tuple[list[Matrix], bool]:

@@ -2,11 +2,10 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from functools import cache
 
 from ckptfix.codes import CODES
-from ckptfix.context import Context
-from ckptfix.engines.fleet import Fleet, GpuVerdict
+from ckptfix.context import Context, Team
+from ckptfix.engines.fleet import Fleet
 from ckptfix.findings import Finding, errors, finding
 from ckptfix.mappers.reading import Reading
 from ckptfix.models.model import Model
@@ -21,6 +20,9 @@ from ckptfix.validators.linears import check_tied_head, loadable_only_dense
 from ckptfix.validators.side_files import check_stop_tokens
 from ckptfix.validators.tokenizer import check_encodings, check_stop_token_range
 from ckptfix.validators.values import Faults, check_padding, scan_values
+
+# In quadrature, this adds a twentieth to NVFP4's own error. docs/limits.md has the measurements.
+_HARMLESS_FLUSH = 0.03
 
 
 @dataclass(frozen=True)
@@ -74,21 +76,23 @@ def check_files(reading: Reading, context: Context, known_finite: Container[str]
     return FileChecks(structure, scan_values(model, context.team, context.progress, known_finite=known_finite), scales)
 
 
-def describe_flush(lost: dict[str, int]) -> str:
-    """Say how many block scales Marlin sets to zero."""
-    return f"{sum(lost.values()):,} block scales are too small for Marlin, which sets them to zero."
+def check_input_scales_for_kernels(model: Model, fleet: Fleet) -> list[Finding]:
+    """Report the faults in input scales that only a kernel which reads them would meet."""
+    if not model.has_data:
+        return []
+    return fleet.findings_of(lambda gpu: side_scales.check_calibration(model, gpu.verdict.quantizes_expert_inputs))
 
 
-def check_against_kernels(model: Model, fleet: Fleet, context: Context, scan: bool = True) -> list[Finding]:
-    """Report the faults in values that only some kernels meet."""
-
-    @cache
-    def flushed_by_marlin() -> list[Finding]:
-        lost = for_marlin(model, context.team)[1] if model.dialect != "marlin" else {}
-        return [finding("scale-flushed", lost, describe_flush(lost))] if lost else []
-
-    def check(gpu: GpuVerdict) -> list[Finding]:
-        flushed = flushed_by_marlin() if gpu.verdict.kernel == "marlin" and scan else []
-        return [*side_scales.check_calibration(model, gpu.verdict.quantizes_expert_inputs), *flushed]
-
-    return fleet.findings_of(check) if model.has_data else []
+def check_scales_for_marlin(model: Model, fleet: Fleet, team: Team) -> list[Finding]:
+    """Report the weights that Marlin would lose as it loads them, on the GPUs where it runs the experts."""
+    if model.dialect == "marlin" or not any(gpu.verdict.kernel == "marlin" for gpu in fleet.cards):
+        return []
+    _, flushed = for_marlin(model, team)
+    if not flushed.blocks:
+        return []
+    detail = f"{flushed.describe()}. That adds an error of up to {flushed.error:.2%} of an expert's usual weights."
+    if flushed.error > _HARMLESS_FLUSH:
+        item = finding("scale-flushed", flushed.blocks, detail)
+    else:
+        item = finding("scale-flushed", flushed.blocks, detail, severity="info", fix="Nothing to do.")
+    return fleet.findings_of(lambda gpu: [item] if gpu.verdict.kernel == "marlin" else [])

@@ -12,8 +12,11 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+from typer.main import get_command
 
 import ckptfix
+from ckptfix.cli.app import app
+from ckptfix.cli.help import MOST_USED
 from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, ROOT, cli_command, editing_tensors, run_cli, run_json
 
 HOSTILE = "[bold red]\x1b]0;owned\x07\x1b[2J\n<script>document.title='owned'</script>"
@@ -56,7 +59,7 @@ def hostile(copy):
         ("inspect", NEMOTRON.relative_to(ROOT)),
         ("verify", "examples/gptoss-nvfp4", "--reference", "examples/gptoss-bf16", "--vllm", "none"),
         ("convert", GPTQ.relative_to(ROOT), "build/out", "--dry-run"),
-        *((command, "--help") for command in ("serve", "convert", "verify", "inspect", "probe", "explain")),
+        *((command, "--help") for command in ("serve", "convert", "verify", "trial", "inspect", "probe", "explain")),
     ],
     ids=str,
 )
@@ -66,6 +69,33 @@ def test_a_log_is_plain_and_fits_80_columns(arguments):
     too_long = [line for line in done.stdout.splitlines() if len(line) > 80]
     assert [line for line in too_long if not line.startswith("       ckptfix ")] == []  # A remedy is never broken.
     assert "--help" not in arguments or "Examples:" in done.stdout
+
+
+@pytest.mark.parametrize("name", MOST_USED)
+def test_help_lists_every_option_once_and_the_most_used_first(name):
+    shown = run_cli(name, "--help").stdout
+    listed = re.findall(r"^  (?:-\w, )?(--[a-z-]+)", shown, re.MULTILINE)
+    options = {item.name: item.opts[0] for item in get_command(app).commands[name].params if item.opts[0][0] == "-"}
+    assert sorted(listed) == sorted([*options.values(), "--help"])
+    assert listed[: len(MOST_USED[name])] == [options[option] for option in MOST_USED[name]]
+
+
+def test_a_report_that_passes_leads_with_its_command_and_fits_a_screen(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    source, reference = "examples/gptoss-trained-nvfp4", "examples/gptoss-trained-bf16"
+    for command in (("convert", source, "out"), ("verify", "out"), ("serve", "out", "--dry-run")):
+        lines = run_cli(*command, "--reference", reference, "--gpu", "h100", cwd=tmp_path).stdout.splitlines()
+        assert lines[1] == "  vllm serve out" and len(lines) <= 24, lines
+    shown = run_cli("verify", "out", "--reference", reference, "--verbose", cwd=tmp_path).stdout
+    assert len(re.findall(r"\n  11 ", shown)) == 3 and "ModelOpt, to disable" in shown and "top-1" in shown
+
+
+def test_a_failure_that_no_conversion_fixes_leads_with_what_to_do(copy):
+    folder = copy(EXAMPLE)
+    (folder / "config.json").unlink()
+    lines = run_cli("verify", folder).stdout.splitlines()
+    assert lines[0] == "FAILED: 1 error." and lines[1].startswith("Fix for config-missing: Name the model's own folder")
+    assert lines.count(lines[0]) == 1
 
 
 def test_a_terminal_gets_a_bar_and_colours_unless_no_color_is_set(tmp_path):

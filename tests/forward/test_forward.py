@@ -344,7 +344,7 @@ def test_the_command_line_and_the_page_name_the_first_wrong_layer(copy, tmp_path
         config["swiglu_limit"] = 2.0
     done = support.run_cli("verify", folder, "--reference", REFERENCE, "--forward", "--vllm", "none", "--report", page)
     assert done.returncode == 1 and "transformers" not in done.stderr
-    assert "First wrong  model.layers.0.mlp" in done.stdout and "top-1 agreement" in done.stdout
+    assert "First wrong  model.layers.0.mlp" in done.stdout and "parts are wrong" in done.stdout
     assert "First wrong</dt><dd>model.layers.0.mlp" in page.read_text()
 
 

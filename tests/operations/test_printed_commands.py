@@ -146,11 +146,13 @@ def test_every_choice_that_is_said_to_work_does(source, options, terminal):
         assert terminal.follow([*kept, *choice])["ok"]
 
 
-def test_a_failed_verify_ends_with_its_one_command(copy, tmp_path):
+def test_a_failed_verify_leads_and_ends_with_its_one_command(copy, tmp_path):
     source = copy(EXAMPLE)
     for fault in ("fused_global_scales_differ", "tiny_input_scale", "float16"):
         FAULTS[fault].plant(Victim(source, None, 0))
-    last = shlex.split(run_cli("verify", source, "--gpu", "b200").stdout.splitlines()[-1])
+    lines = run_cli("verify", source, "--gpu", "b200").stdout.splitlines()
+    assert lines[0].startswith("FAILED") and lines[: lines.index("")] == lines[-lines.index("") :]
+    last = shlex.split(lines[-1])
     assert last[:2] == ["ckptfix", "convert"] and run_cli(*last[1:], cwd=tmp_path).returncode == 0
     assert run_cli("verify", tmp_path / "DST").returncode == 0
 

@@ -9,7 +9,7 @@ import pytest
 
 import ckptfix
 from tests import layouts
-from tests.support import EXAMPLE, GPTQ, NEMOTRON, cli_command, codes, editing_tensors, files_of, fixture
+from tests.support import EXAMPLE, GPTQ, NEMOTRON, REFERENCE, cli_command, codes, editing_tensors, files_of, fixture
 
 
 def test_it_converts_once_and_becomes_the_engine(engine):
@@ -27,6 +27,15 @@ def test_it_converts_once_and_becomes_the_engine(engine):
         again = engine.serve_unchecked(EXAMPLE, **options)
         assert (again.converted, again.checkpoint, again.exit_code) == (False, report["checkpoint"], 5)
     assert written == {path: path.stat().st_mtime_ns for path in engine.cache.rglob("*")}
+
+
+def test_a_source_that_would_start_and_never_stop_writing_is_converted(engine, copy):
+    source, reference = copy(REFERENCE), copy(REFERENCE, "reference")
+    assert engine.serve_unchecked(source, reference=reference).target is None
+    for folder, tokens in ((source, [1]), (reference, [1, 2])):
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokens}))
+    report = engine.serve_unchecked(source, reference=reference)
+    assert json.loads(Path(report.checkpoint, "generation_config.json").read_text())["eos_token_id"] == [1, 2]
 
 
 def test_it_starts_sglang_where_that_is_the_engine(engine, tmp_path):

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -198,6 +199,15 @@ def test_the_ready_file_never_replaces_a_file_of_the_users(probing, tmp_path, te
     with pytest.raises(ckptfix.CkptfixError, match="ready-file-taken"):
         probing.serve(GPTQ, ready_file=tmp_path / "ready")
     assert (tmp_path / "ready").read_text() == text and not probing.notes_file.exists()
+
+
+def test_a_python_with_no_safe_path_is_not_started_among_the_checkpoints_code(engine, copy, monkeypatch):
+    monkeypatch.setattr("ckptfix.operations.serve._HAS_SAFE_PATH", False)
+    monkeypatch.chdir(copy(GPTQ))
+    assert engine.serve_unchecked(".").ok
+    Path("json.py").touch()
+    with pytest.raises(ckptfix.CkptfixError, match="from another folder"):
+        engine.serve_unchecked(".")
 
 
 @pytest.mark.processes

@@ -8,7 +8,8 @@ import ckptfix
 from ckptfix.trials import running
 from ckptfix.trials.inputs import key_of, make_inputs
 from ckptfix.trials.recording import EngineFailure
-from tests.support import NEMOTRON, TRAINED_EXAMPLE
+from tests.manual import assert_shows, commands_on
+from tests.support import NEMOTRON, ROOT, TRAINED_EXAMPLE, run_cli
 from tests.trials.recordings import inputs_of, modules_of
 from tests.trials.stand_in import BACKENDS
 
@@ -60,6 +61,14 @@ def test_each_fault_is_diagnosed(name, words, replay, served):
     (item,) = report.findings
     assert item.where == ("model.layers.0.mlp",) and words in item.message
     assert report.to_dict()["modules"][1]["error"] > report.modules[1].limit
+
+
+def test_the_readme_shows_what_the_recorded_fault_prints(replay, served, tmp_path):
+    replay("overflow")
+    ((line, shown),) = (pair for pair in commands_on(ROOT / "README.md") if pair[0].startswith("trial"))
+    (tmp_path / "build").mkdir()
+    (tmp_path / "build" / "demo").symlink_to(served)
+    assert_shows(shown, run_cli(*line.split(), cwd=tmp_path).stdout)
 
 
 def test_fp4_and_fp8_activations_and_an_fp8_cache_pass_as_what_they_are(replay):

@@ -61,15 +61,15 @@ def test_it_ends_with_the_command_of_the_fastest_that_is_right(backends, tmp_pat
 def test_each_json_field_in_the_docs_is_printed(backends):
     backends(auto=too_large, triton=REFUSED, cutlass=REFUSED)
     printed = ckptfix.trial(REFERENCE, layers=1, search=True).to_dict()
-    table = (ROOT / "docs" / "trial.md").read_text().split("\n## JSON\n")[1].split("\n## ")[0]
+    table = (ROOT / "docs" / "commands.md").read_text().split("\n## JSON of a trial\n")[1].split("\n## ")[0]
     fields = {*printed, *printed["modules"][0], *printed["chosen"], "trial"}
     assert len(fields) > len(documented := set(re.findall(r"`(\w+)`", table))) > 20 and documented <= fields
 
 
-def test_the_terminal_shows_both_tables_and_the_command_last(backends):
+def test_the_terminal_shows_both_tables_under_the_command(backends):
     backends(auto=too_large, triton=REFUSED, cutlass=REFUSED)
     done = run_cli("trial", REFERENCE, "--layers", "1", "--search")
-    assert done.returncode == 1 and done.stdout.splitlines()[-1].endswith("--moe-backend marlin")
+    assert done.returncode == 1 and done.stdout.splitlines()[1].endswith("--moe-backend marlin")
     assert all(words in done.stdout for words in ("0.self_attn", "your flags", "refused", "kernel-wrong"))
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tests.support import (
     EXAMPLE,
     GPTQ,
     NEMOTRON,
+    TRAINED_EXAMPLE,
     codes,
     corpus,
     decoded,
@@ -226,7 +228,8 @@ def test_scales_that_marlin_would_lose_are_counted(copy, out, tmp_path):
     folder, name = copy(EXAMPLE), f"{EXPERTS}.gate_up_proj_weight_scale"
     with editing_tensors(folder) as tensors:
         octets(tensors[name])[:5] = 3
-    assert name in named(ckptfix.convert(folder, tmp_path / "nvfp4"), "scale-flushed")
+    kept = ckptfix.convert(folder, tmp_path / "nvfp4")
+    assert kept.target == "nvfp4" and name in named(kept, "scale-flushed") and "scale-flushed" in codes(kept, "info")
     assert_refused(folder, out, "scale-flushed", to="marlin")
     report = assert_repaired(folder, None, out, to="marlin", allow_lossy=True)
     assert report.fidelity == "lossy" and report.added_error > 0
@@ -234,3 +237,18 @@ def test_scales_that_marlin_would_lose_are_counted(copy, out, tmp_path):
     before, after = decoded(folder), decoded(out)
     assert sum(int((before[key] != after[key]).any(-1).sum()) for key in before) == 5
     assert "scale-flushed" not in codes(verify_files(out), "warning")
+
+
+@pytest.mark.parametrize(("source", "target"), [(TRAINED_EXAMPLE, "humming"), (NEMOTRON, "bf16")])
+def test_experts_that_an_outlier_pushes_under_marlins_floor_are_kept_off_it(source, target, copy, out, tmp_path):
+    with editing_tensors(folder := copy(source)) as tensors:
+        for name in [name for name in tensors if re.search(r"layers\.1\..*\.experts\..*down_proj.weight_scale$", name)]:
+            scales = tensors[name].float() / 2**14
+            scales.view(-1)[0] = 448
+            tensors[name] = scales.to(torch.float8_e4m3fn)
+            tensors[f"{name}_2"] *= 2**14
+    assert ckptfix.convert(folder, out, gpu="a100").target == target
+    assert "scale-flushed" in codes(ckptfix.convert(folder, tmp_path / "named", to="nvfp4", gpu="a100"))
+    assert ckptfix.convert(folder, tmp_path / "named", to="nvfp4", gpu="a100", ignore="scale-flushed").ok
+    verdict = ckptfix.verify(tmp_path / "named", forward=False)
+    assert codes(verdict) == {"scale-flushed"} and verdict.remedy.target == target
