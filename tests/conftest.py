@@ -103,6 +103,13 @@ def _short_texts(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_ranking(request, monkeypatch):
+    """It would be over half of every forward pass with a reference."""
+    if not any(map(request.node.get_closest_marker, ("ranked", "whole_texts", "exhaustive", "gpu", "hub"))):
+        monkeypatch.setattr("ckptfix.operations.forward._ranking", lambda *arguments: [])
+
+
+@pytest.fixture(autouse=True)
 def _no_deployment_from_outside(monkeypatch):
     for name in ("VLLM", "SGLANG", "GPU", "GPU_MEMORY", "TP", "DP", "EP", "MOE_BACKEND", "NO_PLUGIN"):
         monkeypatch.delenv(f"CKPTFIX_{name}", raising=False)

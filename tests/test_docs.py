@@ -60,10 +60,10 @@ def test_the_commands_on_a_page_run_in_order_and_print_what_it_shows(path, workp
 
 @pytest.mark.processes
 def test_the_python_in_the_docs_runs(workplace):
-    snippets = [block for path in PAGES for block in blocks(path, "python")]
-    assert snippets
-    for snippet in snippets:
-        subprocess.run([sys.executable, "-c", snippet], cwd=workplace, check=True)
+    manual = ROOT / "docs" / "python.md"
+    assert [path for path in PAGES if blocks(path, "python")] == [manual]
+    for snippet, shown in zip(blocks(manual, "python"), blocks(manual, "text"), strict=True):
+        assert subprocess.check_output([sys.executable, "-c", snippet], cwd=workplace, text=True) == shown
 
 
 def test_the_list_of_codes_is_the_catalogue():

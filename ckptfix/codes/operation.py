@@ -66,7 +66,7 @@ OPERATION: tuple[Code, ...] = (
         "warning",
         "The output is much larger than its source, as no smaller target serves on this deployment.",
         "",
-        "Upgrade the engine or install the plugin, where the finding says that either would do.",
+        "Nothing to do, if that size is acceptable. Otherwise, remove what rules out a smaller target.",
     ),
     Code(
         "files-copied",

@@ -2,7 +2,7 @@
 
 One pass back through the model gives the KL's gradient at every module's output. Its product with what the
 reference's weights would change there is the slope of the KL towards them. The KL is about a sum of squares, so half
-of that slope is what the whole step gains, and the groups' gains add up to the KL. docs/quality.md has the accuracy.
+of that slope is what the whole step gains, and the groups' gains add up to the KL. docs/limits.md has the accuracy.
 """
 
 import math

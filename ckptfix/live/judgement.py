@@ -17,7 +17,7 @@ from ckptfix.live.expected import Expected, Top, distances, likeliest, quantile
 from ckptfix.remedies import Remedy
 from ckptfix.reports.behaviour import ServerAgreement
 
-# How many times the imitated noise a correct server may show. docs/behaviour.md has the measurements.
+# How many times the imitated noise a correct server may show. docs/limits.md has the measurements.
 _MARGINS = {"bf16": 3.0, "fp8": 2.0, "fp4": 2.0}
 _LEAST_LIMIT = 0.01
 # The server's quantile is held to a higher one of the noise, so that a few more flips than were imitated do no harm.

@@ -20,7 +20,7 @@ HEADROOM = 2.0
 _HELD_OUT = 4
 """With no text to judge on, one piece in so many of the token ids is."""
 _FEWEST_IDS = 64
-# Two sound calibrations round differently, and so differ by chance. docs/quality.md has the measurements.
+# Two sound calibrations round differently, and so differ by chance. docs/limits.md has the measurements.
 _WORSE_BY, _STANDARD_ERRORS = 0.1, 3
 
 Ranges = dict[tuple[str, str, bool], float]

@@ -1,4 +1,4 @@
-"""Hold one module's outputs to ours. docs/trial.md has the measurements behind each limit.
+"""Hold one module's outputs to ours. docs/limits.md has the measurements behind each limit.
 
 A median over all tokens would hide a fault in one expert or past one position, so each such group has its own.
 """

@@ -35,10 +35,10 @@ def is_worth_a_search(attempt: Attempt) -> bool:
 
 def _wrong_module(module: TrialModule, alike: list[str], fix: Remedy | str | None) -> Finding:
     kernel = f" ({module.kernel})" if module.kernel else ""
-    size = "is not finite or overflows" if module.error >= 1000 else f"is off by {describe_error(module.error)}"
+    size = "is wrong" if module.error >= 1000 else f"is off by {describe_error(module.error)}"
     detail = (
-        f"{_KINDS.get(module.kind, 'Attention')}{kernel} {size} for {module.tokens}, where {module.arithmetic} "
-        f"arithmetic explains {describe_error(module.limit)}. {module.diagnosis or ''}"
+        f"{_KINDS.get(module.kind, 'Attention')}{kernel} {size} for {module.tokens}; {module.arithmetic} "
+        f"arithmetic explains an error of {describe_error(module.limit)}. {module.diagnosis or ''}"
     )
     if blames_checkpoint(module):
         fix = by_verifying("For the scales at fault, and their fix, run:")

@@ -80,6 +80,7 @@ def test_help_lists_every_option_once_and_the_most_used_first(name):
     assert listed[: len(MOST_USED[name])] == [options[option] for option in MOST_USED[name]]
 
 
+@pytest.mark.ranked
 def test_a_report_that_passes_leads_with_its_command_and_fits_a_screen(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     source, reference = "examples/gptoss-trained-nvfp4", "examples/gptoss-trained-bf16"

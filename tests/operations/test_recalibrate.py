@@ -1,6 +1,7 @@
 """`convert --recalibrate` on trained models: the scales that it writes, and what it refuses."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ from tests.support import (
     run_cli,
     run_json,
     same_bytes,
+    sample,
     tensors_of,
 )
 
@@ -74,8 +76,9 @@ def kl_with_rounded_inputs(reference, *folders):
         return [float(kl.mean()) for kl in kl_by_token(wanted, [(own, kernels) for own in models], prompts, setting)[0]]
 
 
-@pytest.mark.parametrize("damage", [divided, taken_away])
-@pytest.mark.parametrize("name", ["gptoss-trained-modelopt049-nvfp4", KVCAST])
+@pytest.mark.parametrize(
+    ("name", "damage"), sample(product(["gptoss-trained-modelopt049-nvfp4", KVCAST], [divided, taken_away]), 0, 3)
+)
 def test_the_kl_is_the_producers_again_and_the_weights_are_untouched(name, damage, copy, out):
     source = damaged(copy(corpus(name)), damage)
     report = ckptfix.convert(source, out, to="modelopt", vllm="none", recalibrate=True)
@@ -127,12 +130,16 @@ def prompts_for_calibration():
 
 @pytest.mark.parametrize(
     ("name", "damage", "code"),
-    [
-        (KVCAST, divided, "activations-clipped"),
-        (KVCAST, one_is_zero, "scale-degenerate"),
-        (KVCAST, one_is_lost, "input-scale-missing"),
-        (UNCALIBRATED, lambda tensors: None, "kv-scales-uncalibrated"),
-    ],
+    sample(
+        [
+            (KVCAST, divided, "activations-clipped"),
+            (KVCAST, one_is_zero, "scale-degenerate"),
+            (KVCAST, one_is_lost, "input-scale-missing"),
+            (UNCALIBRATED, lambda tensors: None, "kv-scales-uncalibrated"),
+        ],
+        0,
+        3,
+    ),
 )
 def test_it_is_the_remedy_and_the_remedy_mends(name, damage, code, copy, out):
     source = damaged(copy(corpus(name)), damage)

@@ -37,6 +37,8 @@ from tests.support import (
     sample,
 )
 
+pytestmark = pytest.mark.ranked
+
 KVCAST, AWQ = "nemotron-trained-modelopt049-nvfp4-kvcast", "nemotron-trained-llmcompressor015-awq"
 
 
@@ -48,6 +50,7 @@ def dense_in(folder):
     return {name for name, matrix in model_of(folder).matrices.items() if matrix.is_dense}
 
 
+@pytest.mark.processes
 @pytest.mark.whole_texts
 def test_the_ranking_is_what_restoring_each_group_in_turn_gives():
     groups = ranking(corpus(KVCAST), reference_of(KVCAST))
@@ -129,13 +132,17 @@ def test_each_pattern_names_its_own_group_and_no_other(checkpoint):
 
 @pytest.mark.parametrize(
     ("name", "pattern", "target"),
-    [
-        ("gptoss-trained-modelopt049-nvfp4", "model.layers.0.self_attn", "nvfp4"),
-        ("gptoss-trained-modelopt049-nvfp4", "model.layers.1?.mlp.experts", "nvfp4"),
-        ("gptoss-trained-onecomp140-g64", r"re:.*layers\.(2|5|1\d)\.mlp", "int4"),
-        (KVCAST, "backbone.layers.{0,1}", "modelopt"),
-        (AWQ, "backbone.layers.[0-4].mixer", "int4"),
-    ],
+    sample(
+        [
+            ("gptoss-trained-modelopt049-nvfp4", "model.layers.0.self_attn", "nvfp4"),
+            ("gptoss-trained-modelopt049-nvfp4", "model.layers.1?.mlp.experts", "nvfp4"),
+            ("gptoss-trained-onecomp140-g64", r"re:.*layers\.(2|5|1\d)\.mlp", "int4"),
+            (KVCAST, "backbone.layers.{0,1}", "modelopt"),
+            (AWQ, "backbone.layers.[0-4].mixer", "int4"),
+        ],
+        1,
+        4,
+    ),
 )
 def test_restored_modules_serve_and_the_figures_are_verifys(name, pattern, target, out):
     source, reference = corpus(name), reference_of(name)

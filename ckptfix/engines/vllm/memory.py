@@ -29,7 +29,7 @@ MEMORY_RULES = (_WEIGHTS, _BATCH, _CONTEXT, _STATES)
 _DEFAULT_UTILIZATION = 0.92
 _FIRST_WITH_LARGEST_BATCH = 28
 _FIRST_TO_MEASURE_CACHE = 34
-# docs/memory.md has the measurements that these were set by.
+# docs/engines.md has the measurements that these were set by.
 _DRIVER_BYTES = 600 * MIB
 """CUDA's total for a GPU is this much less than nvidia-smi's."""
 _CUDA_CONTEXT_BYTES = 700 * MIB
