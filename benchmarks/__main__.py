@@ -10,18 +10,25 @@ import tempfile
 from pathlib import Path
 
 import ckptfix
-from benchmarks import converting, forward, sizes, starting, trials, verifying
+from benchmarks import converting, forward, sizes, starting, trials, verifying, whole_verify
 from benchmarks.bench import Bench
 from benchmarks.measure import run
 
-PARTS = {"convert": converting, "verify": verifying, "start": starting, "sizes": sizes, "forward": forward}
+PARTS = {
+    "convert": converting,
+    "verify": verifying,
+    "start": starting,
+    "sizes": sizes,
+    "forward": forward,
+    "whole": whole_verify,
+}
 WITH_AN_ENGINE = {"trial": trials}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=PARTS | WITH_AN_ENGINE, default=list(PARTS))
-    parser.add_argument("--layers", type=int, default=6, help="for convert and verify")
+    parser.add_argument("--layers", type=int, default=6, help="for verify; convert takes twice as many")
     parser.add_argument("--repeats", type=int, default=3, help="each time is the best of so many")
     parser.add_argument("--device", default="cpu", help="for the forward pass")
     parser.add_argument("--tmpfs", type=Path, default=Path("/dev/shm"), help="stands in for a fast disk")

@@ -44,13 +44,21 @@ def tables(bench: Bench) -> None:
     for place, out, cases in (("a tmpfs", bench.tmpfs / "out", _ON_TMPFS), ("the disk", bench.work / "out", _ON_DISK)):
         heading(f"`convert`, to {place}:", "Job", "Time", "Ratio", "Private memory")
         for (family, scheme), (like_a_copy, like_a_write) in cases.items():
-            source = bench.source(family, scheme)
+            source = bench.source(family, scheme, 2 * bench.layers)
             floor = {
                 f"**{family} {scheme}: `cp` and `sync`, {size_of(source) / 1e9:.1f} GB**": ["cp", "-r", source, out]
             }
             peers = {name: [*PEER, peer, source, out] for name, peer in _PEERS.items() if cases is _ON_DISK}
             _rows(bench, source, out, {**floor, **_converting(source, out, *like_a_copy), **peers})
             for target in like_a_write:
+                source = bench.source(family, scheme)  # Twice as many would not fit in memory as bf16.
                 size = ckptfix.convert(source, out, to=target, dry_run=True).output_bytes
-                floor = {f"**The same: write and `sync`, {size / 1e9:.1f} GB**": [*PEER, "write_bytes", size, out]}
+                floor = {
+                    f"**{bench.layers} layers: write and `sync`, {size / 1e9:.1f} GB**": [
+                        *PEER,
+                        "write_bytes",
+                        size,
+                        out,
+                    ]
+                }
                 _rows(bench, source, out, {**floor, **_converting(source, out, target)})

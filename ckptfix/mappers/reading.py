@@ -15,7 +15,7 @@ from ckptfix.mappers.labels import Declaration, Label
 from ckptfix.mappers.names import Contents, contents_of
 from ckptfix.mappers.outlining import outline_of, stored_codes
 from ckptfix.mappers.reader import Dialect, Reader
-from ckptfix.mappers.side_scales import declared_kv_cache, read_kv_scales, with_declared_activations
+from ckptfix.mappers.side_scales import declare_activations, declared_kv_cache, read_kv_scales
 from ckptfix.mappers.stacks import unstack_linears
 from ckptfix.mappers.walk import Walk
 from ckptfix.models.architecture import TIED, Architecture, Family, MtpLayout, Slot
@@ -223,7 +223,8 @@ def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading
     if walk.met_split_experts and ((dialect is gptq.DIALECT and family.stacks_experts) or gate_up):
         reader.findings.append(finding("gate-up-reading", "meta.quantizer", _SPLIT_READINGS[order]))
 
-    matrices = _with_earlier_formats(with_declared_activations(reader, walk.matrices, dialect.name), architecture)
+    declare_activations(reader, walk.matrices, dialect.name)
+    matrices = _with_earlier_formats(walk.matrices, architecture)
     model = Model(
         architecture,
         matrices,
@@ -236,4 +237,6 @@ def read_model(checkpoint: Checkpoint, gate_up: GateUp | None = None) -> Reading
         kv_cache=declared_kv_cache(reader.declarations, has_scales=bool(kv_scales)),
     )
     findings = fold([*reader.findings, *names.explain_unclaimed(reader.unclaimed, architecture)])
-    return Reading(checkpoint, model, dialect, reader.claimed, reader.declarations, findings, order, overrules_engine)
+    # A second dictionary of the largest models' tensors is 15 MB.
+    tensors = checkpoint.tensors if reader.claimed == checkpoint.tensors else reader.claimed
+    return Reading(checkpoint, model, dialect, tensors, reader.declarations, findings, order, overrules_engine)

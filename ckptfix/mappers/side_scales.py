@@ -44,9 +44,8 @@ def _labels(reader: Reader, matrices: dict[str, Matrix]) -> Iterator[tuple[str, 
             yield name, next(iter(peers))
 
 
-def with_declared_activations(reader: Reader, matrices: dict[str, Matrix], dialect: str) -> dict[str, Matrix]:
+def declare_activations(reader: Reader, matrices: dict[str, Matrix], dialect: str) -> None:
     """Apply the labels. A weight-only label is the truth, and input scales left in under it are not the model's."""
-    changes: dict[str, Matrix] = {}
     unused: list[str] = []
     dropped: set[str] = set()
     for name, label in _labels(reader, matrices):
@@ -60,14 +59,13 @@ def with_declared_activations(reader: Reader, matrices: dict[str, Matrix], diale
             else:
                 detail = "There are input scales, and the config says that the inputs have none."
                 reader.findings.append(finding("tensor-leftover", origin, detail))
-            matrix = changes[name] = replace(matrix, input_scale=None)
+            matrix = matrices[name] = replace(matrix, input_scale=None)
         if label.input_format and (matrix.input_scale or not label.input_scale):
-            changes[name] = replace(matrix, input_format=label.input_format)
+            matrices[name] = replace(matrix, input_format=label.input_format)
     if unused:
         reader.findings.append(finding("input-scale-unused", unused))
     if dropped:
         reader.claimed = {name: array for name, array in reader.claimed.items() if array.origin not in dropped}
-    return matrices | changes if changes else matrices
 
 
 def on_attention(name: str) -> str:

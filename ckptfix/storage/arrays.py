@@ -145,7 +145,7 @@ class Stored(Array):
         return Stored(self.name, self.shard, offset, self.dtype, (stop - start, *self.shape[1:]))
 
     def reshaped(self, shape: Shape) -> Array:
-        return Stored(self.name, self.shard, self.offset, self.dtype, shape)
+        return self if shape == self.shape else Stored(self.name, self.shard, self.offset, self.dtype, shape)
 
     def is_same_as(self, other: Stored) -> bool:
         """Whether both are the same bytes of one file, read in the same way."""

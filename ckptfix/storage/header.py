@@ -147,16 +147,16 @@ def read_header(shard: Shard, size: int, read: Callable[[int, int], bytes]) -> l
 
 def encode_entries(tensors: Iterable[tuple[str, Array]]) -> bytes:
     """Return the JSON part of a header, for tensors laid end to end."""
-    entries = [f'"{_METADATA}":{{"format":"pt"}}']
+    entries = bytearray(f'{{"{_METADATA}":{{"format":"pt"}}'.encode())
     offset = 0
     for name, array in tensors:
         end = offset + array.nbytes
         shape = ",".join(map(str, array.shape))
-        entries.append(
-            f'{json.dumps(name)}:{{"dtype":"{array.dtype}","shape":[{shape}],"data_offsets":[{offset},{end}]}}'
-        )
+        entry = f',{json.dumps(name)}:{{"dtype":"{array.dtype}","shape":[{shape}],"data_offsets":[{offset},{end}]}}'
+        entries += entry.encode()
         offset = end
-    return ("{" + ",".join(entries) + "}").encode()
+    entries += b"}"
+    return bytes(entries)
 
 
 def frame_header(entries: bytes, total_size: int) -> bytes:

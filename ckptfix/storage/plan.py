@@ -200,10 +200,12 @@ def plan_checkpoint(
 def headers_of(checkpoint: Checkpoint) -> Checkpoint:
     """Return a planned checkpoint as its headers will show it, so that it can be judged before it is written."""
     nowhere = Shard("the planned output", None)
-    tensors = dict(checkpoint.tensors)
-    for name, array in checkpoint.tensors.items():
-        if not (isinstance(array, Stored) and array.name == name):
-            tensors[name] = Stored(name, nowhere, 0, array.dtype, array.shape)
+    planned = {
+        name: Stored(name, nowhere, 0, array.dtype, array.shape)
+        for name, array in checkpoint.tensors.items()
+        if not (isinstance(array, Stored) and array.name == name)
+    }
+    tensors = checkpoint.tensors | planned if planned else checkpoint.tensors
     return Checkpoint(tensors, checkpoint.documents, checkpoint.orders)
 
 

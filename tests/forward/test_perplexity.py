@@ -182,6 +182,7 @@ def test_the_deployments_roundings_are_counted():
     )
 
 
+@pytest.mark.ranked
 def test_the_ranking_leads_with_the_module_that_costs_most(copy):
     folder, name = copy(TRAINED_REFERENCE), "model.layers.7.mlp.experts"
     generator = torch.Generator().manual_seed(0)
@@ -195,6 +196,7 @@ def test_the_ranking_leads_with_the_module_that_costs_most(copy):
     assert sum(module.share for module in ranking) == pytest.approx(1)
 
 
+@pytest.mark.ranked
 def test_max_kl_is_a_gate(tmp_path):
     kl = forward(TRAINED_EXAMPLE, TRAINED_REFERENCE).forward.logits.kl
     assert forward(TRAINED_EXAMPLE, TRAINED_REFERENCE, max_kl=1.1 * kl).ok
