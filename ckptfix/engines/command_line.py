@@ -152,7 +152,7 @@ class CommandLine:
                 raise usage_error(name, f"The engine's {name} is {text}; it must be a share, such as 0.9.")
             return str(number)
         spelling = self.spellings.of(name)
-        if value is None and spelling.takes == "one" and name != "--hf-token":
+        if value is None and spelling.takes == "one":
             raise usage_error(name, f"The engine's {name} needs a value.")
         if spelling.choices and value not in spelling.choices and name not in self.explained:
             detail = f"The engine's {name} is {shown_word(text)[:40]!r}; it must be {', '.join(spelling.choices)}."

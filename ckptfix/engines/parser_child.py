@@ -57,7 +57,7 @@ def _describe(parser: argparse.ArgumentParser) -> list[dict[str, Any]]:
     for action, names in spellings.items():
         flag: dict[str, Any] = {
             "names": names,
-            "takes": {0: "nothing", None: "one", "?": "one"}.get(action.nargs, "many"),
+            "takes": {0: "nothing", None: "one", "?": "at most one"}.get(action.nargs, "many"),
         }
         if isinstance(action, argparse.BooleanOptionalAction):
             flag["off"] = [name for name in names if not _switches_on(parser, action, name)]

@@ -16,7 +16,7 @@ class FlagSpelling(NamedTuple):
     name: str
     """The one that ckptfix knows it by."""
     takes: str = "many"
-    """`nothing`, `one` or `many`."""
+    """`nothing`, `one`, `at most one` or `many`."""
     is_off: bool = False
     choices: tuple[str, ...] = ()
 
@@ -49,7 +49,7 @@ class Spellings:
         spelling = self.of(outer)
         if spelling.takes == "nothing":
             return EngineFlag(spelling.name, OFF if spelling.is_off else ON, (word,))
-        values = () if equals else following[: 1 if dot or spelling.takes == "one" else None]
+        values = () if equals else following[: 1 if dot or spelling.takes != "many" else None]
         return EngineFlag(spelling.name + dot + key, attached if equals else next(iter(values), None), (word, *values))
 
     def cut(self, words: Sequence[str]) -> tuple[list[EngineFlag], list[str]]:
