@@ -49,7 +49,7 @@ test-vllm-%: $(VENV)/vllm/installed $(VENV)/vllm-%/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/vllm-$* $(VENV)/vllm/bin/pytest -m vllm $(SIDE_BY_SIDE) $(ARGS)
 
 test-sglang: $(VENV)/vllm/installed $(VENV)/sglang-$(SGLANG)/installed
-	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/sglang-$(SGLANG) $(VENV)/vllm/bin/pytest -m sglang $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/sglang-$(SGLANG) $(VENV)/vllm/bin/pytest -m sglang $(SIDE_BY_SIDE) $(ARGS)
 
 # Asks a release of an engine, and prints what changed: make evidence RELEASE=0.37.0 [ENGINE=sglang]
 evidence: $(SAMPLES)/made $(VENV)/vllm/installed $(if $(RELEASE),$(VENV)/$(ENGINE)-$(RELEASE)/installed)
