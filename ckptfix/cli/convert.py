@@ -74,6 +74,9 @@ def _verdict(screen: Screen, report: ConvertReport) -> None:
         show_how_to_serve(screen, report, _outcome(report))
     else:
         screen.verdict(True, _outcome(report))
+    if report.verify and report.forward is None:
+        screen.paragraph("No tokens have run through it, so first check that it makes sense:")
+        screen.command(report.verify)
 
 
 def _details(screen: Screen, report: ConvertReport) -> None:
@@ -81,8 +84,6 @@ def _details(screen: Screen, report: ConvertReport) -> None:
     screen.fact("Deployment", describe_deployment(report.deployment))
     if report.ok:
         screen.fact("Target", _describe_target(report))
-    if any(item.code == "plugin-needed" for item in report.findings):
-        screen.fact("Plugin", "install ckptfix beside vLLM, or convert with --no-plugin")
     if report.recalibration:
         screen.fact("Calibrated", report.recalibration.describe())
     if report.restoration:
@@ -95,12 +96,8 @@ def _details(screen: Screen, report: ConvertReport) -> None:
     screen.findings(item for item in report.findings if item.code != "plugin-needed")
     show_layers(screen, report.comparison, report.forward)
     screen.not_checked(report)
-    if report.verify and report.forward is None:
-        screen.line()
-        screen.line("To run tokens through the output, and see that it makes sense:")
-        screen.command(report.verify)
 
 
 def command(options: ConvertOptions, as_json: Json, verbose: Verbose) -> None:
-    """Write a copy of a checkpoint that serves correctly. SRC is never changed."""
+    """Write a checkpoint in a layout that the engine serves correctly. SRC is never changed."""
     emit(run_convert(options), as_json, partial(show_report, verdict=_verdict, details=_details), verbose)

@@ -64,7 +64,9 @@ def show_figures(screen: Screen, comparison: Comparison | None, forward: Forward
 
 
 def show_suggestions(screen: Screen, report: DeploymentReport) -> None:
-    """Print the flags that a server for chat and tools would add."""
+    """Print what the server needs beside its command, and the flags that one for chat and tools would add."""
+    if report.ok and report.needs_plugin:
+        screen.fact("Plugin", "install ckptfix beside vLLM, or convert with --no-plugin")
     if report.ok and report.serve and report.suggested_flags:
         screen.fact("Tool calls", f"add {' '.join(report.suggested_flags)}")
 

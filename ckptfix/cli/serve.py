@@ -42,7 +42,7 @@ def _verdict(screen: Screen, report: ServeReport) -> None:
         screen.verdict(False, f"REFUSED: {tally(report)}. The engine was not started.")
         show_first_fix(screen, report)
         return
-    verdict = "Would start:" if report.dry_run else "Starting:"
+    verdict = "Would start, unless a check that a dry run leaves out fails:" if report.dry_run else "Starting:"
     if report.needs_tokenizer:
         verdict = f"It has no tokenizer, so the engine will stop unless you add --tokenizer after --. {verdict}"
     screen.verdict(True, verdict)

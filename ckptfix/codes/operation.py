@@ -103,7 +103,7 @@ OPERATION: tuple[Code, ...] = (
         "warning",
         "The hidden size is padded.",
         "LoRA adapters and EAGLE drafts made for the original size do not fit.",
-        "To keep the size, leave out any --pad-hidden. Where the target itself pads, use --to humming.",
+        "Nothing to do, unless you use those. Then convert with --to humming, and with no --pad-hidden.",
     ),
     Code(
         "plugin-needed",

@@ -76,7 +76,7 @@ class Judge:
                     break
         if best is None:
             return None
-        detail = f"The perplexity is {perplexity:.3g}, and {lowest:.3g} once {_UNDONE[best.code]}."
+        detail = f"On a short text the perplexity is {perplexity:.3g}, and {lowest:.3g} once {_UNDONE[best.code]}."
         return finding(best.code, best.matrices, detail, fix=best.fix)
 
     def alone(self, losses: Losses) -> list[Finding]:

@@ -1,7 +1,7 @@
 """Run tokens through a checkpoint, for `verify`, `serve` and `convert`."""
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptfix.codes import Severity
 from ckptfix.context import Context
@@ -23,8 +23,12 @@ from ckptfix.transforms.repairs import without_kv_cache
 from ckptfix.validators.reference import as_donor, check_architecture
 from ckptfix.validators.side_scales import is_uninitialized
 
+if TYPE_CHECKING:
+    from ckptfix.forward.arithmetic import Range
+
 WithForward = TypeVar("WithForward", ConvertReport, ServeReport, VerifyReport)
 _NOTHING_TO_RECOVER = 1e-6
+_OF_THE_LOGITS = ("forward-garbage", "forward-drifts", "kl-exceeded")
 COULD_NOT_RUN = ("forward-failed", "extra-missing")
 NO_FORWARD = "whether the model makes sense, and its input scales fit real inputs: --no-forward runs no tokens"
 
@@ -121,6 +125,27 @@ def _ranking(model: Model, reference: Model, prompts: Prompts, setting: Setting)
         return rank(model, reference, as_donor(model, reference, setting.team, setting.progress), prompts, setting)
 
 
+def _check_scales(inputs: list["Range"], cached: list["Range"], served: Served, prompts: Prompts) -> list[Finding]:
+    from ckptfix.forward.ranges import check_cache_ranges, check_input_ranges
+
+    def is_fatal(item: "Range") -> bool:
+        """Random tokens reach states that no calibration saw, so on them clipped inputs are only a warning."""
+        return prompts.is_text and served.quantizes_inputs(item.slot, item.format)
+
+    findings = list(check_input_ranges(inputs, is_fatal, served.model))
+    if served.verdict.kernel and "activations" not in served.quantized():
+        harmless = "It does no harm here, as this deployment's kernels quantize no activations."
+        findings = [item.with_remedy(item.how_to_fix.after(harmless)) for item in findings]
+    return [*findings, *check_cache_ranges(cached)]
+
+
+def _following_from(cause: Finding, item: Finding) -> Finding:
+    """The logits include the kernels' rounding, so a scale that does not fit spoils every figure taken from them."""
+    if item.code not in _OF_THE_LOGITS:
+        return item
+    return item.with_remedy(cause.how_to_fix.after(f"Mend {cause.code} first."))
+
+
 def _run(
     reading: Reading,
     reference: Model | None,
@@ -131,10 +156,9 @@ def _run(
 ) -> ForwardCheck:
     device = choose_device(options.device)
     from ckptfix.forward import allowance, garbage
-    from ckptfix.forward.arithmetic import Range
     from ckptfix.forward.comparison import compare
     from ckptfix.forward.outcome import run_alone
-    from ckptfix.forward.ranges import check_cache_ranges, check_input_ranges, most_clipped_first
+    from ckptfix.forward.ranges import most_clipped_first
     from ckptfix.forward.runner import computing
 
     model = served.model
@@ -146,26 +170,27 @@ def _run(
     not_checked = _not_checked(model, prompts, reference is not None)
     ranking: list[RankedGroup] = []
     with computing(context.team):
+        outcome = compare(model, reference, prompts, setting) if reference else run_alone(model, prompts, setting)
+        inputs, cached = ([item for item in outcome.ranges if item.is_cache == is_cache] for is_cache in (False, True))
+        unfit = _check_scales(inputs, cached, served, prompts)
         if reference is None:
-            outcome = run_alone(model, prompts, setting)
             outcome.findings += garbage.Judge(reading, short, setting).alone(outcome.losses)
         else:
-            outcome = compare(model, reference, prompts, setting)
+            cause = next(iter(errors(unfit)), None) if setting.kernels else None
             outcome.findings += garbage.against_reference(outcome)
             try:
-                if outcome.logits and outcome.logits.kl > _NOTHING_TO_RECOVER:
+                if cause and any(item.code == "forward-garbage" for item in outcome.findings):
+                    not_checked.append("which modules to keep in bf16: no estimate holds for garbage")
+                elif outcome.logits and outcome.logits.kl > _NOTHING_TO_RECOVER:
                     ranking = _ranking(restored(model), reference, prompts, setting)
             except (Refusal, EnvironmentFailure) as error:
                 not_checked.append(f"which modules to keep in bf16: {error.findings[0].message}")
             costliest = [group.name for group in sorted(ranking, key=lambda group: -group.kl_recovered)[:3]]
             outcome.findings += allowance.check_kl(outcome, model, reference, setting, options.max_kl, costliest)
-    inputs, cached = ([item for item in outcome.ranges if item.is_cache == is_cache] for is_cache in (False, True))
+            if cause:
+                outcome.findings = [_following_from(cause, item) for item in outcome.findings]
 
-    def is_fatal(item: Range) -> bool:
-        """Random tokens reach states that no calibration saw, so on them clipped inputs are only a warning."""
-        return prompts.is_text and served.quantizes_inputs(item.slot, item.format)
-
-    findings = [*outcome.findings, *check_input_ranges(inputs, is_fatal, model), *check_cache_ranges(cached)]
+    findings = [*outcome.findings, *unfit]
     summary = ForwardSummary(
         device=device,
         prompts=prompts.origin,

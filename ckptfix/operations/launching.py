@@ -12,6 +12,7 @@ from ckptfix.engines.fleet import Fleet
 from ckptfix.engines.registry import engine_for
 from ckptfix.findings import Finding
 from ckptfix.mappers.reading import Reading
+from ckptfix.models.model import PLUGIN_DIALECTS
 from ckptfix.reports import DeploymentReport
 from ckptfix.storage.checkpoint import CONFIG
 from ckptfix.storage.sources import Folder, Place, Source
@@ -67,7 +68,8 @@ def with_launches(report: AnyDeploymentReport, fleet: Fleet, place: Place) -> An
     """Return the report with the commands that serve the checkpoint at this place. Its findings must be in it."""
     findings = tuple(_less_supplied_files(report.findings, fleet.asked))
     lacks_tokenizer = any(item.code == "side-file-missing" and TOKENIZERS[0] in item.where for item in findings)
-    report = replace(report, findings=findings, needs_tokenizer=lacks_tokenizer)
+    needs_plugin = fleet.model.dialect in PLUGIN_DIALECTS
+    report = replace(report, findings=findings, needs_tokenizer=lacks_tokenizer, needs_plugin=needs_plugin)
     if fleet.asked.has_engine != report.deployment.has_engine:  # The output is for other engines.
         return replace(report, deployment=fleet.asked)
     launches = fleet.launches(place)

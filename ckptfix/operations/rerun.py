@@ -53,7 +53,9 @@ def _first_difference(before: Document, now: Document) -> str | None:
     for key in now:
         if before.get(key) != now[key]:
             option = "gpu" if key == "cards" else key.replace("_", "-")
-            return f"another --{option} ({str(before.get(key))[:60]})"
+            value = before.get(key)
+            shown = ", ".join(map(str, value)) if isinstance(value, list) else value
+            return f"another --{option} ({str(shown or 'none')[:60]})"
     return None
 
 
@@ -109,10 +111,12 @@ def _has_same_bytes(job: Job, destination: Path, plan: ConversionPlan, old: Mani
     return all(context.team.gather(lambda: all(map(is_same, own))))
 
 
+def _other_source(job: Job, old: Manifest) -> str | None:
+    return None if job.has_source_of(old) else "another source, or one that has since changed"
+
+
 def _why_other_bytes(job: Job, old: Manifest) -> str:
-    if not job.has_source_of(old):
-        return "another source, or one that has since changed"
-    if difference := _other_deployment(job, old):
+    if difference := _other_source(job, old) or _other_deployment(job, old):
         return difference
     if not job.has_inputs_of(old):
         return f"another --reference ({str(old.options.get('reference'))[:60]}), or one that has since changed"
@@ -127,7 +131,7 @@ def examine(request: ConvertRequest, old: Manifest, context: Context) -> Examine
     job = team.on_rank_zero(partial(_job_of_destination, request, old))
     options = {name: value for name, value in job.options.items() if name not in _COMPARISON_OPTIONS}
     if reason := _first_difference(old.options, options):
-        return Examined(old, reason=reason)
+        return Examined(old, reason=_other_source(job, old) or reason)
 
     alone = Context(team.alone(), context.progress)
     condition = team.on_rank_zero(partial(condition_of, request.destination, old, alone))

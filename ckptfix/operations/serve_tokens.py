@@ -173,6 +173,8 @@ def check_tokens(
     elif endpoint.obstacle:
         report = report.extended([without_probe(options, endpoint.obstacle)], [_NO_PROBE])
         probes = False
+    if options.dry_run and forward:
+        report = report.extended(not_checked=["whether the model makes sense: a dry run runs no tokens"])
     if options.dry_run or not (forward or probes):
         return report, None
 

@@ -159,7 +159,7 @@ def _check_model(
 
     not_checked = []
     if request.quick:
-        not_checked.append("scales, values and hashes: --quick reads headers and configs only")
+        not_checked.append("scales, values and hashes: only headers and configs were read")
     if not deployment.has_engine:
         not_checked.append("any engine: --vllm none judges the files alone")
     report = replace(report, kernel=fleet.verdict.kernel, comparison=summarize(compared.differences))

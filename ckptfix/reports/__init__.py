@@ -143,6 +143,7 @@ class DeploymentReport(Report):
     serve_env: dict[str, str] = field(default_factory=dict)
     needs_tokenizer: bool = False
     """The command starts a server only once it is given a tokenizer, which the checkpoint lacks."""
+    needs_plugin: bool = False
     suggested_flags: list[str] = field(default_factory=list)
     memory: Memory | None = None
     fleet: tuple[Launch, ...] = ()

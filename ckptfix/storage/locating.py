@@ -34,7 +34,7 @@ def locate(place: PathLike, role: str = "CKPT", revision: str | None = None) -> 
         return Folder(path if path.is_dir() else path.parent)
     hub_id = _HUB_ID.fullmatch(text) if isinstance(place, str) else None
     if hub_id is None:
-        raise usage_error(text, f"{role} is not a folder, a file in one, or a Hub id (org/name).", "Check the path.")
+        raise usage_error(text, f"{role} does not exist, and is no Hub id (org/name).", "Check the path.")
     if hub_id[2] and revision not in (None, hub_id[2]):
         raise usage_error(text, f"{role} and the engine's --revision name two revisions.", "Leave one out.")
     from ckptfix.storage.hub import HubRepository  # The Hub's client is slow to import.

@@ -59,6 +59,9 @@ def _all_offers(base: Conversion, first: tuple[str, ...], failed: Container[str]
         for candidate in serving(with_options(base, weight_only=True), targets[:1]):
             if not candidate.conversion.guesses and _offer(candidate) not in found:
                 found.insert(0, _offer(candidate, weight_only=True))
+    if partly_dense_groups(base.model) and not base.options.allow_lossy:
+        missing = tuple(target for target in first if all(offer.options["to"] != target for offer in found))
+        found += [_offer(item, allow_lossy=True) for item in serving(with_options(base, allow_lossy=True), missing)]
     return found
 
 
@@ -230,7 +233,8 @@ def choose(base: Conversion) -> Candidate:
     try:
         candidate, passed_over = _first_that_serves(base) if target == "auto" else (plan(base, target), [])
     except Unsuitable as reason:
-        raise _unsuitable(f"--to {target} cannot be made from this source: {reason}.", what_works(base)) from None
+        fix = what_works(base, first=(target,))
+        raise _unsuitable(f"--to {target} cannot be made from this source: {reason}.", fix) from None
     keeps_dense_experts = bool(partly_dense_groups(base.model)) and not base.options.allow_lossy
     if not base.engine.supports(base.family):
         candidate.conversion.notes += check_unquantized(candidate.conversion.model)

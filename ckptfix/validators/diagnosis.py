@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from ckptfix.codes.entry import EXPORT_AGAIN
 from ckptfix.context import Team
 from ckptfix.findings import Finding, finding
 from ckptfix.formats.packed import decode
@@ -124,6 +125,8 @@ def _scales_misplaced(failure: _Failure) -> bool:
     bands = (side.rows(spread).decoded().read() for side in (failure.ours, failure.theirs))
     ours, theirs = (band[:, : columns // size * size].reshape(len(band), -1, size).astype(np.float64) for band in bands)
     has_scale = np.any(ours, axis=2)  # Swizzling pads with zeros, and a group that got one has no codes to show.
+    if not has_scale.any():
+        return False
     theirs = theirs * has_scale[..., None]
 
     def left_after_fitting(axes: tuple[int, ...]) -> np.ndarray:
@@ -196,6 +199,8 @@ def _with_factor_named(causes: dict[str, Finding], differences: list[Difference]
 def _from_figures(model: Model, difference: Difference, detail: str | None = None) -> Finding:
     """The cause, as far as the sums show it."""
     slot, stored = difference.slot, difference.stored_name
+    if difference.norm_ratio == 0:
+        return finding("weights-differ", stored, "The weights are zero, and the reference's are not.", fix=EXPORT_AGAIN)
     if difference.is_off_by_a_factor and difference.noise < min(difference.limit, 0.9):
         matrix = model.matrices.get(slot.name)
         scale = (matrix.global_scale or matrix.scales) if matrix else None

@@ -59,10 +59,11 @@ def test_convert_keeps_an_output_only_if_the_tokens_that_were_asked_for_pass(cop
     assert ckptfix.convert(folder, out, forward=True, undo=undo).forward.perplexity < 13
 
 
-def test_convert_runs_no_tokens_and_ends_by_naming_verify(out):
+def test_convert_runs_no_tokens_and_says_so_with_its_verdict(out):
     script = "import ckptfix, sys; assert ckptfix.convert(*sys.argv[1:]) and 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script, TRAINED_EXAMPLE, out], check=True)
-    assert run_cli("convert", TRAINED_EXAMPLE, out).stdout.endswith(f"  ckptfix verify {out}\n")
+    verdict = run_cli("convert", TRAINED_EXAMPLE, out).stdout.partition("\n\n")[0]
+    assert "No tokens have run" in verdict and verdict.endswith(f"  ckptfix verify {out}")
 
 
 @pytest.mark.parametrize("name", sample(TRAINED, 2))
@@ -125,6 +126,44 @@ def test_fp8_input_scales_that_clip_have_a_remedy_that_clears_them(copy, out, tm
     assert "activations-clipped" in codes(report) and report.remedy.command[-1] == "--recalibrate"
     assert ckptfix.convert(folder, out, recalibrate=True).changed and ckptfix.verify(out, strict=True)
     assert ckptfix.convert(folder, out, weight_only=True, force=True).changed and ckptfix.verify(out)
+
+
+@pytest.mark.ranked
+def test_garbage_that_clipped_inputs_cause_has_their_remedy_and_no_ranking(copy, out):
+    with editing_tensors(folder := copy(TRAINED_EXAMPLE)) as tensors:
+        tensors |= {name: scale / 40 for name, scale in tensors.items() if name.endswith("input_scale")}
+    report = ckptfix.verify(folder, reference=TRAINED_REFERENCE, gpu="b200")
+    assert {"forward-garbage", "kl-exceeded"} <= codes(report) and not report.forward.ranking
+    assert report.remedy.command[-1] == "--recalibrate" and not report.remedy.unmended
+
+    assert ckptfix.convert(folder, out, gpu="h100")
+    (warning,) = (item for item in ckptfix.verify(out).findings if item.code == "activations-clipped")
+    assert warning.severity == "warning" and "no harm here" in warning.fix
+
+
+def test_blank_weights_are_not_blamed_on_the_reference(copy):
+    with editing_tensors(folder := copy(TRAINED_EXAMPLE)) as tensors:
+        for name in ("weight", "weight_scale"):
+            tensors[f"model.layers.1.self_attn.o_proj.{name}"].view(torch.uint8).zero_()
+    report = ckptfix.verify(folder, reference=TRAINED_REFERENCE, vllm="none")
+    assert "weights-differ" in codes(report) and all("reference" not in item.fix for item in report.findings)
+
+
+def test_each_serve_command_says_whether_it_needs_the_plugin(out, tmp_path):
+    assert ckptfix.convert(EXAMPLE, out).needs_plugin
+    assert "install ckptfix beside vLLM" in run_cli("verify", out, "--quick").stdout
+    assert not ckptfix.convert(EXAMPLE, tmp_path / "stock", no_plugin=True).needs_plugin
+
+
+def test_a_dst_that_holds_another_model_is_said_to_whatever_else_differs(out):
+    assert ckptfix.convert(EXAMPLE, out, to="bf16")
+    assert "another source" in ckptfix.convert(GPTQ, out).findings[0].message
+
+
+def test_a_target_that_only_dense_experts_rule_out_is_offered_with_consent(out):
+    source = corpus("gptoss-trained-onecomp140-g64")
+    assert "--to humming --allow-lossy" in ckptfix.convert(source, out, to="humming").findings[0].fix
+    assert ckptfix.convert(source, out, to="humming", allow_lossy=True)
 
 
 def test_a_kl_far_over_what_the_formats_allow_needs_no_max_kl(copy):
