@@ -6,6 +6,7 @@ Each CKPT is a quantization of the trained model REF, as its producer calibrated
 """
 
 import argparse
+import shutil
 import tempfile
 import time
 import zlib
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import ckptfix
@@ -113,6 +115,14 @@ def ranking(checkpoint: Path, reference: Path, context: Context) -> None:
     row(checkpoint.name, len(groups), *(f"{figure:.3g}" for figure in figures))
 
 
+def without_input_scales(checkpoint: Path, folder: Path) -> Path:
+    shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    tensors = {name: tensor for shard in checkpoint.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+    kept = {name: tensor for name, tensor in tensors.items() if not name.endswith("input_scale")}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def calibration(checkpoint: Path, reference: Path, context: Context) -> None:
     model, original, prompts = _opened(checkpoint, reference)
     scaled = [name for name, matrix in model.matrices.items() if matrix.input_scale]
@@ -120,7 +130,8 @@ def calibration(checkpoint: Path, reference: Path, context: Context) -> None:
         lambda own: replace(own, input_scale=with_value(own.input_scale, scalar(own.input_scale) / 30)), scaled
     )
     with tempfile.TemporaryDirectory() as folder:
-        report = ckptfix.convert(checkpoint, Path(folder, "new"), recalibrate=True, vllm="none")
+        source = without_input_scales(checkpoint, Path(folder, "source"))
+        report = ckptfix.convert(source, Path(folder, "new"), recalibrate=True, vllm="none")
         assert report.ok, report.findings
         kernels = Kernels(lambda slot, scheme: True, model.kv_cache == "fp8")
         models = [(own, kernels) for own in (model, clipped, load(locate(report.destination)).model)]
