@@ -119,7 +119,7 @@ def _no_deployment_from_outside(monkeypatch):
 def _no_engine_to_import(request, monkeypatch):
     """Beside an engine's code, each command with flags would take ten seconds more. A few tests put it back."""
     if request.node.get_closest_marker("vllm") or request.node.get_closest_marker("sglang"):
-        monkeypatch.setattr("ckptfix.engines.command_line.ask_parser", lambda *request: None)
+        monkeypatch.setattr("ckptfix.engines.installed.ask_parser", lambda *request: None)
 
 
 @pytest.fixture(scope="session")

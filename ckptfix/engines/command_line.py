@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ckptfix.engines import evidence, flags
+from ckptfix.engines import evidence, flags, installed
 from ckptfix.engines.deployment import Deployment, choosing_backend, setting
 from ckptfix.engines.flags import OFF, ON, EngineFlag, EngineFlags
-from ckptfix.engines.installed import ask_parser
+from ckptfix.engines.installed import AskParser
 from ckptfix.engines.spellings import Spellings
 from ckptfix.findings import usage_error
-from ckptfix.secrecy import shown_command, shown_word
+from ckptfix.secrecy import HIDDEN, shown_command, shown_word
 from ckptfix.storage.documents import Document, section
 
 _CONFIG = "--config"
@@ -169,13 +169,12 @@ class CommandLine:
                 if key in document:
                     yield name, str(document[key])
 
-    def _ask_engine(self, words: Sequence[str], release: str | None) -> Document | None:
+    def _ask_engine(self, words: Sequence[str], release: str | None, ask: AskParser) -> Document | None:
         typed, _ = self.spellings.cut(words)
         if release is None or not typed:
             return None
-        answer = ask_parser(
-            self.engine, release, tuple(flags.words_of(typed)), json.dumps(_filed_settings(typed), default=str)
-        )
+        filed = (word for key, text in _filed_settings(typed) for word in (f"--{key}", text))
+        answer = ask(self.engine, release, tuple(flags.words_of(typed)), tuple(filed))
         if not (answer and "error" in answer):
             return answer
         said = " ".join(map(shown_word, answer["error"].split()))
@@ -184,7 +183,7 @@ class CommandLine:
         fix = "Correct the flags after --. The engine's --help lists them."
         raise usage_error("ENGINE FLAGS", f"The engine refuses its flags: {said[:400]}", fix)
 
-    def read(self, words: Sequence[str], release: str | None = None) -> EngineFlags:
+    def read(self, words: Sequence[str], release: str | None = None, ask: AskParser | None = None) -> EngineFlags:
         """Read the user's flags, or their whole command line. Raises UsageError.
 
         If an installed engine's version starts with `release`, its parser reads them. Settings from a config file or
@@ -192,7 +191,7 @@ class CommandLine:
         """
         program = self.program_in(words)
         words = words[len(program) :]
-        answer = self._ask_engine(words, release)
+        answer = self._ask_engine(words, release, ask or installed.ask_parser)
         spellings = self._spellings(answer["flags"]) if answer else self.spellings
         typed, loose = spellings.cut(words)
         if extra := loose[1:] if program else loose:
@@ -203,6 +202,8 @@ class CommandLine:
         filed = dict(_flag_in_file(spellings, *item) for item in _filed_settings(typed))
         if answer:
             values = {spellings.of(name).name: value for name, value in answer["values"].items()}
+            given = filed | {flag.name: flag.value for flag in typed}
+            values |= {name: given.get(name) for name in values if values[name] == HIDDEN}  # The answer was stored.
             values |= {name: self._checked(name, values[name]) for name in (*self.shares, "--port") if values.get(name)}
         else:
             values = self._own_values(typed, filed)

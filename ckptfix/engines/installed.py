@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from importlib import util
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ckptfix.storage.documents import Document
 
+AskParser = Callable[[str, str, tuple[str, ...], tuple[str, ...]], Document | None]
 _CHILD = Path(__file__).with_name("parser_child.py")
 _PATIENCE = 300
 
@@ -27,10 +28,10 @@ def interpreters(engine: str) -> Iterator[str]:
 
 
 @lru_cache(maxsize=4)  # A command reads its flags twice, and an engine takes seconds to import.
-def ask_parser(engine: str, release: str, words: tuple[str, ...], filed: str) -> Document | None:
+def ask_parser(engine: str, release: str, words: tuple[str, ...], filed: tuple[str, ...]) -> Document | None:
     """Return the answer of `parser_child.py`. None where no engine whose version starts so is here, or none imports.
 
-    `filed` has the settings in the config file that the words name, so that an edit is read anew.
+    `filed` has, as flags, the settings in the config file that the words name, so that an edit is read anew.
     """
     request = json.dumps({"engine": engine, "release": release, "words": words}).encode()
     for python in dict.fromkeys(interpreters(engine)):

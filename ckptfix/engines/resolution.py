@@ -23,6 +23,7 @@ from ckptfix.engines.deployment import (
     spell_release,
 )
 from ckptfix.engines.gpus import GIB, Card, card_named, present_cards
+from ckptfix.engines.installed import AskParser
 from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.findings import usage_error
 from ckptfix.units import parse_bytes
@@ -197,7 +198,10 @@ def _engine_here(names: Sequence[str], recorded: Mapping[str, Any]) -> tuple[str
 
 
 def resolve_engine(
-    options: Mapping[str, Any], words: Sequence[str] = (), recorded: Mapping[str, Any] | None = None
+    options: Mapping[str, Any],
+    words: Sequence[str] = (),
+    recorded: Mapping[str, Any] | None = None,
+    ask: AskParser | None = None,
 ) -> Deployment:
     """Return a deployment with only its engine, that engine's release and the user's flags settled."""
     started = [name for name, engine in ENGINES.items() if engine.command_line.program_in(words)]
@@ -209,14 +213,17 @@ def resolve_engine(
     # The installed engine's parser has no say in a verdict for another release.
     release = "" if origin == "assumed" or deployment.is_unnumbered_build else f"{spell_release(deployment.release)}."
     command_line = ENGINES[started[0] if started else name].command_line
-    return replace(deployment, engine_flags=command_line.read(words, release if version else None))
+    return replace(deployment, engine_flags=command_line.read(words, release if version else None, ask))
 
 
 def resolve_deployment(
-    options: Mapping[str, Any], words: Sequence[str] = (), recorded: Mapping[str, Any] | None = None
+    options: Mapping[str, Any],
+    words: Sequence[str] = (),
+    recorded: Mapping[str, Any] | None = None,
+    ask: AskParser | None = None,
 ) -> Deployment:
     """Take each setting from the engine's `words` or its option, its variable, the manifest, or this machine."""
-    chosen = resolve_engine(options, words, recorded)
+    chosen = resolve_engine(options, words, recorded, ask)
     recorded = recorded or {}
     engine = engine_for(chosen)
     if words:  # The user's command is whole, and what it leaves out has the engine's default.

@@ -5,6 +5,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,16 +18,18 @@ from ckptfix.engines.flags import EngineFlags
 from ckptfix.engines.fleet import Launch
 from ckptfix.engines.gpus import card_named
 from ckptfix.engines.registry import engine_for
-from ckptfix.engines.resolution import present_card, resolve_deployment
+from ckptfix.engines.resolution import present_card
 from ckptfix.findings import EnvironmentFailure, environment_failures, failures, finding, usage_error
 from ckptfix.forward.prompts import read_prompts
 from ckptfix.live.expected import read_expected
 from ckptfix.operations.cache import Cache, by_content
 from ckptfix.operations.loading import check_report_path, invocation_of, locate_inputs, other_models
+from ckptfix.operations.serve_flags import FlagReader
 from ckptfix.operations.serve_source import ServeRequest
-from ckptfix.operations.serve_tokens import check_tokens, without_probe
-from ckptfix.operations.serve_trial import as_tried, check_kernels, choose_for_trial
+from ckptfix.operations.serve_tokens import check_tokens, fits_beside_a_trial, plan_tokens, without_probe
+from ckptfix.operations.serve_trial import Choice, as_tried, check_kernels, choose_for_trial
 from ckptfix.operations.startup_probe import StartupProbe, wait_until_listening
+from ckptfix.operations.token_jobs import TokenRuns
 from ckptfix.options import ServeOptions
 from ckptfix.remedies import as_argument
 from ckptfix.reports import DeploymentReport, ProbeReport, ServeReport
@@ -35,7 +38,7 @@ from ckptfix.secrecy import HIDDEN, shown_command
 from ckptfix.serving import supervision
 from ckptfix.serving.endpoint import endpoint_of, require_no_stranger
 from ckptfix.serving.supervision import ReadyFile, holding_clients
-from ckptfix.storage.sources import Folder
+from ckptfix.storage.sources import Folder, Source
 
 _HAS_SAFE_PATH = sys.version_info >= (3, 11)
 
@@ -57,9 +60,6 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
     The trial, the forward pass and the probe run unless they are false; where true, it is an error if they cannot.
     `announce` gets the report before the engine starts, and again once the probe has passed it.
     """
-    deployment = resolve_deployment(vars(options), options.engine_flags)
-    if not deployment.has_engine:
-        raise usage_error("--vllm", "serve needs an engine, and --vllm is none.", "Leave it out.")
     ready = ReadyFile(Path(options.ready_file)) if options.ready_file else None
 
     def publish(report: ServeReport) -> ServeReport:
@@ -78,12 +78,8 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
             context = replace(context, patience=options.wait)
             if ready and not options.dry_run:
                 ready.prepare()
-            request = _request(options, deployment, context)
-            safe_path = _safe_path(request)
-            program = "" if options.dry_run else _find_program(deployment)
-            invocation = invocation_of(request.source, request.reference, options, deployment)
-
-            choice = choose_for_trial(request, held, context)
+            request, choice = _choose(options, held, context)
+            invocation = invocation_of(request.source, request.reference, options, request.deployment)
             report = choice.report
             if not report.ok:
                 return publish(report.for_invocation(invocation))
@@ -92,13 +88,7 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
 
             launch = _launch_here(report)
             started = _as_started(report.deployment, launch, _named_as_source(launch, request))
-            report, started = check_kernels(choice, request, started, context)
-            launch = as_tried(launch, report.trial)
-            command = [*launch.command[:3], *flags.words_of(started.engine_flags)]
-            report = _with_command(report, launch, command)
-            if not report.ok:
-                return publish(report.for_invocation(invocation))
-            report, probe = check_tokens(report, request, started, context)
+            report, started, probe = _check(choice, request, launch, started, context)
             report = _judged(replace(report, awaits_probe=probe is not None), options.strict).for_invocation(invocation)
             if not report.ok or options.dry_run:
                 return publish(report)
@@ -106,16 +96,58 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
             endpoint = endpoint_of(started)
             if (probe or ready) and endpoint.port:
                 require_no_stranger(endpoint.host, endpoint.port)
-            start = _Start(command=command, env=launch.serve_env | safe_path, deployment=started, probe=probe)
+            command = _command(launch, started)
+            start = _Start(command=command, env=launch.serve_env | request.env, deployment=started, probe=probe)
         announce(report)
+        program = request.program
         with environment_failures(program):
             if replace_process and not (probe or ready):
                 supervision.become(program, command, start.env)
             return publish(_supervise(program, start, ready, options, report, announce))
 
 
-def _request(options: ServeOptions, deployment: Deployment, context: Context) -> ServeRequest:
+def _choose(options: ServeOptions, held: ExitStack, context: Context) -> tuple[ServeRequest, Choice]:
+    """Convert while the engine is imported for its parser. Should that read the flags otherwise, choose again."""
+    cache = Cache.at(options.cache, options.cache_size, options.dry_run)
+    reader = FlagReader(options, cache)
+    with ThreadPoolExecutor(1) as beside:
+        by_the_engine = beside.submit(reader.by_the_engine)
+        request = _request(options, reader.at_once() or by_the_engine.result(), cache, context)
+        choice = choose_for_trial(request, held, context)
+    if by_the_engine.result() == request.deployment:
+        return request, choice
+    request = _request(options, by_the_engine.result(), cache, context)
+    again = choose_for_trial(request, held, context)
+    is_new = again.report.converted or (choice.report.converted and choice.report.checkpoint == again.report.checkpoint)
+    return request, replace(again, report=replace(again.report, converted=is_new))
+
+
+def _check(
+    choice: Choice, request: ServeRequest, launch: Launch, chosen: Deployment, context: Context
+) -> tuple[ServeReport, Deployment, StartupProbe | None]:
+    """Run the trial and the tokens, side by side where they can. The trial may change the deployment's backends."""
+    with TokenRuns(request, context) as runs:
+        plan = plan_tokens(choice.report, request, chosen)
+        if plan.job and fits_beside_a_trial(launch.memory):
+            runs.start(plan.job)
+        report, tried = check_kernels(choice, request, chosen, context)
+        report = _with_command(report, as_tried(launch, report.trial), _command(launch, tried))
+        if not report.ok:
+            return report, tried, None
+        if tried != chosen:
+            plan = plan_tokens(report, request, tried)
+        report, probe = check_tokens(report, plan, runs, request, tried)
+    return report, tried, probe
+
+
+def _command(launch: Launch, started: Deployment) -> list[str]:
+    return [*launch.command[:3], *flags.words_of(started.engine_flags)]
+
+
+def _request(options: ServeOptions, deployment: Deployment, cache: Cache, context: Context) -> ServeRequest:
     """Refuse now whatever would stop the start after an hour of converting."""
+    if not deployment.has_engine:
+        raise usage_error("--vllm", "serve needs an engine, and --vllm is none.", "Leave it out.")
     source, reference = locate_inputs(options.src, "SRC", options, deployment.engine_flags)
     check_report_path(options.report, source, reference)
     if any(HIDDEN in word for word in options.engine_flags):
@@ -126,7 +158,6 @@ def _request(options: ServeOptions, deployment: Deployment, context: Context) ->
         raise usage_error("--model", detail, "Give the model as SRC alone, and take it out of the flags or their file.")
     if obstacle := endpoint_of(deployment).obstacle:
         without_probe(options, obstacle)
-    cache = Cache.at(options.cache, options.cache_size, options.dry_run)
     return ServeRequest(
         source=by_content(source, cache, context),
         reference=by_content(reference, cache, context) if reference else None,
@@ -135,6 +166,8 @@ def _request(options: ServeOptions, deployment: Deployment, context: Context) ->
         cache=cache,
         prompts=read_prompts(options.prompts),
         expected=None if options.expected is None else read_expected(Path(options.expected)),
+        env=_safe_path(source, reference),
+        program="" if options.dry_run else _find_program(deployment),
     )
 
 
@@ -188,9 +221,9 @@ def _judged(report: ServeReport, strict: bool) -> ServeReport:
     return replace(report, ok=ok, awaits_probe=report.awaits_probe and ok)
 
 
-def _safe_path(request: ServeRequest) -> dict[str, str]:
+def _safe_path(*sources: Source | None) -> dict[str, str]:
     """The engines start Python with -m, which imports from the working folder."""
-    roots = [source.root.resolve() for source in (request.source, request.reference) if isinstance(source, Folder)]
+    roots = [source.root.resolve() for source in sources if isinstance(source, Folder)]
     if not any(Path.cwd().is_relative_to(root) for root in roots):
         return {}
     if not _HAS_SAFE_PATH and any(Path.cwd().rglob("*.py*")):

@@ -5,25 +5,29 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from ckptfix import __version__
 from ckptfix.context import Context
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
-from ckptfix.findings import Refusal, finding, usage_error
+from ckptfix.findings import Finding, Refusal, finding, usage_error
 from ckptfix.live.expected import Expected
 from ckptfix.manifest import read_manifest
 from ckptfix.operations.cache import Cache, digest
 from ckptfix.operations.convert import convert_or_refuse
 from ckptfix.operations.fixes import convert_command
+from ckptfix.operations.launching import flagged_tokenizer
 from ckptfix.operations.request import ConvertRequest
 from ckptfix.operations.verify import VerifyRequest, check_without_tokens, concluded
 from ckptfix.options import ServeOptions
-from ckptfix.reports import ConvertReport, DeploymentReport, ServeReport, VerifyReport
+from ckptfix.reports import Comparison, ConvertReport, DeploymentReport, ServeReport, VerifyReport
 from ckptfix.storage.sources import Folder, Source
 
 _CONVERTING = ("to", "gate_up", "pad_hidden", "pad_intermediate", "weight_only", "undo", "recalibrate", "restore")
 # With these the engine starts, and its answers may be wrong.
 _WORTH_CONVERTING = ("side-file-missing", "stop-token-missing", "head-not-tied", "kv-cache-unsupported", "act-order")
 _NOT_THIS_ENTRY = ("destination-stale", "destination-occupied", "manifest-invalid")
+# Each replica may have its own, and none chooses a kernel.
+_OF_THE_SERVER = ("--host", "--port", "--uds", "--api-key", "--served-model-name", "--model", "--model-path")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,35 +41,79 @@ class ServeRequest:
     cache: Cache
     prompts: list[Any] | None
     expected: Expected | None
+    program: str
+    """The engine's. Empty in a dry run."""
+    env: dict[str, str]
+    """The variables that the engine gets for the place where it is run."""
+
+
+def flags_of_any_replica(deployment: Deployment) -> list[object]:
+    """Return the engine's flags, less those that have no bearing on a check's result."""
+    given = deployment.engine_flags
+    return [(flag.name, flag.words or flag.value) for flag in given if flag.name not in _OF_THE_SERVER]
+
+
+@dataclass(frozen=True)
+class _ValuesRead:
+    """What is found in the source once its weights are read, and not only its headers."""
+
+    findings: tuple[Finding, ...]
+    not_checked: tuple[str, ...]
+    comparison: Comparison | None
+
+
+def _verdict(request: ServeRequest, quick: bool, context: Context) -> VerifyReport | None:
+    """Return the verdict on the source under corrected flags, or None where it cannot be read."""
+    checks = VerifyRequest(
+        source=request.source,
+        reference=request.reference,
+        deployment=request.deployment,
+        options=request.options,
+        quick=quick,
+        takes_corrections=True,
+    )
+    report, checked = check_without_tokens(checks, context)
+    if checked is None:
+        return None
+    profile = checked.fleet.engine.profile_of(checked.reading.model)
+    needs_code = profile and profile.needs_remote_code(checked.reading.model.architecture)
+    if needs_code and not flags.has(request.deployment.engine_flags, "--trust-remote-code"):
+        raise Refusal(finding("remote-code-needed", "auto_map"))
+    return concluded(report, request.options.ignore)
+
+
+def _needs_no_conversion(report: VerifyReport) -> bool:
+    warned = [item for item in report.findings if item.severity == "warning" and convert_command(item)]
+    return report.ok and not any(item.code in _WORTH_CONVERTING for item in warned)
+
+
+def _with_values_read(by_headers: VerifyReport, request: ServeRequest, context: Context) -> VerifyReport | None:
+    """Return the full verdict. A restart reads no weights for it, unless their values change the engine's command."""
+    options, deployment = request.options, request.deployment
+    inputs = (request.source, request.reference, flagged_tokenizer(deployment))
+    name = digest(
+        inputs=[source.stamp() if source else None for source in inputs],
+        options=[options.source_gate_up, options.min_cosine, options.ignore],
+        deployment=[deployment.settings(), flags_of_any_replica(deployment), dict(deployment.engine_env)],
+        by_headers=[(item.code, item.message) for item in by_headers.findings],
+        ckptfix=__version__,
+    )
+    if kept := request.cache.recall_result(f"{name}.values", _ValuesRead):
+        return concluded(replace(by_headers, **vars(kept)), options.ignore)
+    report = _verdict(request, False, context)
+    if report and (report.fleet == by_headers.fleet or not _needs_no_conversion(report)):
+        request.cache.keep_result(f"{name}.values", _ValuesRead(report.findings, report.not_checked, report.comparison))
+    return report
 
 
 def _as_it_is(request: ServeRequest, context: Context) -> VerifyReport | None:
-    """Return the verdict on the source if it serves, under corrected flags. Its headers mostly say that it will not."""
-    options = request.options
-    report = None
-    for quick in [True] if options.dry_run else [True, False]:
-        checks = VerifyRequest(
-            source=request.source,
-            reference=request.reference,
-            deployment=request.deployment,
-            options=options,
-            quick=quick,
-            takes_corrections=True,
-        )
-        report, checked = check_without_tokens(checks, context)
-        if checked is None:
-            return None
-        profile = checked.fleet.engine.profile_of(checked.reading.model)
-        needs_code = profile and profile.needs_remote_code(checked.reading.model.architecture)
-        if needs_code and not flags.has(request.deployment.engine_flags, "--trust-remote-code"):
-            raise Refusal(finding("remote-code-needed", "auto_map"))
-        report = concluded(report, options.ignore)
-        warned = [item for item in report.findings if item.severity == "warning" and convert_command(item)]
-        answers_better = any(item.code in _WORTH_CONVERTING for item in warned)
-        asks_for_conversion = options.given(*_CONVERTING)
-        if not report.ok or answers_better or asks_for_conversion:
-            return None
-    return report
+    """Return the verdict on the source if it serves. Its headers mostly say that it will not."""
+    report = _verdict(request, True, context)
+    if not (report and _needs_no_conversion(report)) or request.options.given(*_CONVERTING):
+        return None
+    if not request.options.dry_run:
+        report = _with_values_read(report, request, context)
+    return report if report and _needs_no_conversion(report) else None
 
 
 def _converted(request: ServeRequest, held: ExitStack, context: Context) -> ConvertReport:

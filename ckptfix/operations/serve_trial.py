@@ -16,7 +16,13 @@ from ckptfix.forward import choose_device
 from ckptfix.operations.cache import digest
 from ckptfix.operations.forward import COULD_NOT_RUN
 from ckptfix.operations.loading import load
-from ckptfix.operations.serve_source import ServeRequest, choose_checkpoint, served_folder, served_stamp
+from ckptfix.operations.serve_source import (
+    ServeRequest,
+    choose_checkpoint,
+    flags_of_any_replica,
+    served_folder,
+    served_stamp,
+)
 from ckptfix.operations.trial import with_backends
 from ckptfix.operations.trial_request import TrialRequest, cannot_run, in_trial_folder, require_no_obstacle
 from ckptfix.reports import ServeReport, TrialReport
@@ -28,8 +34,6 @@ _NO_TRIAL = "whether the engine's kernels are right on this GPU"
 _MEASURABLE = ("kernel-drops-bias", "kernel-size", "engine-cannot-load", "engine-fault")
 _NO_RULES = ("engine-not-judged", "backend-unknown", "gpu-unknown", *(f"{name}-unknown" for name in ENGINES))
 _NOT_RUN = ("trial-incomplete", *COULD_NOT_RUN)
-# Each replica may have its own, and none chooses a kernel.
-_OF_THE_SERVER = ("--host", "--port", "--uds", "--api-key", "--served-model-name", "--model", "--model-path")
 
 
 @dataclass(frozen=True)
@@ -93,10 +97,9 @@ class _TrialInChild:
 
 def _name(choice: Choice, request: ServeRequest, started: Deployment, installation: Installation) -> str:
     """Name the result by all that decides it."""
-    given = [(flag.name, flag.words or flag.value) for flag in started.engine_flags if flag.name not in _OF_THE_SERVER]
     name = digest(
         served=served_stamp(choice.report, request),
-        flags=given,
+        flags=flags_of_any_replica(started),
         named=sorted(_named_backends(request.deployment)),
         variables=installation.variables | dict(started.engine_env),
         gpus=installation.gpus,
@@ -110,11 +113,11 @@ def _measure(choice: Choice, request: ServeRequest, started: Deployment, context
     """Return the trial's report, from the cache where it can. Raises Refusal where none can run."""
     if (installation := find_installation(str(started.engine))) is None:
         raise cannot_run(f"no Python here has {started.engine_title}")
-    served = served_folder(choice.report, request)
-    require_no_obstacle(load(served, headers_only=True).model, started)
     name = _name(choice, request, started, installation)
     if (kept := request.cache.recall_result(name, TrialReport)) is not None:
         return replace(kept, cached=True, log=None)
+    served = served_folder(choice.report, request)
+    require_no_obstacle(load(served, headers_only=True).model, started)
 
     def run(folder: Path) -> TrialReport:
         job = TrialRequest(

@@ -22,7 +22,7 @@ from ckptfix.serving.endpoint import Endpoint, require_no_stranger
 from ckptfix.serving.supervision import Hold
 from ckptfix.storage import limits
 
-_SECONDS_BETWEEN_TRIES = 0.5
+_SECONDS_BETWEEN_TRIES = 0.1
 _LEAST_TIMEOUT = 2.0
 _AFTER_A_TRIAL = by_trying(
     "The trial passed the first layers, with no compilation or CUDA graphs, so try the server without those. To try "

@@ -6,8 +6,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -59,8 +60,29 @@ def main() -> None:
         relay.send("raise", error)
 
 
-def call_in_child(function: Callable[[Context], Result], context: Context) -> Result:
-    """Return what the function returns there, or raise its CkptfixError. It must be one that can be pickled."""
+def _result_of(child: "subprocess.Popen[bytes]", progress: Progress) -> Any:
+    assert child.stdout
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            kind, *values = pickle.load(child.stdout)
+            if kind == "return":
+                return values[0]
+            if kind == "raise":
+                raise values[0]
+            getattr(progress, kind)(*values)
+    if child.wait() == -signal.SIGBUS:
+        raise EnvironmentFailure(finding("source-changed", (), CUT_SHORT))
+    detail = f"The process that runs the tokens ended with status {child.returncode}."
+    fix = "Allow it more memory, or read its error above. To do without, pass --no-trial --no-forward --no-probe."
+    raise EnvironmentFailure(finding("forward-failed", (), detail, fix=fix))
+
+
+@contextmanager
+def started_in_child(function: Callable[[Context], Result], context: Context) -> Iterator[Callable[[], Result]]:
+    """Start a function that can be pickled, and stop it at the end of the block.
+
+    What this yields waits for it, shows its progress meanwhile, and returns its result or raises its CkptfixError.
+    """
     path = [*filter(os.path.isabs, sys.path), str(Path(__file__).parents[2])]
     with subprocess.Popen(
         [sys.executable, "-c", _START, *path],
@@ -69,23 +91,16 @@ def call_in_child(function: Callable[[Context], Result], context: Context) -> Re
         start_new_session=True,
         preexec_fn=die_with_parent,
     ) as child:
-        assert child.stdin and child.stdout
+        assert child.stdin
         try:
-            with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-                with child.stdin:
-                    pickle.dump((function, context.team.workers), child.stdin)
-                while True:
-                    kind, *values = pickle.load(child.stdout)
-                    if kind == "return":
-                        result: Result = values[0]
-                        return result
-                    if kind == "raise":
-                        raise values[0]
-                    getattr(context.progress, kind)(*values)
-            if child.wait() == -signal.SIGBUS:
-                raise EnvironmentFailure(finding("source-changed", (), CUT_SHORT))
-            detail = f"The process that runs the tokens ended with status {child.returncode}."
+            with suppress(BrokenPipeError), child.stdin:
+                pickle.dump((function, context.team.workers), child.stdin)
+            yield partial(_result_of, child, context.progress)
         finally:
             child.kill()
-    fix = "Allow it more memory, or read its error above. To do without, pass --no-trial --no-forward --no-probe."
-    raise EnvironmentFailure(finding("forward-failed", (), detail, fix=fix))
+
+
+def call_in_child(function: Callable[[Context], Result], context: Context) -> Result:
+    """Return what the function returns there, or raise its CkptfixError."""
+    with started_in_child(function, context) as result:
+        return result()

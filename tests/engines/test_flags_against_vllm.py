@@ -6,8 +6,9 @@ from importlib import metadata
 import pytest
 
 import ckptfix
-from ckptfix.engines import evidence, installed
+from ckptfix.engines import evidence
 from ckptfix.engines.deployment import NEWEST_VERSIONS
+from ckptfix.engines.installed import ask_parser
 from tests.engines import cpu_loader, pretend_gpu
 from tests.engines.sources import make_source
 from tests.engines.test_flags import READINGS, SPELLINGS, reading
@@ -34,7 +35,7 @@ def parser_at_hand(in_vllm, monkeypatch):
     def ask(engine, release, words, filed):
         return in_vllm(parsers.answer, engine, words)
 
-    monkeypatch.setattr("ckptfix.engines.command_line.ask_parser", ask)
+    monkeypatch.setattr("ckptfix.engines.installed.ask_parser", ask)
 
 
 def skip_unless_newest():
@@ -73,7 +74,7 @@ def test_the_recorded_spellings_are_the_parsers(in_vllm):
 
 
 def test_the_installed_parser_runs_with_no_gpu_and_has_the_last_word(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptfix.engines.command_line.ask_parser", installed.ask_parser)
+    monkeypatch.setattr("ckptfix.engines.installed.ask_parser", ask_parser)
     (tmp_path / "engine.yaml").write_text("tensor-parallel-size: 2\nkernel-config:\n  moe_backend: marlin\n")
     report = ckptfix.verify(NEMOTRON, quick=True, engine_flags=["--config", tmp_path / "engine.yaml", "--port", 9000])
     assert (report.deployment.tp, report.deployment.moe_backend) == (2, "marlin")

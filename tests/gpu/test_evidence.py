@@ -115,7 +115,7 @@ def outcomes(request, results, tmp_path_factory):
     at_once = int(os.environ.get("CKPTFIX_GPU_AT_ONCE", "8"))
     with ThreadPoolExecutor(at_once) as pool, pytest.MonkeyPatch.context() as patch:
         # The verdicts are those of a machine with no engine. The trials still ask its parser.
-        patch.setattr("ckptfix.engines.command_line.ask_parser", lambda *request: None)
+        patch.setattr("ckptfix.engines.installed.ask_parser", lambda *request: None)
         yield {
             item.name: pool.submit(verdict_and_trial(item.callspec.id, run_of(**item.callspec.params), results))
             for item in request.session.items

@@ -46,7 +46,7 @@ def trials(tmp_path_factory):
         return json.loads(done.stdout)
 
     with ThreadPoolExecutor() as pool, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ckptfix.engines.command_line.ask_parser", lambda *request: None)  # The trials ask it.
+        patch.setattr("ckptfix.engines.installed.ask_parser", lambda *request: None)  # The trials ask it.
         yield {name: pool.submit(trial, name, repaired(name, *case)) for name, case in REPAIRS.items()}
 
 

@@ -1,13 +1,15 @@
+from contextlib import nullcontext
+
 import pytest
 
-from ckptfix.operations import serve_tokens
+from ckptfix.operations import token_jobs
 from tests.loopback import free_port
 from tests.pretending import Engine
 from tests.support import GPTQ, codes
 
 
 def run_here(function, context):
-    return function(context)
+    return nullcontext(lambda: function(context))
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def probed_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("probed")
     with pytest.MonkeyPatch.context() as monkeypatch:
         engine = Engine(folder, monkeypatch)
-        monkeypatch.setattr(serve_tokens, "call_in_child", run_here)
+        monkeypatch.setattr(token_jobs, "started_in_child", run_here)
         assert codes(engine.serve(GPTQ, device="cpu", engine_flags=["--port", free_port()])) == {"engine-stopped"}
     return engine.cache
 
@@ -35,4 +37,4 @@ def probing(engine, probed_cache):
 @pytest.fixture
 def tokens_in_this_process(monkeypatch):
     """For tests that are not about the child, which takes seconds to import torch."""
-    monkeypatch.setattr(serve_tokens, "call_in_child", run_here)
+    monkeypatch.setattr(token_jobs, "started_in_child", run_here)

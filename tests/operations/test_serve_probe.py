@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import ckptfix
-from ckptfix.operations import serve_tokens
+from ckptfix.operations import token_jobs
 from tests.gpu.clients import polling, status_of
 from tests.loopback import free_port, recording, replaying, saved_values
 from tests.pretending import is_alive, wait_for
@@ -116,7 +116,7 @@ def test_garbage_is_not_started_and_its_remedy_is_one_of_serve(engine, copy, tok
 
 
 def test_a_second_start_runs_no_tokens_even_from_a_copy(probing, copy, monkeypatch):
-    monkeypatch.setattr(serve_tokens, "call_in_child", None)
+    monkeypatch.setattr(token_jobs, "started_in_child", None)
     probing.acts_as("gptoss-int4")
     report = until_probed(probing, copy(GPTQ, GPTQ.name))
     assert report.ok and report.probe.ok and report.forward.tokens and not report.converted

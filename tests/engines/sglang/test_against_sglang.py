@@ -155,7 +155,7 @@ def test_its_own_parser_reads_the_flags_and_leaves_known_faults_to_the_rules(on_
     def ask(engine, release, words, filed):
         return on_gpu(90, parser_child.answer, engine, list(words))
 
-    monkeypatch.setattr("ckptfix.engines.command_line.ask_parser", ask)
+    monkeypatch.setattr("ckptfix.engines.installed.ask_parser", ask)
     verify = partial(ckptfix.verify, corpus(MXFP4), quick=True, sglang=VERSION)
     assert verify(engine_flags=SPELLINGS[0]).deployment.tp == 2
     assert rules(verify(engine_flags="--kv-cache-dtype fp8")) == {"sglang-cache-name-refused"}
