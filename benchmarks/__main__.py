@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import ckptfix
-from benchmarks import converting, forward, sizes, starting, trials, verifying, whole_verify
+from benchmarks import checked_start, converting, forward, sizes, starting, throughput, verifying, whole_verify
 from benchmarks.bench import Bench
 from benchmarks.measure import run
 
@@ -22,7 +22,7 @@ PARTS = {
     "forward": forward,
     "whole": whole_verify,
 }
-WITH_AN_ENGINE = {"trial": trials}
+WITH_AN_ENGINE = {"serve": checked_start, "throughput": throughput}
 
 
 def main() -> None:

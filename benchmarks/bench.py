@@ -11,6 +11,7 @@ from benchmarks.measure import Cost, cache_only, run
 CKPTFIX = (sys.executable, "-m", "ckptfix")
 PEER = (sys.executable, "-m", "benchmarks.peers")
 _MAKER = (sys.executable, "-m", "benchmarks.checkpoints")
+_PUBLISHED_LAYERS = {"gpt-oss": 24, "nemotron": 52}
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,22 @@ class Bench:
     repeats: int
     device: str
 
+    def _made(self, name: str, family: str, scheme: str, *options: object) -> Path:
+        folder = self.work / name
+        if not (folder / "config.json").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            run([*_MAKER, family, scheme, folder, *options], then_sync=True)
+        return folder
+
     def source(self, family: str, scheme: str, layers: int | None = None) -> Path:
         """The vocabulary is small, so that the experts are most of it, as they are of a whole model."""
         layers = layers or self.layers
-        folder = self.work / f"{family}-{scheme}-{layers}"
-        if not (folder / "config.json").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            run([*_MAKER, family, scheme, folder, "--layers", layers, "--vocab", 2048], then_sync=True)
-        return folder
+        return self._made(f"{family}-{scheme}-{layers}", family, scheme, "--layers", layers, "--vocab", 2048)
+
+    def whole(self, family: str, scheme: str) -> Path:
+        """All of gpt-oss-20b or of Nemotron 3 Nano, with the files that a server needs."""
+        layers = _PUBLISHED_LAYERS[family]
+        return self._made(f"{family}-{scheme}-served", family, scheme, "--layers", layers, "--tokenizer")
 
     def write(self, command: Sequence[object], source: Path, out: Path) -> Cost:
         cache_only([source], self.work)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 Tensors = dict[str, torch.Tensor]
 FORMATS = ("bf16", "nvfp4", "gptq", "mxfp4", "fp8-block")
@@ -318,6 +319,19 @@ def make_checkpoint(family: str, scheme: str, folder: Path, layers: int = 2, **s
     return folder
 
 
+def add_tokenizer(folder: Path) -> None:
+    """It has a word for each id and spells no text, so that seeded ids run, and the model is not called garbage."""
+    words = ["<unk>", "<s>", "</s>"]
+    words += (f"w{token}" for token in range(3, json.loads((folder / "config.json").read_text())["vocab_size"]))
+    tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2}))
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }} {% endfor %}")
+
+
 def _setting(text: str) -> tuple[str, Any]:
     key, _, value = text.partition("=")
     return key, int(value) if value.isdigit() else value
@@ -330,10 +344,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--vocab", type=int)
+    parser.add_argument("--tokenizer", action="store_true")
     parser.add_argument("--set", type=_setting, action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     settings = dict(arguments.set) | ({"vocab_size": arguments.vocab} if arguments.vocab else {})
     make_checkpoint(arguments.family, arguments.format, arguments.folder, arguments.layers, **settings)
+    if arguments.tokenizer:
+        add_tokenizer(arguments.folder)
 
 
 if __name__ == "__main__":
