@@ -52,9 +52,13 @@ def _to_e2m1(values: torch.Tensor) -> torch.Tensor:
     return ((values / step).round() * step).clamp(-FP4_MAX, FP4_MAX)
 
 
-def quantized(values: torch.Tensor, scheme: str, largest: float | None = None) -> torch.Tensor:
+def _largest(values: torch.Tensor) -> torch.Tensor:
+    return values.abs().amax().clamp_min(_TINY)
+
+
+def quantized(values: torch.Tensor, scheme: str, largest: torch.Tensor | float | None = None) -> torch.Tensor:
     """Round [rows, width] as `fp8` or `nvfp4` holds it, with a scale for values up to `largest`, or else for these."""
-    limit = values.abs().amax().clamp_min(_TINY) if largest is None else largest
+    limit = _largest(values) if largest is None else largest
     if scheme == "fp8":
         return _to_e4m3(values / limit * E4M3_MAX) * limit / E4M3_MAX
     width = values.shape[-1]
@@ -155,10 +159,12 @@ class Arithmetic:
         """The rows, those of the chosen variants rounded to `scheme`."""
         if not any(chosen):
             return rows
-        rounded = quantized(rows.detach(), scheme, largest)
+        (places,) = _by_row(chosen, owners)[:, 0].nonzero(as_tuple=True)
+        own = rows[places]
+        rounded = quantized(own.detach(), scheme, _largest(rows.detach()) if largest is None else largest)
         if rows.requires_grad:  # A gradient passes straight through.
-            rounded = rounded + (rows - rows.detach())
-        return torch.where(_by_row(chosen, owners), rounded, rows)
+            rounded = rounded + (own - own.detach())
+        return rows.index_copy(0, places, rounded)
 
     def _measure(
         self, slot: Slot, scheme: str, scale: str, allowed: float, values: torch.Tensor, is_cache: bool = False

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckptfix.context import Context, working
+from ckptfix.context import Context, Team, working
 from ckptfix.engines.resolution import options_for_server, resolve_deployment
 from ckptfix.findings import (
     EnvironmentFailure,
@@ -111,14 +111,18 @@ def _with_expected(
     return replace(report, checkpoint=expected.checkpoint, positions=len(expected.predictions)), expected
 
 
-def _read_far(client: Client, long: LongPrompt) -> list[Top]:
+def _read_far(client: Client, long: LongPrompt, team: Team) -> list[Top]:
     """Ask for one token after each length that the server takes. A whole prompt's logits could fill its GPU."""
+
+    def predict(length: int) -> Top:
+        return client.generate(long.ids[:length], 1)[1][0]
+
     served: list[Top] = []
     for lengths in long.lengths:
         if client.context and lengths[-1] + _SPARE_CONTEXT > client.context:
             break
         try:
-            served += [client.generate(long.ids[:length], 1)[1][0] for length in lengths]
+            served += team.map(predict, lengths)
         except EnvironmentFailure as error:
             if isinstance(error, NotReady | ServerFailed) or error.findings[0].code != "server-refused":
                 raise
@@ -126,8 +130,10 @@ def _read_far(client: Client, long: LongPrompt) -> list[Top]:
     return served
 
 
-def examine_server(report: ProbeReport, client: Client, expected: Expected, setup: Setup) -> ProbeReport:
-    """Ask the server, and return the report with its verdict."""
+def examine_server(
+    report: ProbeReport, client: Client, expected: Expected, setup: Setup, at_once: int = 1
+) -> ProbeReport:
+    """Ask the server, and return the report with its verdict. It gets so many of the long prompts at once."""
     url = client.connection.url
     report = replace(
         report, model=client.connection.quoted(client.model), engine=client.engine, server_version=client.version()
@@ -145,7 +151,8 @@ def examine_server(report: ProbeReport, client: Client, expected: Expected, setu
             report = replace(report, agreement=agreement)
             findings = findings + more
         if not errors(findings) and expected.long_prompt:
-            agreement, more = judge_long_prompt(expected, agreement, _read_far(client, expected.long_prompt), url)
+            far = _read_far(client, expected.long_prompt, Team(at_once))
+            agreement, more = judge_long_prompt(expected, agreement, far, url)
             report = replace(report, agreement=agreement)
             findings = findings + more
     except ReplyNotFinite:

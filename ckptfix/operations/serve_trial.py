@@ -1,8 +1,10 @@
 """The trial that `serve` runs before the long load. What it measures outranks what any rule predicts."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ckptfix import __version__
@@ -12,7 +14,6 @@ from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.fleet import Launch
 from ckptfix.engines.registry import ENGINES, engine_for
 from ckptfix.findings import EnvironmentFailure, Finding, Refusal, errors, finding
-from ckptfix.forward import choose_device
 from ckptfix.operations.cache import digest
 from ckptfix.operations.forward import COULD_NOT_RUN
 from ckptfix.operations.loading import load
@@ -25,6 +26,7 @@ from ckptfix.operations.serve_source import (
 )
 from ckptfix.operations.trial import with_backends
 from ckptfix.operations.trial_request import TrialRequest, cannot_run, in_trial_folder, require_no_obstacle
+from ckptfix.operations.trial_steps import try_engine
 from ckptfix.reports import ServeReport, TrialReport
 from ckptfix.serving.child import call_in_child
 from ckptfix.trials.installation import Installation, find_installation
@@ -41,6 +43,8 @@ class Choice:
     """What the engine will load, if the trial bears it out."""
 
     report: ServeReport
+    installation: Installation | None = None
+    """The engine to try it on, if there is to be a trial."""
     disputed: tuple[Finding, ...] = ()
     """The rules' errors. They stand unless the trial passes."""
 
@@ -65,34 +69,27 @@ def _overriding_the_user(report: ServeReport, deployment: Deployment) -> Iterato
 def choose_for_trial(request: ServeRequest, held: ExitStack, context: Context) -> Choice:
     """Choose the checkpoint by the rules. Where only their predictions stand in the way, choose it without those."""
     options = request.options
-    report = choose_checkpoint(request, held, context)
+    has_trial = options.trial is not False and not options.dry_run
+    with ThreadPoolExecutor(1) as beside:
+        finding_engine = beside.submit(find_installation, str(request.deployment.engine)) if has_trial else None
+        report = choose_checkpoint(request, held, context)
+    installation = finding_engine.result() if finding_engine else None
     overriding = list(_overriding_the_user(report, request.deployment))
     disputed = [*errors(report.findings), *overriding]
     if overriding:
         others = [item for item in report.findings if item.rule not in {own.rule for own in overriding}]
         report = replace(report, ok=False, findings=()).extended([*overriding, *others])
     can_be_measured = all(item.rule and item.code in _MEASURABLE for item in disputed)
-    if options.trial is False or options.dry_run or not (disputed and can_be_measured):
-        return Choice(report)
+    if not (has_trial and disputed and can_be_measured):
+        return Choice(report, installation)
     rules = [item.rule for item in disputed if item.rule]
     again = choose_checkpoint(
         replace(request, options=replace(options, ignore=(*options.ignore, *rules))), held, context
     )
     if not again.ok or any(_overriding_the_user(again, request.deployment)):
-        return Choice(report)
+        return Choice(report, installation)
     not_checked = tuple(text for text in again.not_checked if text.partition(":")[0] not in rules)
-    return Choice(replace(again, not_checked=not_checked), tuple(disputed))
-
-
-@dataclass(frozen=True)
-class _TrialInChild:
-    request: TrialRequest
-
-    def __call__(self, context: Context) -> TrialReport:
-        choose_device("cpu")
-        from ckptfix.operations.trial_steps import try_engine
-
-        return try_engine(self.request, context)
+    return Choice(replace(again, not_checked=not_checked), installation, tuple(disputed))
 
 
 def _name(choice: Choice, request: ServeRequest, started: Deployment, installation: Installation) -> str:
@@ -111,7 +108,7 @@ def _name(choice: Choice, request: ServeRequest, started: Deployment, installati
 
 def _measure(choice: Choice, request: ServeRequest, started: Deployment, context: Context) -> TrialReport:
     """Return the trial's report, from the cache where it can. Raises Refusal where none can run."""
-    if (installation := find_installation(str(started.engine))) is None:
+    if (installation := choice.installation) is None:
         raise cannot_run(f"no Python here has {started.engine_title}")
     name = _name(choice, request, started, installation)
     if (kept := request.cache.recall_result(name, TrialReport)) is not None:
@@ -130,7 +127,7 @@ def _measure(choice: Choice, request: ServeRequest, started: Deployment, context
             searches=True,
             fixed_flags=_named_backends(request.deployment),
         )
-        return call_in_child(_TrialInChild(job), context)
+        return call_in_child(partial(try_engine, job), context)
 
     trial = in_trial_folder(run, context)
     if trial.modules or trial.chosen:  # A crash with no way round may be this moment's, as on a full GPU.

@@ -24,6 +24,8 @@ from ckptfix.storage import limits
 
 _SECONDS_BETWEEN_TRIES = 0.1
 _LEAST_TIMEOUT = 2.0
+# The server has no clients yet, and takes about as long for a batch as for one prompt.
+_REQUESTS_AT_ONCE = 8
 _AFTER_A_TRIAL = by_trying(
     "The trial passed the first layers, with no compilation or CUDA graphs, so try the server without those. To try "
     "every layer, run:",
@@ -108,7 +110,7 @@ class StartupProbe:
         try:
             client = ready_client(connection, None, max(deadline - time.monotonic(), _LEAST_TIMEOUT))
             report = report.extended(self._check_hold(parent, deadline))
-            return examine_server(report, client, self.expected, self._setup())
+            return examine_server(report, client, self.expected, self._setup(), _REQUESTS_AT_ONCE)
         except EnvironmentFailure as error:
             if isinstance(error, NotReady | ServerFailed) or self.is_asked or error.findings[0].code not in _UNCLEAR:
                 raise

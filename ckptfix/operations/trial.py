@@ -13,11 +13,11 @@ from ckptfix.engines.deployment import Deployment, Workaround
 from ckptfix.engines.registry import engine_for
 from ckptfix.engines.resolution import present_card, resolve_deployment, resolve_engine
 from ckptfix.findings import EnvironmentFailure, Refusal, errors, finding, usage_error
-from ckptfix.forward import choose_device
 from ckptfix.manifest import read_manifest
 from ckptfix.operations.loading import check_report_path, invocation_of, load, unjudged_models
 from ckptfix.operations.record import converted_for
 from ckptfix.operations.trial_request import TrialRequest, in_trial_folder, require_no_obstacle
+from ckptfix.operations.trial_steps import try_engine
 from ckptfix.options import ConversionOptions, TrialOptions
 from ckptfix.reports import TrialReport
 from ckptfix.reports.page import write_page
@@ -117,9 +117,6 @@ def _try(
     context: Context,
 ) -> TrialReport:
     """No rule has a say. The engine gets the user's flags, and those without which it cannot read the model."""
-    choose_device("cpu")
-    from ckptfix.operations.trial_steps import try_engine
-
     engine = engine_for(deployment)
     model = load(source, options.source_gate_up, headers_only=True).model
     started = engine.serve_flags(model, deployment, source.place)

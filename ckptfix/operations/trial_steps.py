@@ -1,4 +1,4 @@
-"""A trial from its cut to its report: the first start, any search, and any reproducer. Importing this takes seconds."""
+"""A trial from its cut to its report: the first start, any search, and any reproducer."""
 
 import shlex
 import shutil
@@ -20,10 +20,8 @@ from ckptfix.reports.trial import TrialKernel
 from ckptfix.reports.words import counted
 from ckptfix.storage.sources import Folder
 from ckptfix.trials.cut import cut_checkpoint
-from ckptfix.trials.reproducer import write_reproducer
 from ckptfix.trials.running import Attempt, Trial
 from ckptfix.trials.search import flags_to_try, preference, search_backends, summary_of
-from ckptfix.trials.verdict import findings_of, is_worth_a_search, unreached_experts
 
 # Those that an engine loads, the smallest first.
 _TARGETS = ("nvfp4", "marlin", "modelopt", "humming", "int4", "mxfp4", "int8", "fp8", "bf16")
@@ -91,6 +89,8 @@ def _reproduce(trial: Trial, first: Attempt, chosen: TrialKernel | None, path: P
         )
     if failure and failure.outcome in ("unusable", "hung"):
         return finding("reproducer-not-written", str(path), "A reproducer needs wrong numbers or an error to show.")
+    from ckptfix.trials.reproducer import write_reproducer
+
     if write_reproducer(trial, first, chosen, path):
         return None
     return finding("reproducer-not-written", str(path), "The fault does not show on random weights of these formats.")
@@ -102,6 +102,8 @@ def try_engine(request: TrialRequest, context: Context) -> TrialReport:
     trial = Trial(cut, request.deployment, request.installation, request.folder, request.timeout, context)
     context.progress.note(f"Trying {request.deployment.engine_title} on {counted(cut.layers, 'layer')}.")
     (first,) = trial.attempts([{}])
+    # This imports torch, for which the engine's start should not wait.
+    from ckptfix.trials.verdict import findings_of, is_worth_a_search, unreached_experts
 
     # Where the user has named the kernel that is wrong, another flag would at best hide it.
     named = [flag for flag in list(flags_to_try(trial, first))[:1] if flag in request.fixed_flags]

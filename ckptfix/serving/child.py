@@ -20,6 +20,8 @@ from ckptfix.storage.arrays import CUT_SHORT
 Result = TypeVar("Result")
 # The path is set before any import, as `python -c` would look in the working folder, which may be a checkpoint.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from ckptfix.serving.child import main; main()"
+# With small pages, torch spends a third of its time on page faults in the temporaries of a long prompt.
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 
 
 class _Relay(Progress):
@@ -88,6 +90,7 @@ def started_in_child(function: Callable[[Context], Result], context: Context) ->
         [sys.executable, "-c", _START, *path],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        env={**_HUGE_PAGES, **os.environ},
         start_new_session=True,
         preexec_fn=die_with_parent,
     ) as child:

@@ -10,6 +10,7 @@ from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
 from ckptfix.engines.registry import engine_for
 from ckptfix.forward.isolated import Module
+from ckptfix.forward.runner import computing
 from ckptfix.reports import NOT_MEASURABLE
 from ckptfix.reports.trial import TrialModule
 from ckptfix.trials.answers import Answer, compute_answers, relative_errors
@@ -32,11 +33,14 @@ class Examiner:
     inputs: TrialInputs
     deployment: Deployment
     team: Team
+    answers: dict[Module, Answer]
 
-    @cached_property
-    def answers(self) -> dict[Module, Answer]:
-        cache = flags.choice(self.deployment.engine_flags, "--kv-cache-dtype") or self.cut.model.kv_cache
-        return compute_answers(self.cut.model, self.inputs, cache not in (None, *_PLAIN_CACHES), self.team)
+    @classmethod
+    def with_answers(cls, cut: Cut, inputs: TrialInputs, deployment: Deployment, team: Team) -> "Examiner":
+        """Run our own modules on the inputs."""
+        cache = flags.choice(deployment.engine_flags, "--kv-cache-dtype") or cut.model.kv_cache
+        answers = compute_answers(cut.model, inputs, cache not in (None, *_PLAIN_CACHES), team)
+        return cls(cut, inputs, deployment, team, answers)
 
     @cached_property
     def _diagnoser(self) -> Diagnoser:
@@ -93,6 +97,11 @@ class Examiner:
         has_right_logits = found.shape == wanted.shape and relative_errors(found, wanted)[0] < BF16_LIMIT
         return bool(has_right_logits and comparison.errors.clamp_max(1e9).quantile(0.1) > _GROSS_ERROR)
 
+    def _is_excused(self, comparison: ModuleComparison) -> bool:
+        """Attention cannot match ours where the engine's flags give it other positions."""
+        is_moved = comparison.module.kind == "attention" and self._has_other_positions
+        return bool(is_moved and comparison.found.isfinite().all() and comparison.worst.is_over)
+
     def _unreached(self, comparison: ModuleComparison) -> tuple[int, ...]:
         slots = self.cut.model.architecture.matrices
         experts = {expert for name in comparison.module.matrices if (expert := slots[name].expert) is not None}
@@ -129,16 +138,14 @@ class Examiner:
         """Return the verdicts, and the names of the modules that could not be compared."""
         verdicts: list[TrialModule] = []
         compared = set()
-        for module in self.inputs.rows:
-            comparison = self.comparison(module, recording)
-            if comparison is None or self._is_cut_elsewhere(comparison, recording):
-                continue
-            is_excused = module.kind == "attention" and self._has_other_positions and comparison.found.isfinite().all()
-            if is_excused and comparison.worst.is_over:
-                continue
-            earlier = [verdict for verdict in verdicts if verdict.kind == module.kind]
-            verdicts.append(self._verdict(comparison, recording.modules[key_of(module)], earlier, diagnoses))
-            compared.add(module.name)
+        with computing(self.team):
+            for module in self.inputs.rows:
+                comparison = self.comparison(module, recording)
+                if comparison is None or self._is_cut_elsewhere(comparison, recording) or self._is_excused(comparison):
+                    continue
+                earlier = [verdict for verdict in verdicts if verdict.kind == module.kind]
+                verdicts.append(self._verdict(comparison, recording.modules[key_of(module)], earlier, diagnoses))
+                compared.add(module.name)
         wanted = [module.name for layer in sorted(self.cut.compared) for module in self.inputs.layers[layer]]
         left = (name for name in (*wanted, "lm_head") if name not in compared)
         return verdicts, list(map(self.cut.model.architecture.stored_name, left))

@@ -5,10 +5,12 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from safetensors import safe_open
+
+if TYPE_CHECKING:
+    import torch
 
 LOG = "engine.log"
 KERNEL_KINDS = ("moe", "linear", "attention", "mamba")
@@ -36,7 +38,7 @@ class EngineFailure(NamedTuple):
 class Recorded:
     """One module of the engine."""
 
-    outputs: dict[str, dict[int, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
+    outputs: dict[str, dict[int, "torch.Tensor"]] = field(default_factory=lambda: defaultdict(dict))
     """By request and rank."""
     kernels: dict[str, None] = field(default_factory=dict)
     seconds: float | None = None

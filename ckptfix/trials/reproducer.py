@@ -16,7 +16,6 @@ from safetensors.torch import save_file
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment
 from ckptfix.forward.isolated import Module
-from ckptfix.forward.runner import computing
 from ckptfix.mappers.reading import read_model
 from ckptfix.models.model import PLUGIN_DIALECTS
 from ckptfix.reports.trial import TrialKernel
@@ -63,8 +62,7 @@ def _random_trial(trial: Trial, layers: int, path: Path) -> Trial:
 
 def _write_case(trial: Trial, module: Module, limit: float) -> None:
     """Write the inputs, the expected outputs and the scripts."""
-    with computing(trial.context.team):
-        answers = {key_of(own): answer for own, answer in trial.examiner.answers.items()}
+    answers = {key_of(own): answer for own, answer in trial.examiner.answers.items()}
     answer = answers[key_of(module)]
     rows = slice(trial.lengths.steps + (1 if module.layer is None else trial.lengths.long))
     limits = (5 * answer.bf16_noise).clamp_min(limit)

@@ -1,4 +1,7 @@
-"""Start engines on a cut, side by side, and work out our own answers while they start."""
+"""Start engines on a cut, side by side, and work out our own answers while they start.
+
+That takes torch, which is imported only once the first engine is busy with its own imports.
+"""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,21 +10,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ckptfix.context import Context
+from ckptfix.context import Context, Team
 from ckptfix.engines import flags
 from ckptfix.engines.deployment import Deployment, Workaround
 from ckptfix.engines.gpus import GIB, MIB
-from ckptfix.forward.runner import computing
+from ckptfix.formats.schemes import ceil_div
+from ckptfix.forward import choose_device
 from ckptfix.reports.trial import TrialModule
 from ckptfix.trials.cut import Cut
-from ckptfix.trials.examiner import Examiner
-from ckptfix.trials.inputs import make_inputs
 from ckptfix.trials.installation import Installation
 from ckptfix.trials.lengths import Lengths, lengths_for
 from ckptfix.trials.process import SCRIPTS, ChildEngine
 from ckptfix.trials.recording import Recording
+
+if TYPE_CHECKING:
+    from ckptfix.trials.examiner import Examiner
 
 _POLL_SECONDS = 0.1
 # What an engine holds of the GPU besides its weights, and the share of the GPU that a search may fill.
@@ -47,6 +52,14 @@ class Attempt:
         return sum(module.seconds or 0 for module in self.modules) or None
 
 
+def _judged(examiner: "Examiner", changes: Mapping[str, str], recording: Recording) -> Attempt:
+    if recording.failure:
+        return Attempt(changes, recording, [], [])
+    verdicts = examiner.examine(recording, diagnoses=not changes)
+    recording.modules.clear()
+    return Attempt(changes, recording, *verdicts)
+
+
 @dataclass(frozen=True)
 class Trial:
     """One cut on one deployment."""
@@ -70,10 +83,18 @@ class Trial:
         return SCRIPTS / f"run_{self.deployment.engine}.py"
 
     @cached_property
-    def examiner(self) -> Examiner:
-        inputs = make_inputs(self.cut, self.lengths, self.context.team)
-        inputs.save(self.folder / "inputs.safetensors")
-        return Examiner(self.cut, inputs, self.deployment, self.context.team)
+    def examiner(self) -> "Examiner":
+        """With its answers worked out, on half of the cores: torch's threads stall if they must share one."""
+        choose_device("cpu")
+        from ckptfix.forward.runner import computing
+        from ckptfix.trials.examiner import Examiner
+        from ckptfix.trials.inputs import make_inputs
+
+        team = self.context.team
+        with computing(Team(ceil_div(team.workers, 2))):
+            inputs = make_inputs(self.cut, self.lengths, team)
+            inputs.save(self.folder / "inputs.safetensors")
+            return Examiner.with_answers(self.cut, inputs, self.deployment, team)
 
     def job(self, deployment: Deployment) -> dict[str, Any]:
         """Return what the child's script reads."""
@@ -98,14 +119,6 @@ class Trial:
         folder = Path(mkdtemp(prefix="engine-", dir=self.folder))
         return ChildEngine(self.installation.python, self.script, job, self.deployment.engine_env, folder, self.timeout)
 
-    def _judged(self, changes: Mapping[str, str], recording: Recording) -> Attempt:
-        if recording.failure:
-            return Attempt(changes, recording, [], [])
-        with computing(self.context.team):
-            verdicts = self.examiner.examine(recording, diagnoses=not changes)
-        recording.modules.clear()
-        return Attempt(changes, recording, *verdicts)
-
     def attempts(self, candidates: Sequence[Mapping[str, str]]) -> Iterator[Attempt]:
         """Start the engine with each of these changes to its flags, and yield each as it ends."""
         waiting = list(candidates)
@@ -116,8 +129,7 @@ class Trial:
                     child = self._start(waiting[0])
                     stack.callback(child.stop)
                     running[child] = waiting.pop(0)
-                with computing(self.context.team):
-                    assert self.examiner.answers
+                examiner = self.examiner
                 for child in [child for child in running if child.has_ended()]:
-                    yield self._judged(running.pop(child), child.recording())
+                    yield _judged(examiner, running.pop(child), child.recording())
                 time.sleep(_POLL_SECONDS)

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 import ckptfix
-from ckptfix.trials import running
 from ckptfix.trials.inputs import key_of, make_inputs
 from ckptfix.trials.recording import EngineFailure
 from tests.manual import assert_shows, commands_on
@@ -33,7 +32,7 @@ def replay(engines, monkeypatch):
             made, rows = make_inputs(*arguments), inputs_of(name)
             return replace(made, rows={module: rows[key_of(module)] for module in made.rows})
 
-        monkeypatch.setattr(running, "make_inputs", recorded_inputs)
+        monkeypatch.setattr("ckptfix.trials.inputs.make_inputs", recorded_inputs)
         engines.behaviour = lambda flags, job: modules_of(name)
 
     return install
