@@ -1,5 +1,6 @@
 """What the parts of the benchmark share: its settings, and the checkpoints that it has made."""
 
+import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -27,7 +28,8 @@ class Bench:
         folder = self.work / name
         if not (folder / "config.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            run([*_MAKER, family, scheme, folder, *options], then_sync=True)
+            # torch's threads only stall on its many small tensors.
+            run([*_MAKER, family, scheme, folder, *options], then_sync=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
         return folder
 
     def source(self, family: str, scheme: str, layers: int | None = None) -> Path:
@@ -35,10 +37,10 @@ class Bench:
         layers = layers or self.layers
         return self._made(f"{family}-{scheme}-{layers}", family, scheme, "--layers", layers, "--vocab", 2048)
 
-    def whole(self, family: str, scheme: str) -> Path:
+    def whole(self, family: str, scheme: str, embedding_size: int = 1) -> Path:
         """All of gpt-oss-20b or of Nemotron 3 Nano, with the files that a server needs."""
-        layers = _PUBLISHED_LAYERS[family]
-        return self._made(f"{family}-{scheme}-served", family, scheme, "--layers", layers, "--tokenizer")
+        options = ("--layers", _PUBLISHED_LAYERS[family], "--embedding-size", embedding_size, "--tokenizer")
+        return self._made(f"{family}-{scheme}-whole-{embedding_size}", family, scheme, *options)
 
     def write(self, command: Sequence[object], source: Path, out: Path) -> Cost:
         cache_only([source], self.work)

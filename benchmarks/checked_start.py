@@ -17,6 +17,8 @@ from benchmarks.tables import heading, row
 
 _MODELS = {"gpt-oss-20b": "gpt-oss", "Nemotron 3 Nano": "nemotron"}
 _STAGES = ("Files", "Trial and tokens", "Engine", "Probe and request")
+# So many random layers would otherwise turn rounding into garbage, and the probe could tell nothing.
+_EMBEDDING_SIZE = 32
 _PASSED = "gives the checkpoint's numbers"
 
 
@@ -46,7 +48,7 @@ def _stages(command: Sequence[object], env: Mapping[str, str], port: int, log: P
 
 
 def _starts(bench: Bench, family: str) -> dict[str, list[float]]:
-    source, cache, port = bench.whole(family, "nvfp4"), bench.work / "cache", free_port()
+    source, cache, port = bench.whole(family, "nvfp4", _EMBEDDING_SIZE), bench.work / "cache", free_port()
     flags = [*FLAGS, "--port", str(port)]
     checked = [*CKPTFIX, "serve", source, "--cache", cache, "--", *flags]
     cache_only([source], bench.work)

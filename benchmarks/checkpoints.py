@@ -265,10 +265,10 @@ def _tall(name: str, rows: int, columns: int, scale: float) -> torch.Tensor:
     return band.repeat(-(-rows // len(band)), 1)[:rows].clone()
 
 
-def _shards(config: dict[str, Any], scheme: str) -> Iterator[Tensors]:
+def _shards(config: dict[str, Any], scheme: str, embedding_size: float) -> Iterator[Tensors]:
     vocabulary, hidden, is_gpt_oss = config["vocab_size"], config["hidden_size"], config["model_type"] == "gpt_oss"
     embedding, norm = ("model.embed_tokens", "model.norm") if is_gpt_oss else ("backbone.embeddings", "backbone.norm_f")
-    yield {f"{embedding}.weight": _tall(embedding, vocabulary, hidden, 1), **_norms(hidden, norm)}
+    yield {f"{embedding}.weight": _tall(embedding, vocabulary, hidden, embedding_size), **_norms(hidden, norm)}
     for index in range(config["num_hidden_layers"]):
         if is_gpt_oss:
             yield _gpt_oss_layer(index, config, scheme)
@@ -298,7 +298,9 @@ QUANTIZATION_CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def make_checkpoint(family: str, scheme: str, folder: Path, layers: int = 2, **settings: Any) -> Path:
+def make_checkpoint(
+    family: str, scheme: str, folder: Path, layers: int = 2, embedding_size: float = 1, **settings: Any
+) -> Path:
     """One shard for each layer. `settings` override the config of gpt-oss-20b or Nemotron 3 Nano."""
     config = {"dtype": "bfloat16", "tie_word_embeddings": False, "num_hidden_layers": layers, "eos_token_id": 2}
     if family == "gpt-oss":
@@ -310,7 +312,7 @@ def make_checkpoint(family: str, scheme: str, folder: Path, layers: int = 2, **s
         config["quantization_config"] = QUANTIZATION_CONFIGS[scheme]
     folder.mkdir(parents=True)
     placed: dict[str, str] = {}
-    for number, tensors in enumerate(_shards(config, scheme)):
+    for number, tensors in enumerate(_shards(config, scheme, embedding_size)):
         file = f"model-{number + 1:05d}.safetensors"
         save_file(tensors, folder / file, metadata={"format": "pt"})
         placed |= dict.fromkeys(tensors, file)
@@ -344,11 +346,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--vocab", type=int)
+    parser.add_argument("--embedding-size", type=float, default=1, help="its values' root mean square")
     parser.add_argument("--tokenizer", action="store_true")
     parser.add_argument("--set", type=_setting, action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     settings = dict(arguments.set) | ({"vocab_size": arguments.vocab} if arguments.vocab else {})
-    make_checkpoint(arguments.family, arguments.format, arguments.folder, arguments.layers, **settings)
+    make_checkpoint(
+        arguments.family, arguments.format, arguments.folder, arguments.layers, arguments.embedding_size, **settings
+    )
     if arguments.tokenizer:
         add_tokenizer(arguments.folder)
 

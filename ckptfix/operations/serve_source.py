@@ -92,7 +92,7 @@ def _with_values_read(by_headers: VerifyReport, request: ServeRequest, context: 
     options, deployment = request.options, request.deployment
     inputs = (request.source, request.reference, flagged_tokenizer(deployment))
     name = digest(
-        inputs=[source.stamp() if source else None for source in inputs],
+        inputs=[(source.name, source.stamp()) if source else None for source in inputs],
         options=[options.source_gate_up, options.min_cosine, options.ignore],
         deployment=[deployment.settings(), flags_of_any_replica(deployment), dict(deployment.engine_env)],
         by_headers=[(item.code, item.message) for item in by_headers.findings],

@@ -26,8 +26,8 @@ from ckptfix.reports import ServeReport
 from ckptfix.serving.endpoint import endpoint_of
 
 _NO_PROBE = "whether the running server gives the checkpoint's numbers"
-# The tokens' process and the trial's engine, with room to spare.
-_BESIDE_THE_WEIGHTS = 20 * GIB
+# Twice what the long prompt takes, at the published sizes.
+_TOKENS_BYTES = 16 * GIB
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ def plan_tokens(report: ServeReport, request: ServeRequest, started: Deployment)
 
 
 def fits_beside_a_trial(memory: Memory | None) -> bool:
-    """Whether the GPU holds both. A trial's cut can be the whole model, and a full GPU would fail a right engine."""
-    return bool(memory and memory.gpu_bytes and memory.weight_bytes + _BESIDE_THE_WEIGHTS <= memory.gpu_bytes)
+    """A full GPU would fail a right engine. The room for the server's cache is sure to be free until it starts."""
+    return memory is not None and (memory.cache_bytes or 0) >= _TOKENS_BYTES
 
 
 def _with_results(report: ServeReport, job: TokenJob, results: TokenResults) -> ServeReport:
