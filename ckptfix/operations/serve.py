@@ -1,11 +1,7 @@
 """`ckptfix serve`: convert a checkpoint if it must be, try the kernels, run tokens, start the engine, and probe it."""
 
 import os
-import shutil
-import sys
-import sysconfig
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,28 +15,22 @@ from ckptfix.engines.fleet import Launch
 from ckptfix.engines.gpus import card_named
 from ckptfix.engines.registry import engine_for
 from ckptfix.engines.resolution import present_card
-from ckptfix.findings import EnvironmentFailure, environment_failures, failures, finding, usage_error
-from ckptfix.forward.prompts import read_prompts
-from ckptfix.live.expected import read_expected
-from ckptfix.operations.cache import Cache, by_content
-from ckptfix.operations.loading import check_report_path, invocation_of, locate_inputs, other_models
-from ckptfix.operations.serve_flags import FlagReader
+from ckptfix.findings import environment_failures, failures, finding, usage_error
+from ckptfix.operations.loading import invocation_of
+from ckptfix.operations.serve_request import request_and_choice
 from ckptfix.operations.serve_source import ServeRequest
-from ckptfix.operations.serve_tokens import check_tokens, fits_beside_a_trial, plan_tokens, without_probe
-from ckptfix.operations.serve_trial import Choice, as_tried, check_kernels, choose_for_trial
+from ckptfix.operations.serve_tokens import check_tokens, fits_beside_a_trial, plan_tokens
+from ckptfix.operations.serve_trial import Choice, as_tried, check_kernels
 from ckptfix.operations.startup_probe import StartupProbe, wait_until_listening
 from ckptfix.operations.token_jobs import TokenRuns
 from ckptfix.options import ServeOptions
 from ckptfix.remedies import as_argument
 from ckptfix.reports import DeploymentReport, ProbeReport, ServeReport
 from ckptfix.reports.page import write_page
-from ckptfix.secrecy import HIDDEN, shown_command
+from ckptfix.secrecy import shown_command
 from ckptfix.serving import supervision
 from ckptfix.serving.endpoint import endpoint_of, require_no_stranger
 from ckptfix.serving.supervision import ReadyFile, holding_clients
-from ckptfix.storage.sources import Folder, Source
-
-_HAS_SAFE_PATH = sys.version_info >= (3, 11)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +68,7 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
             context = replace(context, patience=options.wait)
             if ready and not options.dry_run:
                 ready.prepare()
-            request, choice = _choose(options, held, context)
+            request, choice = request_and_choice(options, held, context)
             invocation = invocation_of(request.source, request.reference, options, request.deployment)
             report = choice.report
             if not report.ok:
@@ -96,30 +86,14 @@ def run_serve(options: ServeOptions, replace_process: bool = False) -> ServeRepo
             endpoint = endpoint_of(started)
             if (probe or ready) and endpoint.port:
                 require_no_stranger(endpoint.host, endpoint.port)
-            command = _command(launch, started)
-            start = _Start(command=command, env=launch.serve_env | request.env, deployment=started, probe=probe)
+            command, env = _command(launch, started), launch.serve_env | request.env
+            start = _Start(command=command, env=env, deployment=started, probe=probe)
         announce(report)
         program = request.program
         with environment_failures(program):
             if replace_process and not (probe or ready):
                 supervision.become(program, command, start.env)
             return publish(_supervise(program, start, ready, options, report, announce))
-
-
-def _choose(options: ServeOptions, held: ExitStack, context: Context) -> tuple[ServeRequest, Choice]:
-    """Convert while the engine is imported for its parser. Should that read the flags otherwise, choose again."""
-    cache = Cache.at(options.cache, options.cache_size, options.dry_run)
-    reader = FlagReader(options, cache)
-    with ThreadPoolExecutor(1) as beside:
-        by_the_engine = beside.submit(reader.by_the_engine)
-        request = _request(options, reader.at_once() or by_the_engine.result(), cache, context)
-        choice = choose_for_trial(request, held, context)
-    if by_the_engine.result() == request.deployment:
-        return request, choice
-    request = _request(options, by_the_engine.result(), cache, context)
-    again = choose_for_trial(request, held, context)
-    is_new = again.report.converted or (choice.report.converted and choice.report.checkpoint == again.report.checkpoint)
-    return request, replace(again, report=replace(again.report, converted=is_new))
 
 
 def _check(
@@ -142,41 +116,6 @@ def _check(
 
 def _command(launch: Launch, started: Deployment) -> list[str]:
     return [*launch.command[:3], *flags.words_of(started.engine_flags)]
-
-
-def _request(options: ServeOptions, deployment: Deployment, cache: Cache, context: Context) -> ServeRequest:
-    """Refuse now whatever would stop the start after an hour of converting."""
-    if not deployment.has_engine:
-        raise usage_error("--vllm", "serve needs an engine, and --vllm is none.", "Leave it out.")
-    source, reference = locate_inputs(options.src, "SRC", options, deployment.engine_flags)
-    check_report_path(options.report, source, reference)
-    if any(HIDDEN in word for word in options.engine_flags):
-        detail = f"The engine's flags hold {HIDDEN}, which stands for a secret in a printed command."
-        raise usage_error("ENGINE FLAGS", detail, "Put the key or the password back in its place.")
-    if others := other_models(deployment, source.name, os.fspath(options.src)):
-        detail = f"The engine's flags name another model than SRC: {others[0][:200]}."
-        raise usage_error("--model", detail, "Give the model as SRC alone, and take it out of the flags or their file.")
-    if obstacle := endpoint_of(deployment).obstacle:
-        without_probe(options, obstacle)
-    return ServeRequest(
-        source=by_content(source, cache, context),
-        reference=by_content(reference, cache, context) if reference else None,
-        options=options,
-        deployment=deployment,
-        cache=cache,
-        prompts=read_prompts(options.prompts),
-        expected=None if options.expected is None else read_expected(Path(options.expected)),
-        env=_safe_path(source, reference),
-        program="" if options.dry_run else _find_program(deployment),
-    )
-
-
-def _find_program(deployment: Deployment) -> str:
-    """An environment that was not activated still has the engine beside ckptfix."""
-    name = engine_for(deployment).command_line.programs[0][0]
-    if program := shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts")):
-        return program
-    raise EnvironmentFailure(finding("engine-missing", name))
 
 
 def _launch_here(report: DeploymentReport) -> Launch:
@@ -219,17 +158,6 @@ def _with_command(report: ServeReport, launch: Launch, command: list[str]) -> Se
 def _judged(report: ServeReport, strict: bool) -> ServeReport:
     ok = report.ok and not failures(report.findings, strict=strict)
     return replace(report, ok=ok, awaits_probe=report.awaits_probe and ok)
-
-
-def _safe_path(*sources: Source | None) -> dict[str, str]:
-    """The engines start Python with -m, which imports from the working folder."""
-    roots = [source.root.resolve() for source in sources if isinstance(source, Folder)]
-    if not any(Path.cwd().is_relative_to(root) for root in roots):
-        return {}
-    if not _HAS_SAFE_PATH and any(Path.cwd().rglob("*.py*")):
-        detail = "The working folder is in the checkpoint, and before Python 3.11 the engine would import its code."
-        raise usage_error("SRC", detail, "Run the command from another folder.")
-    return {"PYTHONSAFEPATH": "1"}
 
 
 def _supervise(

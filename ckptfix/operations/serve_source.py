@@ -39,12 +39,12 @@ class ServeRequest:
     options: ServeOptions
     deployment: Deployment
     cache: Cache
-    prompts: list[Any] | None
-    expected: Expected | None
+    prompts: list[Any] | None = None
+    expected: Expected | None = None
     program: str
     """The engine's. Empty in a dry run."""
     env: dict[str, str]
-    """The variables that the engine gets for the place where it is run."""
+    """What the engine needs set in this working folder."""
 
 
 def flags_of_any_replica(deployment: Deployment) -> list[object]:
@@ -101,7 +101,7 @@ def _with_values_read(by_headers: VerifyReport, request: ServeRequest, context: 
     if kept := request.cache.recall_result(f"{name}.values", _ValuesRead):
         return concluded(replace(by_headers, **vars(kept)), options.ignore)
     report = _verdict(request, False, context)
-    if report and (report.fleet == by_headers.fleet or not _needs_no_conversion(report)):
+    if report is not None and (report.fleet == by_headers.fleet or not _needs_no_conversion(report)):
         request.cache.keep_result(f"{name}.values", _ValuesRead(report.findings, report.not_checked, report.comparison))
     return report
 
@@ -109,11 +109,11 @@ def _with_values_read(by_headers: VerifyReport, request: ServeRequest, context: 
 def _as_it_is(request: ServeRequest, context: Context) -> VerifyReport | None:
     """Return the verdict on the source if it serves. Its headers mostly say that it will not."""
     report = _verdict(request, True, context)
-    if not (report and _needs_no_conversion(report)) or request.options.given(*_CONVERTING):
+    if report is None or not _needs_no_conversion(report) or request.options.given(*_CONVERTING):
         return None
     if not request.options.dry_run:
         report = _with_values_read(report, request, context)
-    return report if report and _needs_no_conversion(report) else None
+    return report if report is not None and _needs_no_conversion(report) else None
 
 
 def _converted(request: ServeRequest, held: ExitStack, context: Context) -> ConvertReport:

@@ -66,7 +66,7 @@ def twice(cache, results):
             body = {"model": str(TRAINED_EXAMPLE), "prompt": "In the beginning", "max_tokens": 24, "temperature": 0}
             reply = ask(url, "/v1/completions", body) if report["ok"] else None
             process.send_signal(signal.SIGTERM)
-            written = {path: path.stat().st_mtime_ns for path in cache.rglob("*")}
+            written = {path: path.stat().st_mtime_ns for path in cache.glob("[!.]*/*")}
             outcomes.append((report, reply, process.wait(60), is_listening(url), written))
             (results / f"serve-{name}.reply.json").write_text(json.dumps(reply))
     return outcomes

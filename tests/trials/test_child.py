@@ -18,7 +18,18 @@ from ckptfix.trials.installation import find_installation
 from ckptfix.trials.random_weights import with_random_weights
 from ckptfix.trials.recording import engines_error
 from tests.pretending import is_alive
-from tests.support import CORPUS, REFERENCE, ROOT, TRAINED_REFERENCE, codes, corpus, decoded, sample, tensors_of
+from tests.support import (
+    CORPUS,
+    REFERENCE,
+    ROOT,
+    TRAINED_EXAMPLE,
+    TRAINED_REFERENCE,
+    codes,
+    corpus,
+    decoded,
+    sample,
+    tensors_of,
+)
 
 SHORT = ["--max-model-len", "300"]
 
@@ -135,3 +146,13 @@ def test_the_engine_is_found_in_the_python_of_its_program(tmp_path, monkeypatch)
 def test_a_bare_assertion_and_the_plugins_refusal_say_why(log, error, tmp_path):
     (tmp_path / "log").write_text(log)
     assert engines_error(tmp_path / "log") == error
+
+
+@pytest.mark.processes
+def test_the_engine_is_started_before_torch_is_imported(pretend, out):
+    assert ckptfix.convert(TRAINED_EXAMPLE, out, to="nvfp4").ok
+    script = (
+        "import sys, ckptfix; from ckptfix.trials import running; "
+        "running.ChildEngine = lambda *job: sys.exit(3 + ('torch' in sys.modules)); ckptfix.trial(sys.argv[1])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, out]).returncode == 3
