@@ -202,7 +202,7 @@ def test_the_ready_file_never_replaces_a_file_of_the_users(probing, tmp_path, te
 
 
 def test_a_python_with_no_safe_path_is_not_started_among_the_checkpoints_code(engine, copy, monkeypatch):
-    monkeypatch.setattr("ckptfix.operations.serve._HAS_SAFE_PATH", False)
+    monkeypatch.setattr("ckptfix.operations.serve_request._HAS_SAFE_PATH", False)
     monkeypatch.chdir(copy(GPTQ))
     assert engine.serve_unchecked(".").ok
     Path("json.py").touch()
