@@ -46,7 +46,7 @@ class Deployment:
     """In bytes, where it is not the size that the GPUs' names imply."""
     sglang: str | None = None
     engine_flags: tuple[EngineFlag, ...] = field(default=(), repr=False, metadata={"json": False})
-    """The user's own, with any corrections. They may hold a secret, and are never stored."""
+    """The user's own, with any corrections. They may hold a secret, and no manifest stores them."""
     engine_env: Mapping[str, str] = field(default_factory=dict, hash=False, metadata={"json": False})
     """The engine's variables that bear on the verdict."""
 
