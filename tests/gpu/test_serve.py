@@ -29,6 +29,8 @@ SMALL_ENGINE = (
 WRITTEN_FOR_THE_EXPORT = ("--quantization", "modelopt_fp4", "--dtype", "float16")
 # With no torch.compile, which needs the very torch that vLLM was built for.
 GRAPHS = ("-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY", "-cc.cudagraph_capture_sizes=[1,2,4]")
+# The second start has other flags, so it adds these to the cache, and nothing else.
+KEPT_BY_FLAGS = (".flags", ".trial")
 KEY = "sk-not-for-the-log"
 ONE_EXPERT_TOO_FEW = ("--hf-overrides", '{"num_experts_per_tok": 1}', "--enforce-eager")
 
@@ -66,7 +68,8 @@ def twice(cache, results):
             body = {"model": str(TRAINED_EXAMPLE), "prompt": "In the beginning", "max_tokens": 24, "temperature": 0}
             reply = ask(url, "/v1/completions", body) if report["ok"] else None
             process.send_signal(signal.SIGTERM)
-            written = {path: path.stat().st_mtime_ns for path in cache.glob("[!.]*/*")}
+            files = (path for path in cache.rglob("*") if path.is_file() and path.suffix not in KEPT_BY_FLAGS)
+            written = {path: path.stat().st_mtime_ns for path in files}
             outcomes.append((report, reply, process.wait(60), is_listening(url), written))
             (results / f"serve-{name}.reply.json").write_text(json.dumps(reply))
     return outcomes

@@ -67,7 +67,8 @@ def test_two_sources_of_one_name_do_not_share_a_folder(engine, copy):
 def test_a_source_that_serves_under_other_flags_is_not_converted(engine, synthetic):
     source = synthetic("nemotron", "nvfp4", hidden_size=384, moe_shared_expert_intermediate_size=384)
     report = engine.serve_unchecked(source, vllm="0.34.0", gpu="h100", engine_flags="-tp 2")
-    assert report.ok and report.target is None and not list(engine.cache.glob("[!.]*"))
+    assert report.ok and report.target is None
+    assert {path.suffix for path in engine.cache.rglob("*") if path.name != ".records"} == {".content", ".values"}
     assert engine.notes()["arguments"] == ["serve", str(source), "-tp", "2"]
     assert engine.notes()["env"]["VLLM_DISABLED_KERNELS"] == "HummingNvFp4LinearKernel"
 
