@@ -8,7 +8,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -30,6 +29,7 @@ from tokenizers import Tokenizer
 import ckptfix
 from benchmarks.checkpoints import make_checkpoint
 from tests.gpu.cases import MADE, VOCABULARY
+from tests.loopback import free_port
 from tests.support import GPTQ, config_of, corpus, expected, is_at_hand
 
 HERE = Path(__file__).parent
@@ -165,11 +165,7 @@ class Bench:
         """All the ranks share the one GPU, and so talk through gloo."""
         if ranks == 1:
             return self._call(arguments, log, environment)
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            environment = (
-                environment | ON_ONE_GPU | {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free.getsockname()[1])}
-            )
+        environment = environment | ON_ONE_GPU | {"WORLD_SIZE": str(ranks), "MASTER_PORT": free_port()}
         logs = [log, *(log.with_suffix(f".rank{rank}.log") for rank in range(1, ranks))]
         with ThreadPoolExecutor(ranks) as pool:
             return all(

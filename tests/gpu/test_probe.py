@@ -9,7 +9,6 @@ import lzma
 import os
 import random
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -36,6 +35,7 @@ from ckptfix.storage.writer import write_file
 from tests.gpu import cases
 from tests.gpu.bench import TOKENIZER, find_deployment, is_trained, outside_pytest
 from tests.gpu.cases import VOCABULARY
+from tests.loopback import free_port
 from tests.support import corpus, is_at_hand
 
 pytestmark = pytest.mark.gpu
@@ -152,11 +152,9 @@ def ask(url, path, body=None):
 
 @contextmanager
 def serving(checkpoint, flags, environment, log):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(checkpoint), *flags]
-    command += [*SMALL_ENGINE.split(), "--port", str(port)]
+    command += [*SMALL_ENGINE.split(), "--port", port]
     command += [] if (checkpoint / "tokenizer.json").exists() else ["--tokenizer", str(TOKENIZER)]
     with log.open("w") as output:
         process = subprocess.Popen(
